@@ -1,0 +1,86 @@
+"""The linear kernel against its roofline and against PyTorch.
+
+The roofline is the larger of the time to read the weights and the time for the multiply-adds,
+both measured here by roofline.cpp, with the kernels' own threads and instructions.
+"""
+
+import argparse
+import ctypes
+import statistics
+import subprocess
+import tempfile
+import time
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+
+import specfx
+from specfx.lowering.cpu.build import SOURCES, compiler_command
+
+WEIGHT_BYTES = 512 << 20  # over several matrices, so that none stays in the cache
+
+
+def load_roofline() -> ctypes.CDLL:
+    with tempfile.TemporaryDirectory() as folder:
+        library = Path(folder, "roofline.so")
+        source = Path(__file__).with_name("roofline.cpp")
+        subprocess.run([*compiler_command(), f"-I{SOURCES}", source, "-o", library], check=True)
+        roofline = ctypes.CDLL(str(library))
+    roofline.read_bytes.argtypes = [ctypes.c_void_p, ctypes.c_int64, ctypes.c_int]
+    roofline.multiply_add.argtypes = [ctypes.c_int64, ctypes.c_bool, ctypes.c_int]
+    return roofline
+
+
+def milliseconds(runs, repeats):
+    """Each run's median time. They take turns, so that noise falls on all alike."""
+    samples = [[] for _ in runs]
+    for _ in range(repeats + 1):
+        for run, times in zip(runs, samples, strict=True):
+            started = time.perf_counter()
+            run()
+            times.append(time.perf_counter() - started)
+    return [1000 * statistics.median(times[1:]) for times in samples]
+
+
+def project(x, weights):
+    return [F.linear(x, weight) for weight in weights]
+
+
+def measure(roofline, compiled, weights, rows):
+    x = torch.randn(rows, weights[0].shape[1]).to(weights[0].dtype)
+    threads, products = torch.get_num_threads(), rows * sum(w.numel() for w in weights)
+    runs = [
+        lambda: [roofline.read_bytes(w.data_ptr(), w.nbytes, threads) for w in weights],
+        lambda: roofline.multiply_add(products, x.dtype == torch.bfloat16, threads),
+        lambda: compiled(x, weights),
+        lambda: project(x, weights),
+    ]
+    return [ms / len(weights) for ms in milliseconds(runs, repeats=9 if rows < 32 else 3)]
+
+
+@torch.no_grad()
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--dtype", default="bfloat16", choices=["bfloat16", "float16", "float32"])
+    parser.add_argument("--shape", type=int, nargs=2, default=[8192, 2048], metavar=("OUT", "IN"))
+    parser.add_argument("--rows", type=int, nargs="+", default=[1, 3, 5, 8, 16, 64, 256])
+    parser.add_argument("--transposed", action="store_true", help="store weights as GPT-2 does")
+    arguments = parser.parse_args()
+
+    weight = torch.randn(arguments.shape).to(getattr(torch, arguments.dtype))
+    weight = weight.t().contiguous().t() if arguments.transposed else weight
+    weights = [torch.nn.Parameter(weight.clone()) for _ in range(WEIGHT_BYTES // weight.nbytes)]
+    roofline, compiled = load_roofline(), specfx.compile(project)
+    print("| Rows | Reading, ms | Multiply-adds, ms | specfx, ms | Of roofline | PyTorch, ms |")
+    print("|---|---|---|---|---|---|")
+    for rows in arguments.rows:
+        read, arithmetic, ours, theirs = measure(roofline, compiled, weights, rows)
+        ratio = ours / max(read, arithmetic)
+        print(
+            f"| {rows} | {read:.2f} | {arithmetic:.2f} | {ours:.2f} | {ratio:.2f}x | {theirs:.2f} |"
+        )
+
+
+if __name__ == "__main__":
+    main()

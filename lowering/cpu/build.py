@@ -1,0 +1,149 @@
+"""Compile the kernels for this machine, once, into a per-user cache."""
+
+import ctypes
+import functools
+import hashlib
+import os
+import platform
+import shlex
+import shutil
+import stat
+import subprocess
+import tempfile
+from pathlib import Path
+
+import torch
+
+from specfx.ir.errors import SpecfxError
+
+SOURCES = Path(__file__).parent / "csrc"
+
+# -ffp-contract=off: the compiler must not fuse differently in different tile shapes.
+_FLAGS = [
+    "-std=c++17",
+    "-O2",
+    "-ffp-contract=off",
+    "-fno-math-errno",
+    "-fopenmp",
+    "-fPIC",
+    "-shared",
+]
+_AVX2 = ["-mavx2", "-mfma", "-mf16c"]
+_AVX512 = [*_AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]
+_DIGEST_BYTES = hashlib.sha256().digest_size
+_BUILD_SECONDS = 600
+
+
+class BuildError(SpecfxError):
+    """The kernels cannot be built or loaded here."""
+
+
+def load_library() -> ctypes.CDLL:
+    return _load(compiler_command(), cache_folder())
+
+
+def compiler_command() -> tuple[str, ...]:
+    return (*_compiler(), *_FLAGS, *_instruction_set_flags())
+
+
+def _instruction_set_flags() -> list[str]:
+    """The instructions that ATen itself uses, so that ATEN_CPU_CAPABILITY limits both."""
+    capability = torch.backends.cpu.get_cpu_capability()
+    if capability == "AVX512":
+        return (
+            [*_AVX512, "-mavx512bf16"]
+            if torch.cpu.get_capabilities().get("avx512_bf16")
+            else _AVX512
+        )
+    return _AVX2 if capability == "AVX2" else []
+
+
+def cache_folder() -> Path:
+    if chosen := os.environ.get("SPECFX_CACHE_DIR"):
+        return Path(chosen).absolute()
+    return Path(
+        os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "specfx"
+    ).absolute()
+
+
+def _compiler() -> list[str]:
+    chosen = shlex.split(os.environ.get("CXX", ""))
+    for command in [chosen] if chosen else [["g++"], ["c++"], ["clang++"]]:
+        if path := shutil.which(command[0]):
+            return [path, *command[1:]]
+    if chosen:
+        raise BuildError(f"the C++ compiler {chosen[0]!r}, named by CXX, was not found")
+    raise BuildError("no C++ compiler was found (install g++, or set CXX)")
+
+
+@functools.cache
+def _load(command: tuple[str, ...], folder: Path) -> ctypes.CDLL:
+    name = f"kernels-{_cache_key(command)}.so"
+    try:
+        _claim(folder)
+        return _open(command, folder / name)
+    except OSError:
+        # The cache is read-only, full or not ours alone: build for this process only.
+        with tempfile.TemporaryDirectory(prefix="specfx-") as private:
+            try:
+                return _open(command, Path(private, name))
+            except OSError as error:
+                raise BuildError(f"they could not be loaded ({error})") from error
+
+
+def _claim(folder: Path) -> None:
+    """Make the folder, and insist that no other user can put code in it."""
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    status = folder.stat()
+    if status.st_uid != os.getuid() or status.st_mode & (stat.S_IWGRP | stat.S_IWOTH):
+        raise PermissionError(f"{folder} is writable by other users")
+
+
+def _cache_key(command: tuple[str, ...]) -> str:
+    machine = platform.system(), platform.machine(), platform.libc_ver()
+    digest = hashlib.sha256(repr((command, _run([*command, "--version"]), machine)).encode())
+    for source in sorted(SOURCES.iterdir()):
+        digest.update(repr((source.name, source.read_bytes())).encode())
+    return digest.hexdigest()[:24]
+
+
+def _open(command: tuple[str, ...], path: Path) -> ctypes.CDLL:
+    if not _is_whole(path):
+        _build(command, path)
+    library = ctypes.CDLL(str(path))
+    library.specfx_run.argtypes = [ctypes.c_char_p, ctypes.c_int64, ctypes.c_void_p, ctypes.c_int]
+    return library
+
+
+def _is_whole(path: Path) -> bool:
+    # Loading a damaged library can crash the process, so each one ends with its own checksum.
+    content = path.read_bytes() if path.is_file() else b""
+    return hashlib.sha256(content[:-_DIGEST_BYTES]).digest() == content[-_DIGEST_BYTES:]
+
+
+def _build(command: tuple[str, ...], path: Path) -> None:
+    with tempfile.TemporaryDirectory(dir=path.parent, prefix="building-") as scratch:
+        built = Path(scratch, path.name)
+        _run([*command, str(SOURCES / "program.cpp"), "-o", str(built)])
+        content = built.read_bytes()
+        built.write_bytes(content + hashlib.sha256(content).digest())
+        built.replace(path)
+
+
+def _run(command: list[str]) -> str:
+    try:
+        done = subprocess.run(
+            command,
+            capture_output=True,
+            text=True,
+            errors="replace",
+            timeout=_BUILD_SECONDS,
+            check=False,
+        )
+    except (OSError, subprocess.TimeoutExpired) as error:
+        raise BuildError(f"{command[0]} did not run ({error})") from error
+    if done.returncode:
+        lines = done.stderr.strip().splitlines() or [f"exit status {done.returncode}"]
+        cause = next((line for line in lines if "error" in line), lines[-1])
+        raise BuildError(f"{command[0]} failed ({cause})")
+    return done.stdout

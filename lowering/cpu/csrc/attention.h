@@ -1,0 +1,121 @@
+// cached_attention, as two calls: every key is written before any query reads the cache.
+#pragma once
+
+#include <stdexcept>
+
+#include "functions.h"
+#include "matmul.h"
+
+namespace specfx {
+
+// Where each token of a step sits in the cache.
+struct Places {
+  Tensor<int64_t> starts, positions;
+
+  int64_t start(int64_t token) const { return starts.data[token * starts.stride(-1)]; }
+  int64_t position(int64_t token) const { return positions.data[token * positions.stride(-1)]; }
+};
+
+// Operands: key, value, key cache, value cache, starts, positions.
+template <class T>
+void write_cache(const Task& task) {
+  const Places places{task.tensor<int64_t>(4), task.tensor<int64_t>(5)};
+  const int64_t heads = task.tensor<T>(0).size(-2), slots = task.tensor<T>(2).size(-2);
+  const Range mine = task.share(task.tensor<T>(0).rows());
+  for (int64_t r = mine.begin; r < mine.end; ++r) {
+    const int64_t start = places.start(r / heads), position = places.position(r / heads);
+    if (start < 0 || position < 0 || position >= slots - start) throw std::out_of_range("slot");
+    for (int i = 0; i < 2; ++i) {
+      const auto fresh = task.tensor<T>(i), cache = task.tensor<T>(2 + i);
+      const T* from = fresh.row(r);
+      T* to = cache.data + r % heads * cache.stride(-3) + (start + position) * cache.stride(-2);
+      for (int64_t d = 0; d < fresh.size(-1); d += kLanes) store(to + d, fresh.at(from, d), fresh.size(-1) - d);
+    }
+  }
+}
+
+// Turns `count` raw scores into unnormalised weights, in place, and returns their sum.
+// Overwrites up to a vector past the end.
+inline float exponentiate(float* scores, int64_t count, float scale, float softcap) {
+  for (int64_t i = 0; i < count; i += kLanes) {
+    const Vec score = load(scores + i) * scale;
+    store(scores + i, softcap ? tanh(score / softcap) * softcap : score);
+  }
+  store(scores + count, splat(-INFINITY));
+  Vec highest = splat(-INFINITY), total{};
+  for (int64_t i = 0; i < count; i += kLanes) highest = max(highest, load(scores + i));
+  const float peak = reduce(highest, [](Vec a, Vec b) { return max(a, b); });
+  for (int64_t i = 0; i < count; i += kLanes) {
+    const Vec weight = exp(load(scores + i) - peak);
+    store(scores + i, weight);
+    total += weight;
+  }
+  return sum(total);
+}
+
+// Queries that share one pass over a head's keys and values.
+constexpr int64_t kBlockQueries = 4 * kTileRows;
+
+// The queries of `tokens`, all of one sequence, that read cache head `head`.
+template <class T>
+void attend_block(const Task& task, const Places& places, Range tokens, int64_t head) {
+  const auto out = task.tensor<T>(0), query = task.tensor<T>(1);
+  const auto keys = task.tensor<T>(2), values = task.tensor<T>(3);
+  const float scale = task.call.scalars[0], softcap = task.call.scalars[2];
+  const int64_t window = task.call.scalars[1];
+  const int64_t heads = query.size(-2), group = heads / keys.size(-3);
+  const int64_t depth = query.size(-1), width = out.size(-1), rows = (tokens.end - tokens.begin) * group;
+
+  const auto visible = [&](int64_t token) {
+    const int64_t end = places.position(token) + 1;
+    return Range{window ? std::max<int64_t>(0, end - window) : 0, end};
+  };
+  const auto row_index = [&](int64_t m) { return (tokens.begin + m / group) * heads + head * group + m % group; };
+  Range seen = visible(tokens.begin);
+  for (int64_t token = tokens.begin; token < tokens.end; ++token) {
+    seen = {std::min(seen.begin, visible(token).begin), std::max(seen.end, visible(token).end)};
+  }
+  const int64_t slot = places.start(tokens.begin) + seen.begin, count = seen.end - seen.begin;
+  const int64_t scores_stride = round_up(count, kLanes) + kLanes, mixed_stride = round_up(width, kLanes);
+
+  Vec* packed = task.workspace.inputs.vectors(rows * packed_vectors<T>(depth));
+  float* scores = task.workspace.partial_sums.floats(rows * scores_stride);
+  float* mixed = task.workspace.results.floats(rows * mixed_stride + rows);
+  float* totals = mixed + rows * mixed_stride;
+
+  pack_rows<T>(packed, rows, depth, query.stride(-1), [&](int64_t m) { return query.row(row_index(m)); });
+  times_transposed(scores, scores_stride, packed, rows,
+                   keys.data + head * keys.stride(-3) + slot * keys.stride(-2), keys.stride(-2), count, depth);
+  for (int64_t m = 0; m < rows; ++m) {
+    const Range own = visible(tokens.begin + m / group);
+    float* row = scores + m * scores_stride;
+    totals[m] = exponentiate(row + own.begin - seen.begin, own.end - own.begin, scale, softcap);
+    std::fill(row, row + own.begin - seen.begin, 0.f);
+    std::fill(row + own.end - seen.begin, row + count, 0.f);
+  }
+  times(mixed, mixed_stride, scores, scores_stride, rows,
+        values.data + head * values.stride(-3) + slot * values.stride(-2), values.stride(-2), width, count);
+  for (int64_t m = 0; m < rows; ++m) {
+    T* to = out.data + row_index(m) * width;
+    for (int64_t d = 0; d < width; d += kLanes) store(to + d, load(mixed + m * mixed_stride + d) / totals[m], width - d);
+  }
+}
+
+// Operands: out, query, key cache, value cache, starts, positions. Scalars: scale, window, softcap.
+template <class T>
+void attend(const Task& task) {
+  const Places places{task.tensor<int64_t>(4), task.tensor<int64_t>(5)};
+  const int64_t tokens = places.positions.size(-1), cache_heads = task.tensor<T>(2).size(-3);
+  const int64_t group = task.tensor<T>(1).size(-2) / cache_heads;
+  const int64_t block_tokens = std::max<int64_t>(1, kBlockQueries / group);
+  // Blocks differ in cost, so each thread takes a like share of every block's heads.
+  int64_t turn = 0;
+  for (int64_t begin = 0, end = 0; begin < tokens; begin = end) {
+    while (end < tokens && end - begin < block_tokens && places.start(end) == places.start(begin)) ++end;
+    for (int64_t head = 0; head < cache_heads; ++head) {
+      if (turn++ % task.threads == task.thread) attend_block<T>(task, places, {begin, end}, head);
+    }
+  }
+}
+
+}  // namespace specfx

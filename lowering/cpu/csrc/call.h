@@ -1,0 +1,107 @@
+// The binary layout of a kernel call (mirrored by abi.py), and what a thread has to run it with.
+#pragma once
+
+#include <algorithm>
+#include <memory>
+
+#include "simd.h"
+
+namespace specfx {
+
+constexpr int kMaxDims = 5, kMaxOperands = 7, kMaxScalars = 3;
+
+// A strided tensor at `offset` bytes from one of the program's base addresses.
+// Dimensions are right-aligned, with sizes of 1 in front.
+struct Operand {
+  int64_t base, offset, sizes[kMaxDims], strides[kMaxDims];
+};
+
+struct Call {
+  int64_t kernel, dtype;
+  double scalars[kMaxScalars];
+  Operand operands[kMaxOperands];
+};
+
+template <class T>
+struct Tensor {
+  T* data;  // null for an absent optional operand
+  const Operand& layout;
+
+  // Dimensions count from the end, as -1, -2, ...
+  int64_t size(int dim) const { return layout.sizes[kMaxDims + dim]; }
+  int64_t stride(int dim) const { return layout.strides[kMaxDims + dim]; }
+
+  int64_t rows() const {
+    int64_t count = 1;
+    for (int dim = -2; dim >= -kMaxDims; --dim) count *= size(dim);
+    return count;
+  }
+
+  T* row(int64_t index) const {
+    T* at = data;
+    for (int dim = -2; index; --dim) {
+      at += index % size(dim) * stride(dim);
+      index /= size(dim);
+    }
+    return at;
+  }
+
+  // The vector of a row that starts at `column`, zero-filled from `end` on.
+  Vec at(const T* row, int64_t column, int64_t end) const {
+    return load(row + column * stride(-1), end - column, stride(-1));
+  }
+  Vec at(const T* row, int64_t column) const { return at(row, column, size(-1)); }
+};
+
+constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
+
+struct Range {
+  int64_t begin, end;
+};
+
+// Working memory that a thread keeps between calls. Growing it drops the contents.
+class Scratch {
+ public:
+  Vec* vectors(int64_t count) {
+    if (count > capacity_) {
+      const int64_t wanted = std::max(count, capacity_ + capacity_ / 2);
+      memory_.reset(new Vec[wanted]);
+      capacity_ = wanted;
+    }
+    return memory_.get();
+  }
+  float* floats(int64_t count) { return reinterpret_cast<float*>(vectors(ceil_div(count, kLanes))); }
+
+ private:
+  std::unique_ptr<Vec[]> memory_;
+  int64_t capacity_ = 0;
+};
+
+struct Workspace {
+  Scratch inputs, partial_sums, results;
+};
+
+// One thread's part in one call. Kernels split their outputs, so they never synchronise.
+struct Task {
+  const Call& call;
+  char* const* bases;
+  int thread, threads;
+  Workspace& workspace;
+
+  template <class T>
+  Tensor<T> tensor(int index) const {
+    const Operand& operand = call.operands[index];
+    return {operand.base < 0 ? nullptr : reinterpret_cast<T*>(bases[operand.base] + operand.offset),
+            operand};
+  }
+
+  // This thread's part of [0, count), cut at multiples of `grain`.
+  Range share(int64_t count, int64_t grain = 1) const {
+    const int64_t grains = ceil_div(count, grain);
+    return {std::min(count, grains * thread / threads * grain),
+            std::min(count, grains * (thread + 1) / threads * grain)};
+  }
+};
+
+}  // namespace specfx

@@ -1,0 +1,242 @@
+// Register tiles for the two matrix products. Both read the right-hand matrix as it is stored.
+//
+// Each result is accumulated in one order that depends only on the reduction length. Tile shapes,
+// blocking and threads do not enter into it, so a row's bits do not depend on the rows beside it.
+#pragma once
+
+#include "call.h"
+
+namespace specfx {
+
+constexpr int kTileRows = 6;
+constexpr int kCacheLine = 64;
+
+// Calls body(std::integral_constant<int, rows>) for a row count known only at run time.
+template <int Rows = kTileRows, class Body>
+SPECFX_INLINE void with_constant(int rows, Body body) {
+  if (rows == Rows) return body(std::integral_constant<int, Rows>());
+  if constexpr (Rows > 1) with_constant<Rows - 1>(rows, body);
+}
+
+// Calls body(first, count) for the fewest tiles of even height: 7 rows are 3 + 4, not 6 + 1.
+template <class Body>
+SPECFX_INLINE void for_row_tiles(int64_t rows, Body body) {
+  const int64_t tiles = ceil_div(rows, kTileRows);
+  for (int64_t tile = 0, first = 0; tile < tiles; ++tile) {
+    const int64_t next = rows * (tile + 1) / tiles;
+    body(first, int(next - first));
+    first = next;
+  }
+}
+
+// How one step of a dot product reads kStep values, as kParts vectors.
+template <class T>
+struct Dot {
+  static constexpr int kStep = kLanes, kParts = 1;
+  static SPECFX_INLINE Vec part(const T* from, int) { return load(from); }
+  static SPECFX_INLINE Vec add(Vec x, Vec w, Vec total) { return fma(x, w, total); }
+};
+
+template <>
+struct Dot<BF16> {
+  static constexpr int kStep = 2 * kLanes;
+#if defined(__AVX512BF16__)
+  static constexpr int kParts = 1;
+  static SPECFX_INLINE Vec part(const BF16* from, int) { return read<Vec>(from); }
+  static SPECFX_INLINE Vec add(Vec x, Vec w, Vec total) {
+    return _mm512_dpbf16_ps(total, (__m512bh)x, (__m512bh)w);
+  }
+#else
+  // A shift widens the even values and a mask the odd ones, with no shuffle across lanes.
+  static constexpr int kParts = 2;
+  static SPECFX_INLINE Vec part(const BF16* from, int index) {
+    const Bits pairs = read<Bits>(from);
+    return (Vec)(index ? pairs & 0xffff0000 : pairs << 16);
+  }
+  static SPECFX_INLINE Vec add(Vec x, Vec w, Vec total) { return fma(x, w, total); }
+#endif
+};
+
+template <class T>
+int64_t packed_vectors(int64_t depth) {
+  return ceil_div(depth, Dot<T>::kStep) * Dot<T>::kParts;
+}
+
+// Lays rows out as the tiles read them: [tile][step][part][row of the tile], zero-padded.
+template <class T, class RowAt>
+void pack_rows(Vec* packed, int64_t rows, int64_t depth, int64_t stride, RowAt row_at) {
+  using D = Dot<T>;
+  for_row_tiles(rows, [&](int64_t first, int count) {
+    for (int m = 0; m < count; ++m) {
+      const T* row = row_at(first + m);
+      Vec* to = packed + first * packed_vectors<T>(depth) + m;
+      for (int64_t k = 0; k < depth; k += D::kStep) {
+        const T* from = row + k;
+        T gathered[D::kStep];
+        if (stride != 1 || k + D::kStep > depth) {
+          for (int i = 0; i < D::kStep; ++i) gathered[i] = k + i < depth ? row[(k + i) * stride] : T{};
+          from = gathered;
+        }
+        for (int p = 0; p < D::kParts; ++p, to += count) *to = D::part(from, p);
+      }
+    }
+  });
+}
+
+// Walks ahead of the tiles through memory that is needed next, so that reading overlaps arithmetic.
+struct Prefetcher {
+  const char* at;
+  int64_t bytes_per_line;  // under a full line where several row tiles share the work
+
+  template <int Lines>
+  SPECFX_INLINE void advance() {
+    SPECFX_UNROLL
+    for (int line = 0; line < Lines; ++line) {
+      __builtin_prefetch(at, 0, 2);
+      at += bytes_per_line;
+    }
+  }
+};
+
+// A panel is kPanel rows of the right-hand matrix: one vector of results for each left-hand row.
+constexpr int kPanel = kLanes;
+
+// sums[m][n] += x[m] * w[n] lane by lane, over `steps` steps.
+template <class T, int M, int N>
+SPECFX_INLINE void dot_tile(Vec* sums, bool fresh, const Vec* x, const T* const* w, int64_t from,
+                            int64_t steps, Prefetcher& prefetcher) {
+  using D = Dot<T>;
+  Vec total[M][N];
+  const T* rows[N];
+  SPECFX_UNROLL
+  for (int n = 0; n < N; ++n) {
+    rows[n] = w[n];
+    SPECFX_UNROLL
+    for (int m = 0; m < M; ++m) total[m][n] = fresh ? Vec{} : sums[m * kPanel + n];
+  }
+  for (int64_t k = from; k < from + steps * D::kStep; k += D::kStep) {
+    prefetcher.advance<ceil_div(N * D::kStep * sizeof(T), kCacheLine)>();
+    SPECFX_UNROLL
+    for (int p = 0; p < D::kParts; ++p, x += M) {
+      Vec weights[N];
+      SPECFX_UNROLL
+      for (int n = 0; n < N; ++n) weights[n] = D::part(rows[n] + k, p);
+      SPECFX_UNROLL
+      for (int m = 0; m < M; ++m) {
+        SPECFX_UNROLL
+        for (int n = 0; n < N; ++n) total[m][n] = D::add(x[m], weights[n], total[m][n]);
+      }
+    }
+  }
+  SPECFX_UNROLL
+  for (int m = 0; m < M; ++m) {
+    SPECFX_UNROLL
+    for (int n = 0; n < N; ++n) sums[m * kPanel + n] = total[m][n];
+  }
+}
+
+// One tile of packed rows against one panel.
+template <class T, int M>
+__attribute__((noinline)) void dot_panel(float* out, int64_t out_stride, const Vec* x,
+                                         const T* const* w, int64_t depth, Prefetcher& shared) {
+  using D = Dot<T>;
+  constexpr int N = 4 * M + 5 <= kRegisters ? 4 : 2;
+  // The reduction is cut so that the block of x stays in L1 while the panel streams past it.
+  constexpr int64_t kBlockSteps = 16384 / (M * D::kParts * sizeof(Vec));
+  Prefetcher prefetcher = shared;
+  Vec sums[M * kPanel];
+  const int64_t steps = depth / D::kStep, rest = depth % D::kStep;
+  int64_t step = 0;
+  do {
+    const int64_t block = std::min(kBlockSteps, steps - step);
+    for (int n = 0; n < kPanel; n += N) {
+      dot_tile<T, M, N>(sums + n, step == 0, x + step * D::kParts * M, w + n, step * D::kStep, block,
+                        prefetcher);
+    }
+    step += block;
+  } while (step < steps);
+  for (int n = 0; rest && n < kPanel; ++n) {
+    T padded[D::kStep] = {};
+    std::memcpy(padded, w[n] + steps * D::kStep, rest * sizeof(T));
+    const T* row = padded;
+    dot_tile<T, M, 1>(sums + n, false, x + steps * D::kParts * M, &row, 0, 1, prefetcher);
+  }
+  for (int m = 0; m < M; ++m) store(out + m * out_stride, sum_each(sums + m * kPanel));
+  shared = prefetcher;
+}
+
+// out[m][n] = x[m] . w[n], for `count` rows of w. Writes whole vectors, up to a multiple of kPanel.
+template <class T>
+void times_transposed(float* out, int64_t out_stride, const Vec* packed, int64_t rows, const T* w,
+                      int64_t w_stride, int64_t count, int64_t depth) {
+  const int64_t tiles = ceil_div(rows, kTileRows);
+  for (int64_t n = 0; n < count; n += kPanel) {
+    const T* panel[kPanel];
+    for (int i = 0; i < kPanel; ++i) panel[i] = w + std::min(n + i, count - 1) * w_stride;
+    Prefetcher next{reinterpret_cast<const char*>(w + (n + kPanel) * w_stride), ceil_div(kCacheLine, tiles)};
+    for_row_tiles(rows, [&](int64_t first, int height) {
+      with_constant(height, [&](auto m) {
+        dot_panel<T, m()>(out + first * out_stride + n, out_stride,
+                          packed + first * packed_vectors<T>(depth), panel, depth, next);
+      });
+    });
+  }
+}
+
+// out[m][v] += sum over k of x[m][k] * w[k][v], for V vectors of columns (one of `width` if V is 1).
+template <class T, int M, int V>
+__attribute__((noinline)) void axpy_tile(float* out, int64_t out_stride, const float* x,
+                                         int64_t x_stride, const T* w, int64_t w_stride,
+                                         int64_t depth, int64_t width) {
+  Vec total[M][V];
+  SPECFX_UNROLL
+  for (int m = 0; m < M; ++m) {
+    SPECFX_UNROLL
+    for (int v = 0; v < V; ++v) total[m][v] = load(out + m * out_stride + v * kLanes);
+  }
+  const int64_t next_block = depth * w_stride;
+  for (int64_t k = 0; k < depth; ++k, w += w_stride) {
+    Vec weights[V];
+    SPECFX_UNROLL
+    for (int v = 0; v < V; ++v) {
+      if (v * kLanes * sizeof(T) % kCacheLine == 0) __builtin_prefetch(w + next_block + v * kLanes, 0, 2);
+      weights[v] = V == 1 ? load(w, width) : load(w + v * kLanes);
+    }
+    SPECFX_UNROLL
+    for (int m = 0; m < M; ++m) {
+      const Vec factor = splat(x[m * x_stride + k]);
+      SPECFX_UNROLL
+      for (int v = 0; v < V; ++v) total[m][v] = fma(factor, weights[v], total[m][v]);
+    }
+  }
+  SPECFX_UNROLL
+  for (int m = 0; m < M; ++m) {
+    SPECFX_UNROLL
+    for (int v = 0; v < V; ++v) store(out + m * out_stride + v * kLanes, total[m][v]);
+  }
+}
+
+// out = x @ w, for w of [depth, count]. Writes whole vectors, up to a multiple of kLanes.
+template <class T>
+void times(float* out, int64_t out_stride, const float* x, int64_t x_stride, int64_t rows,
+           const T* w, int64_t w_stride, int64_t count, int64_t depth) {
+  constexpr int V = kRegisters / 8;
+  // Few rows wait on memory, which prefers few streams; many rows prefer fewer passes over out.
+  const int64_t block_depth = rows <= 2 * kTileRows ? 16 : 64;
+  for (int64_t m = 0; m < rows; ++m) std::fill_n(out + m * out_stride, round_up(count, kLanes), 0.f);
+  for (int64_t k = 0; k < depth; k += block_depth) {
+    for (int64_t n = 0; n < count;) {
+      const bool wide = n + V * kLanes <= count;
+      for_row_tiles(rows, [&](int64_t first, int height) {
+        with_constant(height, [&](auto m) {
+          (wide ? axpy_tile<T, m(), V> : axpy_tile<T, m(), 1>)(
+              out + first * out_stride + n, out_stride, x + first * x_stride + k, x_stride,
+              w + k * w_stride + n, w_stride, std::min(block_depth, depth - k), count - n);
+        });
+      });
+      n += wide ? V * kLanes : kLanes;
+    }
+  }
+}
+
+}  // namespace specfx

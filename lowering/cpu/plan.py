@@ -1,0 +1,99 @@
+"""Turn a segment and its real input sizes into a flat list of kernel calls on fixed offsets."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Graph, Node
+from torch.fx.node import map_arg
+
+from specfx.ir import ops
+from specfx.ir.errors import ArgumentError
+from specfx.lowering.cpu import abi
+from specfx.lowering.cpu.kernels import RULES, refusal
+
+_ALIGNMENT = 64
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Calls refer to base addresses: the tensor inputs', then the outputs', then the arena's."""
+
+    calls: bytes
+    num_calls: int
+    tensor_inputs: list[int]
+    outputs: list[tuple[torch.Size, torch.dtype]]
+    arena_bytes: int
+
+
+def make_plan(segment: Graph, inputs: Sequence[Any]) -> Plan:
+    # Meta tensors do the bookkeeping: PyTorch works out each view, and a storage names a buffer.
+    tensors = {
+        index: torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device="meta")
+        for index, value in enumerate(inputs)
+        if isinstance(value, Tensor)
+    }
+    calls, outputs = _trace(segment, [tensors.get(i, value) for i, value in enumerate(inputs)])
+    bases = [*tensors.values(), *outputs]
+    places = {_buffer(tensor): (base, 0) for base, tensor in enumerate(bases)}
+    offsets, arena_bytes = _lay_out_arena(calls, set(places))
+    places.update({buffer: (len(bases), offset) for buffer, offset in offsets.items()})
+    return Plan(
+        b"".join(abi.encode(call, lambda tensor: places[_buffer(tensor)]) for call in calls),
+        len(calls),
+        list(tensors),
+        [(output.shape, output.dtype) for output in outputs],
+        arena_bytes,
+    )
+
+
+def _buffer(tensor: Tensor) -> torch.UntypedStorage:
+    return tensor.untyped_storage()
+
+
+def _trace(segment: Graph, inputs: list[Any]) -> tuple[list[abi.Call], list[Tensor]]:
+    values: dict[Node, Any] = dict(zip(segment.find_nodes(op="placeholder"), inputs, strict=True))
+    calls: list[abi.Call] = []
+    for node in segment.nodes:
+        if node.op != "call_function":
+            continue
+        arguments, keywords = map_arg((node.args, node.kwargs), values.__getitem__)
+        rule = RULES.get(node.target)
+        if rule and (reason := refusal(node.target, arguments, device="meta")):
+            raise ArgumentError(f"{ops.NAMES[node.target]} cannot take these inputs: {reason}")
+        result = values[node] = node.target(*arguments, **keywords)
+        if rule:
+            results = result if isinstance(result, tuple) else (result,)
+            calls += (call for call in rule.calls(*results, *arguments) if call.first.numel())
+    return calls, [values[node] for node in segment.output_node().all_input_nodes]
+
+
+def _lay_out_arena(
+    calls: list[abi.Call], external: set[torch.UntypedStorage]
+) -> tuple[dict[torch.UntypedStorage, int], int]:
+    """Give each intermediate buffer an offset, reusing dead ones of its size: layers repeat."""
+    used = [
+        dict.fromkeys(_buffer(operand) for operand in call.operands if operand is not None)
+        for call in calls
+    ]
+    last_use = {buffer: step for step, buffers in enumerate(used) for buffer in buffers}
+    offsets: dict[torch.UntypedStorage, int] = {}
+    free: defaultdict[int, list[int]] = defaultdict(list)
+    total = 0
+    for step, buffers in enumerate(used):
+        inner = [buffer for buffer in buffers if buffer not in external]
+        for buffer in inner:
+            if buffer in offsets:
+                continue
+            if free[buffer.nbytes()]:
+                offsets[buffer] = free[buffer.nbytes()].pop()
+            else:
+                offsets[buffer] = total
+                total += -(-buffer.nbytes() // _ALIGNMENT) * _ALIGNMENT
+        for buffer in inner:
+            if last_use[buffer] == step:
+                free[buffer.nbytes()].append(offsets[buffer])
+    return offsets, total

@@ -1,0 +1,93 @@
+"""Cut a graph into segments: runs of kernel ops, with the views between them."""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.fx import Graph, Node
+
+from specfx.ir.graph import is_plain_view, schema_of, value_of
+
+Members = dict[Node, None]  # a set that keeps graph order
+
+
+def fuse_segments(graph: Graph, kernels: set[Node], build: Callable[[Graph], Any]) -> None:
+    """Replace each segment with one call of `build(segment)`, made where the segment ended."""
+    members: Members = {}
+    mutating = False
+    for node in list(graph.nodes):
+        if node in kernels or is_plain_view(node) or _is_result(node, kernels):
+            members[node] = None
+            mutating |= _mutates(node)
+        elif members and not _can_run_first(node, members, mutating):
+            _fuse(graph, members, node, build)
+            members, mutating = {}, False
+
+
+def _is_result(node: Node, kernels: set[Node]) -> bool:
+    return node.target is operator.getitem and node.args[0] in kernels
+
+
+def _mutates(node: Node) -> bool:
+    schema = schema_of(node)
+    return schema is not None and bool(schema.is_mutable)
+
+
+def _can_run_first(node: Node, members: Members, mutating: bool) -> bool:
+    """Whether `node`, met in the middle of a segment, may run before all of it."""
+    if node.op == "output" or any(source in members for source in node.all_input_nodes):
+        return False
+    numbers = (int, float, torch.SymInt, torch.SymFloat, torch.SymBool)
+    if all(isinstance(value_of(source), numbers) for source in node.all_input_nodes):
+        return True
+    return not mutating and schema_of(node) is not None and not node.is_impure()
+
+
+def _fuse(graph: Graph, members: Members, end: Node, build: Callable[[Graph], Any]) -> None:
+    # Views cost nothing to repeat, so each side of the boundary gets the ones that it uses.
+    inside, outside = set(), set()
+    for node in reversed(members):
+        if not is_plain_view(node) or any(user in inside for user in node.users):
+            inside.add(node)
+        escapes = any(user not in members for user in node.users)
+        if escapes or any(user in outside and is_plain_view(user) for user in node.users):
+            outside.add(node)
+    results = [node for node in members if node in outside and not is_plain_view(node)]
+
+    if inside:
+        segment, inputs = _extract([node for node in members if node in inside], results)
+        with graph.inserting_before(end):
+            call = graph.call_function(build(segment), tuple(inputs))
+            for index, result in enumerate(results):
+                item = graph.call_function(operator.getitem, (call, index))
+                item.meta = result.meta
+                result.replace_all_uses_with(item)
+    for node in members:
+        if node in outside and is_plain_view(node):
+            end.prepend(node)
+    for node in reversed(members):
+        if not (node in outside and is_plain_view(node)):
+            graph.erase_node(node)
+
+
+def _extract(nodes: list[Node], results: list[Node]) -> tuple[Graph, list[Node]]:
+    own = set(nodes)
+    sources = (source for node in nodes for source in node.all_input_nodes)
+    inputs = list(dict.fromkeys(source for source in sources if source not in own))
+    segment, copies = Graph(), {}
+    for source in inputs:
+        copies[source] = segment.placeholder(source.name)
+        # Dynamo guards the sizes and strides of the graph's inputs, but not of what ATen returns.
+        copies[source].meta["guarded"] = source.op == "placeholder" and _is_static(value_of(source))
+    for node in nodes:
+        copies[node] = segment.node_copy(node, copies.__getitem__)
+        copies[node].meta = {}
+    segment.output([copies[result] for result in results])
+    return segment, inputs
+
+
+def _is_static(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and all(
+        isinstance(number, int) for number in (*value.shape, *value.stride())
+    )

@@ -1,0 +1,138 @@
+"""Patterns over ATen nodes, written as the arithmetic that they match.
+
+`x * Call(aten.rsqrt.default, y + 1)` matches either order of each commutative operator, and
+`a | b` tries `a` first. A match yields the names that it bound.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from specfx.ir.graph import aten, schema_of, value_of
+
+Bindings = dict[str, Any]
+
+
+class Pattern:
+    def match(self, subject: Any, bound: Bindings) -> Iterator[Bindings]:
+        raise NotImplementedError
+
+    def matches(self, subject: Any) -> Iterator[Bindings]:
+        return self.match(subject, {})
+
+    def named(self, name: str) -> Pattern:
+        return _Both(self, Name(name))
+
+    def __or__(self, other: Pattern) -> Pattern:
+        return _Either(self, other)
+
+    def __add__(self, other: Any) -> Pattern:
+        return _commutative((aten.add.Tensor, aten.add.Scalar), self, other)
+
+    def __mul__(self, other: Any) -> Pattern:
+        return _commutative((aten.mul.Tensor, aten.mul.Scalar), self, other)
+
+    __radd__ = __add__
+    __rmul__ = __mul__
+
+
+class Name(Pattern):
+    """Anything that `accepts`, and the same thing wherever the name appears."""
+
+    def __init__(self, name: str, accepts: Callable[[Any], bool] = lambda _: True) -> None:
+        self._name, self._accepts = name, accepts
+
+    def match(self, subject: Any, bound: Bindings) -> Iterator[Bindings]:
+        if self._accepts(subject) and bound.get(self._name, subject) == subject:
+            yield {**bound, self._name: subject}
+
+
+def tensor(name: str) -> Pattern:
+    return Name(name, lambda subject: isinstance(value_of(subject), torch.Tensor))
+
+
+def number(name: str) -> Pattern:
+    return Name(name, lambda subject: isinstance(subject, int | float))
+
+
+class Call(Pattern):
+    """A call of one of `targets`. Arguments beyond the given ones must have their defaults."""
+
+    def __init__(self, targets: Any, *arguments: Any) -> None:
+        self._targets = targets if isinstance(targets, tuple) else (targets,)
+        self._arguments = arguments
+
+    def match(self, subject: Any, bound: Bindings) -> Iterator[Bindings]:
+        if isinstance(subject, Node) and subject.target in self._targets:
+            formals = schema_of(subject).arguments
+            defaults = [formal.default_value for formal in formals]
+            keywords = [subject.kwargs.get(formal.name, formal.default_value) for formal in formals]
+            actual = [*subject.args, *keywords[len(subject.args) :]]
+            yield from _match([*self._arguments, *defaults[len(self._arguments) :]], actual, bound)
+
+
+class Cast(Pattern):
+    """A change of dtype and of nothing else."""
+
+    def __init__(self, source: Pattern) -> None:
+        self._source = source
+
+    def match(self, subject: Any, bound: Bindings) -> Iterator[Bindings]:
+        if isinstance(subject, Node) and subject.target is aten._to_copy.default:
+            (source,) = subject.args
+            if value_of(source).device == value_of(subject).device:
+                yield from self._source.match(source, bound)
+
+
+def maybe_cast(source: Pattern) -> Pattern:
+    return Cast(source) | source
+
+
+class _Either(Pattern):
+    def __init__(self, first: Pattern, second: Pattern) -> None:
+        self._first, self._second = first, second
+
+    def match(self, subject: Any, bound: Bindings) -> Iterator[Bindings]:
+        yield from self._first.match(subject, bound)
+        yield from self._second.match(subject, bound)
+
+
+class _Both(Pattern):
+    def __init__(self, *patterns: Pattern) -> None:
+        self._patterns = patterns
+
+    def match(self, subject: Any, bound: Bindings) -> Iterator[Bindings]:
+        return _match_each(self._patterns, [subject] * len(self._patterns), bound)
+
+
+def _commutative(targets: Any, left: Any, right: Any) -> Pattern:
+    return Call(targets, left, right) | Call(targets, right, left)
+
+
+def _match(expected: Any, subject: Any, bound: Bindings) -> Iterator[Bindings]:
+    if isinstance(expected, Pattern):
+        yield from expected.match(subject, bound)
+    elif isinstance(expected, list):
+        if isinstance(subject, list | tuple) and len(subject) == len(expected):
+            yield from _match_each(expected, subject, bound)
+    elif isinstance(expected, float):
+        # Models write constants such as sqrt(2 / pi) to different numbers of digits.
+        if isinstance(subject, int | float) and math.isclose(subject, expected, rel_tol=1e-10):
+            yield bound
+    elif not isinstance(subject, Node) and subject == expected:
+        yield bound
+
+
+def _match_each(
+    expected: Sequence[Any], subjects: Sequence[Any], bound: Bindings
+) -> Iterator[Bindings]:
+    if not expected:
+        yield bound
+        return
+    for extended in _match(expected[0], subjects[0], bound):
+        yield from _match_each(expected[1:], subjects[1:], extended)

@@ -1,0 +1,49 @@
+"""Raise ATen subgraphs to specfx ops, by what they compute."""
+
+from collections import Counter
+from collections.abc import Callable
+
+from torch.fx import Graph, Node
+
+from specfx.ir import ops
+from specfx.ir.graph import source_line
+from specfx.ir.report import Declined, StageRecord
+from specfx.passes.editing import replace
+from specfx.passes.patterns import Pattern
+from specfx.passes.recognise import copies, linear, mlp, norm, rope
+
+# A rule returns a node that equals the given one, or None and leaves the graph as it was.
+# The later rules build on the earlier ones' ops.
+RULES: dict[str, Callable[[Node], Node | None]] = {
+    "linear": linear.linear,
+    "needless copy": copies.needless_copy,
+    "rms_norm": norm.rms_norm,
+    "rope": rope.rope,
+    "add_rms_norm": norm.add_rms_norm,
+    "gated_mlp": mlp.gated_mlp,
+}
+
+# The telltale part of an op. One that outlives the rules is a near miss, and is reported.
+NEAR_MISSES: dict[str, tuple[Pattern, str]] = {
+    "rms_norm": (norm.TELLTALE, norm.REQUIREMENTS),
+    "rope": (rope.TELLTALE, rope.REQUIREMENTS),
+    "gated_mlp": (mlp.TELLTALE, mlp.REQUIREMENTS),
+}
+
+
+def recognise(graph: Graph) -> StageRecord:
+    """Rewrite a functional ATen graph. Values and the strides of every result stay as they were."""
+    for rule in RULES.values():
+        # From the outputs backwards, so that the longest spelling of an op is met first.
+        for node in reversed(graph.nodes):
+            if node.op == "call_function" and (replacement := rule(node)) is not None:
+                replace(node, replacement)
+
+    found = Counter(ops.NAMES[node.target] for node in graph.nodes if node.target in ops.NAMES)
+    declined = [
+        Declined(name, f"a near miss: {requirements}", source_line(node))
+        for node in graph.nodes
+        for name, (telltale, requirements) in NEAR_MISSES.items()
+        if next(telltale.matches(node), None) is not None
+    ]
+    return StageRecord("recognise", found, declined)

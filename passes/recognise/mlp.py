@@ -1,0 +1,76 @@
+"""The hidden layer of a gated MLP, from two projections or from the halves of a merged one."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from torch.fx import Node
+
+from specfx.ir import ops
+from specfx.ir.graph import aten, value_of
+from specfx.passes.editing import insert
+from specfx.passes.patterns import Call, Name, Pattern, tensor
+from specfx.passes.shapes import Features, features_of, is_contiguous, same_shape
+
+_gate, _up = tensor("gate"), tensor("up")
+_cubic = _gate + 0.044715 * Call(aten.pow.Tensor_Scalar, _gate, 3)
+_spelled_out = 0.5 * _gate * (1.0 + Call(aten.tanh.default, math.sqrt(2 / math.pi) * _cubic))
+
+_GATED: dict[str, Pattern] = {
+    "silu": (Call(aten.silu.default, _gate) | _gate * Call(aten.sigmoid.default, _gate)) * _up,
+    "gelu": Call(aten.gelu.default, _gate) * _up,
+    "gelu_tanh": (Call(aten.gelu.default, _gate, "tanh") | _spelled_out) * _up,
+    "relu": Call(aten.relu.default, _gate) * _up,
+}
+
+TELLTALE = Call((aten.silu.default, aten.gelu.default), _gate) * Name(
+    "up", lambda up: getattr(up, "target", None) is ops.linear
+)
+REQUIREMENTS = "the op needs two projections of one input, whose results nothing else uses"
+
+
+@dataclass(frozen=True)
+class _Projection:
+    """A `linear`, or some of its output features."""
+
+    linear: Any
+    part: Features | None
+
+    def operands(self, user: Node) -> list[Node | None]:
+        """Its weight and bias. A part takes views of them, never copies."""
+        weight_and_bias = self.linear.args[1:]
+        if self.part is None:
+            return list(weight_and_bias)
+        bounds = 0, self.part.start, self.part.stop
+        return [
+            whole and insert(user, aten.slice.Tensor, whole, *bounds) for whole in weight_and_bias
+        ]
+
+
+def gated_mlp(node: Node) -> Node | None:
+    for activation, pattern in _GATED.items():
+        for found in pattern.matches(node):
+            gate, up = _projection(found["gate"]), _projection(found["up"])
+            if (
+                gate is not None
+                and up is not None
+                and gate.linear.args[0] is up.linear.args[0]
+                and same_shape(value_of(found["gate"]).shape, value_of(found["up"]).shape)
+                and _feeds_only(gate.linear, node)
+                and _feeds_only(up.linear, node)
+                and is_contiguous(node)
+            ):
+                operands = *gate.operands(node), *up.operands(node)
+                return insert(node, ops.gated_mlp, gate.linear.args[0], *operands, activation)
+    return None
+
+
+def _projection(node: Node) -> _Projection | None:
+    part = features_of(node)
+    source = part.base if part else node
+    return _Projection(source, part) if source.target is ops.linear else None
+
+
+def _feeds_only(node: Node, sink: Node) -> bool:
+    """Whether every use of `node` ends in `sink`. If not, fusing would compute it twice."""
+    return node is sink or (node < sink and all(_feeds_only(user, sink) for user in node.users))

@@ -1,0 +1,92 @@
+"""RMSNorm, alone and after a residual add."""
+
+import operator
+
+import torch
+from torch.fx import Node
+
+from specfx.ir import ops
+from specfx.ir.graph import aten, value_of
+from specfx.ir.references import accumulation_dtype
+from specfx.passes.editing import insert, insert_in_order, replace
+from specfx.passes.patterns import Bindings, Call, Cast, Name, maybe_cast, number, tensor
+from specfx.passes.shapes import is_contiguous, is_last_dim, row_order, same_shape
+
+_ROOTS = (aten.rsqrt.default, aten.sqrt.default)
+_any_mean = Call(aten.mean.dim, Name("_"), Name("dims"), Name("keep"))
+TELLTALE = Call(_ROOTS, _any_mean + Name("eps") | _any_mean)
+REQUIREMENTS = (
+    "the op is x * rsqrt(mean(x**2, -1) + eps), with a constant eps, "
+    "computed in float32 (in float64 for a float64 input)"
+)
+
+_wide, _weight = maybe_cast(tensor("x")), tensor("weight")
+_squared = _wide.named("squared")
+_square = Call(aten.pow.Tensor_Scalar, _squared, 2) | _squared * _wide.named("squared_by")
+_variance = Call(aten.mean.dim, _square, [Name("dim")], True) + number("eps")
+_scaled = _wide.named("scaled")
+_normed = _scaled * Call(aten.rsqrt.default, _variance) | Call(
+    aten.div.Tensor, _scaled, Call(aten.sqrt.default, _variance)
+)
+_scale = maybe_cast(_weight).named("shifted") + number("offset") | Cast(_weight).named("widened")
+_RMS_NORM = (
+    _weight * Cast(_normed).named("rounded")  # Llama
+    | maybe_cast((_normed * (_scale | _weight)).named("product"))  # Gemma, nn.RMSNorm
+    | maybe_cast(_normed)
+)
+
+
+def rms_norm(node: Node) -> Node | None:
+    for found in _RMS_NORM.matches(node):
+        if _is_rms_norm(node, found) and (order := row_order(node)) is not None:
+            scalars = float(found["eps"]), float(found.get("offset", 0)), "rounded" in found
+            return insert_in_order(
+                node, order, ops.rms_norm, found["x"], found.get("weight"), *scalars
+            )
+    return None
+
+
+def _is_rms_norm(node: Node, found: Bindings) -> bool:
+    x, weight = value_of((found["x"], found.get("weight")))
+    wide_steps = ("squared", "squared_by", "scaled", "shifted", "widened", "product")
+    return (
+        x.dtype.is_floating_point
+        and x.ndim > 0
+        and is_last_dim(found["dim"], found["x"])
+        and value_of(node).dtype == x.dtype
+        and (weight is None or same_shape(weight.shape, x.shape[-1:]))
+        and ("rounded" not in found or value_of(found["rounded"]).dtype == weight.dtype == x.dtype)
+        and all(
+            value_of(found[step]).dtype == accumulation_dtype(x.dtype)
+            for step in wide_steps
+            if step in found
+        )
+        and not _narrows_float64(found["x"])
+    )
+
+
+def _narrows_float64(x: Node) -> bool:
+    # A kernel would add in another order, and float32's rounding would show in a float64 result.
+    casts = Cast(tensor("source")).matches(x)
+    return any(value_of(found["source"]).dtype == torch.float64 for found in casts)
+
+
+def add_rms_norm(node: Node) -> Node | None:
+    if node.target is not ops.rms_norm:
+        return None
+    total, weight = node.all_input_nodes[0], node.args[1]
+    for found in Call(aten.add.Tensor, tensor("x"), tensor("residual")).matches(total):
+        terms, result = (found["x"], found["residual"]), value_of(total)
+        first_user = min(total.users)
+        if (
+            all(
+                t.dtype == result.dtype and same_shape(t.shape, result.shape)
+                for t in value_of(terms)
+            )
+            and is_contiguous(total)
+            and (not isinstance(weight, Node) or weight < first_user)
+        ):
+            fused = insert(first_user, ops.add_rms_norm, *terms, *node.args[1:], like=node)
+            replace(total, insert(first_user, operator.getitem, fused, 1, like=total))
+            return insert(node, operator.getitem, fused, 0)
+    return None

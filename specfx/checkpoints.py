@@ -1,0 +1,187 @@
+"""Load models and tokenizers by name or from a folder, running none of a checkpoint's own code."""
+
+import os
+import pickle
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedModel
+from transformers.utils import cached_file
+
+from specfx.compiled import unwrapped
+from specfx.ir.errors import ArgumentError, summarise
+from specfx.options import suggest
+
+DTYPES = ("bfloat16", "float16", "float32", "float64")
+_TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json", "tokenizer.model", "vocab.json")
+
+
+@dataclass(frozen=True)
+class Loading:
+    device: torch.device | None = None
+    dtype: torch.dtype | None = None
+    trust_remote_code: bool = False
+    allow_pickle: bool = False
+
+
+def parse_dtype(dtype: Any) -> torch.dtype | None:
+    name = str(dtype).removeprefix("torch.")
+    name = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32", "fp64": "float64"}.get(
+        name, name
+    )
+    if dtype is None or name == "auto":
+        return None
+    if name not in DTYPES:
+        raise ArgumentError(f"dtype cannot be {dtype!r}; {suggest(name, ('auto', *DTYPES))}")
+    parsed: torch.dtype = getattr(torch, name)
+    return parsed
+
+
+def parse_device(device: Any) -> torch.device | None:
+    if device is None:
+        return None
+    try:
+        return torch.zeros(1, device=device).device
+    except Exception as error:  # each backend has its own way of being absent
+        raise ArgumentError(f"device {device!r} cannot be used ({summarise(error)})") from error
+
+
+class Checkpoint:
+    """A model, or the name of one. Its small files can be checked before its weights are fetched."""
+
+    def __init__(self, source: Any, role: str, loading: Loading) -> None:
+        self._role, self._loading = role, loading
+        source = unwrapped(source)
+        self._model = source if isinstance(source, PreTrainedModel) else None
+        if self._model is not None:
+            self._check_placement(self._model)
+            self.name, self.config = self._model.name_or_path, self._model.config
+        elif isinstance(source, str | os.PathLike):
+            self.name = os.path.expanduser(source)
+            self.config = self._load_config()
+        else:
+            kind = type(source).__name__
+            raise ArgumentError(f"the {role} must be a transformers model or its name, not {kind}")
+
+    def context(self) -> tuple[int, str]:
+        """The most tokens in a sequence, and words for that limit."""
+        config = self.config.get_text_config()
+        limit = getattr(config, "max_position_embeddings", None) or sys.maxsize
+        rope = getattr(config, "rope_parameters", None) or {}
+        for settings in (rope, *(value for value in rope.values() if isinstance(value, dict))):
+            if settings.get("rope_type") == "longrope":
+                limit = min(limit, settings["original_max_position_embeddings"])
+                return limit, f"{limit} tokens (then longrope changes every cached position)"
+        return limit, f"{limit} tokens"
+
+    def tokenizer(self) -> Any:
+        """None if the checkpoint has none, as with a model made in memory."""
+        if not self.name or not self._has_tokenizer():
+            return None
+        with self._explained("tokenizer"):
+            trust = self._loading.trust_remote_code
+            return AutoTokenizer.from_pretrained(self.name, trust_remote_code=trust)
+
+    def model(self, attention: str | None = "eager") -> PreTrainedModel:
+        """Naming the attention keeps a config from naming one that is downloaded as code."""
+        if self._model is not None:
+            return self._model
+        with self._explained("model"):
+            model: PreTrainedModel
+            model, outcome = AutoModelForCausalLM.from_pretrained(  # type: ignore[assignment]
+                self.name,
+                dtype=self._loading.dtype or "auto",
+                attn_implementation=attention,
+                trust_remote_code=self._loading.trust_remote_code,
+                weights_only=not self._loading.allow_pickle,
+                ignore_mismatched_sizes=True,  # reported below, by name
+                output_loading_info=True,
+            )
+        # transformers fills these with random numbers.
+        if faulty := sorted(
+            {*outcome["missing_keys"], *(key for key, *_ in outcome["mismatched_keys"])}
+        ):
+            more = f" and {len(faulty) - 1} more" if len(faulty) > 1 else ""
+            raise self._error("model", f"missing or misshapen weights: {faulty[0]}{more}")
+        return model.to(self._loading.device) if self._loading.device else model  # type: ignore[arg-type]
+
+    def _check_placement(self, model: PreTrainedModel) -> None:
+        for asked, actual in (
+            (self._loading.dtype, model.dtype),
+            (self._loading.device, model.device),
+        ):
+            if asked is not None and asked != actual:
+                raise ArgumentError(
+                    f"the {self._role} model is {actual}, not {asked}; specfx does not change "
+                    "a model that it is given, so convert it first"
+                )
+
+    def _load_config(self) -> Any:
+        path = Path(self.name)
+        if os.path.isfile(path):
+            raise self._error("model", "it is a file; give the folder that holds config.json")
+        if os.path.isdir(path) and not (path / "config.json").is_file():
+            raise self._error("model", "the folder has no config.json")
+        if not os.path.exists(path) and self.name.startswith(("/", ".")):
+            raise self._error("model", "there is no such folder")
+        with self._explained("model"):
+            return AutoConfig.from_pretrained(
+                self.name, trust_remote_code=self._loading.trust_remote_code
+            )
+
+    def _has_tokenizer(self) -> bool:
+        # Given none of these files, AutoTokenizer would make up an empty tokenizer.
+        for name in _TOKENIZER_FILES:
+            try:
+                if cached_file(self.name, name):
+                    return True
+            except (OSError, ValueError):
+                continue
+        return False
+
+    @contextmanager
+    def _explained(self, what: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # damaged files fail in many libraries, each in its own way
+            raise self._error(what, self._explain(error)) from error
+
+    def _explain(self, error: Exception) -> str:
+        if "trust_remote_code" in str(error):
+            return "it needs code of its own; if you trust it, pass trust_remote_code (--trust-remote-code)"
+        if isinstance(error, pickle.UnpicklingError):
+            return "its pickle holds more than tensors; if you trust it, pass allow_pickle (--allow-pickle)"
+        if isinstance(error, OSError) and not os.path.isdir(self.name):
+            return f"it is not a folder, and the Hugging Face Hub did not serve it ({summarise(error)})"
+        return summarise(error)
+
+    def _error(self, what: str, cause: str) -> ArgumentError:
+        return ArgumentError(f"cannot load the {self._role} {what} {self.name!r}: {cause}")
+
+
+def check_same_tokens(target: Checkpoint, tokenizer: Any, draft: Checkpoint) -> None:
+    """A drafter with other token ids would leave the text right, and only ever be rejected."""
+    advice = 'use a drafter of the target\'s family, or "ngram"'
+    theirs = draft.tokenizer() if tokenizer is not None else None
+    if theirs is None:
+        sizes = [checkpoint.config.get_text_config().vocab_size for checkpoint in (draft, target)]
+        if sizes[0] != sizes[1]:
+            raise ArgumentError(
+                f"the drafter's vocabulary has {sizes[0]} tokens and the target's {sizes[1]}, and "
+                f"there is no pair of tokenizers to show that their ids agree; {advice}"
+            )
+        return
+    # Base and chat models of one family differ in their added tokens, which does no harm.
+    added = {*tokenizer.get_added_vocab().values(), *theirs.get_added_vocab().values()}
+    ours, others = ({i: t for t, i in each.get_vocab().items()} for each in (tokenizer, theirs))
+    for index in sorted(ours.keys() & others.keys() - added):
+        if ours[index] != others[index]:
+            raise ArgumentError(
+                f"the drafter has another tokenizer: id {index} is {others[index]!r} to it and "
+                f"{ours[index]!r} to the target; {advice}"
+            )

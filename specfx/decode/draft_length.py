@@ -1,0 +1,151 @@
+"""How many tokens to draft in the next round."""
+
+from collections import deque
+from dataclasses import dataclass
+from statistics import median_low
+from typing import Protocol
+
+MAX_AUTO_LENGTH = 8
+
+_WORTHWHILE = 1.03  # the least predicted speed-up that is not put down to noise
+_TRIAL_SHARE = 0.015  # of the running time, spent on finding out whether drafting pays again
+_MAX_SAVED_STEPS = 4  # that allowance does not pile up beyond this many plain steps
+_MEMORY = 0.95  # how much of the acceptance history survives one more round of drafts
+_STALE_AFTER = 100  # rounds; step times drift as contexts grow
+_CATCH_UP_SHARE = 1 / 16  # of a draft step: the cost of one token read in bulk
+
+
+@dataclass(frozen=True)
+class Outlook:
+    """What is known before a round."""
+
+    rows: int
+    room: int  # the most tokens that any row still needs
+    backlog: int  # tokens that the drafter would first have to read
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """What a round did. The lists have one entry per row."""
+
+    drafted: list[int]
+    accepted: list[int]
+    draft_seconds: float
+    verify_seconds: float
+
+
+class DraftLength(Protocol):
+    why_off: str | None  # the reason, if the last choice was not to draft
+
+    def choose(self, outlook: Outlook) -> int: ...
+
+    def record(self, outlook: Outlook, outcome: Outcome) -> None: ...
+
+
+@dataclass
+class FixedLength:
+    length: int
+    why_off: str | None = None
+
+    def choose(self, outlook: Outlook) -> int:
+        return self.length
+
+    def record(self, outlook: Outlook, outcome: Outcome) -> None:
+        pass
+
+
+class _Timing:
+    """The median of the last few samples. The very first one includes set-up, and is dropped."""
+
+    def __init__(self) -> None:
+        self._samples: deque[float] = deque(maxlen=5)
+        self._last_round: int | None = None
+
+    def add(self, seconds: float, now: int) -> None:
+        if self._last_round is not None:
+            if self.read(now) is None:
+                self._samples.clear()
+            self._samples.append(seconds)
+        self._last_round = now
+
+    def read(self, now: int) -> float | None:
+        fresh = self._last_round is not None and now - self._last_round <= _STALE_AFTER
+        return median_low(self._samples) if fresh and self._samples else None
+
+
+class AutoLength:
+    """Picks the length with the best predicted speed, from measured acceptance and step times.
+
+    Where none beats plain decoding it picks 0, and tries one token again whenever a small share
+    of the time since has paid for the try.
+    """
+
+    def __init__(self, relative_cost: float) -> None:
+        self.why_off: str | None = None
+        self._relative_cost = relative_cost
+        self._round = 0
+        self._steps: dict[int, _Timing] = {}  # the target's, by the tokens in the step
+        self._draft_step = _Timing()
+        self._accepted, self._tried = 1.4, 2.0  # hopeful, and soon outweighed
+        self._allowance = 0.0  # in seconds
+
+    def choose(self, outlook: Outlook) -> int:
+        self.why_off = None
+        times = self._step_times()
+        if (plain := times.get(outlook.rows)) is None:
+            return 0
+        draft = self._draft_step.read(self._round) or self._relative_cost * plain
+        catch_up = outlook.backlog * draft * _CATCH_UP_SHARE
+        rate = self._accepted / self._tried
+
+        def seconds(length: int) -> float:
+            return length * draft + max(plain, _interpolate(times, outlook.rows * (length + 1)))
+
+        def speed_up(length: int) -> float:
+            tokens = sum(rate**position for position in range(length + 1))
+            return plain / (seconds(length) / tokens + catch_up / outlook.room)
+
+        # Step times are taken to be flat beyond those measured, so go only a little beyond.
+        longest = min(MAX_AUTO_LENGTH, max(times) // outlook.rows + 2)
+        best = max(range(1, longest + 1), key=speed_up)
+        if speed_up(best) >= _WORTHWHILE:
+            return best
+        if self._allowance >= seconds(1) - plain + catch_up:
+            return 1
+        self.why_off = (
+            f"with about {rate:.0%} of draft tokens accepted, each costing {draft / plain:.0%} "
+            f"of a target step, it would run at {speed_up(best):.2f}x plain speed"
+        )
+        return 0
+
+    def record(self, outlook: Outlook, outcome: Outcome) -> None:
+        self._round += 1
+        tokens = outlook.rows + sum(outcome.drafted)
+        self._steps.setdefault(tokens, _Timing()).add(outcome.verify_seconds, self._round)
+        spent = outcome.draft_seconds + outcome.verify_seconds
+        self._allowance += _TRIAL_SHARE * spent
+        plain = self._step_times().get(outlook.rows, outcome.verify_seconds)
+        if any(outcome.drafted):
+            self._record_drafts(outlook, outcome)
+            self._allowance += plain * (1 + sum(outcome.accepted) / outlook.rows) - spent
+        self._allowance = min(self._allowance, _MAX_SAVED_STEPS * plain)
+
+    def _record_drafts(self, outlook: Outlook, outcome: Outcome) -> None:
+        if not outlook.backlog:
+            self._draft_step.add(outcome.draft_seconds / max(outcome.drafted), self._round)
+        # Tokens after a rejected one were never put to the test.
+        rejections = sum(a < d for a, d in zip(outcome.accepted, outcome.drafted, strict=True))
+        self._accepted = self._accepted * _MEMORY + sum(outcome.accepted)
+        self._tried = self._tried * _MEMORY + sum(outcome.accepted) + rejections
+
+    def _step_times(self) -> dict[int, float]:
+        readings = {tokens: timing.read(self._round) for tokens, timing in self._steps.items()}
+        return {tokens: seconds for tokens, seconds in readings.items() if seconds}
+
+
+def _interpolate(times: dict[int, float], tokens: int) -> float:
+    below = max(known for known in times if known <= tokens)
+    above = min((known for known in times if known >= tokens), default=below)
+    if above == below:
+        return times[below]
+    return times[below] + (times[above] - times[below]) * (tokens - below) / (above - below)

@@ -1,0 +1,148 @@
+"""Greedy speculative decoding: draft, verify in one target step, keep what matches."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from itertools import accumulate, takewhile
+from time import perf_counter
+
+import torch
+from torch import Tensor
+
+from specfx.decode.cache import KVCache
+from specfx.decode.draft_length import DraftLength, Outcome, Outlook
+from specfx.decode.drafter import Drafter, Proposal
+from specfx.decode.ranks import OneRank, Ranks
+from specfx.decode.results import Stats
+from specfx.decode.runner import ModelRunner
+from specfx.decode.sequence import Sequence
+
+Progress = list[tuple[Sequence, list[int]]]  # the tokens that each sequence has just gained
+
+
+@dataclass
+class Loop:
+    """Between rounds, the target's cache holds all of a sequence but its last token."""
+
+    target: ModelRunner
+    drafter: Drafter | None
+    length: DraftLength
+    stats: Stats = field(default_factory=Stats)
+    ranks: Ranks = field(default_factory=OneRank)
+    clock: Callable[[], float] = perf_counter
+    _rounds_off: int = 0
+    _why_off: str = ""
+    _outgrown: bool = False
+
+    def run(self, sequences: list[Sequence]) -> Iterator[Progress]:
+        cache = self.target.new_cache([sequence.max_length for sequence in sequences])
+        if self.drafter:
+            self.drafter.start(sequences)
+        if active := [sequence for sequence in sequences if sequence.room]:
+            yield self._prefill(cache, active)
+        while active := [sequence for sequence in active if sequence.room]:
+            yield self._round(cache, active)
+
+    def notes(self) -> list[str]:
+        """Why there were fewer drafts than the user may expect."""
+        notes = []
+        if self._rounds_off:
+            share = f"{self._rounds_off} of {self.stats.num_rounds} rounds"
+            notes.append(f"speculation was off in {share}: {self._why_off}")
+        if self.drafter and self._outgrown:
+            notes.append(
+                f"no drafts beyond the drafter's limit of {self.drafter.max_length} tokens"
+            )
+        return notes
+
+    def _prefill(self, cache: KVCache, active: list[Sequence]) -> Progress:
+        started = self.clock()
+        counts = [len(sequence.tokens) for sequence in active]
+        tokens = cache.lengths.new_tensor([t for sequence in active for t in sequence.tokens])
+        last = [end - 1 for end in accumulate(counts)]
+        step = self.target.run(cache, [s.row for s in active], counts, tokens, keep=last)
+        chosen = self.ranks.leaders(step.logits.argmax(-1).tolist())
+        states = None if step.states is None else list(step.states.split(counts))
+        progress = self._commit(active, [[token] for token in chosen], states)
+        self.stats.prefill_seconds += self.clock() - started
+        return progress
+
+    def _round(self, cache: KVCache, active: list[Sequence]) -> Progress:
+        started = self.clock()
+        backlog = self.drafter.backlog(active) if self.drafter else 0
+        outlook = Outlook(len(active), max(sequence.room for sequence in active), backlog)
+        proposal = self._propose(active, self.length.choose(outlook))
+        drafted = self.clock()
+
+        gained, states = self._verify(cache, active, proposal)
+        progress = self._commit(active, gained, states)
+        cache.roll_back([s.row for s in active], [len(s.tokens) - 1 for s in active])
+
+        accepted = [len(tokens) - 1 for tokens in gained]
+        outcome = Outcome(proposal.counts, accepted, drafted - started, self.clock() - drafted)
+        self.length.record(outlook, outcome)
+        self._count(outcome)
+        self.stats.decode_seconds += self.clock() - started
+        return progress
+
+    def _propose(self, active: list[Sequence], length: int) -> Proposal:
+        limits = self.ranks.least([self._limit(sequence, length) for sequence in active])
+        if self.drafter and any(limits):
+            return self.drafter.propose(active, limits)
+        return Proposal([0] * len(active), torch.empty(len(active), 0, dtype=torch.int64))
+
+    def _limit(self, sequence: Sequence, length: int) -> int:
+        if self.drafter is None:
+            return 0
+        limit = min(length, sequence.room - 1)  # the target adds a token of its own
+        if limit and self.drafter.max_length is not None:
+            limit = max(0, min(limit, self.drafter.max_length - len(sequence.tokens)))
+            self._outgrown |= not limit
+        return limit
+
+    def _verify(
+        self, cache: KVCache, active: list[Sequence], proposal: Proposal
+    ) -> tuple[list[list[int]], list[Tensor] | None]:
+        """Each sequence's accepted drafts and the target's next token, and their tapped states."""
+        counts = [count + 1 for count in proposal.counts]
+        last = cache.lengths.new_tensor([[sequence.tokens[-1]] for sequence in active])
+        padded = torch.cat([last, proposal.tokens.to(last.device)], dim=1)
+        tokens = torch.cat([row[:count] for row, count in zip(padded, counts, strict=True)])
+        total = len(tokens)
+        step = self.target.run(cache, [s.row for s in active], counts, tokens, list(range(total)))
+
+        # The round's one transfer to the host.
+        both = self.ranks.leaders(torch.cat([tokens, step.logits.argmax(-1)]).tolist())
+        fed, chosen = both[:total], both[total:]
+        spans = [(end - n, end) for end, n in zip(accumulate(counts), counts, strict=True)]
+        gained = [accept_matching(fed[begin + 1 : end], chosen[begin:end]) for begin, end in spans]
+        if step.states is None:
+            return gained, None
+        by_row = step.states.split(counts)
+        return gained, [states[: len(new)] for states, new in zip(by_row, gained, strict=True)]
+
+    def _commit(
+        self, active: list[Sequence], gained: list[list[int]], states: list[Tensor] | None
+    ) -> Progress:
+        progress = [(s, s.extend(tokens)) for s, tokens in zip(active, gained, strict=True)]
+        self.stats.num_new_tokens += sum(len(tokens) for _, tokens in progress)
+        if self.drafter:
+            self.drafter.observe(active, states)
+        return progress
+
+    def _count(self, outcome: Outcome) -> None:
+        stats, by_position = self.stats, self.stats.num_accepted_by_position
+        stats.num_rounds += 1
+        stats.num_drafts += sum(count > 0 for count in outcome.drafted)
+        stats.num_draft_tokens += sum(outcome.drafted)
+        by_position += [0] * (max(outcome.drafted) - len(by_position))
+        for position in range(max(outcome.accepted)):
+            by_position[position] += sum(count > position for count in outcome.accepted)
+        if self.length.why_off:
+            self._rounds_off += 1
+            self._why_off = self.length.why_off
+
+
+def accept_matching(drafts: list[int], chosen: list[int]) -> list[int]:
+    """The target's choices, up to and including the first that differs from its draft."""
+    matches = takewhile(lambda pair: pair[0] == pair[1], zip(drafts, chosen, strict=False))
+    return chosen[: len(list(matches)) + 1]

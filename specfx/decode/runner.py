@@ -1,0 +1,90 @@
+"""Run an unmodified transformers model over a cache, as one graph for every step."""
+
+from bisect import bisect_left
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from specfx import dynamo
+from specfx.compiled import CompiledCall
+from specfx.decode.attention import Borrowed, CachedAttention, call_packed
+from specfx.decode.cache import KVCache
+from specfx.decode.probe import probe
+from specfx.options import Options
+
+# A long prompt goes through in pieces, which bounds the memory for activations.
+MAX_STEP_TOKENS = 480
+
+
+@dataclass(frozen=True)
+class Step:
+    logits: Tensor  # [kept tokens, vocabulary]
+    states: Tensor | None  # [all tokens, taps, features]
+
+
+class ModelRunner:
+    """Sequences are packed end to end, so a batch needs no padding and no graph of its own."""
+
+    def __init__(
+        self, model: PreTrainedModel, options: Options, taps: tuple[int, ...] = ()
+    ) -> None:
+        self.model, self._taps = model, taps
+        self._borrowed = Borrowed(model)
+        with torch.no_grad(), self._borrowed.for_a_step():
+            self.anatomy = probe(model, with_states=bool(taps))
+        self._compiled = CompiledCall(self._forward, options, whole=True)
+        self.is_warm = options.eager
+
+    def new_cache(self, capacities: list[int]) -> KVCache:
+        return KVCache(self.anatomy.layers, capacities, self.model.device)
+
+    @torch.inference_mode()
+    def warm_up(self) -> None:
+        """Compile, on sizes that are unlike each other and 1, so that none is tied to another."""
+        if not self.is_warm:
+            cache = self.new_cache([3, 2])
+            self.run(cache, [0, 1], [3, 2], cache.lengths.new_zeros(5), keep=[1, 2, 4])
+            self.is_warm = True
+
+    @torch.inference_mode()
+    def run(
+        self, cache: KVCache, rows: list[int], counts: list[int], tokens: Tensor, keep: list[int]
+    ) -> Step:
+        """Append `counts[i]` of `tokens` to each of `rows`; `keep` lists whose logits are wanted."""
+        starts, positions = cache.append(rows, counts)
+        logits, states = [], []
+        for begin in range(0, len(tokens), MAX_STEP_TOKENS):
+            end = begin + MAX_STEP_TOKENS
+            kept = [i - begin for i in keep[bisect_left(keep, begin) : bisect_left(keep, end)]]
+            # Copies, because Dynamo would guard on whether each one is a view.
+            inputs = [tensor[begin:end].clone() for tensor in (tokens, starts, positions)]
+            inputs.append(tokens.new_tensor(kept or [0]))
+            for tensor in inputs:
+                dynamo.mark_dynamic(tensor, [0])
+            with self._borrowed.for_a_step(), dynamo.without_special_case_for_one():
+                piece, tapped = self._compiled(cache.keys, cache.values, *inputs)
+            logits.append(piece[: len(kept)])
+            states.append(tapped)
+        return Step(_joined(logits), _joined(states) if self._taps else None)
+
+    def _forward(
+        self,
+        keys: list[Tensor],
+        values: list[Tensor],
+        tokens: Tensor,
+        starts: Tensor,
+        positions: Tensor,
+        keep: Tensor,
+    ) -> tuple[Tensor, Tensor | None]:
+        attention = CachedAttention(self.anatomy.places, keys, values, starts, positions)
+        out = call_packed(self.model, attention, tokens, positions, keep, bool(self._taps))
+        logits = out.logits[0] if self.anatomy.selects_logits else out.logits[0, keep]
+        if not self._taps:
+            return logits, None
+        return logits, torch.stack([out.hidden_states[tap][0] for tap in self._taps], dim=1)
+
+
+def _joined(pieces: list[Tensor]) -> Tensor:
+    return pieces[0] if len(pieces) == 1 else torch.cat(pieces)

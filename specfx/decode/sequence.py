@@ -1,0 +1,26 @@
+"""One prompt and what has been generated for it."""
+
+from collections.abc import Set
+from dataclasses import dataclass
+
+
+@dataclass
+class Sequence:
+    row: int  # its place in the batch, and in each cache
+    tokens: list[int]
+    max_length: int
+    stop_tokens: Set[int] = frozenset()
+    stopped: bool = False
+
+    @property
+    def room(self) -> int:
+        return 0 if self.stopped else self.max_length - len(self.tokens)
+
+    def extend(self, tokens: list[int]) -> list[int]:
+        """Append up to and including the first stop, and return what was appended."""
+        start = len(self.tokens)
+        for token in tokens:
+            if self.room:
+                self.tokens.append(token)
+                self.stopped = token in self.stop_tokens
+        return self.tokens[start:]

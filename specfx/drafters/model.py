@@ -1,0 +1,75 @@
+"""Draft with a small language model that has the target's tokenizer."""
+
+from itertools import accumulate
+
+from torch import Tensor
+
+from specfx.decode.drafter import Drafter, Proposal
+from specfx.decode.runner import ModelRunner
+from specfx.decode.sequence import Sequence
+
+# After a fully accepted draft, the drafter has read neither its last token nor the target's.
+_USUAL_UNREAD = 2
+
+
+class ModelDrafter(Drafter):
+    """Reads a sequence only when asked to propose, so rounds without drafts cost nothing."""
+
+    def __init__(
+        self, runner: ModelRunner, max_length: int, target_vocabulary: int, relative_cost: float
+    ) -> None:
+        self.max_length: int = max_length
+        self.relative_cost, self.is_warm = relative_cost, runner.is_warm
+        self._runner, self._target_vocabulary = runner, target_vocabulary
+        self.start([])
+
+    def warm_up(self) -> None:
+        self._runner.warm_up()
+        self.is_warm = True
+
+    def start(self, sequences: list[Sequence]) -> None:
+        self._cache = self._runner.new_cache(
+            [min(s.max_length, self.max_length) for s in sequences]
+        )
+        self._read = [0] * len(sequences)
+
+    def propose(self, sequences: list[Sequence], limits: list[int]) -> Proposal:
+        drafts = self._cache.lengths.new_zeros((len(sequences), max(limits)))
+        for position in range(max(limits)):
+            places = [place for place, limit in enumerate(limits) if limit > position]
+            drafting = [sequences[place] for place in places]
+            if position == 0:
+                logits = self._catch_up(drafting)
+            else:
+                logits = self._read_tokens(
+                    drafting, [1] * len(places), drafts[places, position - 1]
+                )
+            # Models of one family pad their vocabularies to different sizes.
+            drafts[places, position] = logits[:, : self._target_vocabulary].argmax(-1)
+        return Proposal(limits, drafts)
+
+    def observe(self, sequences: list[Sequence], states: list[Tensor] | None) -> None:
+        for sequence in sequences:  # its last token is the target's, in place of any rejected draft
+            self._read[sequence.row] = min(self._read[sequence.row], len(sequence.tokens) - 1)
+
+    def backlog(self, sequences: list[Sequence]) -> int:
+        unread = (
+            len(s.tokens) - self._read[s.row] for s in sequences if len(s.tokens) < self.max_length
+        )
+        return sum(max(0, count - _USUAL_UNREAD) for count in unread)
+
+    def _catch_up(self, sequences: list[Sequence]) -> Tensor:
+        rows = [sequence.row for sequence in sequences]
+        self._cache.roll_back(rows, [self._read[row] for row in rows])
+        unread = [sequence.tokens[self._read[sequence.row] :] for sequence in sequences]
+        tokens = self._cache.lengths.new_tensor([token for row in unread for token in row])
+        tokens = tokens.clamp(max=self._runner.anatomy.vocabulary - 1)
+        return self._read_tokens(sequences, [len(row) for row in unread], tokens)
+
+    def _read_tokens(self, sequences: list[Sequence], counts: list[int], tokens: Tensor) -> Tensor:
+        """The logits after each sequence's last token."""
+        rows = [sequence.row for sequence in sequences]
+        for row, count in zip(rows, counts, strict=True):
+            self._read[row] += count
+        last = [end - 1 for end in accumulate(counts)]
+        return self._runner.run(self._cache, rows, counts, tokens, keep=last).logits

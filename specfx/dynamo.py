@@ -1,0 +1,156 @@
+"""Every use of Dynamo's and AOTAutograd's private interfaces."""
+
+import inspect
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+import torch._dynamo
+from torch._dynamo import eval_frame, exc
+from torch._dynamo.backends.common import aot_autograd
+from torch._dynamo.cache_size import compute_cache_size
+from torch._dynamo.symbolic_convert import InstructionTranslator
+from torch._functorch.aot_autograd import make_boxed_func  # type: ignore[attr-defined]
+from torch.fx import GraphModule
+from torch.fx.experimental import _config as shape_config
+from torch.fx.experimental.symbolic_shapes import guard_scalar
+from torch.utils._pytree import tree_leaves
+
+from specfx.ir.report import Declined
+
+Function = Callable[..., Any]
+
+# Dynamo signals "trace again" through the backend with this; it is no failure.
+Restart = exc.RestartAnalysis
+TracingError = exc.TorchDynamoException
+
+_entry_numbers = itertools.count()
+
+
+def compile_apart(function: Function, backend: Function, whole: bool) -> Function:
+    """`torch.compile` with a budget of recompiles, and a memory of sizes seen, of its own."""
+
+    def entry(*args: Any, **kwargs: Any) -> Any:
+        return function(*args, **kwargs)
+
+    # Dynamo keeps its graphs on the code object, and the sizes it saw under the code's name.
+    entry.__code__ = entry.__code__.replace(co_name=f"specfx_model_{next(_entry_numbers)}")
+    # Frames behind a graph break keep their shared code; torch 2.13 can set those apart too.
+    can_isolate = "isolate_recompiles" in inspect.signature(torch.compile).parameters
+    extra: dict[str, Any] = {"isolate_recompiles": True} if can_isolate else {}
+    compiled: Function = torch.compile(entry, backend=backend, fullgraph=whole, **extra)
+    return compiled
+
+
+def uncompiled(model: Function) -> Function:
+    return model._orig_mod if isinstance(model, eval_frame.OptimizedModule) else model
+
+
+def through_aten(
+    captured: GraphModule, inputs: Sequence[Any], compile_aten: Callable[[GraphModule], Function]
+) -> Function:
+    """Trace to functional ATen, and wrap `compile_aten`'s result in the handling of aliases."""
+
+    def inference(module: GraphModule, _: Any) -> Any:
+        return make_boxed_func(compile_aten(module))
+
+    def training(*_: Any) -> Any:
+        raise NotImplementedError("specfx does not compile graphs that record gradients")
+
+    compiled: Function = aot_autograd(
+        inference_compiler=inference, fw_compiler=training, keep_inference_input_mutations=True
+    )(captured, inputs)
+    return compiled
+
+
+def fix_epsilons(captured: GraphModule) -> None:
+    """Guard on the floats that are added under a root, so that they reach ATen as constants.
+
+    `dynamic=True` makes every float attribute a graph input, which would hide each norm's epsilon.
+    """
+    for node in captured.graph.nodes:
+        value = node.meta.get("example_value")
+        if isinstance(value, torch.SymFloat) and value.node.has_hint():
+            onward = [*node.users, *(later for user in node.users for later in user.users)]
+            if any(getattr(n.target, "__name__", n.target) in ("rsqrt", "sqrt") for n in onward):
+                guard_scalar(value)
+
+
+def records_gradients(captured: GraphModule) -> bool:
+    computed = (node for node in captured.graph.nodes if node.op != "placeholder")
+    values = tensors_in([node.meta.get("example_value") for node in computed])
+    return any(value.grad_fn is not None for value in values)
+
+
+def tensors_in(nested: Any) -> list[torch.Tensor]:
+    return [leaf for leaf in tree_leaves(nested) if isinstance(leaf, torch.Tensor)]
+
+
+def current_compilation() -> object | None:
+    """An object that stands for the `torch.compile` call whose graph is being compiled."""
+    translator = _translator()
+    return translator and translator.output.compiler_fn
+
+
+def graph_break(captured: GraphModule) -> Declined | None:
+    cause = getattr(captured, "compile_subgraph_reason", None)
+    if cause is None or not cause.graph_break:
+        return None
+    source = next(
+        (f"{frame.filename}:{frame.lineno}" for frame in reversed(cause.user_stack)), None
+    )
+    return Declined("graph break", cause.reason.strip().splitlines()[0], source)
+
+
+def exhausted_limit() -> int | None:
+    """Dynamo's limit on graphs per function, if the graph being compiled is the last within it."""
+    translator = _translator()
+    if translator is None:
+        return None
+    if hasattr(eval_frame, "_get_cache_entries_for_region"):
+        region = torch._C._dynamo.eval_frame.get_eval_frame_isolate_recompiles_id()
+        entries: Any = eval_frame._get_cache_entries_for_region(translator.f_code, region)
+    else:  # before torch 2.13: a linked list
+        entries = next(iter(eval_frame._debug_get_cache_entry_list(translator.f_code)), None)
+    frame: Any = SimpleNamespace(f_locals=translator.f_locals)
+    limit = torch._dynamo.config.recompile_limit
+    return limit if compute_cache_size(frame, entries).will_compilation_exceed(limit - 1) else None
+
+
+def _translator() -> Any:
+    try:
+        return InstructionTranslator.current_tx()
+    except AttributeError:  # the backend was called directly
+        return None
+
+
+def root_cause(error: BaseException) -> BaseException:
+    return error.inner_exception if isinstance(error, exc.BackendCompilerFailed) else error
+
+
+def mark_dynamic(tensor: torch.Tensor, dims: Sequence[int]) -> None:
+    torch._dynamo.maybe_mark_dynamic(tensor, list(dims))
+
+
+@contextmanager
+def dynamic_dims(marks: Sequence[tuple[torch.Tensor, Sequence[int]]]) -> Iterator[None]:
+    """Mark the caller's tensors for one call. A mark left on one would steer other compilers."""
+    before = [set(vars(tensor)) for tensor, _ in marks]
+    for tensor, dims in marks:
+        if not any("dynamo" in name for name in vars(tensor)):  # the caller's own marks stand
+            mark_dynamic(tensor, dims)
+    try:
+        yield
+    finally:
+        for (tensor, _), names in zip(marks, before, strict=True):
+            for name in [name for name in vars(tensor) if "dynamo" in name and name not in names]:
+                vars(tensor).pop(name, None)
+
+
+def without_special_case_for_one() -> AbstractContextManager[Any]:
+    """Trace so that a dynamic size may be 1 too, which otherwise gets a graph of its own."""
+    patch: AbstractContextManager[Any] = shape_config.patch(backed_size_oblivious=True)  # type: ignore[attr-defined]
+    return patch

@@ -1,0 +1,1 @@
+"""What passes and lowerings share: the ops, graph helpers, reports and errors."""

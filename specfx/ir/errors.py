@@ -1,0 +1,23 @@
+"""The errors and the warning that specfx raises."""
+
+
+class SpecfxError(Exception):
+    """The base of every specfx error."""
+
+
+class ArgumentError(SpecfxError, ValueError):
+    """An option, prompt, model or file that specfx cannot use."""
+
+
+class CompileError(SpecfxError):
+    """A model failed to compile, and `on_error` is "raise"."""
+
+
+class SpecfxWarning(UserWarning):
+    """The result is right, but slower or shorter than was asked for."""
+
+
+def summarise(error: BaseException) -> str:
+    """One line on somebody else's exception, for use inside a message of ours."""
+    lines = str(error).strip().splitlines()
+    return f"{type(error).__name__}: {lines[0]}" if lines else type(error).__name__

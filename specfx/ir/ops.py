@@ -1,0 +1,51 @@
+"""The specfx operators. Every result is new and contiguous, in the dtype of the first argument."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from specfx.ir import references
+
+Op = Callable[..., Any]
+
+# Library.define costs a quarter of torch.library.custom_op's time per call.
+_library = torch.library.Library("specfx", "DEF")  # type: ignore[no-untyped-call]
+
+
+def _define(reference: Op, fake: Op, mutates: tuple[str, ...] = ()) -> Op:
+    name = reference.__name__
+    schema = torch.library.infer_schema(reference, mutates_args=mutates, op_name=name)
+    _library.define(schema)  # type: ignore[no-untyped-call]
+    _library.impl(name, reference, "CompositeExplicitAutograd")  # type: ignore[no-untyped-call]
+    torch.library.register_fake(f"specfx::{name}", fake, lib=_library)
+    op: Op = getattr(torch.ops.specfx, name).default
+    return op
+
+
+def _same_shape(x: Tensor, *_: Any) -> Tensor:
+    return x.new_empty(x.shape)
+
+
+def _projected(x: Tensor, weight: Tensor, *_: Any) -> Tensor:
+    return x.new_empty((*x.shape[:-1], weight.shape[0]))
+
+
+def _attended(query: Tensor, key: Tensor, value: Tensor, *_: Any) -> Tensor:
+    return query.new_empty((*query.shape[:-1], value.shape[-1]))
+
+
+linear = _define(references.linear, _projected)
+gated_mlp = _define(references.gated_mlp, _projected)
+rms_norm = _define(references.rms_norm, _same_shape)
+add_rms_norm = _define(references.add_rms_norm, lambda x, *_: (_same_shape(x), _same_shape(x)))
+rope = _define(references.rope, _same_shape)
+cached_attention = _define(
+    references.cached_attention, _attended, mutates=("key_cache", "value_cache")
+)
+
+NAMES: dict[Any, str] = {
+    op: op.__name__.removesuffix(".default")
+    for op in (linear, gated_mlp, rms_norm, add_rms_norm, rope, cached_attention)
+}

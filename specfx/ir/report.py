@@ -1,0 +1,53 @@
+"""What the compiler did to a graph, what it left, and why."""
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class Declined:
+    """Something left alone. `source` is the user's "file:line", where one is known."""
+
+    what: str
+    reason: str
+    source: str | None = None
+
+    def __str__(self) -> str:
+        return f"{self.what}: {self.reason}" + (f" ({self.source})" if self.source else "")
+
+
+@dataclass
+class StageRecord:
+    """One stage's account of itself. `warnings` repeats what a user should not have to look up."""
+
+    name: str
+    changed: Counter[str] = field(default_factory=Counter)
+    declined: list[Declined] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+
+    def decline_loudly(self, declined: Declined) -> None:
+        self.declined.append(declined)
+        self.warnings.append(f"{declined.what}: {declined.reason}")
+
+
+@dataclass(frozen=True)
+class Report:
+    """One compiled graph. `lowering` is "eager" where the graph runs without specfx's rewrites."""
+
+    role: str
+    lowering: str
+    recognised: Mapping[str, int] = field(default_factory=dict)
+    kernels: Mapping[str, int] = field(default_factory=dict)
+    aten_ops: Mapping[str, int] = field(default_factory=dict)
+    declined: tuple[Declined, ...] = ()
+
+    def __str__(self) -> str:
+        counts = {"kernels": self.kernels, "left to ATen": self.aten_ops}
+        lines = [f"{self.role} graph, lowering {self.lowering}"]
+        for title, ops in counts.items():
+            if ops:
+                lines.append(f"  {title}: " + ", ".join(f"{n} {op}" for op, n in ops.items()))
+        for declined, times in Counter(self.declined).items():
+            lines.append(f"  declined {declined}" + (f", {times} times" if times > 1 else ""))
+        return "\n".join(lines)

@@ -1,0 +1,79 @@
+"""Tiny transformers models with random weights."""
+
+import copy
+
+import torch
+import transformers
+
+VOCAB = 97
+_SIZES = {
+    "vocab_size": VOCAB,
+    "hidden_size": 48,
+    "intermediate_size": 72,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "max_position_embeddings": 256,
+    "initializer_range": 0.2,
+    "bos_token_id": None,
+    "eos_token_id": None,
+    "pad_token_id": None,
+}
+_GROUPED = {"num_key_value_heads": 2}
+FAMILIES = {
+    "llama": _GROUPED,
+    "mistral": {"num_key_value_heads": 1, "sliding_window": 6},
+    "qwen2": {**_GROUPED, "use_sliding_window": True, "sliding_window": 5, "max_window_layers": 1},
+    "qwen3": {**_GROUPED, "head_dim": 16},
+    "gemma2": {
+        **_GROUPED,
+        "head_dim": 16,
+        "sliding_window": 4,
+        "attn_logit_softcapping": 2.0,
+        "query_pre_attn_scalar": 8,
+        "tie_word_embeddings": False,
+    },
+    "phi3": {**_GROUPED, "original_max_position_embeddings": 256},
+    "gpt2": {"tie_word_embeddings": False},
+    "gpt_neox": {"rotary_pct": 0.5},
+}
+
+
+def tiny(family="llama", dtype=torch.float32, seed=0, **overrides):
+    settings = {**_SIZES, **FAMILIES.get(family, {}), **overrides}
+    config = transformers.AutoConfig.for_model(family, **settings)
+    torch.manual_seed(seed)
+    model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
+    with torch.no_grad():
+        for parameter in model.parameters():
+            if parameter.ndim == 1:  # norm weights of 1 and biases of 0 would hide faults
+                parameter.add_(0.2 * torch.randn_like(parameter))
+    return model
+
+
+def noisy_copy(model, noise=0.01):
+    """A drafter that is accepted often, but not always."""
+    twin = copy.deepcopy(model)
+    torch.manual_seed(1)
+    with torch.no_grad():
+        for parameter in twin.parameters():
+            parameter.add_(noise * torch.randn_like(parameter))
+    return twin
+
+
+def random_prompt(length, seed=0):
+    generator = torch.Generator().manual_seed(seed * 1000 + length)
+    return torch.randint(VOCAB, (length,), generator=generator).tolist()
+
+
+def plain_decoding(model, prompt, max_new_tokens, eos_token_id=None):
+    """The oracle: transformers' own greedy `generate`."""
+    ids = torch.tensor([prompt])
+    out = model.generate(
+        ids,
+        attention_mask=torch.ones_like(ids),
+        max_new_tokens=max_new_tokens,
+        do_sample=False,
+        eos_token_id=eos_token_id,
+        pad_token_id=0,
+    )
+    return out[0, len(prompt) :].tolist()
