@@ -4,19 +4,15 @@
 using namespace specfx;
 
 extern "C" float read_bytes(const char* memory, int64_t bytes, int threads) {
-  constexpr int kStreams = 4;  // one stream alone does not keep enough reads in flight
-  const int64_t length = bytes / (threads * kStreams);
+  const int64_t length = bytes / threads;
   float total = 0;
 #pragma omp parallel for num_threads(threads) reduction(+ : total)
   for (int thread = 0; thread < threads; ++thread) {
     Bits seen{};
     for (int64_t at = 0; at + kCacheLine <= length; at += kCacheLine) {
-      SPECFX_UNROLL
-      for (int stream = 0; stream < kStreams; ++stream) {
-        const char* line = memory + (thread * kStreams + stream) * length + at;
-        __builtin_prefetch(line + 1024);
-        seen ^= read<Bits>(line);
-      }
+      const char* line = memory + thread * length + at;
+      __builtin_prefetch(line + 16384, 0, 2);  // the hardware's own stops at each page
+      seen ^= read<Bits>(line);
     }
     total += sum((Vec)seen);
   }

@@ -29,7 +29,11 @@ class Loading:
     allow_pickle: bool = False
 
 
-def parse_dtype(dtype: Any) -> torch.dtype | None:
+def parse_loading(device: Any, dtype: Any, trust_remote_code: bool, allow_pickle: bool) -> Loading:
+    return Loading(_parse_device(device), _parse_dtype(dtype), trust_remote_code, allow_pickle)
+
+
+def _parse_dtype(dtype: Any) -> torch.dtype | None:
     name = str(dtype).removeprefix("torch.")
     name = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32", "fp64": "float64"}.get(
         name, name
@@ -42,7 +46,7 @@ def parse_dtype(dtype: Any) -> torch.dtype | None:
     return parsed
 
 
-def parse_device(device: Any) -> torch.device | None:
+def _parse_device(device: Any) -> torch.device | None:
     if device is None:
         return None
     try:
@@ -87,8 +91,7 @@ class Checkpoint:
             trust = self._loading.trust_remote_code
             return AutoTokenizer.from_pretrained(self.name, trust_remote_code=trust)
 
-    def model(self, attention: str | None = "eager") -> PreTrainedModel:
-        """Naming the attention keeps a config from naming one that is downloaded as code."""
+    def model(self) -> PreTrainedModel:
         if self._model is not None:
             return self._model
         with self._explained("model"):
@@ -96,7 +99,7 @@ class Checkpoint:
             model, outcome = AutoModelForCausalLM.from_pretrained(  # type: ignore[assignment]
                 self.name,
                 dtype=self._loading.dtype or "auto",
-                attn_implementation=attention,
+                attn_implementation="eager",  # a config could name one that is fetched as code
                 trust_remote_code=self._loading.trust_remote_code,
                 weights_only=not self._loading.allow_pickle,
                 ignore_mismatched_sizes=True,  # reported below, by name

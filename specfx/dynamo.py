@@ -154,3 +154,16 @@ def without_special_case_for_one() -> AbstractContextManager[Any]:
     """Trace so that a dynamic size may be 1 too, which otherwise gets a graph of its own."""
     patch: AbstractContextManager[Any] = shape_config.patch(backed_size_oblivious=True)  # type: ignore[attr-defined]
     return patch
+
+
+def frozen_inductor(model: Function) -> Function:
+    """The benchmark's peer. Dynamo must see the setting too, or the weights stay graph inputs."""
+    from torch._inductor import config
+
+    compiled = torch.compile(model, dynamic=False, options={"freezing": True})
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        with config.patch(freezing=True):
+            return compiled(*args, **kwargs)
+
+    return call

@@ -18,7 +18,8 @@ class PromptEncoder:
     context: int
     context_words: str
 
-    def encode_all(self, prompts: Any, chat: bool) -> list[list[int]]:
+    def encode_all(self, prompts: Any, chat: bool | None) -> list[list[int]]:
+        chat = self._has_template if chat is None else chat
         prompts = [prompts] if isinstance(prompts, str) else _as_list(prompts)
         if not isinstance(prompts, list):
             raise ArgumentError(f"prompts must be a list, each entry {_FORMS}")
@@ -55,7 +56,7 @@ class PromptEncoder:
             raise ArgumentError('has a message without a "role" and a "content"')
         if not any(message["content"] for message in messages):
             raise ArgumentError("is empty")
-        if not getattr(self.tokenizer, "chat_template", None):
+        if not self._has_template:
             raise ArgumentError("is a chat, but the target has no chat template")
         try:
             text: str = self.tokenizer.apply_chat_template(
@@ -83,6 +84,10 @@ class PromptEncoder:
         if not ids:
             raise ArgumentError("is empty once tokenized")
         return ids
+
+    @property
+    def _has_template(self) -> bool:
+        return bool(getattr(self.tokenizer, "chat_template", None))
 
     @cached_property
     def _longest_token(self) -> int:

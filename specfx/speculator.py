@@ -7,9 +7,8 @@ from collections.abc import Callable, Mapping
 from typing import Any, Literal
 
 import torch
-from torch import nn
 
-from specfx.checkpoints import Checkpoint, Loading, check_same_tokens, parse_device, parse_dtype
+from specfx.checkpoints import Checkpoint, check_same_tokens, parse_loading
 from specfx.decode.draft_length import AutoLength, DraftLength, FixedLength
 from specfx.decode.drafter import Drafter
 from specfx.decode.loop import Loop
@@ -60,7 +59,7 @@ class Speculator:
         self._lock = threading.RLock()
 
         # Whatever can be refused from the small files is, before any weights are fetched.
-        loading = Loading(parse_device(device), parse_dtype(dtype), trust_remote_code, allow_pickle)
+        loading = parse_loading(device, dtype, trust_remote_code, allow_pickle)
         checkpoint = Checkpoint(target, "target", loading)
         self.tokenizer = checkpoint.tokenizer() if tokenizer is None else tokenizer
         by_lookup = isinstance(draft, str) and draft == "ngram"
@@ -106,13 +105,14 @@ class Speculator:
         temperature: float = 0.0,
         *,
         eos_token_id: Any = ...,
-        chat: bool = False,
+        chat: bool | None = False,
         on_chunk: Callable[[Chunk], object] | None = None,
     ) -> Generation:
         """Continue each prompt: a string, a list of token ids or a list of chat messages.
 
         `eos_token_id` is one id or several; the model's by default, and None for no stop. With
-        `chat`, strings are user messages. `on_chunk` gets new tokens as soon as they are final.
+        `chat`, strings are user messages (None: if the target has a chat template). `on_chunk`
+        gets new tokens as soon as they are final.
         """
         if temperature != 0:
             raise ArgumentError(f"temperature must be 0, not {temperature!r}: decoding is greedy")
@@ -151,7 +151,7 @@ class Speculator:
     ) -> Drafter:
         runner, context = ModelRunner(checkpoint.model(), options), checkpoint.context()[0]
         # A decoding step takes about as long as reading the weights.
-        cost = _weight_bytes(runner.model) / _weight_bytes(self._target.model)
+        cost = runner.weight_bytes / self._target.weight_bytes
         return ModelDrafter(
             runner, min(context, max_len or context), self._encoder.vocabulary, cost
         )
@@ -213,7 +213,3 @@ def _listed(value: Any) -> list[Any]:
     if value is None:
         return []
     return list(value) if isinstance(value, list | tuple | set | frozenset) else [value]
-
-
-def _weight_bytes(model: nn.Module) -> int:
-    return sum(parameter.nbytes for parameter in model.parameters())

@@ -19,6 +19,10 @@ class LayerShape:
     value_features: int
     dtype: torch.dtype
 
+    @property
+    def bytes_per_token(self) -> int:
+        return self.heads * (self.key_features + self.value_features) * self.dtype.itemsize
+
 
 class KVCache:
     """Each layer's keys and values are [heads, slots, features]; each row owns a run of slots.
@@ -26,6 +30,7 @@ class KVCache:
     Slots past a row's length are never read, so they are neither cleared nor, until used, resident.
     """
 
+    @torch.inference_mode()
     def __init__(
         self, layers: list[LayerShape], capacities: list[int], device: torch.device
     ) -> None:
@@ -42,6 +47,7 @@ class KVCache:
         self.starts = torch.tensor(starts, dtype=torch.int64, device=device)
         self.lengths = torch.zeros_like(self.starts)
 
+    @torch.inference_mode()
     def append(self, rows: list[int], counts: list[int]) -> tuple[Tensor, Tensor]:
         """Lengthen `rows`, and return each new token's row start and position."""
         owners = [row for row, count in zip(rows, counts, strict=True) for _ in range(count)]
@@ -51,5 +57,6 @@ class KVCache:
         self.lengths.index_add_(0, index, torch.ones_like(index))
         return self.starts[index], positions
 
+    @torch.inference_mode()
     def roll_back(self, rows: list[int], lengths: list[int]) -> None:
         self.lengths[rows] = self.lengths.new_tensor(lengths)

@@ -54,6 +54,7 @@ class Loop:
             )
         return notes
 
+    @torch.inference_mode()
     def _prefill(self, cache: KVCache, active: list[Sequence]) -> Progress:
         started = self.clock()
         counts = [len(sequence.tokens) for sequence in active]
@@ -66,6 +67,7 @@ class Loop:
         self.stats.prefill_seconds += self.clock() - started
         return progress
 
+    @torch.inference_mode()
     def _round(self, cache: KVCache, active: list[Sequence]) -> Progress:
         started = self.clock()
         backlog = self.drafter.backlog(active) if self.drafter else 0

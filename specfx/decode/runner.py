@@ -37,6 +37,10 @@ class ModelRunner:
         self._compiled = CompiledCall(self._forward, options, whole=True)
         self.is_warm = options.eager
 
+    @property
+    def weight_bytes(self) -> int:
+        return sum(parameter.nbytes for parameter in self.model.parameters())
+
     def new_cache(self, capacities: list[int]) -> KVCache:
         return KVCache(self.anatomy.layers, capacities, self.model.device)
 

@@ -123,8 +123,9 @@ SPECFX_INLINE void dot_tile(Vec* sums, bool fresh, const Vec* x, const T* const*
       for (int n = 0; n < N; ++n) weights[n] = D::part(rows[n] + k, p);
       SPECFX_UNROLL
       for (int m = 0; m < M; ++m) {
+        const Vec input = in_register(x[m]);
         SPECFX_UNROLL
-        for (int n = 0; n < N; ++n) total[m][n] = D::add(x[m], weights[n], total[m][n]);
+        for (int n = 0; n < N; ++n) total[m][n] = D::add(input, weights[n], total[m][n]);
       }
     }
   }

@@ -44,6 +44,14 @@ SPECFX_INLINE V read(const void* from) {
 
 SPECFX_INLINE Vec splat(float value) { return value - Vec{}; }
 
+// Keeps the compiler from loading a value again for each use, which would make a tile load-bound.
+SPECFX_INLINE Vec in_register(Vec value) {
+#if defined(__AVX2__)
+  asm("" : "+v"(value));
+#endif
+  return value;
+}
+
 // Fused only here (the build turns contraction off), so that all tile shapes round alike.
 SPECFX_INLINE Vec fma(Vec a, Vec b, Vec c) {
 #if defined(__AVX512F__)

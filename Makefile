@@ -1,0 +1,37 @@
+PYTHON ?= python3
+BIN := .venv/bin
+TARGET := HuggingFaceTB/SmolLM2-1.7B-Instruct
+DRAFT := HuggingFaceTB/SmolLM2-135M-Instruct
+
+.PHONY: demo test test-slow lint bench
+
+demo: .venv/.installed
+	$(BIN)/specfx generate $(TARGET) --draft $(DRAFT) --max-new-tokens 200 \
+		--prompt "Write a Python function that checks whether a number is prime."
+
+test: .venv/.installed-dev
+	$(BIN)/pytest
+
+test-slow: .venv/.installed-dev
+	$(BIN)/pytest -m slow
+
+lint: .venv/.installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: .venv/.installed
+	$(BIN)/specfx bench $(TARGET) --draft $(DRAFT) --dtype bfloat16
+	$(BIN)/python benchmarks/linear.py
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/.installed: pyproject.toml constraints.txt | $(BIN)/python
+	$(BIN)/python -m pip install -c constraints.txt -e .
+	touch $@
+
+.venv/.installed-dev: pyproject.toml constraints.txt | $(BIN)/python
+	$(BIN)/python -m pip install -c constraints.txt -e ".[dev]"
+	touch $@ .venv/.installed

@@ -1,0 +1,3 @@
+from specfx.cli import main
+
+main()

@@ -1,0 +1,111 @@
+"""specfx beside transformers and Inductor: the same weights, threads and prompts, in one run."""
+
+import platform
+import resource
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import transformers
+
+from specfx.bench import decoding, steps
+from specfx.drafters import ModelDrafter
+from specfx.ir.errors import ArgumentError
+from specfx.speculator import Speculator
+
+PROMPTS = (
+    "Write a Python function that merges two sorted lists into one sorted list.",
+    "Explain to a child why the sky is blue.",
+    "Summarise in two sentences: The bridge was closed on Monday after inspectors found cracks in "
+    "two of its supports. Repairs will take six weeks, and until then buses will cross the river "
+    "by the old road, which adds twenty minutes to the journey.",
+    "A shop sells pens at 3 dollars each. How much do 14 pens cost after a 10% discount? "
+    "Work it out step by step.",
+)
+
+
+@dataclass(frozen=True)
+class Workload:
+    target: str
+    draft: str | None
+    prompts: list[Any]
+    chat: bool | None
+    max_new_tokens: int
+
+
+@dataclass(frozen=True)
+class Memory:
+    """In bytes. `peak` is the process's resident size, before any peer has run."""
+
+    peak: int
+    weights: int
+    cache: int
+
+
+@dataclass(frozen=True)
+class Results:
+    machine: str
+    step_ms: dict[str, dict[int, float]]
+    tokens_per_second: dict[str, float]
+    mean_acceptance_length: float
+    lossless: bool
+    memory: Memory
+    notes: list[str]
+
+
+def run_benchmark(
+    workload: Workload,
+    settings: dict[str, Any],
+    with_inductor: bool,
+    progress: Callable[[str], object],
+) -> Results:
+    speculator = Speculator(workload.target, workload.draft, on_progress=progress, **settings)
+    encoder, drafter, runners = speculator._encoder, speculator._drafter, [speculator._target]
+    prompts = encoder.encode_all(workload.prompts or PROMPTS, workload.chat)
+    longest = max(map(len, prompts)) + workload.max_new_tokens
+    if longest > encoder.context:
+        raise ArgumentError(f"{longest} tokens do not fit the context of {encoder.context_words}")
+    if isinstance(drafter, ModelDrafter):
+        runners.append(drafter.runner)
+
+    speculator.warm_up()
+    progress("Measuring specfx's memory")
+    speculator.generate([max(prompts, key=len)], workload.max_new_tokens, eos_token_id=None)
+    memory = Memory(
+        _peak_resident_bytes(),
+        weights=sum(runner.weight_bytes for runner in runners),
+        cache=longest * sum(layer.bytes_per_token for r in runners for layer in r.anatomy.layers),
+    )
+
+    for runner in runners:  # the peers get the attention that transformers would have chosen
+        runner.model.set_attn_implementation(runner.model.get_correct_attn_implementation(None))
+    target = runners[0].model
+    draft = drafter.runner.model if isinstance(drafter, ModelDrafter) else workload.draft
+    decoded = decoding.compare(
+        speculator, target, draft, prompts, workload.max_new_tokens, progress
+    )
+    step_ms, notes = steps.compare(runners[0], prompts[0], with_inductor, progress)
+    return Results(
+        _describe_machine(target),
+        step_ms,
+        decoded.tokens_per_second,
+        decoded.mean_acceptance_length,
+        decoded.lossless,
+        memory,
+        notes,
+    )
+
+
+def _peak_resident_bytes() -> int:
+    unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
+
+
+def _describe_machine(model: transformers.PreTrainedModel) -> str:
+    processor = torch.cpu.get_capabilities().get("cpu_name") or platform.machine()
+    return (
+        f"{processor}, {torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} threads; "
+        f"{model.dtype} on {model.device}; torch {torch.__version__}, transformers {transformers.__version__}"
+    )

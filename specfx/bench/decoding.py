@@ -1,0 +1,87 @@
+"""Whole answers: specfx against transformers' plain and assisted generation."""
+
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+from time import perf_counter
+from typing import Any
+
+import torch
+
+from specfx.speculator import Speculator
+
+Decoder = Callable[[list[int], int], list[int]]
+
+_WARM_UP_TOKENS = 8
+
+
+@dataclass(frozen=True)
+class Decoded:
+    tokens_per_second: dict[str, float]
+    mean_acceptance_length: float
+    lossless: bool
+
+
+def compare(
+    speculator: Speculator,
+    target: Any,
+    draft: Any,
+    prompts: list[list[int]],
+    max_new_tokens: int,
+    progress: Callable[[str], object],
+) -> Decoded:
+    """One prompt at a time, prefill included. The systems take turns, so noise falls on all alike."""
+    drafts: Counter[str] = Counter()
+
+    def ours(length: Any) -> Decoder:
+        def decode(prompt: list[int], count: int) -> list[int]:
+            speculator.num_draft_tokens = length
+            result = speculator.generate([prompt], count)
+            drafts.update(made=result.stats.num_drafts, accepted=result.stats.num_accepted_tokens)
+            return result.tokens[0]
+
+        return decode
+
+    decoders = {"transformers, plain": _theirs(target), "specfx, plain": ours(0)}
+    if draft is not None:
+        helper = {"prompt_lookup_num_tokens": 5} if draft == "ngram" else {"assistant_model": draft}
+        decoders["transformers, assisted"] = _theirs(target, **helper)
+        decoders["specfx, speculative"] = ours(speculator.num_draft_tokens)
+
+    progress("Warming up")
+    for decode in decoders.values():
+        decode(prompts[0], min(_WARM_UP_TOKENS, max_new_tokens))
+    drafts.clear()
+
+    answers: dict[str, list[list[int]]] = {name: [] for name in decoders}
+    seconds = dict.fromkeys(decoders, 0.0)
+    for number, prompt in enumerate(prompts, 1):
+        progress(f"Decoding prompt {number} of {len(prompts)}")
+        for name, decode in decoders.items():
+            started = perf_counter()
+            answers[name].append(decode(prompt, max_new_tokens))
+            seconds[name] += perf_counter() - started
+
+    plain = answers["specfx, plain"]
+    return Decoded(
+        {name: sum(map(len, answers[name])) / seconds[name] for name in decoders},
+        1 + drafts["accepted"] / max(drafts["made"], 1),
+        answers.get("specfx, speculative", plain) == plain,
+    )
+
+
+def _theirs(model: Any, **settings: Any) -> Decoder:
+    @torch.inference_mode()
+    def decode(prompt: list[int], count: int) -> list[int]:
+        ids = torch.tensor([prompt], device=model.device)
+        out = model.generate(
+            ids,
+            attention_mask=torch.ones_like(ids),
+            max_new_tokens=count,
+            do_sample=False,
+            **settings,
+        )
+        tokens: list[int] = out[0, len(prompt) :].tolist()
+        return tokens
+
+    return decode

@@ -1,0 +1,83 @@
+"""One target step after a prompt: specfx against eager PyTorch and Inductor."""
+
+from collections.abc import Callable
+from statistics import median
+from time import perf_counter
+from typing import Any
+
+import torch
+from transformers import StaticCache
+
+from specfx import dynamo
+from specfx.decode.runner import ModelRunner
+from specfx.ir.errors import summarise
+
+STEP_TOKENS = (1, 5)
+_REPEATS = 15
+
+Step = Callable[[], torch.Tensor]
+
+
+@torch.no_grad()
+def compare(
+    runner: ModelRunner, prompt: list[int], with_inductor: bool, progress: Callable[[str], object]
+) -> tuple[dict[str, dict[int, float]], list[str]]:
+    """Each system's median milliseconds by tokens in the step, and notes on any that failed."""
+    model, notes = runner.model, []
+    peers: dict[str, Any] = {"eager": model}
+    if with_inductor:
+        # Inductor at its best: a graph for each exact shape, with and without repacked weights.
+        peers["Inductor"] = torch.compile(model, dynamic=False)
+        peers["Inductor, frozen"] = dynamo.frozen_inductor(model)
+
+    steps = {"specfx": {count: _our_step(runner, prompt, count) for count in STEP_TOKENS}}
+    for name, forward in peers.items():
+        progress(f"Preparing the step of: {name}")
+        try:
+            steps[name] = {
+                count: _their_step(model, forward, prompt, count) for count in STEP_TOKENS
+            }
+        except dynamo.TracingError as error:
+            notes.append(f"{name} did not compile ({summarise(error)})")
+
+    progress("Timing steps")
+    samples: dict[Step, list[float]] = {
+        step: [] for each in steps.values() for step in each.values()
+    }
+    for _ in range(_REPEATS):
+        for step, times in samples.items():
+            started = perf_counter()
+            step().argmax(-1).tolist()
+            times.append(1000 * (perf_counter() - started))
+    medians = {
+        name: {n: median(samples[step]) for n, step in each.items()} for name, each in steps.items()
+    }
+    return medians, notes
+
+
+def _our_step(runner: ModelRunner, prompt: list[int], count: int) -> Step:
+    cache = runner.new_cache([len(prompt) + count])
+    ids = cache.lengths.new_tensor(prompt)
+    runner.run(cache, [0], [len(prompt)], ids, keep=[0])
+
+    def step() -> torch.Tensor:
+        cache.roll_back([0], [len(prompt)])
+        return runner.run(cache, [0], [count], ids[:1].repeat(count), list(range(count))).logits
+
+    step()
+    return step
+
+
+def _their_step(model: Any, forward: Any, prompt: list[int], count: int) -> Step:
+    # Just large enough for every repeat, since attention reads all of a static cache.
+    cache = StaticCache(config=model.config, max_cache_len=len(prompt) + count * (_REPEATS + 2))
+    ids = torch.tensor([prompt], device=model.device)
+    model(ids, past_key_values=cache)
+
+    def step() -> torch.Tensor:
+        logits: torch.Tensor = forward(ids[:, :1].repeat(1, count), past_key_values=cache).logits
+        return logits
+
+    step()
+    step()
+    return step

@@ -1,0 +1,43 @@
+"""The `specfx` command. torch is imported only once a command runs, so that --help is quick."""
+
+import sys
+import warnings
+from typing import Annotated
+
+import typer
+
+import specfx
+from specfx.cli import terminal
+from specfx.cli.bench import bench
+from specfx.cli.generate import generate
+from specfx.ir.errors import ArgumentError, SpecfxError
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+app.command()(generate)
+app.command()(bench)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"specfx {specfx.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    """Speculative decoding, compiled."""
+
+
+def main(arguments: list[str] | None = None) -> None:
+    """Exits with 2 on bad input, and with 1 on any other failure."""
+    with warnings.catch_warnings():
+        warnings.showwarning = lambda message, *_, **__: terminal.say(f"warning: {message}")
+        try:
+            app(arguments, prog_name="specfx")
+        except SpecfxError as error:
+            terminal.say(f"error: {error}")
+            sys.exit(2 if isinstance(error, ArgumentError) else 1)

@@ -1,0 +1,67 @@
+"""The arguments that the commands share."""
+
+import json
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+from specfx.cli.prompt_files import read_prompts
+from specfx.ir.errors import ArgumentError
+from specfx.options import parse_options
+
+Target = Annotated[str, Argument(help="A model's Hub name or folder.", show_default=False)]
+Draft = Annotated[str | None, Option(help='A smaller model with the same tokenizer, or "ngram".')]
+Prompt = Annotated[list[str] | None, Option("--prompt", help="A prompt. May be repeated.")]
+PromptFile = Annotated[
+    Path | None,
+    Option("--prompts", help="A text file with a prompt on each line, or JSON Lines; - for stdin."),
+]
+Chat = Annotated[
+    bool | None,
+    Option("--chat/--raw", help="Apply the chat template. By default, if the target has one."),
+]
+MaxNewTokens = Annotated[int, Option(min=1, help="The most tokens to generate for each prompt.")]
+NumDraftTokens = Annotated[str, Option(help='Tokens to draft in each round, or "auto".')]
+DraftEager = Annotated[bool, Option("--draft-eager", help="Do not compile the drafter.")]
+Device = Annotated[str | None, Option(help="Where to run. By default, the CPU.")]
+Dtype = Annotated[
+    str | None, Option(help="bfloat16, float16, float32 or float64. By default, the checkpoint's.")
+]
+Options = Annotated[
+    list[str] | None,
+    Option("--option", metavar="KEY=VALUE", help="A backend option. May be repeated."),
+]
+TrustRemoteCode = Annotated[
+    bool, Option("--trust-remote-code", help="Let a checkpoint run its own Python code.")
+]
+AllowPickle = Annotated[
+    bool, Option("--allow-pickle", help="Load weights from arbitrary pickles, which can run code.")
+]
+Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
+
+
+def backend_options(pairs: list[str] | None) -> dict[str, Any]:
+    options = {}
+    for pair in pairs or []:
+        key, equals, value = pair.partition("=")
+        if not equals:
+            raise ArgumentError(f"--option takes KEY=VALUE, not {pair!r}")
+        options[key] = literal(value)
+    parse_options(options)
+    return options
+
+
+def literal(text: str) -> Any:
+    try:
+        return json.loads(text.lower())
+    except ValueError:
+        return text
+
+
+def gather_prompts(texts: list[str] | None, file: Path | None) -> list[Any]:
+    if texts and file:
+        raise ArgumentError("give --prompt or --prompts, not both")
+    if not all(text.strip() for text in texts or []):
+        raise ArgumentError("the prompt is empty")
+    return read_prompts(file) if file else list(texts or [])

@@ -1,0 +1,90 @@
+"""`specfx bench`."""
+
+import json
+from contextlib import closing
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Annotated
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from typer import Option
+
+from specfx.cli import arguments, terminal
+
+if TYPE_CHECKING:
+    from specfx.bench import Results
+
+FORMAT_VERSION = 1
+
+
+def bench(
+    target: arguments.Target,
+    draft: arguments.Draft = None,
+    prompt: arguments.Prompt = None,
+    prompts: arguments.PromptFile = None,
+    chat: arguments.Chat = None,
+    max_new_tokens: arguments.MaxNewTokens = 64,
+    num_draft_tokens: arguments.NumDraftTokens = "auto",
+    draft_eager: arguments.DraftEager = False,
+    device: arguments.Device = None,
+    dtype: arguments.Dtype = None,
+    option: arguments.Options = None,
+    trust_remote_code: arguments.TrustRemoteCode = False,
+    allow_pickle: arguments.AllowPickle = False,
+    inductor: Annotated[
+        bool, Option(help="Time Inductor too, which takes minutes to compile.")
+    ] = True,
+    as_json: arguments.Json = False,
+) -> None:
+    """Measure specfx beside transformers and Inductor, in one run."""
+    given, options = arguments.gather_prompts(prompt, prompts), arguments.backend_options(option)
+    from specfx.bench import Workload, run_benchmark
+
+    settings = {
+        "num_draft_tokens": arguments.literal(num_draft_tokens),
+        "draft_eager": draft_eager,
+        "device": device,
+        "dtype": dtype,
+        "trust_remote_code": trust_remote_code,
+        "allow_pickle": allow_pickle,
+    }
+    workload = Workload(target, draft, given, chat, max_new_tokens)
+    with closing(terminal.Activity()) as activity:
+        results = run_benchmark(workload, settings | options, inductor, activity)
+    if as_json:
+        print(
+            json.dumps(
+                {"format": "specfx.bench", "format_version": FORMAT_VERSION, **asdict(results)}
+            )
+        )
+    else:
+        _print(results)
+
+
+def _print(results: "Results") -> None:
+    console = Console(markup=False, highlight=False)
+    console.print(results.machine)
+
+    ours = results.step_ms["specfx"]
+    steps = Table("Step", *(f"{n} tokens, ms" for n in ours), "Over specfx's", box=box.MARKDOWN)
+    for name, times in results.step_ms.items():
+        ratios = ", ".join(f"{times[n] / ours[n]:.2f}x" for n in ours)
+        steps.add_row(name, *(f"{ms:.1f}" for ms in times.values()), ratios)
+    console.print(steps)
+
+    peer = max(rate for name, rate in results.tokens_per_second.items() if "specfx" not in name)
+    decoding = Table("Decoding", "Tokens/s", "Over transformers' best", box=box.MARKDOWN)
+    for name, rate in results.tokens_per_second.items():
+        decoding.add_row(name, f"{rate:.1f}", f"{rate / peer:.2f}x")
+    console.print(decoding)
+
+    memory = results.memory
+    console.print(f"Mean acceptance length: {results.mean_acceptance_length:.2f}")
+    console.print(f"Same tokens with and without the drafter: {results.lossless}")
+    console.print(
+        f"Peak memory of specfx: {memory.peak / 1e9:.2f} GB = weights {memory.weights / 1e9:.2f} "
+        f"+ cache {memory.cache / 1e9:.2f} + {(memory.peak - memory.weights - memory.cache) / 1e9:.2f}"
+    )
+    for note in results.notes:
+        console.print(note)

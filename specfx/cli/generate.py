@@ -1,0 +1,121 @@
+"""`specfx generate`."""
+
+import json
+from collections import defaultdict
+from contextlib import closing
+from dataclasses import asdict
+from typing import Annotated, Any
+
+from typer import Option
+
+import specfx
+from specfx.cli import arguments, terminal
+from specfx.decode.results import Chunk, Generation, Stats
+from specfx.ir.errors import ArgumentError
+
+FORMAT_VERSION = 1
+
+
+def generate(
+    target: arguments.Target,
+    draft: arguments.Draft = None,
+    prompt: arguments.Prompt = None,
+    prompts: arguments.PromptFile = None,
+    chat: arguments.Chat = None,
+    max_new_tokens: arguments.MaxNewTokens = 256,
+    num_draft_tokens: arguments.NumDraftTokens = "auto",
+    draft_eager: arguments.DraftEager = False,
+    device: arguments.Device = None,
+    dtype: arguments.Dtype = None,
+    option: arguments.Options = None,
+    trust_remote_code: arguments.TrustRemoteCode = False,
+    allow_pickle: arguments.AllowPickle = False,
+    report: Annotated[bool, Option("--report", help="Show what the compiler did.")] = False,
+    as_json: arguments.Json = False,
+) -> None:
+    """Stream the target's greedy answer to each prompt."""
+    given, options = arguments.gather_prompts(prompt, prompts), arguments.backend_options(option)
+    if not given:
+        raise ArgumentError("give --prompt TEXT or --prompts FILE")
+    with closing(terminal.Activity()) as activity:
+        speculator = specfx.Speculator(
+            target,
+            draft,
+            arguments.literal(num_draft_tokens),
+            device=device,
+            dtype=dtype,
+            draft_eager=draft_eager,
+            trust_remote_code=trust_remote_code,
+            allow_pickle=allow_pickle,
+            on_progress=activity,
+            **options,
+        )
+        printer = _InOrder(len(given))
+
+        def show(chunk: Chunk) -> None:
+            activity.close()
+            if not as_json:
+                printer.add(chunk)
+
+        result = speculator.generate(given, max_new_tokens, chat=chat, on_chunk=show)
+
+    if as_json:
+        print(json.dumps(_document(result)))
+    for line in [*map(str, specfx.reports() if report else []), *_summary(result.stats)]:
+        terminal.say(line)
+
+
+class _InOrder:
+    """Streams the first unfinished answer, and holds the later ones back until it ends."""
+
+    def __init__(self, count: int) -> None:
+        self._count, self._current, self._begun = count, 0, False
+        self._waiting: defaultdict[int, list[Chunk]] = defaultdict(list)
+
+    def add(self, chunk: Chunk) -> None:
+        self._waiting[chunk.index].append(chunk)
+        while self._current in self._waiting:
+            for ready in self._waiting.pop(self._current):
+                self._print(ready)
+
+    def _print(self, chunk: Chunk) -> None:
+        if self._count > 1 and not self._begun:
+            terminal.write(f"--- {chunk.index + 1} of {self._count} ---\n")
+        self._begun = chunk.finish_reason is None
+        terminal.write("".join(f"{t} " for t in chunk.tokens) if chunk.text is None else chunk.text)
+        if chunk.finish_reason:
+            terminal.write("\n")
+            self._current += 1
+
+
+def _summary(stats: Stats) -> list[str]:
+    lines = [
+        f"{stats.num_new_tokens} tokens at {stats.tokens_per_second:.1f} tokens/s "
+        f"(prefill {stats.prefill_seconds:.2f} s, decoding {stats.decode_seconds:.2f} s)"
+    ]
+    if stats.num_drafts:
+        by_position = " ".join(f"{rate:.2f}" for rate in stats.acceptance_by_position)
+        lines.append(
+            f"acceptance {stats.num_accepted_tokens / stats.num_draft_tokens:.0%} "
+            f"({stats.num_accepted_tokens} of {stats.num_draft_tokens} draft tokens), "
+            f"mean length {stats.mean_acceptance_length:.2f}, by position {by_position}"
+        )
+    return [*lines, *stats.notes]
+
+
+def _document(result: Generation) -> dict[str, Any]:
+    derived = "num_accepted_tokens mean_acceptance_length acceptance_by_position tokens_per_second"
+    texts = result.texts or [None] * len(result.tokens)
+    return {
+        "format": "specfx.generate",
+        "format_version": FORMAT_VERSION,
+        "outputs": [
+            {"text": text, "tokens": tokens, "finish_reason": reason}
+            for text, tokens, reason in zip(
+                texts, result.tokens, result.finish_reasons, strict=True
+            )
+        ],
+        "stats": asdict(result.stats)
+        | {name: getattr(result.stats, name) for name in derived.split()},
+        "reports": [asdict(report) for report in specfx.reports()],
+    }
