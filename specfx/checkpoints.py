@@ -26,11 +26,10 @@ class Loading:
     device: torch.device | None = None
     dtype: torch.dtype | None = None
     trust_remote_code: bool = False
-    allow_pickle: bool = False
 
 
-def parse_loading(device: Any, dtype: Any, trust_remote_code: bool, allow_pickle: bool) -> Loading:
-    return Loading(_parse_device(device), _parse_dtype(dtype), trust_remote_code, allow_pickle)
+def parse_loading(device: Any, dtype: Any, trust_remote_code: bool) -> Loading:
+    return Loading(_parse_device(device), _parse_dtype(dtype), trust_remote_code)
 
 
 def _parse_dtype(dtype: Any) -> torch.dtype | None:
@@ -101,7 +100,7 @@ class Checkpoint:
                 dtype=self._loading.dtype or "auto",
                 attn_implementation="eager",  # a config could name one that is fetched as code
                 trust_remote_code=self._loading.trust_remote_code,
-                weights_only=not self._loading.allow_pickle,
+                weights_only=True,
                 ignore_mismatched_sizes=True,  # reported below, by name
                 output_loading_info=True,
             )
@@ -156,9 +155,15 @@ class Checkpoint:
 
     def _explain(self, error: Exception) -> str:
         if "trust_remote_code" in str(error):
-            return "it needs code of its own; if you trust it, pass trust_remote_code (--trust-remote-code)"
+            return (
+                "it needs code of its own; if you trust it, "
+                "pass trust_remote_code=True (--trust-remote-code)"
+            )
         if isinstance(error, pickle.UnpicklingError):
-            return "its pickle holds more than tensors; if you trust it, pass allow_pickle (--allow-pickle)"
+            return (
+                "its weights file is damaged, or a pickle that holds more than tensors, "
+                "which specfx never runs; save the model as safetensors"
+            )
         if isinstance(error, OSError) and not os.path.isdir(self.name):
             return f"it is not a folder, and the Hugging Face Hub did not serve it ({summarise(error)})"
         return summarise(error)

@@ -128,7 +128,14 @@ def _translator() -> Any:
 
 
 def root_cause(error: BaseException) -> BaseException:
-    return error.inner_exception if isinstance(error, exc.BackendCompilerFailed) else error
+    """The backend's or an op's own exception, where Dynamo has only wrapped it."""
+    if isinstance(error, exc.BackendCompilerFailed):
+        return error.inner_exception
+    while isinstance(error, exc.TorchRuntimeError) or "fake tensors" in str(error):
+        if (inner := error.__cause__ or error.__context__) is None:
+            break
+        error = inner
+    return error
 
 
 def mark_dynamic(tensor: torch.Tensor, dims: Sequence[int]) -> None:

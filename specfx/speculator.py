@@ -46,7 +46,6 @@ class Speculator:
         draft_options: Mapping[str, Any] | None = None,
         max_batch_size: int = 16,
         trust_remote_code: bool = False,
-        allow_pickle: bool = False,
         on_progress: Callable[[str], object] | None = None,
         **options: Any,
     ) -> None:
@@ -59,7 +58,7 @@ class Speculator:
         self._lock = threading.RLock()
 
         # Whatever can be refused from the small files is, before any weights are fetched.
-        loading = parse_loading(device, dtype, trust_remote_code, allow_pickle)
+        loading = parse_loading(device, dtype, trust_remote_code)
         checkpoint = Checkpoint(target, "target", loading)
         self.tokenizer = checkpoint.tokenizer() if tokenizer is None else tokenizer
         by_lookup = isinstance(draft, str) and draft == "ngram"

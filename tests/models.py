@@ -2,6 +2,7 @@
 
 import copy
 
+import tokenizers
 import torch
 import transformers
 
@@ -58,6 +59,16 @@ def noisy_copy(model, noise=0.01):
         for parameter in twin.parameters():
             parameter.add_(noise * torch.randn_like(parameter))
     return twin
+
+
+def byte_tokenizer(reverse=False):
+    """One token for each byte, so that most characters beyond ASCII span several."""
+    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet(), reverse=reverse)
+    core = tokenizers.Tokenizer(tokenizers.models.BPE({c: i for i, c in enumerate(alphabet)}, []))
+    core.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    core.decoder = tokenizers.decoders.ByteLevel()
+    template = "{% for m in messages %}<{{ m.role }}>{{ m.content }}{% endfor %}<assistant>"
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=core, chat_template=template)
 
 
 def random_prompt(length, seed=0):

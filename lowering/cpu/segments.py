@@ -14,6 +14,11 @@ Members = dict[Node, None]  # a set that keeps graph order
 
 def fuse_segments(graph: Graph, kernels: set[Node], build: Callable[[Graph], Any]) -> None:
     """Replace each segment with one call of `build(segment)`, made where the segment ended."""
+    # Values that cross a boundary must be tensors, so a tuple is taken apart where it is made.
+    for item in graph.find_nodes(op="call_function", target=operator.getitem):
+        if is_plain_view(item) or _is_result(item, kernels):
+            item.all_input_nodes[0].append(item)
+
     members: Members = {}
     mutating = False
     for node in list(graph.nodes):

@@ -54,7 +54,7 @@ def gated_mlp(node: Node) -> Node | None:
             if (
                 gate is not None
                 and up is not None
-                and gate.linear.args[0] is up.linear.args[0]
+                and _same_value(gate.linear.args[0], up.linear.args[0])
                 and same_shape(value_of(found["gate"]).shape, value_of(found["up"]).shape)
                 and _feeds_only(gate.linear, node)
                 and _feeds_only(up.linear, node)
@@ -63,6 +63,12 @@ def gated_mlp(node: Node) -> Node | None:
                 operands = *gate.operands(node), *up.operands(node)
                 return insert(node, ops.gated_mlp, gate.linear.args[0], *operands, activation)
     return None
+
+
+def _same_value(left: Node, right: Node) -> bool:
+    """Autocast gives each projection its own cast of the input."""
+    casts = left.target is right.target is aten._to_copy.default
+    return left is right or (casts and (left.args, left.kwargs) == (right.args, right.kwargs))
 
 
 def _projection(node: Node) -> _Projection | None:

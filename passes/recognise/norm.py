@@ -14,7 +14,8 @@ from specfx.passes.shapes import is_contiguous, is_last_dim, row_order, same_sha
 
 _ROOTS = (aten.rsqrt.default, aten.sqrt.default)
 _any_mean = Call(aten.mean.dim, Name("_"), Name("dims"), Name("keep"))
-TELLTALE = Call(_ROOTS, _any_mean + Name("eps") | _any_mean)
+_any_sum = _any_mean + Name("eps") | Call(aten.add.Tensor, _any_mean, Name("eps"), Name("alpha"))
+TELLTALE = Call(_ROOTS, _any_sum | _any_mean)
 REQUIREMENTS = (
     "the op is x * rsqrt(mean(x**2, -1) + eps), with a constant eps, "
     "computed in float32 (in float64 for a float64 input)"

@@ -1,5 +1,6 @@
 """One target step after a prompt: specfx against eager PyTorch and Inductor."""
 
+import inspect
 from collections.abc import Callable
 from statistics import median
 from time import perf_counter
@@ -72,10 +73,13 @@ def _their_step(model: Any, forward: Any, prompt: list[int], count: int) -> Step
     # Just large enough for every repeat, since attention reads all of a static cache.
     cache = StaticCache(config=model.config, max_cache_len=len(prompt) + count * (_REPEATS + 2))
     ids = torch.tensor([prompt], device=model.device)
-    model(ids, past_key_values=cache)
+    # transformers renamed the argument.
+    parameters = inspect.signature(model.forward).parameters
+    with_cache = {"cache" if "cache" in parameters else "past_key_values": cache}
+    model(ids, **with_cache)
 
     def step() -> torch.Tensor:
-        logits: torch.Tensor = forward(ids[:, :1].repeat(1, count), past_key_values=cache).logits
+        logits: torch.Tensor = forward(ids[:, :1].repeat(1, count), **with_cache).logits
         return logits
 
     step()

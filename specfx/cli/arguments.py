@@ -35,9 +35,6 @@ Options = Annotated[
 TrustRemoteCode = Annotated[
     bool, Option("--trust-remote-code", help="Let a checkpoint run its own Python code.")
 ]
-AllowPickle = Annotated[
-    bool, Option("--allow-pickle", help="Load weights from arbitrary pickles, which can run code.")
-]
 Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 
 

@@ -31,7 +31,6 @@ def bench(
     dtype: arguments.Dtype = None,
     option: arguments.Options = None,
     trust_remote_code: arguments.TrustRemoteCode = False,
-    allow_pickle: arguments.AllowPickle = False,
     inductor: Annotated[
         bool, Option(help="Time Inductor too, which takes minutes to compile.")
     ] = True,
@@ -47,7 +46,6 @@ def bench(
         "device": device,
         "dtype": dtype,
         "trust_remote_code": trust_remote_code,
-        "allow_pickle": allow_pickle,
     }
     workload = Workload(target, draft, given, chat, max_new_tokens)
     with closing(terminal.Activity()) as activity:
@@ -67,7 +65,7 @@ def _print(results: "Results") -> None:
     console.print(results.machine)
 
     ours = results.step_ms["specfx"]
-    steps = Table("Step", *(f"{n} tokens, ms" for n in ours), "Over specfx's", box=box.MARKDOWN)
+    steps = Table("Step", *(f"{n}-token, ms" for n in ours), "Over specfx's", box=box.MARKDOWN)
     for name, times in results.step_ms.items():
         ratios = ", ".join(f"{times[n] / ours[n]:.2f}x" for n in ours)
         steps.add_row(name, *(f"{ms:.1f}" for ms in times.values()), ratios)

@@ -29,7 +29,6 @@ def generate(
     dtype: arguments.Dtype = None,
     option: arguments.Options = None,
     trust_remote_code: arguments.TrustRemoteCode = False,
-    allow_pickle: arguments.AllowPickle = False,
     report: Annotated[bool, Option("--report", help="Show what the compiler did.")] = False,
     as_json: arguments.Json = False,
 ) -> None:
@@ -46,7 +45,6 @@ def generate(
             dtype=dtype,
             draft_eager=draft_eager,
             trust_remote_code=trust_remote_code,
-            allow_pickle=allow_pickle,
             on_progress=activity,
             **options,
         )

@@ -85,7 +85,7 @@ class AutoLength:
         self._relative_cost = relative_cost
         self._round = 0
         self._steps: dict[int, _Timing] = {}  # the target's, by the tokens in the step
-        self._draft_step = _Timing()
+        self._draft_cost = _Timing()  # of one draft token, in plain steps
         self._accepted, self._tried = 1.4, 2.0  # hopeful, and soon outweighed
         self._allowance = 0.0  # in seconds
 
@@ -94,7 +94,8 @@ class AutoLength:
         times = self._step_times()
         if (plain := times.get(outlook.rows)) is None:
             return 0
-        draft = self._draft_step.read(self._round) or self._relative_cost * plain
+        # A ratio does not drift as times do, so it is kept however old it is.
+        draft = plain * (self._draft_cost.read(now=0) or self._relative_cost)
         catch_up = outlook.backlog * draft * _CATCH_UP_SHARE
         rate = self._accepted / self._tried
 
@@ -106,7 +107,7 @@ class AutoLength:
             return plain / (seconds(length) / tokens + catch_up / outlook.room)
 
         # Step times are taken to be flat beyond those measured, so go only a little beyond.
-        longest = min(MAX_AUTO_LENGTH, max(times) // outlook.rows + 2)
+        longest = min(MAX_AUTO_LENGTH, max(times) // outlook.rows + 1)
         best = max(range(1, longest + 1), key=speed_up)
         if speed_up(best) >= _WORTHWHILE:
             return best
@@ -126,13 +127,13 @@ class AutoLength:
         self._allowance += _TRIAL_SHARE * spent
         plain = self._step_times().get(outlook.rows, outcome.verify_seconds)
         if any(outcome.drafted):
-            self._record_drafts(outlook, outcome)
+            self._record_drafts(outlook, outcome, plain)
             self._allowance += plain * (1 + sum(outcome.accepted) / outlook.rows) - spent
         self._allowance = min(self._allowance, _MAX_SAVED_STEPS * plain)
 
-    def _record_drafts(self, outlook: Outlook, outcome: Outcome) -> None:
-        if not outlook.backlog:
-            self._draft_step.add(outcome.draft_seconds / max(outcome.drafted), self._round)
+    def _record_drafts(self, outlook: Outlook, outcome: Outcome, plain: float) -> None:
+        steps = max(outcome.drafted) + outlook.backlog * _CATCH_UP_SHARE
+        self._draft_cost.add(outcome.draft_seconds / steps / plain, now=0)
         # Tokens after a rejected one were never put to the test.
         rejections = sum(a < d for a, d in zip(outcome.accepted, outcome.drafted, strict=True))
         self._accepted = self._accepted * _MEMORY + sum(outcome.accepted)

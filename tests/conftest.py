@@ -1,0 +1,52 @@
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+from models import byte_tokenizer, noisy_copy, tiny
+
+import specfx
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=40,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("SPECFX_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def no_grad():
+    with torch.no_grad():
+        yield
+
+
+@pytest.fixture
+def new_reports():
+    """A function that gives the reports made since the test began."""
+    earlier = len(specfx.reports())
+    return lambda: specfx.reports()[earlier:]
+
+
+@pytest.fixture(scope="session")
+def checkpoints(tmp_path_factory):
+    """Folders of a tiny target and of its drafter, with a tokenizer and a chat template."""
+    root, tokenizer = tmp_path_factory.mktemp("checkpoints"), byte_tokenizer()
+    target = tiny(vocab_size=len(tokenizer), num_hidden_layers=1)
+    for name, model in {"target": target, "draft": noisy_copy(target)}.items():
+        model.save_pretrained(root / name)
+        tokenizer.save_pretrained(root / name)
+    return root

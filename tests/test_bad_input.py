@@ -1,0 +1,197 @@
+"""What a Speculator refuses, and the words it uses."""
+
+import json
+import os
+import shutil
+
+import pytest
+import safetensors.torch
+import torch
+import transformers
+from models import byte_tokenizer, tiny
+
+import specfx
+
+
+@pytest.fixture(scope="module")
+def speculator(checkpoints):
+    return specfx.Speculator(checkpoints / "target")
+
+
+@pytest.mark.parametrize(
+    ("prompts", "settings", "message"),
+    [
+        ([""], {}, "the prompt is empty"),
+        ([""], {"chat": True}, "the prompt is empty"),
+        (["a", []], {}, "prompt 2 of 2 is empty"),
+        ([], {}, "there are no prompts"),
+        (None, {}, "prompts must be a list"),
+        ([1, 2], {}, "prompt 1 of 2 is of type int"),
+        ([[1, 256]], {}, "token id 256, outside the range 0 to 255"),
+        ([[-1]], {}, "token id -1"),
+        ([[1.0]], {}, "1.0, which is not a token id"),
+        ([[1] * 256], {}, "256 tokens, which leaves no room in the target's context of 256"),
+        (["x" * 50_000_000], {}, "50000000 characters"),
+        (["a\udc80"], {}, "not valid Unicode at character 2"),
+        ([[{"content": "hi"}]], {}, 'without a "role"'),
+        (["a"], {"max_new_tokens": -1}, "max_new_tokens must be an integer of at least 0"),
+        (["a"], {"eos_token_id": 999}, "eos_token_id must be an integer from 0 to 255"),
+        (["a"], {"temperature": 0.7}, "decoding is greedy"),
+    ],
+    ids=lambda value: str(value)[:20],
+)
+def test_a_bad_request_is_refused_before_compiling(
+    speculator, prompts, settings, message, new_reports
+):
+    with pytest.raises(specfx.ArgumentError, match=message):
+        speculator.generate(prompts, **settings)
+    assert not new_reports()
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"num_draft_token": 3}, "did you mean 'num_draft_tokens'"),
+        ({"draft_options": {"lowring": "cpu"}}, "did you mean 'lowering'"),
+        ({"num_draft_tokens": -1}, "from 0 to 64, not -1"),
+        ({"num_draft_tokens": "many"}, "not 'many'"),
+        ({"role": "draft"}, "sets each model's role itself"),
+        ({"dtype": "bfloat"}, "did you mean 'bfloat16'"),
+        ({"dtype": "bfloat16"}, "convert it first"),
+        ({"device": "abacus"}, "device 'abacus' cannot be used"),
+        ({"draft": 5}, "the draft must be a transformers model or its name, not int"),
+        ({"draft": "/no/such/model"}, "draft model '/no/such/model': there is no such folder"),
+    ],
+)
+def test_bad_arguments(settings, message):
+    with pytest.raises(specfx.ArgumentError, match=message):
+        specfx.Speculator(tiny(), **settings)
+
+
+def test_text_needs_a_tokenizer():
+    with pytest.raises(specfx.ArgumentError, match="has no tokenizer"):
+        specfx.Speculator(tiny()).generate(["hello"])
+
+
+@pytest.fixture
+def folder(checkpoints, tmp_path):
+    return shutil.copytree(checkpoints / "draft", tmp_path / "model")
+
+
+def test_a_drafter_with_another_tokenizer_of_the_same_size(checkpoints, folder):
+    byte_tokenizer(reverse=True).save_pretrained(folder)
+    (folder / "model.safetensors").unlink()  # refused before the weights are wanted
+    with pytest.raises(specfx.ArgumentError, match="another tokenizer: id 0 is"):
+        specfx.Speculator(checkpoints / "target", folder)
+
+
+def test_a_drafter_with_another_vocabulary_and_no_tokenizer():
+    with pytest.raises(specfx.ArgumentError, match="has 50 tokens and the target's 97"):
+        specfx.Speculator(tiny(), tiny(vocab_size=50))
+
+
+@pytest.mark.parametrize("replacement", [None, torch.ones(3)])
+def test_a_missing_or_misshapen_weight_is_named(folder, replacement):
+    weights = safetensors.torch.load_file(folder / "model.safetensors") | {
+        "model.norm.weight": replacement
+    }
+    kept = {name: weight.clone() for name, weight in weights.items() if weight is not None}
+    safetensors.torch.save_file(kept, folder / "model.safetensors")
+    with pytest.raises(specfx.ArgumentError, match=r"misshapen weights: model\.norm\.weight"):
+        specfx.Speculator(folder)
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "config.json", "tokenizer.json"])
+def test_a_truncated_file(folder, name):
+    os.truncate(folder / name, (folder / name).stat().st_size // 2)
+    with pytest.raises(specfx.ArgumentError, match="cannot load the target"):
+        specfx.Speculator(folder)
+
+
+def test_a_checkpoints_own_code_does_not_run(folder):
+    marker = folder / "ran"
+    (folder / "own.py").write_text(f"open({str(marker)!r}, 'w')")
+    config = {"model_type": "own", "auto_map": {"AutoConfig": "own.Config"}}
+    (folder / "config.json").write_text(json.dumps(config))
+    with pytest.raises(specfx.ArgumentError, match="--trust-remote-code"):
+        specfx.Speculator(folder)
+    assert not marker.exists()
+
+
+class MakesFolder:
+    def __init__(self, path):
+        self.path = str(path)
+
+    def __reduce__(self):
+        return os.makedirs, (self.path, 0o700, True)
+
+
+def test_a_pickle_loads_if_it_holds_only_tensors_and_never_runs(folder):
+    weights = {
+        k: v.clone() for k, v in safetensors.torch.load_file(folder / "model.safetensors").items()
+    }
+    expected = specfx.Speculator(folder, eager=True).generate(["hi"], 4).tokens
+    (folder / "model.safetensors").unlink()
+    torch.save(weights, folder / "pytorch_model.bin")
+    assert specfx.Speculator(folder, eager=True).generate(["hi"], 4).tokens == expected
+
+    marker = folder / "ran"
+    torch.save(weights | {"extra": MakesFolder(marker)}, folder / "pytorch_model.bin")
+    with pytest.raises(specfx.ArgumentError, match="specfx never runs"):
+        specfx.Speculator(folder)
+    assert not marker.exists()
+
+
+def with_token_shift():
+    model = tiny()
+    model.model.layers[1].mlp.register_forward_hook(lambda _, __, out: out + out.roll(1, dims=1))
+    return model
+
+
+def t5():
+    config = transformers.T5Config(
+        vocab_size=9, d_model=8, d_kv=4, d_ff=8, num_layers=1, num_heads=2
+    )
+    return transformers.T5ForConditionalGeneration(config)
+
+
+_EXPERTS = {
+    "num_local_experts": 2,
+    "num_experts_per_tok": 1,
+    "num_key_value_heads": 2,
+    "head_dim": 12,
+}
+UNSUPPORTED = {
+    "MambaForCausalLM .* cannot be rolled back": lambda: tiny("mamba", state_size=4),
+    "Lfm2ForCausalLM .* conv layers cannot be rolled back": lambda: tiny(
+        "lfm2", num_key_value_heads=2, layer_types=["conv", "full_attention"]
+    ),
+    "LlamaForCausalLM .* passes state between tokens": with_token_shift,
+    "BloomForCausalLM is not supported": lambda: tiny("bloom"),
+    "GptOssForCausalLM .* takes `s_aux`": lambda: tiny("gpt_oss", **_EXPERTS),
+    "Llama4ForCausalLM .* chunked": lambda: tiny(
+        "llama4_text", attention_chunk_size=8, intermediate_size_mlp=16, **_EXPERTS
+    ),
+    "LlamaForCausalLM .* bidirectional": lambda: tiny(is_causal=False),
+    "T5ForConditionalGeneration .* encoder-decoder": t5,
+}
+
+
+@pytest.mark.parametrize("message", UNSUPPORTED)
+def test_what_cannot_be_rolled_back_is_refused_by_name(message):
+    model = UNSUPPORTED[message]().eval()
+    attention = model.config._attn_implementation
+    with pytest.raises(specfx.ArgumentError, match=message):
+        specfx.Speculator(model)
+    assert model.config._attn_implementation == attention
+
+
+def test_longrope_is_served_up_to_where_it_changes():
+    factors = {"short_factor": [1.0] * 6, "long_factor": [4.0] * 6, "rope_theta": 1e4}
+    model = tiny(
+        "phi3",
+        original_max_position_embeddings=16,
+        rope_parameters={"rope_type": "longrope", **factors},
+    )
+    with pytest.raises(specfx.ArgumentError, match=r"16 tokens \(then longrope"):
+        specfx.Speculator(model).generate([[1] * 20])

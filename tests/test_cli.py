@@ -1,0 +1,134 @@
+import json
+import subprocess
+import sys
+
+import pytest
+import transformers
+from models import plain_decoding
+
+from specfx.cli import main, terminal
+
+EAGER = ["--option", "eager=true"]
+
+
+@pytest.fixture
+def run(capsys, checkpoints, monkeypatch):
+    monkeypatch.chdir(checkpoints)
+
+    def run(*arguments):
+        with pytest.raises(SystemExit) as ending:
+            main(list(map(str, arguments)))
+        return ending.value.code, *capsys.readouterr()
+
+    return run
+
+
+def expected_answers(checkpoints, texts, count):
+    model = transformers.AutoModelForCausalLM.from_pretrained(checkpoints / "target")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(checkpoints / "target")
+    tokens = [plain_decoding(model, tokenizer.encode(text), count) for text in texts]
+    return tokens, [tokenizer.decode(each) for each in tokens]
+
+
+def test_generate_compiles_both_models_and_prints_only_json(checkpoints):
+    command = [sys.executable, "-m", "specfx", "generate", "target", "--draft", "draft", "--json"]
+    command += ["--prompts", "-", "--max-new-tokens", "12", "--num-draft-tokens", "3", "--report"]
+    done = subprocess.run(
+        command,
+        input="one\r\n\r\ntwo\r\n".encode("utf-16"),
+        cwd=checkpoints,
+        capture_output=True,
+        timeout=300,
+    )
+    progress, document = done.stderr.decode(), json.loads(done.stdout)
+    tokens, texts = expected_answers(
+        checkpoints, ["<user>one<assistant>", "<user>two<assistant>"], 12
+    )
+    assert (document["format"], document["format_version"]) == ("specfx.generate", 1)
+    assert [(out["tokens"], out["text"]) for out in document["outputs"]] == list(
+        zip(tokens, texts, strict=True)
+    )
+    assert document["stats"]["mean_acceptance_length"] > 1
+    assert [(r["role"], r["lowering"]) for r in document["reports"]] == [
+        ("target", "cpu"),
+        ("draft", "cpu"),
+    ]
+    for words in ("Compiling the drafter", "draft graph, lowering cpu", "tokens/s", "acceptance"):
+        assert words in progress
+
+
+def test_answers_stream_in_order(run, checkpoints):
+    prompts = ["--prompt", "[bold]one", "--prompt", "two"]
+    code, out, _ = run(
+        "generate",
+        "target",
+        "--draft",
+        "draft",
+        *prompts,
+        "--raw",
+        "--max-new-tokens",
+        20,
+        "--num-draft-tokens",
+        3,
+        *EAGER,
+    )
+    _, texts = expected_answers(checkpoints, ["[bold]one", "two"], 20)
+    assert (code, out) == (0, f"--- 1 of 2 ---\n{texts[0]}\n--- 2 of 2 ---\n{texts[1]}\n")
+
+
+def test_text_cannot_steer_a_terminal(capsys, monkeypatch):
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
+    terminal.write("a\x1b[2J\tb\r\n")
+    assert capsys.readouterr().out == "a\\x1b[2J\tb\n"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["target", "--prompt", "a", "--option", "lowring=cpu"], "did you mean 'lowering'"),
+        (["target", "--prompt", "a", "--option", "eager"], "KEY=VALUE"),
+        (["target", "--prompt", "a", "--option", "role=draft"], "role itself"),
+        (["target", "--prompt", "a", "--drafts", "ngram"], "--draft"),
+        (["target", "--prompt", "a", "--num-draft-tokens", "lots"], "not 'lots'"),
+        (["target", "--prompt", "a", "--dtype", "int8"], "dtype cannot be 'int8'"),
+        (["./missing", "--prompt", "a"], "there is no such folder"),
+        ([".", "--prompt", "a"], "has no config.json"),
+        (["target"], "give --prompt TEXT or --prompts FILE"),
+        (["target", "--prompt", " "], "the prompt is empty"),
+        (["target", "--prompt", "x" * 300], "context of 256 tokens"),
+        (["target", "--prompts", "missing.txt"], "missing.txt: No such file"),
+        (["target", "--prompts", "target"], "target: Is a directory"),
+    ],
+    ids=lambda value: str(value)[:30],
+)
+def test_bad_input_gets_one_message(run, arguments, message):
+    code, out, errors = run("generate", *arguments)
+    assert (code, out) == (2, "")
+    assert message in errors
+    assert errors.lower().count("error") == 1
+
+
+def test_bench(run):
+    arguments = [
+        "bench",
+        "target",
+        "--prompt",
+        "hello",
+        "--max-new-tokens",
+        8,
+        "--no-inductor",
+        *EAGER,
+    ]
+    code, out, _ = run(*arguments, "--draft", "draft", "--num-draft-tokens", 2, "--json")
+    results = json.loads(out)
+    assert (code, results["format_version"], results["lossless"]) == (0, 1, True)
+    assert len(results["tokens_per_second"]) == 4
+    assert {name: list(ms) for name, ms in results["step_ms"].items()} == {
+        "specfx": ["1", "5"],
+        "eager": ["1", "5"],
+    }
+    assert results["memory"]["cache"] == (len("<user>hello<assistant>") + 8) * 2 * (2 * 2 * 12 * 4)
+
+    code, out, _ = run(*arguments, "--draft", "ngram")
+    assert code == 0
+    assert "transformers, assisted" in out

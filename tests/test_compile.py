@@ -1,0 +1,199 @@
+"""Options, the number of graphs, and the eager fallback."""
+
+import subprocess
+import sys
+import warnings
+
+import pytest
+import torch
+from models import VOCAB, tiny
+from torch import nn
+from torch._dynamo.utils import counters
+from torch.testing import assert_close
+
+import specfx
+
+pytestmark = pytest.mark.usefixtures("no_grad")
+
+
+def test_the_entry_point_needs_no_import_and_importing_loads_nothing():
+    code = """
+import sys, specfx
+assert "torch" not in sys.modules
+del sys.modules["specfx"]
+import torch
+with torch.no_grad():
+    torch.compile(torch.nn.Linear(4, 4), backend="specfx")(torch.ones(2, 4))
+assert "transformers" not in sys.modules
+print(sys.modules["specfx"].reports()[0].kernels)
+"""
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=200)
+    assert done.stdout == "{'linear': 1}\n", done.stderr
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"lowring": "cpu"}, "unknown option 'lowring'; did you mean 'lowering'"),
+        ({"zzz": 1}, "choose from 'role', 'lowering'"),
+        ({"role": "drafter"}, "did you mean 'draft'"),
+        ({"eager": 1}, "eager cannot be 1; choose from False, True"),
+    ],
+)
+def test_bad_options(options, message):
+    with pytest.raises(ValueError, match=message) as caught:
+        specfx.compile(nn.Linear(2, 2), **options)
+    assert isinstance(caught.value, specfx.SpecfxError)
+    with pytest.raises(Exception, match=message):
+        torch.compile(nn.Linear(2, 2), backend="specfx", options=options)(torch.ones(2))
+
+
+def test_eager_under_torch_compile_says_what_to_use():
+    with pytest.raises(Exception, match=r"use specfx.compile\(model, eager=True\)"):
+        torch.compile(nn.Linear(2, 2), backend="specfx", options={"eager": True})(torch.ones(2))
+
+
+def test_four_graphs_serve_every_batch_and_token_count(new_reports):
+    model = tiny(num_hidden_layers=1)
+    compiled = specfx.compile(model)
+    for batch in (3, 1, 2, 7):
+        for tokens in (3, 1, 2, 5, 48, 37):
+            ids = torch.randint(VOCAB, (batch, tokens))
+            ours, theirs = (each(ids, use_cache=False).logits for each in (compiled, model))
+            assert_close(ours, theirs, rtol=1e-4, atol=1e-4)
+            assert not vars(ids)
+    assert len(new_reports()) == 4
+    assert all(report.kernels["rope"] == 2 and not report.declined for report in new_reports())
+
+
+def test_the_wrapper_stands_in_for_the_module():
+    model = nn.Sequential(nn.Linear(3, 3), nn.Dropout())
+    compiled, x = specfx.compile(model).eval(), torch.randn(2, 3)
+    compiled.load_state_dict(nn.Sequential(nn.Linear(3, 3)).state_dict())
+    compiled.note = "set through the wrapper"
+    assert (model.training, model.note) == (False, compiled.note)
+    assert compiled.state_dict().keys() == model.state_dict().keys()
+    assert_close(compiled(x), model(x))
+
+
+class Scaled(nn.Linear):
+    def forward(self, x, label, pause=False):
+        if pause:
+            torch._dynamo.graph_break()
+        return super().forward(x) * len(label)  # Dynamo compiles anew for each label
+
+
+@pytest.mark.parametrize("pause", [False, True])
+def test_models_of_one_class_do_not_share_a_budget(pause, new_reports):
+    if pause and torch.__version__ < "2.13":
+        pytest.skip("frames behind a graph break can be set apart from torch 2.13 on")
+    x = torch.randn(2, 3)
+    with torch._dynamo.config.patch(recompile_limit=3):
+        for model in (Scaled(3, 3), Scaled(3, 3), Scaled(3, 3)):
+            compiled = specfx.compile(model)
+            for label in ("a", "bb"):
+                assert_close(compiled(x, label, pause), model(x, label))
+    assert [report.kernels for report in new_reports()] == [{"linear": 1}] * 6
+
+
+@pytest.mark.parametrize("compile_", [specfx.compile, lambda m: torch.compile(m, backend="specfx")])
+def test_reaching_dynamos_limit_is_reported(compile_, new_reports):
+    torch._dynamo.reset()
+    model, x = Scaled(3, 3), torch.randn(2, 3)
+    compiled = compile_(model)
+    with torch._dynamo.config.patch(recompile_limit=3):
+        compiled(x, "a"), compiled(x, "bb")
+        with pytest.warns(specfx.SpecfxWarning, match="limit of 3 graphs"):
+            compiled(x, "ccc")
+        assert_close(compiled(x, "dddd"), model(x, "dddd"))
+    assert [[d.what for d in report.declined] for report in new_reports()] == [
+        [],
+        [],
+        ["recompiling"],
+    ]
+
+
+class Branching(nn.Module):
+    def __init__(self, embedding):
+        super().__init__()
+        self.embedding = embedding
+
+    def forward(self, ids):
+        assert not torch.compiler.is_compiling()
+        return self.embedding(ids) * (2 if ids.sum().item() % 2 else 3)
+
+
+def test_dynamo_never_sees_an_eager_drafter(new_reports):
+    target = nn.Sequential(nn.Embedding(9, 4), nn.Linear(4, 4))
+    drafter, ids = Branching(target[0]), torch.arange(5)
+    compiled, eager = specfx.compile(target), specfx.compile(drafter, role="draft", eager=True)
+    compiled(ids)
+    frames = counters["frames"]["total"]
+    assert_close(eager(ids), drafter(ids))
+    assert_close(specfx.compile(torch.compile(drafter), eager=True)(ids), drafter(ids))
+    assert_close(compiled(ids), target(ids))
+    assert counters["frames"]["total"] == frames
+
+    outer = torch.compile(lambda ids: target[1](eager(ids)), backend="specfx")
+    assert_close(outer(ids), target[1](drafter(ids)))
+    assert [(report.role, report.aten_ops) for report in new_reports()] == [
+        ("target", {"embedding": 1}),
+        ("target", {}),
+    ]
+
+
+@torch.library.custom_op("specfx_tests::untraceable", mutates_args=())
+def untraceable(x: torch.Tensor) -> torch.Tensor:
+    return x + 1
+
+
+@untraceable.register_fake
+def _(x):
+    raise RuntimeError("planted fault")
+
+
+@pytest.fixture(params=["in Dynamo", "in the backend"])
+def failing(request, monkeypatch):
+    """A function that runs eagerly and cannot be compiled."""
+    if request.param == "in Dynamo":
+        return lambda x: untraceable(x) * 2
+
+    def broken_pass(graph):
+        raise RuntimeError("planted fault")
+
+    monkeypatch.setattr("specfx.backend.recognise", broken_pass)
+    return lambda x: x * 2 + 2
+
+
+@pytest.mark.parametrize("options", [{"role": "draft"}, {"on_error": "eager"}])
+def test_a_failed_drafter_runs_eagerly_with_one_warning(failing, options, new_reports):
+    compiled = specfx.compile(failing, **options)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for x in (torch.randn(3, 2), torch.randn(1, 2), torch.randn(4)):
+            assert_close(compiled(x), x * 2 + 2)
+    (warning,) = (w for w in caught if w.category is specfx.SpecfxWarning)
+    assert "planted fault" in str(warning.message)
+    assert new_reports()[0].lowering == "eager"
+    assert "planted fault" in new_reports()[0].declined[0].reason
+
+
+@pytest.mark.parametrize("options", [{}, {"role": "draft", "on_error": "raise"}])
+def test_a_failed_target_raises(failing, options):
+    with pytest.raises(specfx.CompileError, match="planted fault"):
+        specfx.compile(failing, **options)(torch.randn(3))
+
+
+def test_a_bad_input_does_not_turn_a_drafter_eager(new_reports):
+    compiled = specfx.compile(nn.Linear(3, 3), role="draft")
+    with pytest.raises(RuntimeError, match="shapes cannot be multiplied"):
+        compiled(torch.randn(2, 5))
+    compiled(torch.randn(2, 3))
+    assert [report.lowering for report in new_reports()] == ["cpu"]
+
+
+def test_a_function_that_dynamo_skips_is_reported(new_reports):
+    compiled = specfx.compile(torch.compiler.disable(lambda x: x + 1))
+    with pytest.warns(specfx.SpecfxWarning, match="captured no graph"):
+        assert compiled(torch.ones(1)) == 2
+    assert new_reports()[0].lowering == "eager"

@@ -1,0 +1,106 @@
+"""The product as a user gets it: installed outside the checkout, and on a real checkpoint."""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+from models import plain_decoding
+
+import specfx
+
+pytestmark = pytest.mark.slow
+ROOT = Path(__file__).parent.parent
+SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def run(*command, **settings):
+    done = subprocess.run(command, capture_output=True, text=True, timeout=900, **settings)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+@pytest.fixture
+def repository(tmp_path):
+    """The working tree, as a git repository of its own."""
+    copy = tmp_path / "repository"
+    for name in run(
+        "git", "ls-files", "--cached", "--others", "--exclude-standard", cwd=ROOT
+    ).splitlines():
+        (copy / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(ROOT / name, copy / name, follow_symlinks=False)
+    identity = ["-c", "user.name=test", "-c", "user.email=test@example.invalid"]
+    for command in (["init"], ["add", "."], [*identity, "commit", "-m", "Copy"]):
+        run("git", *command, cwd=copy)
+    return copy
+
+
+@pytest.mark.parametrize("route", ["wheel", "git"])
+def test_it_installs_and_generates(route, repository, checkpoints, tmp_path):
+    source = f"git+{repository.as_uri()}"
+    if route == "wheel":
+        run(sys.executable, "-m", "build", "--outdir", tmp_path / "dist", repository)
+        (source,) = (tmp_path / "dist").glob("*.whl")
+        tops = {name.split("/")[0] for name in zipfile.ZipFile(source).namelist()}
+        assert tops == {"specfx", f"specfx-{specfx.__version__}.dist-info"}
+    site = tmp_path / "site"
+    run(sys.executable, "-m", "pip", "install", "--no-deps", "--target", site, source)
+    shutil.rmtree(repository)
+
+    # The dependencies come from this environment; specfx itself must not.
+    outside = {
+        "cwd": tmp_path,
+        "env": os.environ | {"PYTHONPATH": str(site), "SPECFX_CACHE_DIR": str(tmp_path / "cache")},
+    }
+    where = run(
+        sys.executable,
+        "-c",
+        "from specfx.lowering.cpu.build import SOURCES; print(SOURCES)",
+        **outside,
+    )
+    assert where.startswith(str(site))
+    arguments = [
+        checkpoints / "target",
+        "--draft",
+        "ngram",
+        "--prompt",
+        "hi",
+        "--max-new-tokens",
+        "5",
+        "--json",
+    ]
+    document = json.loads(run(site / "bin/specfx", "generate", *arguments, **outside))
+    assert len(document["outputs"][0]["tokens"]) == 5
+    assert document["reports"][0]["lowering"] == "cpu"
+
+
+def test_a_real_checkpoint_gives_transformers_tokens(new_reports):
+    model = transformers.AutoModelForCausalLM.from_pretrained(SMALL, dtype=torch.float32)
+    speculator = specfx.Speculator(model, "ngram", 4)
+    questions = [
+        "Repeat this three times: the cat sat on the mat.",
+        "What is the capital of France?",
+    ]
+    result = speculator.generate(questions, 40, chat=True)
+    for question, tokens in zip(questions, result.tokens, strict=True):
+        chat = [{"role": "user", "content": question}]
+        prompt = speculator.tokenizer.apply_chat_template(chat, add_generation_prompt=True)[
+            "input_ids"
+        ]
+        assert tokens == plain_decoding(model, prompt, 40, model.generation_config.eos_token_id)
+    assert "Paris" in result.texts[1]
+    assert result.stats.num_accepted_tokens > 0
+    assert [report.declined for report in new_reports()] == [()]
+
+
+def test_the_readmes_python_runs(tmp_path):
+    snippets = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
+    script = "\n".join(snippets).replace("SmolLM2-1.7B", "SmolLM2-135M")
+    assert "lowering cpu" in run(sys.executable, "-c", script, cwd=tmp_path)
