@@ -1,4 +1,4 @@
-"""Undo functionalization for specfx's own mutating ops, which would copy the cache at each write."""
+"""Undo the functionalization of cache writes, which copies the whole cache at each one."""
 
 from typing import Any
 
@@ -36,7 +36,7 @@ def _is_write_back(user: Node, base: Node) -> bool:
 
 def _obstacle(node: Any) -> str | None:
     bases = node.kwargs["_all_bases"]
-    # A view of a base comes with keys beyond its index: _<argument>_size, _<argument>_slice_dim, ...
+    # A view of a base has keys beyond its index, such as _<argument>_size.
     if any(
         key.startswith("_") and not key.endswith(("_base_index", "_bases")) for key in node.kwargs
     ):

@@ -57,7 +57,7 @@ class Compiler:
         restored = restore_cache_writes(module.graph)
         aten_ops = _count_aten_ops(module.graph)
         lowered = lower(module.graph, self.options.lowering)
-        module.graph.lint()  # type: ignore[no-untyped-call]
+        module.graph.lint()
         module.recompile()
         self._publish(
             lowered.name,

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedModel
-from transformers.utils import cached_file
+from transformers.utils.hub import cached_file
 
 from specfx.compiled import unwrapped
 from specfx.ir.errors import ArgumentError, summarise
@@ -55,7 +55,7 @@ def _parse_device(device: Any) -> torch.device | None:
 
 
 class Checkpoint:
-    """A model, or the name of one. Its small files can be checked before its weights are fetched."""
+    """A model or its name. Its small files can be checked before its weights are fetched."""
 
     def __init__(self, source: Any, role: str, loading: Loading) -> None:
         self._role, self._loading = role, loading
@@ -63,7 +63,8 @@ class Checkpoint:
         self._model = source if isinstance(source, PreTrainedModel) else None
         if self._model is not None:
             self._check_placement(self._model)
-            self.name, self.config = self._model.name_or_path, self._model.config
+            self.name: str = self._model.name_or_path or ""
+            self.config: Any = self._model.config
         elif isinstance(source, str | os.PathLike):
             self.name = os.path.expanduser(source)
             self.config = self._load_config()
@@ -94,8 +95,7 @@ class Checkpoint:
         if self._model is not None:
             return self._model
         with self._explained("model"):
-            model: PreTrainedModel
-            model, outcome = AutoModelForCausalLM.from_pretrained(  # type: ignore[assignment]
+            loaded: Any = AutoModelForCausalLM.from_pretrained(
                 self.name,
                 dtype=self._loading.dtype or "auto",
                 attn_implementation="eager",  # a config could name one that is fetched as code
@@ -104,13 +104,15 @@ class Checkpoint:
                 ignore_mismatched_sizes=True,  # reported below, by name
                 output_loading_info=True,
             )
+        model: PreTrainedModel = loaded[0].to(self._loading.device or "cpu")
+        outcome = loaded[1]
         # transformers fills these with random numbers.
         if faulty := sorted(
             {*outcome["missing_keys"], *(key for key, *_ in outcome["mismatched_keys"])}
         ):
             more = f" and {len(faulty) - 1} more" if len(faulty) > 1 else ""
             raise self._error("model", f"missing or misshapen weights: {faulty[0]}{more}")
-        return model.to(self._loading.device) if self._loading.device else model  # type: ignore[arg-type]
+        return model
 
     def _check_placement(self, model: PreTrainedModel) -> None:
         for asked, actual in (
@@ -165,7 +167,7 @@ class Checkpoint:
                 "which specfx never runs; save the model as safetensors"
             )
         if isinstance(error, OSError) and not os.path.isdir(self.name):
-            return f"it is not a folder, and the Hugging Face Hub did not serve it ({summarise(error)})"
+            return f"it is not a folder, and the Hub did not serve it ({summarise(error)})"
         return summarise(error)
 
     def _error(self, what: str, cause: str) -> ArgumentError:

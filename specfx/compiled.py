@@ -17,7 +17,7 @@ class CompiledCall:
 
     def __init__(self, function: dynamo.Function, options: Options, whole: bool = False) -> None:
         self._compiler = Compiler(options)
-        self._eager: dynamo.Function = torch.compiler.disable(_plain(function))  # type: ignore[no-untyped-call]
+        self._eager: dynamo.Function = torch.compiler.disable(_plain(function))
         self._compiled = (
             None if options.eager else dynamo.compile_apart(function, self._compiler, whole)
         )

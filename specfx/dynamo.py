@@ -92,7 +92,7 @@ def tensors_in(nested: Any) -> list[torch.Tensor]:
 def current_compilation() -> object | None:
     """An object that stands for the `torch.compile` call whose graph is being compiled."""
     translator = _translator()
-    return translator and translator.output.compiler_fn
+    return None if translator is None else translator.output.compiler_fn
 
 
 def graph_break(captured: GraphModule) -> Declined | None:

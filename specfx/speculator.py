@@ -78,7 +78,7 @@ class Speculator:
 
     @property
     def num_draft_tokens(self) -> int | Literal["auto"]:
-        """Tokens drafted per round, or "auto". 0 turns speculation off. It can be set at any time."""
+        """Tokens drafted per round, or "auto". 0 turns speculation off."""
         return self._num_draft_tokens
 
     @num_draft_tokens.setter

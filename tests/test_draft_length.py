@@ -90,7 +90,7 @@ def test_speculation_comes_back_when_the_text_changes():
     ("seed", "cost", "why"), [(7, 0.2, "each costing 2"), (0, 1.0, "costing 100%")]
 )
 def test_the_loop_backs_off_and_says_why(seed, cost, why):
-    """A useless drafter, then a perfect one as costly as the target. Each model call moves the clock."""
+    """A useless drafter, then a perfect but costly one. Each model call moves the clock."""
     target, small, now = tiny(), tiny(seed=seed), [0.0]
     runners = [ModelRunner(model, parse_options({"eager": True})) for model in (target, small)]
     for model, seconds in ((target, 1.0), (small, cost)):

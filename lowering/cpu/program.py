@@ -16,7 +16,7 @@ _MAX_PLANS = 64
 
 
 class Program:
-    """Holds no tensors: addresses are read at each call, so weights can change and threads share it."""
+    """Reads addresses anew at each call, so weights can change and threads can share it."""
 
     def __init__(self, segment: Graph, library: ctypes.CDLL) -> None:
         self.__name__ = "cpu_program"  # how FX prints the call

@@ -106,6 +106,7 @@ def _peak_resident_bytes() -> int:
 def _describe_machine(model: transformers.PreTrainedModel) -> str:
     processor = torch.cpu.get_capabilities().get("cpu_name") or platform.machine()
     return (
-        f"{processor}, {torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} threads; "
-        f"{model.dtype} on {model.device}; torch {torch.__version__}, transformers {transformers.__version__}"
+        f"{processor}, {torch.backends.cpu.get_cpu_capability()}, "
+        f"{torch.get_num_threads()} threads; {model.dtype} on {model.device}; "
+        f"torch {torch.__version__}, transformers {transformers.__version__}"
     )

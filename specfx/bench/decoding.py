@@ -30,7 +30,7 @@ def compare(
     max_new_tokens: int,
     progress: Callable[[str], object],
 ) -> Decoded:
-    """One prompt at a time, prefill included. The systems take turns, so noise falls on all alike."""
+    """One prompt at a time, prefill included. The systems take turns, to share the noise."""
     drafts: Counter[str] = Counter()
 
     def ours(length: Any) -> Decoder:

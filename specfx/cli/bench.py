@@ -80,9 +80,10 @@ def _print(results: "Results") -> None:
     memory = results.memory
     console.print(f"Mean acceptance length: {results.mean_acceptance_length:.2f}")
     console.print(f"Same tokens with and without the drafter: {results.lossless}")
+    rest = memory.peak - memory.weights - memory.cache
     console.print(
         f"Peak memory of specfx: {memory.peak / 1e9:.2f} GB = weights {memory.weights / 1e9:.2f} "
-        f"+ cache {memory.cache / 1e9:.2f} + {(memory.peak - memory.weights - memory.cache) / 1e9:.2f}"
+        f"+ cache {memory.cache / 1e9:.2f} + {rest / 1e9:.2f}"
     )
     for note in results.notes:
         console.print(note)

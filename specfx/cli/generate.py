@@ -2,6 +2,7 @@
 
 import json
 from collections import defaultdict
+from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import asdict
 from typing import Annotated, Any
@@ -103,7 +104,7 @@ def _summary(stats: Stats) -> list[str]:
 
 def _document(result: Generation) -> dict[str, Any]:
     derived = "num_accepted_tokens mean_acceptance_length acceptance_by_position tokens_per_second"
-    texts = result.texts or [None] * len(result.tokens)
+    texts: Sequence[str | None] = result.texts or [None for _ in result.tokens]
     return {
         "format": "specfx.generate",
         "format_version": FORMAT_VERSION,

@@ -25,7 +25,7 @@ def write(text: str) -> None:
 
 
 class Activity:
-    """Says what is going on: with a spinner and a clock on a terminal, a line at a time elsewhere."""
+    """Says what is going on: with a spinner and a clock on a terminal, else line by line."""
 
     def __init__(self) -> None:
         self._console = Console(stderr=True)

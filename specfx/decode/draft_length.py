@@ -10,7 +10,8 @@ MAX_AUTO_LENGTH = 8
 _WORTHWHILE = 1.03  # the least predicted speed-up that is not put down to noise
 _TRIAL_SHARE = 0.015  # of the running time, spent on finding out whether drafting pays again
 _MAX_SAVED_STEPS = 4  # that allowance does not pile up beyond this many plain steps
-_MEMORY = 0.95  # how much of the acceptance history survives one more round of drafts
+_MEMORY = 0.95  # how much of the acceptance history survives one more round
+_LEAST_HISTORY = 3  # draft tokens; with less, one lucky try would restart speculation
 _STALE_AFTER = 100  # rounds; step times drift as contexts grow
 _CATCH_UP_SHARE = 1 / 16  # of a draft step: the cost of one token read in bulk
 
@@ -126,6 +127,8 @@ class AutoLength:
         spent = outcome.draft_seconds + outcome.verify_seconds
         self._allowance += _TRIAL_SHARE * spent
         plain = self._step_times().get(outlook.rows, outcome.verify_seconds)
+        if self._tried > _LEAST_HISTORY:
+            self._accepted, self._tried = self._accepted * _MEMORY, self._tried * _MEMORY
         if any(outcome.drafted):
             self._record_drafts(outlook, outcome, plain)
             self._allowance += plain * (1 + sum(outcome.accepted) / outlook.rows) - spent
@@ -136,8 +139,8 @@ class AutoLength:
         self._draft_cost.add(outcome.draft_seconds / steps / plain, now=0)
         # Tokens after a rejected one were never put to the test.
         rejections = sum(a < d for a, d in zip(outcome.accepted, outcome.drafted, strict=True))
-        self._accepted = self._accepted * _MEMORY + sum(outcome.accepted)
-        self._tried = self._tried * _MEMORY + sum(outcome.accepted) + rejections
+        self._accepted += sum(outcome.accepted)
+        self._tried += sum(outcome.accepted) + rejections
 
     def _step_times(self) -> dict[int, float]:
         readings = {tokens: timing.read(self._round) for tokens, timing in self._steps.items()}

@@ -48,7 +48,8 @@ def _check_config(config: Any) -> None:
 def _run(model: PreTrainedModel, with_states: bool) -> Anatomy:
     # Two sequences that differ in their first token only. The recorder lets no token see another,
     # so their second tokens must come out equal, unless something else carries state along.
-    vocabulary = model.get_input_embeddings().weight.shape[0]
+    embedding: Any = model.get_input_embeddings()
+    vocabulary: int = embedding.weight.shape[0]
     tokens = torch.tensor([1, 3, 2, 3], device=model.device) % vocabulary
     positions, second_tokens = tokens.new_tensor([0, 1, 0, 1]), tokens.new_tensor([1, 3])
     recorder = _Recorder()
@@ -107,7 +108,7 @@ class _Recorder:
 
 
 def _window(mask: Any) -> int:
-    """The window of a causal mask, or 0. Chunked masks have a size too, so the rule is tried out."""
+    """The window of a causal mask, or 0. Chunked masks have a size too, so try the rule."""
     if not isinstance(mask, MaskRule):
         raise SpecfxError("it builds its attention mask without transformers' mask interface")
     reach = mask.window or 1 << 20

@@ -4,7 +4,7 @@ from typing import Protocol
 
 
 class Ranks(Protocol):
-    """Timings and near ties differ between ranks. The loop acts only on what comes back from here."""
+    """Timings and near ties differ between ranks, so the loop acts only on these answers."""
 
     def least(self, values: list[int]) -> list[int]:
         """The smallest of each value over all ranks."""

@@ -56,7 +56,7 @@ class ModelRunner:
     def run(
         self, cache: KVCache, rows: list[int], counts: list[int], tokens: Tensor, keep: list[int]
     ) -> Step:
-        """Append `counts[i]` of `tokens` to each of `rows`; `keep` lists whose logits are wanted."""
+        """Append `counts[i]` of `tokens` to `rows[i]`. `keep` lists whose logits are wanted."""
         starts, positions = cache.append(rows, counts)
         logits, states = [], []
         for begin in range(0, len(tokens), MAX_STEP_TOKENS):

@@ -11,14 +11,14 @@ from specfx.ir import references
 Op = Callable[..., Any]
 
 # Library.define costs a quarter of torch.library.custom_op's time per call.
-_library = torch.library.Library("specfx", "DEF")  # type: ignore[no-untyped-call]
+_library = torch.library.Library("specfx", "DEF")
 
 
 def _define(reference: Op, fake: Op, mutates: tuple[str, ...] = ()) -> Op:
     name = reference.__name__
     schema = torch.library.infer_schema(reference, mutates_args=mutates, op_name=name)
-    _library.define(schema)  # type: ignore[no-untyped-call]
-    _library.impl(name, reference, "CompositeExplicitAutograd")  # type: ignore[no-untyped-call]
+    _library.define(schema)
+    _library.impl(name, reference, "CompositeExplicitAutograd")
     torch.library.register_fake(f"specfx::{name}", fake, lib=_library)
     op: Op = getattr(torch.ops.specfx, name).default
     return op

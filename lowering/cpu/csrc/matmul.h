@@ -142,8 +142,8 @@ __attribute__((noinline)) void dot_panel(float* out, int64_t out_stride, const V
                                          const T* const* w, int64_t depth, Prefetcher& shared) {
   using D = Dot<T>;
   constexpr int N = 4 * M + 5 <= kRegisters ? 4 : 2;
-  // The reduction is cut so that the block of x stays in L1 while the panel streams past it.
-  constexpr int64_t kBlockSteps = 16384 / (M * D::kParts * sizeof(Vec));
+  // Narrow tiles read x faster than L2 delivers it, so they take it in blocks that stay in L1.
+  constexpr int64_t kBlockSteps = kRegisters < 32 ? 16384 / (M * D::kParts * sizeof(Vec)) : INT64_MAX;
   Prefetcher prefetcher = shared;
   Vec sums[M * kPanel];
   const int64_t steps = depth / D::kStep, rest = depth % D::kStep;
