@@ -14,7 +14,7 @@ FORMS = {
 
 
 @pytest.mark.parametrize("name", FORMS)
-@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r", "\n \t\n"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r", " \n \t\n"])
 @pytest.mark.parametrize(
     "encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]
 )
@@ -30,6 +30,9 @@ def test_every_kind_of_entry(tmp_path):
     (tmp_path / "array.json").write_text(json.dumps(entries, indent=2))
     assert read_prompts(tmp_path / "lines.jsonl") == ["a", "b", [1, 2], chat]
     assert read_prompts(tmp_path / "array.json") == ["a", "b", [1, 2], chat]
+    for only in ([1, 2], chat):
+        (tmp_path / "one.jsonl").write_text(json.dumps(only))
+        assert read_prompts(tmp_path / "one.jsonl") == [only]
 
 
 @pytest.mark.parametrize(

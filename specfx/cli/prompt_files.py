@@ -76,8 +76,9 @@ def _parse(text: str, suffix: str) -> list[Any]:
         lines and _OPENS_AN_OBJECT.match(lines[0][1])
     )
     if not is_json:
-        return [line for _, line in lines]
-    if suffix == ".json" and isinstance(whole := _try_json(text.lstrip("\ufeff")), list):
+        # A space at the end is invisible in an editor, yet changes the tokens.
+        return [line.rstrip() for _, line in lines]
+    if _is_list_of_prompts(whole := _try_json(text.lstrip("\ufeff"))):
         return [_prompt(entry, f"entry {number}") for number, entry in enumerate(whole, 1)]
     return [_prompt(_json_line(line, number), f"line {number}") for number, line in lines]
 
@@ -87,6 +88,14 @@ def _try_json(text: str) -> Any:
         return json.loads(text)
     except (ValueError, RecursionError):
         return None
+
+
+def _is_list_of_prompts(value: Any) -> bool:
+    """A list of ids, or of messages, is one prompt."""
+    return isinstance(value, list) and not any(
+        isinstance(entry, int) or (isinstance(entry, dict) and "role" in entry)
+        for entry in value[:1]
+    )
 
 
 def _json_line(line: str, number: int) -> Any:
