@@ -6,7 +6,7 @@ import torch
 from torch.fx import Graph, Node
 
 from specfx.ir import ops
-from specfx.ir.graph import aten, source_line, value_of
+from specfx.ir.graph import aten, is_number, source_line
 from specfx.ir.report import Declined, StageRecord
 from specfx.passes.editing import insert
 
@@ -48,15 +48,11 @@ def _obstacle(node: Any) -> str | None:
             user for user in base.users if user is not node and not _is_write_back(user, base)
         ]
         if any(base is argument for argument in node.kwargs.values()) or any(
-            getattr(user.target, "is_view", False) or (user > node and _makes_tensor(user))
+            getattr(user.target, "is_view", False) or (user > node and not is_number(user))
             for user in readers
         ):
             return "its earlier contents may be read after the write"
     return None
-
-
-def _makes_tensor(node: Node) -> bool:
-    return not isinstance(value_of(node), int | torch.SymInt)
 
 
 def _unwrap(node: Any) -> None:

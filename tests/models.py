@@ -31,6 +31,7 @@ FAMILIES = {
         "sliding_window": 4,
         "attn_logit_softcapping": 2.0,
         "query_pre_attn_scalar": 8,
+        "attn_implementation": "eager",  # sdpa has no soft cap
         "tie_word_embeddings": False,
     },
     "phi3": {**_GROUPED, "original_max_position_embeddings": 256},

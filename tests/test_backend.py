@@ -166,6 +166,20 @@ def test_weights_changed_after_compiling(compile_, new_reports):
     assert_close(compiled(x), model(x))
 
 
+def test_kernels_do_not_rely_on_guards():
+    model, x = nn.Linear(8, 6), torch.randn(3, 8)
+    compiled = torch.compile(
+        model, backend="specfx", options={"guard_filter_fn": lambda g: [False] * len(g)}
+    )
+    compiled(x)
+    model.weight.data = torch.randn(8, 6).t()
+    assert_close(compiled(x), model(x))
+    model.bfloat16()
+    with pytest.raises(specfx.ArgumentError, match="bfloat16 where the kernel takes"):
+        compiled(x)
+    torch._dynamo.reset()
+
+
 def test_results_outlive_later_calls_and_threads_do_not_share_buffers():
     model, inputs = Block(), [torch.randn(2 + i % 5, 13) for i in range(200)]
     compiled = torch.no_grad()(specfx.compile(model))

@@ -24,27 +24,25 @@ class Plan:
 
     calls: bytes
     num_calls: int
-    tensor_inputs: list[int]
     outputs: list[tuple[torch.Size, torch.dtype]]
     arena_bytes: int
 
 
-def make_plan(segment: Graph, inputs: Sequence[Any]) -> Plan:
+def make_plan(segment: Graph, tensors: Sequence[Tensor], numbers: Sequence[int]) -> Plan:
+    if not all(tensor.is_cpu for tensor in tensors):
+        raise ArgumentError("a tensor was moved off the CPU after its model was compiled")
     # Meta tensors do the bookkeeping: PyTorch works out each view, and a storage names a buffer.
-    tensors = {
-        index: torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device="meta")
-        for index, value in enumerate(inputs)
-        if isinstance(value, Tensor)
-    }
-    calls, outputs = _trace(segment, [tensors.get(i, value) for i, value in enumerate(inputs)])
-    bases = [*tensors.values(), *outputs]
+    inputs = [
+        torch.empty_strided(t.shape, t.stride(), dtype=t.dtype, device="meta") for t in tensors
+    ]
+    calls, outputs = _trace(segment, [*inputs, *numbers])
+    bases = [*inputs, *outputs]
     places = {_buffer(tensor): (base, 0) for base, tensor in enumerate(bases)}
     offsets, arena_bytes = _lay_out_arena(calls, set(places))
     places.update({buffer: (len(bases), offset) for buffer, offset in offsets.items()})
     return Plan(
         b"".join(abi.encode(call, lambda tensor: places[_buffer(tensor)]) for call in calls),
         len(calls),
-        list(tensors),
         [(output.shape, output.dtype) for output in outputs],
         arena_bytes,
     )

@@ -2,6 +2,8 @@
 
 import ctypes
 from array import array
+from collections.abc import Sequence
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -14,6 +16,8 @@ from specfx.lowering.cpu.plan import Plan, make_plan
 
 _MAX_PLANS = 64
 
+_shape_and_kind = attrgetter("shape", "dtype", "is_cpu")
+
 
 class Program:
     """Reads addresses anew at each call, so weights can change and threads can share it."""
@@ -21,16 +25,13 @@ class Program:
     def __init__(self, segment: Graph, library: ctypes.CDLL) -> None:
         self.__name__ = "cpu_program"  # how FX prints the call
         self._segment, self._run = segment, library.specfx_run
-        inputs = segment.find_nodes(op="placeholder")
-        self._varying = [index for index, node in enumerate(inputs) if not node.meta["guarded"]]
         self._plans: dict[tuple[Any, ...], Plan] = {}
 
-    def __call__(self, *inputs: Any) -> list[Tensor]:
-        plan = self._plan_for(inputs)
+    def __call__(self, tensors: Sequence[Tensor], numbers: Sequence[int]) -> list[Tensor]:
+        plan = self._plan_for(tensors, numbers)
         outputs = [torch.empty(shape, dtype=dtype, device="cpu") for shape, dtype in plan.outputs]
         arena = torch.empty(plan.arena_bytes, dtype=torch.uint8, device="cpu")
-        tensors = [*map(inputs.__getitem__, plan.tensor_inputs), *outputs, arena]
-        bases = array("Q", map(Tensor.data_ptr, tensors))
+        bases = array("Q", map(Tensor.data_ptr, (*tensors, *outputs, arena)))
         status = self._run(
             plan.calls, plan.num_calls, bases.buffer_info()[0], torch.get_num_threads()
         )
@@ -40,12 +41,11 @@ class Program:
             raise ArgumentError("cached_attention was given a position outside its cache")
         return outputs
 
-    def _plan_for(self, inputs: tuple[Any, ...]) -> Plan:
-        varying = map(inputs.__getitem__, self._varying)
-        key = tuple([(v.shape, v.stride()) if isinstance(v, Tensor) else v for v in varying])
-        # Taken out and put back, so that the dictionary's order is that of last use.
-        plan = self._plans.pop(key, None) or make_plan(self._segment, inputs)
-        self._plans[key] = plan
-        if len(self._plans) > _MAX_PLANS:
-            self._plans.pop(next(iter(self._plans.copy())), None)
+    def _plan_for(self, tensors: Sequence[Tensor], numbers: Sequence[int]) -> Plan:
+        # Weights too: Dynamo's guards can miss `weight.data = ...`, and some hosts drop guards.
+        key = (*numbers, *map(_shape_and_kind, tensors), *map(Tensor.stride, tensors))
+        if (plan := self._plans.get(key)) is None:
+            if len(self._plans) >= _MAX_PLANS:
+                self._plans.clear()  # those in use are soon made again
+            plan = self._plans[key] = make_plan(self._segment, tensors, numbers)
         return plan

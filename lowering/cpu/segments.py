@@ -4,16 +4,15 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch.fx import Graph, Node
 
-from specfx.ir.graph import is_plain_view, schema_of, value_of
+from specfx.ir.graph import is_number, is_plain_view, schema_of
 
 Members = dict[Node, None]  # a set that keeps graph order
 
 
 def fuse_segments(graph: Graph, kernels: set[Node], build: Callable[[Graph], Any]) -> None:
-    """Replace each segment with one call of `build(segment)`, made where the segment ended."""
+    """Replace each segment with `build(segment)(tensors, numbers)`, where the segment ended."""
     # Values that cross a boundary must be tensors, so a tuple is taken apart where it is made.
     for item in graph.find_nodes(op="call_function", target=operator.getitem):
         if is_plain_view(item) or _is_result(item, kernels):
@@ -43,8 +42,7 @@ def _can_run_first(node: Node, members: Members, mutating: bool) -> bool:
     """Whether `node`, met in the middle of a segment, may run before all of it."""
     if node.op == "output" or any(source in members for source in node.all_input_nodes):
         return False
-    numbers = (int, float, torch.SymInt, torch.SymFloat, torch.SymBool)
-    if all(isinstance(value_of(source), numbers) for source in node.all_input_nodes):
+    if all(map(is_number, node.all_input_nodes)):
         return True
     return not mutating and schema_of(node) is not None and not node.is_impure()
 
@@ -61,9 +59,9 @@ def _fuse(graph: Graph, members: Members, end: Node, build: Callable[[Graph], An
     results = [node for node in members if node in outside and not is_plain_view(node)]
 
     if inside:
-        segment, inputs = _extract([node for node in members if node in inside], results)
+        segment, tensors, numbers = _extract([node for node in members if node in inside], results)
         with graph.inserting_before(end):
-            call = graph.call_function(build(segment), tuple(inputs))
+            call = graph.call_function(build(segment), (tensors, numbers))
             for index, result in enumerate(results):
                 item = graph.call_function(operator.getitem, (call, index))
                 item.meta = result.meta
@@ -76,23 +74,16 @@ def _fuse(graph: Graph, members: Members, end: Node, build: Callable[[Graph], An
             graph.erase_node(node)
 
 
-def _extract(nodes: list[Node], results: list[Node]) -> tuple[Graph, list[Node]]:
+def _extract(nodes: list[Node], results: list[Node]) -> tuple[Graph, list[Node], list[Node]]:
     own = set(nodes)
     sources = (source for node in nodes for source in node.all_input_nodes)
     inputs = list(dict.fromkeys(source for source in sources if source not in own))
-    segment, copies = Graph(), {}
-    for source in inputs:
-        copies[source] = segment.placeholder(source.name)
-        # Dynamo guards the sizes and strides of the graph's inputs, but not of what ATen returns.
-        copies[source].meta["guarded"] = source.op == "placeholder" and _is_static(value_of(source))
+    tensors = [source for source in inputs if not is_number(source)]
+    numbers = [source for source in inputs if is_number(source)]
+    segment = Graph()
+    copies = {source: segment.placeholder(source.name) for source in (*tensors, *numbers)}
     for node in nodes:
         copies[node] = segment.node_copy(node, copies.__getitem__)
         copies[node].meta = {}
     segment.output([copies[result] for result in results])
-    return segment, inputs
-
-
-def _is_static(value: Any) -> bool:
-    return isinstance(value, torch.Tensor) and all(
-        isinstance(number, int) for number in (*value.shape, *value.stride())
-    )
+    return segment, tensors, numbers

@@ -48,6 +48,10 @@ def static_int(number: Any) -> int | None:
     return number if isinstance(number, int) else None
 
 
+def is_number(node: Node) -> bool:
+    return isinstance(value_of(node), int | float | torch.SymInt | torch.SymFloat | torch.SymBool)
+
+
 def schema_of(node: Node) -> Any:
     return getattr(node.target, "_schema", None)
 
