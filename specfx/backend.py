@@ -3,6 +3,7 @@
 import warnings
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -17,10 +18,12 @@ from specfx.lowering import lower
 from specfx.options import Options, parse_options
 from specfx.passes import recognise, restore_cache_writes
 
-_NEEDS_NO_GRAD = (
+_NEEDS_NO_GRAD = Declined(
+    "gradients",
     "the fast path needs torch.no_grad() or torch.inference_mode(); "
-    "with gradients on, the model runs as in eager mode"
+    "with gradients on, the model runs as in eager mode",
 )
+_TANGENTS = Declined("forward-mode gradients", "with them on, the model runs as in eager mode")
 
 _reports: list[Report] = []
 
@@ -35,24 +38,34 @@ class Compiler:
 
     def __init__(self, options: Options) -> None:
         self.options = options
-        self.num_reports = 0
+        self.reports: list[Report] = []
         self._warned: set[str] = set()
 
     def __call__(self, captured: GraphModule, inputs: Sequence[Any]) -> dynamo.Function:
         tracing = _tracing_record(captured)
-        if dynamo.records_gradients(captured):
-            self.report_eager(Declined("gradients", _NEEDS_NO_GRAD), tracing)
-            return captured.forward
         try:
-            dynamo.fix_epsilons(captured)
-            return dynamo.through_aten(captured, inputs, lambda aten: self._pipeline(aten, tracing))
+            compiled = dynamo.through_aten(captured, inputs, partial(self._pipeline, tracing))
         except (dynamo.Restart, SpecfxWarning):
             raise
+        except dynamo.RecordsGradients:
+            self.report_eager(_NEEDS_NO_GRAD, tracing)
+            return captured.forward
         except Exception as error:
             self.fail(error, tracing)
             return captured.forward
 
-    def _pipeline(self, module: GraphModule, tracing: StageRecord) -> dynamo.Function:
+        def run(*arguments: Any) -> Any:
+            if (
+                not dynamo.in_forward_mode_autograd()
+            ):  # no guard covers it, and kernels drop tangents
+                return compiled(*arguments)
+            if _TANGENTS.what not in self._warned:
+                self.report_eager(_TANGENTS)
+            return captured.forward(*arguments)
+
+        return run
+
+    def _pipeline(self, tracing: StageRecord, module: GraphModule) -> dynamo.Function:
         recognised = recognise(module.graph)
         restored = restore_cache_writes(module.graph)
         aten_ops = _count_aten_ops(module.graph)
@@ -72,7 +85,7 @@ class Compiler:
         """Do what `on_error` says about a failed compile."""
         role, cause = self.options.role, summarise(error)
         if self.options.on_error == "raise":
-            remedy = 'on_error="eager" would run it uncompiled'
+            remedy = 'if it runs in eager mode, on_error="eager" falls back to that'
             raise CompileError(f"the {role} model failed to compile ({cause}); {remedy}") from error
         self.report_eager(Declined("compiling", f"failed, so it runs eagerly ({cause})"), tracing)
 
@@ -81,10 +94,23 @@ class Compiler:
         record.decline_loudly(cause)
         self._publish("eager", [record])
 
+    def report_skipped(self, breaks: list[Declined]) -> None:
+        """Account for code that Dynamo ran eagerly without ever calling the backend."""
+        known = {item.reason for report in self.reports for item in report.declined}
+        record = StageRecord(
+            "trace", declined=[item for item in breaks if item.reason not in known]
+        )
+        if not self.reports:
+            self.report_eager(
+                Declined("tracing", "Dynamo captured no graph, so it runs eagerly"), record
+            )
+        elif record.declined:
+            self._publish("eager", [record])
+
     def _publish(self, lowering: str, records: list[StageRecord], **counts: Any) -> None:
         declined = tuple(item for record in records for item in record.declined)
-        _reports.append(Report(self.options.role, lowering, declined=declined, **counts))
-        self.num_reports += 1
+        self.reports.append(Report(self.options.role, lowering, declined=declined, **counts))
+        _reports.append(self.reports[-1])
         for message in (message for record in records for message in record.warnings):
             # By subject, since a second failure may word its cause differently.
             if (subject := message.partition(":")[0]) not in self._warned:

@@ -6,11 +6,18 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedModel
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    GenerationConfig,
+    PreTrainedModel,
+)
 from transformers.utils.hub import cached_file
 
 from specfx.compiled import unwrapped
@@ -49,9 +56,11 @@ def _parse_device(device: Any) -> torch.device | None:
     if device is None:
         return None
     try:
-        return torch.zeros(1, device=device).device
+        trial = torch.zeros(1, device=device)
+        trial.tolist()
     except Exception as error:  # each backend has its own way of being absent
         raise ArgumentError(f"device {device!r} cannot be used ({summarise(error)})") from error
+    return trial.device
 
 
 class Checkpoint:
@@ -91,10 +100,14 @@ class Checkpoint:
             trust = self._loading.trust_remote_code
             return AutoTokenizer.from_pretrained(self.name, trust_remote_code=trust)
 
+    @cached_property
     def model(self) -> PreTrainedModel:
         if self._model is not None:
             return self._model
         with self._explained("model"):
+            if Path(self.name, "generation_config.json").is_file():
+                # Loading the model would pass over a damaged one, and lose its stop tokens.
+                GenerationConfig.from_pretrained(self.name)
             loaded: Any = AutoModelForCausalLM.from_pretrained(
                 self.name,
                 dtype=self._loading.dtype or "auto",

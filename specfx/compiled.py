@@ -1,5 +1,6 @@
 """`specfx.compile`: the backend, with dynamic token dimensions and an explicit eager fallback."""
 
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -8,16 +9,16 @@ from torch import Tensor, nn
 from specfx import dynamo
 from specfx.backend import Compiler
 from specfx.ir.errors import ArgumentError, SpecfxError
-from specfx.ir.report import Declined
 from specfx.options import Options, parse_options
 
 
 class CompiledCall:
     """One function's compiled form. With `whole`, a graph break counts as a failure to compile."""
 
-    def __init__(self, function: dynamo.Function, options: Options, whole: bool = False) -> None:
-        self._compiler = Compiler(options)
-        self._eager: dynamo.Function = torch.compiler.disable(_plain(function))
+    def __init__(
+        self, function: dynamo.Function, options: Options, owner: Any, whole: bool = False
+    ) -> None:
+        self._compiler, self._eager = Compiler(options), _untraced(function, owner)
         self._compiled = (
             None if options.eager else dynamo.compile_apart(function, self._compiler, whole)
         )
@@ -25,8 +26,9 @@ class CompiledCall:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if self._compiled is None:
             return self._eager(*args, **kwargs)
+        breaks = dynamo.graph_break_counts()
         try:
-            result = self._compiled(*args, **kwargs)
+            result = (self._eager if dynamo.is_switched_off() else self._compiled)(*args, **kwargs)
         except dynamo.TracingError as error:
             cause = dynamo.root_cause(error)
             if isinstance(cause, SpecfxError | Warning):
@@ -36,17 +38,22 @@ class CompiledCall:
                 result = self._eager(*args, **kwargs)
             self._compiler.fail(cause)
             self._compiled = None
-        if not self._compiler.num_reports:
-            reason = (
-                "Dynamo captured no graph, so it runs eagerly (TORCH_LOGS=graph_breaks says why)"
-            )
-            self._compiler.report_eager(Declined("tracing", reason))
+        else:
+            self._compiler.report_skipped(dynamo.graph_breaks_since(breaks))
         return result
 
 
-def _plain(function: dynamo.Function) -> dynamo.Function:
-    # Given a module, torch.compiler.disable would wrap it in one of its own.
-    return lambda *args, **kwargs: function(*args, **kwargs)
+def _untraced(function: dynamo.Function, owner: Any) -> dynamo.Function:
+    # A part that was compiled in place would switch Dynamo back on. The stance that prevents it
+    # holds for the whole process while it lasts, so it is taken only then.
+    insist = isinstance(owner, nn.Module) and dynamo.has_compiled_parts(owner)
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        with torch.compiler.set_stance("force_eager") if insist else nullcontext():
+            return function(*args, **kwargs)
+
+    untraced: dynamo.Function = torch.compiler.disable(call)
+    return untraced
 
 
 def _token_dims(tensor: Tensor) -> range:
@@ -55,7 +62,7 @@ def _token_dims(tensor: Tensor) -> range:
 
 
 def _with_dynamic_tokens(function: dynamo.Function, options: Options) -> dynamo.Function:
-    compiled = CompiledCall(function, options)
+    compiled = CompiledCall(function, options, owner=function)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def call(*args: Any, **kwargs: Any) -> Any:
@@ -69,35 +76,46 @@ def _with_dynamic_tokens(function: dynamo.Function, options: Options) -> dynamo.
 
 
 class CompiledModule(nn.Module):
-    """Calls go to the compiled model. Other attributes are the original's, which is `module`."""
+    """Calls go to the compiled model. Weights, submodules and their names are the original's."""
 
-    def __init__(self, module: nn.Module, options: Options) -> None:
+    _original: nn.Module
+
+    def __init__(self, original: nn.Module, options: Options) -> None:
         super().__init__()
-        self.module, self.training = module, module.training
-        self._call = _with_dynamic_tokens(module, options)
+        shared = ("_parameters", "_buffers", "_non_persistent_buffers_set", "_modules")
+        vars(self).update({name: vars(original)[name] for name in shared})
+        vars(self).update(_original=original, _options=options)
+        vars(self)["forward"] = _with_dynamic_tokens(original, options)
+        del vars(self)["training"]
 
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        return self._call(*args, **kwargs)
+    def train(self, mode: bool = True) -> "CompiledModule":
+        self._original.train(mode)
+        return self
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
-        return self.module.state_dict(*args, **kwargs)
+        return self._original.state_dict(*args, **kwargs)
 
-    def load_state_dict(self, *args: Any, **kwargs: Any) -> Any:
-        return self.module.load_state_dict(*args, **kwargs)
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        self._original._load_from_state_dict(*args, **kwargs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A copy must compile its own model, not share the function that runs this one.
+        return CompiledModule, (self._original, self._options)
 
     def __getattr__(self, name: str) -> Any:
-        return super().__getattr__(name) if name == "module" else getattr(self.module, name)
+        return getattr(self._original, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in ("module", "training", "_call"):
-            super().__setattr__(name, value)
+        # `forward` is replaced by wrappers such as autocast's, which then call the compiled one.
+        if name == "forward":
+            vars(self)[name] = value
         else:
-            setattr(self.module, name, value)
+            setattr(self._original, name, value)
 
 
 def unwrapped(model: Any) -> Any:
     """The model inside a `specfx.compile` or `torch.compile` wrapper."""
-    return dynamo.uncompiled(model.module if isinstance(model, CompiledModule) else model)
+    return dynamo.uncompiled(model._original if isinstance(model, CompiledModule) else model)
 
 
 def compile(model: dynamo.Function, /, **options: Any) -> Any:

@@ -9,10 +9,12 @@ from typing import Any
 
 import torch
 import torch._dynamo
+from torch import nn
 from torch._dynamo import eval_frame, exc
 from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.cache_size import compute_cache_size
 from torch._dynamo.symbolic_convert import InstructionTranslator
+from torch._dynamo.utils import counters
 from torch._functorch.aot_autograd import make_boxed_func  # type: ignore[attr-defined]
 from torch.fx import GraphModule
 from torch.fx.experimental import _config as shape_config
@@ -30,6 +32,10 @@ TracingError = exc.TorchDynamoException
 _entry_numbers = itertools.count()
 
 
+class RecordsGradients(Exception):
+    """The graph takes part in autograd, which specfx's ops do not."""
+
+
 def compile_apart(function: Function, backend: Function, whole: bool) -> Function:
     """`torch.compile` with a budget of recompiles, and a memory of sizes seen, of its own."""
 
@@ -45,6 +51,22 @@ def compile_apart(function: Function, backend: Function, whole: bool) -> Functio
     return compiled
 
 
+def is_switched_off() -> bool:
+    return bool(torch._dynamo.config.disable)
+
+
+def hooks_of(model: nn.Module) -> list[Any]:
+    """Dynamo traces forward hooks, but does not notice later ones."""
+    return [(*module._forward_pre_hooks, *module._forward_hooks) for module in model.modules()]
+
+
+def has_compiled_parts(model: nn.Module) -> bool:
+    return any(
+        isinstance(module, eval_frame.OptimizedModule) or module._compiled_call_impl is not None
+        for module in model.modules()
+    )
+
+
 def uncompiled(model: Function) -> Function:
     return model._orig_mod if isinstance(model, eval_frame.OptimizedModule) else model
 
@@ -53,12 +75,15 @@ def through_aten(
     captured: GraphModule, inputs: Sequence[Any], compile_aten: Callable[[GraphModule], Function]
 ) -> Function:
     """Trace to functional ATen, and wrap `compile_aten`'s result in the handling of aliases."""
+    if _computes_with_gradients(captured):  # the usual case, found without tracing a backward pass
+        raise RecordsGradients
+    _fix_epsilons(captured)
 
     def inference(module: GraphModule, _: Any) -> Any:
         return make_boxed_func(compile_aten(module))
 
     def training(*_: Any) -> Any:
-        raise NotImplementedError("specfx does not compile graphs that record gradients")
+        raise RecordsGradients
 
     compiled: Function = aot_autograd(
         inference_compiler=inference, fw_compiler=training, keep_inference_input_mutations=True
@@ -66,7 +91,7 @@ def through_aten(
     return compiled
 
 
-def fix_epsilons(captured: GraphModule) -> None:
+def _fix_epsilons(captured: GraphModule) -> None:
     """Guard on the floats that are added under a root, so that they reach ATen as constants.
 
     `dynamic=True` makes every float attribute a graph input, which would hide each norm's epsilon.
@@ -79,10 +104,14 @@ def fix_epsilons(captured: GraphModule) -> None:
                 guard_scalar(value)
 
 
-def records_gradients(captured: GraphModule) -> bool:
+def _computes_with_gradients(captured: GraphModule) -> bool:
     computed = (node for node in captured.graph.nodes if node.op != "placeholder")
     values = tensors_in([node.meta.get("example_value") for node in computed])
     return any(value.grad_fn is not None for value in values)
+
+
+def in_forward_mode_autograd() -> bool:
+    return bool(torch.autograd.forward_ad._current_level >= 0)
 
 
 def tensors_in(nested: Any) -> list[torch.Tensor]:
@@ -102,7 +131,21 @@ def graph_break(captured: GraphModule) -> Declined | None:
     source = next(
         (f"{frame.filename}:{frame.lineno}" for frame in reversed(cause.user_stack)), None
     )
-    return Declined("graph break", cause.reason.strip().splitlines()[0], source)
+    return Declined("graph break", _headline(cause.reason), source)
+
+
+def graph_break_counts() -> dict[str, int]:
+    """Every break in this process so far, also those that gave no graph for a backend to see."""
+    return {**counters["unimplemented"], **counters["graph_break"]}
+
+
+def graph_breaks_since(earlier: dict[str, int]) -> list[Declined]:
+    new = (cause for cause, count in graph_break_counts().items() if count > earlier.get(cause, 0))
+    return [Declined("graph break", headline) for headline in dict.fromkeys(map(_headline, new))]
+
+
+def _headline(message: str) -> str:
+    return message.strip().partition("\n")[0]
 
 
 def exhausted_limit() -> int | None:

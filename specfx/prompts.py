@@ -20,7 +20,7 @@ class PromptEncoder:
 
     def encode_all(self, prompts: Any, chat: bool | None) -> list[list[int]]:
         chat = self._has_template if chat is None else chat
-        prompts = [prompts] if isinstance(prompts, str) else _as_list(prompts)
+        prompts = [prompts] if isinstance(prompts, str) else as_list(prompts)
         if not isinstance(prompts, list):
             raise ArgumentError(f"prompts must be a list, each entry {_FORMS}")
         if not prompts:
@@ -28,7 +28,7 @@ class PromptEncoder:
         encoded = []
         for index, prompt in enumerate(prompts):
             try:
-                encoded.append(self._encode(_as_list(prompt), chat))
+                encoded.append(self._encode(as_list(prompt), chat))
             except ArgumentError as error:
                 which = (
                     "the prompt" if len(prompts) == 1 else f"prompt {index + 1} of {len(prompts)}"
@@ -108,7 +108,7 @@ class PromptEncoder:
         )
 
 
-def _as_list(value: Any) -> Any:
+def as_list(value: Any) -> Any:
     """Tensors, arrays and tuples as lists; anything else as it is."""
     if hasattr(value, "tolist"):
         return value.tolist()

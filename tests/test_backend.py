@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
+from torch.autograd import forward_ad
 from torch.testing import assert_close
 
 import specfx
@@ -204,6 +205,28 @@ def test_gradients_are_right_and_the_warning_comes_once(compile_, new_reports):
     assert {report.lowering for report in new_reports()} == {"eager"}
     assert_close(compiled(x), model(x))
     assert new_reports()[-1].lowering == "cpu"
+
+
+def test_a_gradient_through_an_assignment_into_an_input(compile_):
+    def assign(rows, row):
+        rows[0] = row
+        return rows
+
+    row = torch.randn(4, requires_grad=True)
+    with torch.enable_grad(), pytest.warns(specfx.SpecfxWarning, match="no_grad"):
+        compile_(assign)(torch.zeros(3, 4), row).square().sum().backward()
+    assert_close(row.grad, 2 * row)
+
+
+def test_forward_mode_gradients(compile_):
+    model, x = Block(), torch.randn(3, 13)
+    compiled = compile_(model)
+    compiled(x)
+    with forward_ad.dual_level():
+        dual = forward_ad.make_dual(x, torch.randn_like(x))
+        with pytest.warns(specfx.SpecfxWarning, match="forward-mode"):
+            ours = compiled(dual)
+        assert_close(forward_ad.unpack_dual(ours), forward_ad.unpack_dual(model(dual)))
 
 
 def test_frozen_weights_take_the_fast_path_with_gradients_on(new_reports):

@@ -59,6 +59,7 @@ def test_a_bad_request_is_refused_before_compiling(
         ({"dtype": "bfloat"}, "did you mean 'bfloat16'"),
         ({"dtype": "bfloat16"}, "convert it first"),
         ({"device": "abacus"}, "device 'abacus' cannot be used"),
+        ({"device": "meta"}, "device 'meta' cannot be used"),
         ({"draft": 5}, "the draft must be a transformers model or its name, not int"),
         ({"draft": "/no/such/model"}, "draft model '/no/such/model': there is no such folder"),
     ],
@@ -66,6 +67,12 @@ def test_a_bad_request_is_refused_before_compiling(
 def test_bad_arguments(settings, message):
     with pytest.raises(specfx.ArgumentError, match=message):
         specfx.Speculator(tiny(), **settings)
+
+
+def test_a_cache_beyond_all_memory():
+    speculator = specfx.Speculator(tiny(max_position_embeddings=10**15), eager=True)
+    with pytest.raises(specfx.ArgumentError, match="no memory for a cache"):
+        speculator.generate([[1]], 10**14)
 
 
 def test_text_needs_a_tokenizer():
@@ -101,7 +108,9 @@ def test_a_missing_or_misshapen_weight_is_named(folder, replacement):
         specfx.Speculator(folder)
 
 
-@pytest.mark.parametrize("name", ["model.safetensors", "config.json", "tokenizer.json"])
+@pytest.mark.parametrize(
+    "name", ["model.safetensors", "config.json", "generation_config.json", "tokenizer.json"]
+)
 def test_a_truncated_file(folder, name):
     os.truncate(folder / name, (folder / name).stat().st_size // 2)
     with pytest.raises(specfx.ArgumentError, match="cannot load the target"):

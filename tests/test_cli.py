@@ -4,7 +4,7 @@ import sys
 
 import pytest
 import transformers
-from models import plain_decoding
+from models import byte_tokenizer, plain_decoding, tiny
 
 from specfx.cli import main, terminal
 
@@ -132,3 +132,12 @@ def test_bench(run):
     code, out, _ = run(*arguments, "--draft", "ngram")
     assert code == 0
     assert "transformers, assisted" in out
+
+
+def test_bench_goes_on_without_a_peer_that_refuses_the_pair(run, tmp_path):
+    tiny(vocab_size=300).save_pretrained(tmp_path)
+    byte_tokenizer().save_pretrained(tmp_path)
+    arguments = ["--prompt", "hello", "--max-new-tokens", 4, "--no-inductor", "--json", *EAGER]
+    code, out, _ = run("bench", "target", "--draft", tmp_path, *arguments)
+    assert code == 0
+    assert json.loads(out)["notes"][0].startswith("transformers, assisted did not run")

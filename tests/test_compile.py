@@ -1,5 +1,7 @@
 """Options, the number of graphs, and the eager fallback."""
 
+import copy
+import pickle
 import subprocess
 import sys
 import warnings
@@ -76,6 +78,50 @@ def test_the_wrapper_stands_in_for_the_module():
     assert_close(compiled(x), model(x))
 
 
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m))])
+def test_a_copy_runs_its_own_weights(duplicate):
+    compiled, x = specfx.compile(nn.Linear(3, 3, bias=False)), torch.randn(2, 3)
+    twin = duplicate(compiled)
+    twin.weight.neg_()
+    assert_close(twin(x), -compiled(x))
+
+
+def test_a_wrapper_inside_another_module():
+    outer, plain = (nn.Sequential(wrap(nn.Linear(3, 3))) for wrap in (specfx.compile, lambda m: m))
+    outer.load_state_dict(plain.state_dict())
+    assert dict(outer.named_parameters()).keys() == outer.state_dict().keys()
+    x = torch.randn(2, 3, dtype=torch.float64)
+    assert_close(outer.double()(x), plain.double()(x))
+
+
+def test_a_break_in_a_loop_is_reported_though_it_gives_no_graph(new_reports):
+    def function(x, layers):
+        for layer in layers:
+            x = layer(x)
+            if x.abs().max() > 1e4:
+                break
+        return norm(x)
+
+    def norm(x):
+        return nn.functional.rms_norm(x, (3,))
+
+    compiled, inputs = specfx.compile(function), (torch.randn(2, 3), [nn.Linear(3, 3)] * 2)
+    for _ in range(2):
+        assert_close(compiled(*inputs), function(*inputs))
+    assert [report.lowering for report in new_reports()] == ["cpu", "eager"]
+    assert "Data-dependent branching" in str(new_reports()[1])
+
+
+def test_an_eager_drafter_that_shares_a_part_compiled_in_place(new_reports):
+    shared, x = nn.Sequential(nn.Linear(3, 3)), torch.randn(2, 3)
+    shared[0].forward = lambda x: x @ shared[0].weight
+    shared[0].compile(backend="specfx")
+    drafted = specfx.compile(shared, role="draft", eager=True)(x)
+    assert not new_reports()
+    assert_close(drafted, shared(x))
+    assert len(new_reports()) == 1
+
+
 class Scaled(nn.Linear):
     def forward(self, x, label, pause=False):
         if pause:
@@ -93,7 +139,8 @@ def test_models_of_one_class_do_not_share_a_budget(pause, new_reports):
             compiled = specfx.compile(model)
             for label in ("a", "bb"):
                 assert_close(compiled(x, label, pause), model(x, label))
-    assert [report.kernels for report in new_reports()] == [{"linear": 1}] * 6
+    compiled = [report.kernels for report in new_reports() if report.lowering == "cpu"]
+    assert compiled == [{"linear": 1}] * 6
 
 
 @pytest.mark.parametrize("compile_", [specfx.compile, lambda m: torch.compile(m, backend="specfx")])
@@ -105,12 +152,15 @@ def test_reaching_dynamos_limit_is_reported(compile_, new_reports):
         compiled(x, "a"), compiled(x, "bb")
         with pytest.warns(specfx.SpecfxWarning, match="limit of 3 graphs"):
             compiled(x, "ccc")
-        assert_close(compiled(x, "dddd"), model(x, "dddd"))
     assert [[d.what for d in report.declined] for report in new_reports()] == [
         [],
         [],
         ["recompiling"],
     ]
+    with torch._dynamo.config.patch(recompile_limit=3):
+        assert_close(compiled(x, "dddd"), model(x, "dddd"))
+    if compile_ is specfx.compile:
+        assert "recompile limit exceeded" in str(new_reports()[3])
 
 
 class Branching(nn.Module):

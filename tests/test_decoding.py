@@ -5,12 +5,13 @@ import warnings
 
 import pytest
 import torch
+import transformers
 from models import FAMILIES, VOCAB, byte_tokenizer, noisy_copy, plain_decoding, random_prompt, tiny
 from test_recognise import KERNELS
 from torch._dynamo.utils import counters
 
 import specfx
-from specfx.decode.text import TextStream
+from specfx.decode.answer import TextStream
 
 PROMPTS = [random_prompt(length) for length in (1, 9, 30)]
 
@@ -119,6 +120,9 @@ def test_the_models_stop_tokens_are_the_default():
     model.generation_config.eos_token_id = [tokens[6], tokens[3]]
     speculator = specfx.Speculator(model, eager=True)
     assert speculator.generate([PROMPTS[1]], 12).tokens == [tokens[:4]]
+    assert speculator.generate([PROMPTS[1]], 12, eos_token_id=torch.tensor(tokens[1:3])).tokens == [
+        tokens[:2]
+    ]
     assert speculator.generate([PROMPTS[1]], 12, eos_token_id=None).tokens == [tokens]
 
 
@@ -221,6 +225,41 @@ def test_a_character_is_held_back_until_it_is_whole():
     stream = TextStream(tokenizer, tokenizer.encode("日本"))
     pieces = [stream.push([token], last=False) for token in tokenizer.encode("é 😀!")]
     assert pieces == ["", "é", " ", "", "", "", "😀", "!"]
+
+
+@pytest.mark.parametrize("prompt", ["a😀你好", "你好é", "a"])
+def test_an_answer_in_bytes_after_a_prompt_in_bytes(prompt):
+    vocab = {"<unk>": 0, "<s>": 1, "</s>": 2, "▁": 259, "a": 260}
+    vocab |= {f"<0x{byte:02X}>": byte + 3 for byte in range(256)}
+    tokenizer = transformers.LlamaTokenizer(vocab=vocab, merges=[])
+    stream = TextStream(tokenizer, tokenizer.encode(prompt))
+    tokens = [*(byte + 3 for byte in "世界".encode()), 259, 260]
+    assert "".join(stream.push([token], last=False) for token in tokens) == "世界 a"
+
+
+def test_a_model_that_changes_is_compiled_again(new_reports):
+    model = tiny(dtype=torch.bfloat16, num_hidden_layers=1)
+    speculator = specfx.Speculator(model, "ngram", 3)
+    model.float().resize_token_embeddings(VOCAB + 20, mean_resizing=False)
+    assert_plain(speculator, model, [[VOCAB + 10, 3]], count=40)
+    model.model.norm.register_forward_hook(lambda _, __, out: -out)
+    assert_plain(speculator, model)
+    assert [report.kernels["cached_attention"] for report in new_reports()] == [1, 1]
+
+
+def test_a_callback_cannot_start_another_generation(target):
+    speculator = specfx.Speculator(target, target, 3, eager=True)
+    with pytest.raises(specfx.SpecfxError, match="own callbacks"):
+        speculator.generate(PROMPTS, on_chunk=lambda _: speculator.generate(PROMPTS[:1]))
+    assert_plain(speculator, target)
+
+
+def test_with_dynamo_switched_off(target):
+    with (
+        torch._dynamo.config.patch(disable=True),
+        pytest.warns(specfx.SpecfxWarning, match="no graph"),
+    ):
+        assert_plain(specfx.Speculator(target), target)
 
 
 def test_chat_templates(checkpoints):

@@ -11,7 +11,6 @@ import torch
 import transformers
 
 from specfx.bench import decoding, steps
-from specfx.drafters import ModelDrafter
 from specfx.ir.errors import ArgumentError
 from specfx.speculator import Speculator
 
@@ -62,13 +61,14 @@ def run_benchmark(
     progress: Callable[[str], object],
 ) -> Results:
     speculator = Speculator(workload.target, workload.draft, on_progress=progress, **settings)
-    encoder, drafter, runners = speculator._encoder, speculator._drafter, [speculator._target]
+    encoder, runners = speculator._pair.encoder, speculator._pair.runners
     prompts = encoder.encode_all(workload.prompts or PROMPTS, workload.chat)
     longest = max(map(len, prompts)) + workload.max_new_tokens
-    if longest > encoder.context:
-        raise ArgumentError(f"{longest} tokens do not fit the context of {encoder.context_words}")
-    if isinstance(drafter, ModelDrafter):
-        runners.append(drafter.runner)
+    needed = max(longest, len(prompts[0]) + steps.EXTRA_POSITIONS)
+    if needed > encoder.context:
+        raise ArgumentError(
+            f"the benchmark needs {needed} positions; the context is {encoder.context_words}"
+        )
 
     speculator.warm_up()
     progress("Measuring specfx's memory")
@@ -82,7 +82,7 @@ def run_benchmark(
     for runner in runners:  # the peers get the attention that transformers would have chosen
         runner.model.set_attn_implementation(runner.model.get_correct_attn_implementation(None))
     target = runners[0].model
-    draft = drafter.runner.model if isinstance(drafter, ModelDrafter) else workload.draft
+    draft = runners[1].model if len(runners) > 1 else workload.draft
     decoded = decoding.compare(
         speculator, target, draft, prompts, workload.max_new_tokens, progress
     )
@@ -94,7 +94,7 @@ def run_benchmark(
         decoded.mean_acceptance_length,
         decoded.lossless,
         memory,
-        notes,
+        [*decoded.notes, *notes],
     )
 
 

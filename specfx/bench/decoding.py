@@ -8,11 +8,13 @@ from typing import Any
 
 import torch
 
+from specfx.ir.errors import summarise
 from specfx.speculator import Speculator
 
 Decoder = Callable[[list[int], int], list[int]]
 
 _WARM_UP_TOKENS = 8
+_ASSISTED = "transformers, assisted"
 
 
 @dataclass(frozen=True)
@@ -20,6 +22,7 @@ class Decoded:
     tokens_per_second: dict[str, float]
     mean_acceptance_length: float
     lossless: bool
+    notes: list[str]
 
 
 def compare(
@@ -45,21 +48,34 @@ def compare(
     decoders = {"transformers, plain": _theirs(target), "specfx, plain": ours(0)}
     if draft is not None:
         helper = {"prompt_lookup_num_tokens": 5} if draft == "ngram" else {"assistant_model": draft}
-        decoders["transformers, assisted"] = _theirs(target, **helper)
+        decoders[_ASSISTED] = _theirs(target, **helper)
         decoders["specfx, speculative"] = ours(speculator.num_draft_tokens)
 
+    notes = []
+
+    def attempt(name: str, prompt: list[int], count: int) -> list[int]:
+        try:
+            return decoders[name](prompt, count)
+        except Exception as error:
+            if name != _ASSISTED:
+                raise
+            # It refuses some pairs that specfx takes, such as differently padded vocabularies.
+            notes.append(f"{name} did not run ({summarise(error)})")
+            del decoders[name]
+            return []
+
     progress("Warming up")
-    for decode in decoders.values():
-        decode(prompts[0], min(_WARM_UP_TOKENS, max_new_tokens))
+    for name in list(decoders):
+        attempt(name, prompts[0], min(_WARM_UP_TOKENS, max_new_tokens))
     drafts.clear()
 
     answers: dict[str, list[list[int]]] = {name: [] for name in decoders}
     seconds = dict.fromkeys(decoders, 0.0)
     for number, prompt in enumerate(prompts, 1):
         progress(f"Decoding prompt {number} of {len(prompts)}")
-        for name, decode in decoders.items():
+        for name in list(decoders):
             started = perf_counter()
-            answers[name].append(decode(prompt, max_new_tokens))
+            answers[name].append(attempt(name, prompt, max_new_tokens))
             seconds[name] += perf_counter() - started
 
     plain = answers["specfx, plain"]
@@ -67,6 +83,7 @@ def compare(
         {name: sum(map(len, answers[name])) / seconds[name] for name in decoders},
         1 + drafts["accepted"] / max(drafts["made"], 1),
         answers.get("specfx, speculative", plain) == plain,
+        notes,
     )
 
 

@@ -15,6 +15,7 @@ from specfx.ir.errors import summarise
 
 STEP_TOKENS = (1, 5)
 _REPEATS = 15
+EXTRA_POSITIONS = max(STEP_TOKENS) * (_REPEATS + 2)  # a peer's cache does not roll back
 
 Step = Callable[[], torch.Tensor]
 
@@ -38,8 +39,8 @@ def compare(
             steps[name] = {
                 count: _their_step(model, forward, prompt, count) for count in STEP_TOKENS
             }
-        except dynamo.TracingError as error:
-            notes.append(f"{name} did not compile ({summarise(error)})")
+        except Exception as error:  # a peer's failure is a result too
+            notes.append(f"{name} did not run ({summarise(error)})")
 
     progress("Timing steps")
     samples: dict[Step, list[float]] = {

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from specfx import dynamo
+from specfx.ir.errors import ArgumentError
 
 # Sizes are rounded up so that requests of similar length reuse the kernels' plans.
 _SLOT_MULTIPLE = 1024
@@ -38,7 +39,14 @@ class KVCache:
         slots = (needed // _SLOT_MULTIPLE + 1) * _SLOT_MULTIPLE
 
         def allocate(layer: LayerShape, features: int) -> Tensor:
-            tensor = torch.empty(layer.heads, slots, features, dtype=layer.dtype, device=device)
+            try:
+                tensor = torch.empty(layer.heads, slots, features, dtype=layer.dtype, device=device)
+            except RuntimeError as error:
+                size = needed * sum(each.bytes_per_token for each in layers) / 1e9
+                raise ArgumentError(
+                    f"there is no memory for a cache of {needed} tokens ({size:.1f} GB); "
+                    "lower max_new_tokens or max_batch_size"
+                ) from error
             dynamo.mark_dynamic(tensor, [1])
             return tensor
 

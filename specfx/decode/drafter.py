@@ -27,7 +27,6 @@ class Drafter(ABC):
     taps: tuple[int, ...] = ()  # which of the target's hidden states `observe` receives
     relative_cost: float = 0.0  # a first guess at one draft token's cost, in target steps
     max_length: int | None = None  # longer sequences get no drafts
-    is_warm: bool = True  # False while `warm_up` has work to do
 
     @abstractmethod
     def start(self, sequences: list[Sequence]) -> None:
@@ -47,6 +46,3 @@ class Drafter(ABC):
     def backlog(self, sequences: list[Sequence]) -> int:
         """How many tokens it would have to read before it can propose, beyond the usual."""
         return 0
-
-    def warm_up(self) -> None:  # noqa: B027
-        """Compile whatever `propose` would."""

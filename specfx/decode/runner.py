@@ -2,6 +2,7 @@
 
 from bisect import bisect_left
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -34,8 +35,17 @@ class ModelRunner:
         self._borrowed = Borrowed(model)
         with torch.no_grad(), self._borrowed.for_a_step():
             self.anatomy = probe(model, with_states=bool(taps))
-        self._compiled = CompiledCall(self._forward, options, whole=True)
+        self._compiled = CompiledCall(self._forward, options, owner=model, whole=True)
         self.is_warm = options.eager
+        self._probed, self._traced_hooks = self._weight_kinds(), list[Any]()
+
+    def is_stale(self) -> bool:
+        """Whether the model has changed in more than its weights' values."""
+        hooks_changed = self._traced_hooks and self._traced_hooks != dynamo.hooks_of(self.model)
+        return bool(hooks_changed) or self._probed != self._weight_kinds()
+
+    def _weight_kinds(self) -> list[Any]:
+        return [(weight.shape, weight.dtype, weight.device) for weight in self.model.parameters()]
 
     @property
     def weight_bytes(self) -> int:
@@ -50,7 +60,7 @@ class ModelRunner:
         if not self.is_warm:
             cache = self.new_cache([3, 2])
             self.run(cache, [0, 1], [3, 2], cache.lengths.new_zeros(5), keep=[1, 2, 4])
-            self.is_warm = True
+            self.is_warm, self._traced_hooks = True, dynamo.hooks_of(self.model)
 
     @torch.inference_mode()
     def run(

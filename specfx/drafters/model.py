@@ -19,16 +19,14 @@ class ModelDrafter(Drafter):
         self, runner: ModelRunner, max_length: int, target_vocabulary: int, relative_cost: float
     ) -> None:
         self.max_length: int = max_length
-        self.relative_cost, self.is_warm = relative_cost, runner.is_warm
-        self.runner, self._target_vocabulary = runner, target_vocabulary
+        self.relative_cost = relative_cost
+        self._runner, self._target_vocabulary = runner, target_vocabulary
         self.start([])
 
-    def warm_up(self) -> None:
-        self.runner.warm_up()
-        self.is_warm = True
-
     def start(self, sequences: list[Sequence]) -> None:
-        self._cache = self.runner.new_cache([min(s.max_length, self.max_length) for s in sequences])
+        self._cache = self._runner.new_cache(
+            [min(s.max_length, self.max_length) for s in sequences]
+        )
         self._read = [0] * len(sequences)
 
     def propose(self, sequences: list[Sequence], limits: list[int]) -> Proposal:
@@ -61,7 +59,7 @@ class ModelDrafter(Drafter):
         self._cache.roll_back(rows, [self._read[row] for row in rows])
         unread = [sequence.tokens[self._read[sequence.row] :] for sequence in sequences]
         tokens = self._cache.lengths.new_tensor([token for row in unread for token in row])
-        tokens = tokens.clamp(max=self.runner.anatomy.vocabulary - 1)
+        tokens = tokens.clamp(max=self._runner.anatomy.vocabulary - 1)
         return self._read_tokens(sequences, [len(row) for row in unread], tokens)
 
     def _read_tokens(self, sequences: list[Sequence], counts: list[int], tokens: Tensor) -> Tensor:
@@ -70,4 +68,4 @@ class ModelDrafter(Drafter):
         for row, count in zip(rows, counts, strict=True):
             self._read[row] += count
         last = [end - 1 for end in accumulate(counts)]
-        return self.runner.run(self._cache, rows, counts, tokens, keep=last).logits
+        return self._runner.run(self._cache, rows, counts, tokens, keep=last).logits

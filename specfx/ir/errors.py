@@ -1,5 +1,7 @@
 """The errors and the warning that specfx raises."""
 
+import textwrap
+
 
 class SpecfxError(Exception):
     """The base of every specfx error."""
@@ -20,4 +22,6 @@ class SpecfxWarning(UserWarning):
 def summarise(error: BaseException) -> str:
     """One line on somebody else's exception, for use inside a message of ours."""
     lines = str(error).strip().splitlines()
+    if lines and lines[0].rstrip().endswith(":"):  # the rest is the point
+        lines = [textwrap.shorten(str(error), 300)]
     return f"{type(error).__name__}: {lines[0]}" if lines else type(error).__name__

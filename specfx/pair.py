@@ -1,0 +1,66 @@
+"""A target and its drafter, ready for the loop."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from specfx.checkpoints import Checkpoint
+from specfx.decode.draft_length import AutoLength, DraftLength, FixedLength
+from specfx.decode.drafter import Drafter
+from specfx.decode.loop import Loop
+from specfx.decode.runner import ModelRunner
+from specfx.drafters import ModelDrafter, NgramDrafter
+from specfx.options import Options
+from specfx.prompts import PromptEncoder
+
+
+@dataclass(frozen=True)
+class Recipe:
+    target: Checkpoint
+    target_options: Options
+    draft: Checkpoint | Literal["ngram"] | None
+    draft_options: Options
+    draft_max_len: int | None
+    tokenizer: Any
+    progress: Callable[[str], object]
+
+
+class Pair:
+    """All that follows from the models as they are now. If one changes, a new Pair is made."""
+
+    def __init__(self, recipe: Recipe) -> None:
+        self._progress = recipe.progress
+        self._progress("Loading the target")
+        self.target = ModelRunner(recipe.target.model, recipe.target_options)
+        self.runners = [self.target]
+        vocabulary = self.target.anatomy.vocabulary
+        self.encoder = PromptEncoder(recipe.tokenizer, vocabulary, *recipe.target.context())
+
+        self.drafter: Drafter | None = None
+        if isinstance(recipe.draft, Checkpoint):
+            self._progress("Loading the drafter")
+            runner = ModelRunner(recipe.draft.model, recipe.draft_options)
+            self.runners.append(runner)
+            context, _ = recipe.draft.context()
+            max_length = min(context, recipe.draft_max_len or context)
+            # A decoding step takes about as long as reading the weights.
+            cost = runner.weight_bytes / self.target.weight_bytes
+            self.drafter = ModelDrafter(runner, max_length, vocabulary, cost)
+        elif recipe.draft:
+            self.drafter = NgramDrafter(recipe.draft_max_len)
+        self._auto = AutoLength(self.drafter.relative_cost if self.drafter else 0.0)
+
+    def is_stale(self) -> bool:
+        return any(runner.is_stale() for runner in self.runners)
+
+    def warm_up(self, with_drafter: bool) -> None:
+        runners = self.runners if with_drafter else [self.target]
+        for name, runner in zip(("target", "drafter"), runners, strict=False):
+            if not runner.is_warm:
+                self._progress(f"Compiling the {name}")
+                runner.warm_up()
+
+    def new_loop(self, num_draft_tokens: int | Literal["auto"]) -> Loop:
+        count = num_draft_tokens if self.drafter else 0
+        length: DraftLength = self._auto if count == "auto" else FixedLength(count)
+        return Loop(self.target, self.drafter if count else None, length)
