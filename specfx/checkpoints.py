@@ -6,6 +6,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from difflib import get_close_matches
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -146,6 +147,8 @@ class Checkpoint:
             raise self._error("model", "the folder has no config.json")
         if not os.path.exists(path) and self.name.startswith(("/", ".")):
             raise self._error("model", "there is no such folder")
+        if not os.path.exists(path) and get_close_matches(self.name.lower(), ["ngram"], cutoff=0.8):
+            raise self._error("model", 'there is no such folder; did you mean the drafter "ngram"?')
         with self._explained("model"):
             return AutoConfig.from_pretrained(
                 self.name, trust_remote_code=self._loading.trust_remote_code

@@ -60,6 +60,7 @@ def test_a_bad_request_is_refused_before_compiling(
         ({"dtype": "bfloat16"}, "convert it first"),
         ({"device": "abacus"}, "device 'abacus' cannot be used"),
         ({"device": "meta"}, "device 'meta' cannot be used"),
+        ({"draft": "n-gram"}, 'did you mean the drafter "ngram"'),
         ({"draft": 5}, "the draft must be a transformers model or its name, not int"),
         ({"draft": "/no/such/model"}, "draft model '/no/such/model': there is no such folder"),
     ],

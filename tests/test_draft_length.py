@@ -69,7 +69,9 @@ def test_a_drafter_slower_than_its_size_suggests_is_found_out():
 
 
 def test_a_long_prompt_is_not_read_for_a_short_answer():
-    assert World(0.8, 0.3).mean_speed(lambda: AutoLength(0.3), 16, prompt=4000) == 1
+    policy = AutoLength(0.3)
+    assert World(0.8, 0.3).speed(policy, 16, prompt=4000) == 1
+    assert "too little to repay reading 4013 tokens" in policy.why_off
 
 
 @pytest.mark.parametrize(

@@ -103,7 +103,7 @@ class AutoLength:
         def seconds(length: int) -> float:
             return length * draft + max(plain, _interpolate(times, outlook.rows * (length + 1)))
 
-        def speed_up(length: int) -> float:
+        def speed_up(length: int, catch_up: float = catch_up) -> float:
             tokens = sum(rate**position for position in range(length + 1))
             return plain / (seconds(length) / tokens + catch_up / outlook.room)
 
@@ -114,10 +114,13 @@ class AutoLength:
             return best
         if self._allowance >= seconds(1) - plain + catch_up:
             return 1
+        steady = max(speed_up(length, catch_up=0) for length in range(1, longest + 1))
         self.why_off = (
             f"with about {rate:.0%} of draft tokens accepted, each costing {draft / plain:.0%} "
-            f"of a target step, it would run at {speed_up(best):.2f}x plain speed"
+            f"of a target step, it would run at {steady:.2f}x plain speed"
         )
+        if steady >= _WORTHWHILE:
+            self.why_off += f", too little to repay reading {outlook.backlog} tokens first"
         return 0
 
     def record(self, outlook: Outlook, outcome: Outcome) -> None:

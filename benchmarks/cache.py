@@ -1,0 +1,39 @@
+"""A decoding step's time by the cache's filled length and by its capacity."""
+
+import argparse
+import functools
+
+import torch
+from linear import milliseconds
+from transformers import AutoModelForCausalLM
+
+from specfx.decode.runner import ModelRunner
+from specfx.options import parse_options
+
+CASES = [(64, 128), (64, 1_000_000), (2048, 2100), (2048, 1_000_000)]
+
+
+def step(runner, cache, filled):
+    cache.roll_back([0], [filled])
+    runner.run(cache, [0], [1], torch.tensor([1]), keep=[0])
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    model = AutoModelForCausalLM.from_pretrained(parser.parse_args().model, dtype=torch.bfloat16)
+    runner = ModelRunner(model, parse_options({}))
+    runner.warm_up()
+
+    steps = []
+    for filled, capacity in CASES:
+        cache = runner.new_cache([capacity])
+        runner.run(cache, [0], [filled], torch.arange(filled), keep=[0])
+        steps.append(functools.partial(step, runner, cache, filled))
+    print("| Filled | Capacity | Step, ms |\n|---|---|---|")
+    for (filled, capacity), ms in zip(CASES, milliseconds(steps, repeats=200), strict=True):
+        print(f"| {filled:,} | {capacity:,} | {ms:.1f} |")
+
+
+if __name__ == "__main__":
+    main()
