@@ -55,9 +55,8 @@ class Compiler:
             return captured.forward
 
         def run(*arguments: Any) -> Any:
-            if (
-                not dynamo.in_forward_mode_autograd()
-            ):  # no guard covers it, and kernels drop tangents
+            # No guard covers this mode, and kernels would drop its tangents.
+            if not dynamo.in_forward_mode_autograd():
                 return compiled(*arguments)
             if _TANGENTS.what not in self._warned:
                 self.report_eager(_TANGENTS)

@@ -29,7 +29,8 @@ void write_cache(const Task& task) {
       const auto fresh = task.tensor<T>(i), cache = task.tensor<T>(2 + i);
       const T* from = fresh.row(r);
       T* to = cache.data + r % heads * cache.stride(-3) + (start + position) * cache.stride(-2);
-      for (int64_t d = 0; d < fresh.size(-1); d += kLanes) store(to + d, fresh.at(from, d), fresh.size(-1) - d);
+      for (int64_t d = 0; d < fresh.size(-1); d += kLanes)
+        store(to + d, fresh.at(from, d), fresh.size(-1) - d);
     }
   }
 }
@@ -64,28 +65,34 @@ void attend_block(const Task& task, const Places& places, Range tokens, int64_t 
   const float scale = task.call.scalars[0], softcap = task.call.scalars[2];
   const int64_t window = task.call.scalars[1];
   const int64_t heads = query.size(-2), group = heads / keys.size(-3);
-  const int64_t depth = query.size(-1), width = out.size(-1), rows = (tokens.end - tokens.begin) * group;
+  const int64_t depth = query.size(-1), width = out.size(-1),
+                rows = (tokens.end - tokens.begin) * group;
 
   const auto visible = [&](int64_t token) {
     const int64_t end = places.position(token) + 1;
     return Range{window ? std::max<int64_t>(0, end - window) : 0, end};
   };
-  const auto row_index = [&](int64_t m) { return (tokens.begin + m / group) * heads + head * group + m % group; };
+  const auto row_index = [&](int64_t m) {
+    return (tokens.begin + m / group) * heads + head * group + m % group;
+  };
   Range seen = visible(tokens.begin);
   for (int64_t token = tokens.begin; token < tokens.end; ++token) {
     seen = {std::min(seen.begin, visible(token).begin), std::max(seen.end, visible(token).end)};
   }
   const int64_t slot = places.start(tokens.begin) + seen.begin, count = seen.end - seen.begin;
-  const int64_t scores_stride = round_up(count, kLanes) + kLanes, mixed_stride = round_up(width, kLanes);
+  const int64_t scores_stride = round_up(count, kLanes) + kLanes,
+                mixed_stride = round_up(width, kLanes);
 
   Vec* packed = task.workspace.inputs.vectors(rows * packed_vectors<T>(depth));
   float* scores = task.workspace.partial_sums.floats(rows * scores_stride);
   float* mixed = task.workspace.results.floats(rows * mixed_stride + rows);
   float* totals = mixed + rows * mixed_stride;
 
-  pack_rows<T>(packed, rows, depth, query.stride(-1), [&](int64_t m) { return query.row(row_index(m)); });
+  pack_rows<T>(packed, rows, depth, query.stride(-1),
+               [&](int64_t m) { return query.row(row_index(m)); });
   times_transposed(scores, scores_stride, packed, rows,
-                   keys.data + head * keys.stride(-3) + slot * keys.stride(-2), keys.stride(-2), count, depth);
+                   keys.data + head * keys.stride(-3) + slot * keys.stride(-2), keys.stride(-2),
+                   count, depth);
   for (int64_t m = 0; m < rows; ++m) {
     const Range own = visible(tokens.begin + m / group);
     float* row = scores + m * scores_stride;
@@ -94,10 +101,12 @@ void attend_block(const Task& task, const Places& places, Range tokens, int64_t 
     std::fill(row + own.end - seen.begin, row + count, 0.f);
   }
   times(mixed, mixed_stride, scores, scores_stride, rows,
-        values.data + head * values.stride(-3) + slot * values.stride(-2), values.stride(-2), width, count);
+        values.data + head * values.stride(-3) + slot * values.stride(-2), values.stride(-2), width,
+        count);
   for (int64_t m = 0; m < rows; ++m) {
     T* to = out.data + row_index(m) * width;
-    for (int64_t d = 0; d < width; d += kLanes) store(to + d, load(mixed + m * mixed_stride + d) / totals[m], width - d);
+    for (int64_t d = 0; d < width; d += kLanes)
+      store(to + d, load(mixed + m * mixed_stride + d) / totals[m], width - d);
   }
 }
 
@@ -111,7 +120,8 @@ void attend(const Task& task) {
   // Blocks differ in cost, so each thread takes a like share of every block's heads.
   int64_t turn = 0;
   for (int64_t begin = 0, end = 0; begin < tokens; begin = end) {
-    while (end < tokens && end - begin < block_tokens && places.start(end) == places.start(begin)) ++end;
+    while (end < tokens && end - begin < block_tokens && places.start(end) == places.start(begin))
+      ++end;
     for (int64_t head = 0; head < cache_heads; ++head) {
       if (turn++ % task.threads == task.thread) attend_block<T>(task, places, {begin, end}, head);
     }

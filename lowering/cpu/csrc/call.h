@@ -71,7 +71,9 @@ class Scratch {
     }
     return memory_.get();
   }
-  float* floats(int64_t count) { return reinterpret_cast<float*>(vectors(ceil_div(count, kLanes))); }
+  float* floats(int64_t count) {
+    return reinterpret_cast<float*>(vectors(ceil_div(count, kLanes)));
+  }
 
  private:
   std::unique_ptr<Vec[]> memory_;

@@ -36,7 +36,8 @@ SPECFX_INLINE Vec tanh(Vec x) {
 // The normal distribution function, by Abramowitz and Stegun 7.1.26 (error below 1e-7).
 SPECFX_INLINE Vec normal_cdf(Vec x) {
   const Vec z = max(x, -x) * 0.70710678f, t = 1.f / fma(z, splat(0.3275911f), splat(1.f));
-  const Vec tail = 0.5f * exp(-z * z) *
+  const Vec tail =
+      0.5f * exp(-z * z) *
       polynomial(t, {1.061405429f, -1.453152027f, 1.421413741f, -0.284496736f, 0.254829592f, 0.f});
   return x < 0.f ? tail : 1.f - tail;
 }
@@ -46,10 +47,14 @@ enum class Activation { kSilu, kGelu, kGeluTanh, kRelu };
 
 SPECFX_INLINE Vec activate(Activation kind, Vec x) {
   switch (kind) {
-    case Activation::kSilu: return x / (1.f + exp(-x));
-    case Activation::kGelu: return x * normal_cdf(x);
-    case Activation::kGeluTanh: return x / (1.f + exp(-1.59576912f * (x + 0.044715f * x * x * x)));
-    default: return x < 0.f ? Vec{} : x;
+    case Activation::kSilu:
+      return x / (1.f + exp(-x));
+    case Activation::kGelu:
+      return x * normal_cdf(x);
+    case Activation::kGeluTanh:
+      return x / (1.f + exp(-1.59576912f * (x + 0.044715f * x * x * x)));
+    default:
+      return x < 0.f ? Vec{} : x;
   }
 }
 

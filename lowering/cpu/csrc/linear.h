@@ -23,8 +23,10 @@ void project(const Task& task, Finish finish) {
   for (int i = 0; i < Count; ++i) by_rows &= task.tensor<T>(2 + 2 * i).stride(-1) == 1;
   const int64_t block_rows = round_up(ceil_div(rows, ceil_div(rows, kBlockRows)), kTileRows);
   const int64_t chunk = by_rows ? 4 * kPanel : rows <= 2 * kTileRows ? 2048 : 256;
-  const int64_t x_stride = by_rows ? packed_vectors<T>(depth) * kLanes : round_up(depth, kLanes) + kLanes;
-  const int64_t sums_stride = chunk + kLanes;  // off a power of two, where rows would share cache sets
+  const int64_t x_stride =
+      by_rows ? packed_vectors<T>(depth) * kLanes : round_up(depth, kLanes) + kLanes;
+  const int64_t sums_stride =
+      chunk + kLanes;  // off a power of two, where rows would share cache sets
   float* inputs = task.workspace.inputs.floats(block_rows * x_stride);
   float* sums = task.workspace.partial_sums.floats(Count * block_rows * sums_stride);
 

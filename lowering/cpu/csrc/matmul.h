@@ -74,7 +74,8 @@ void pack_rows(Vec* packed, int64_t rows, int64_t depth, int64_t stride, RowAt r
         const T* from = row + k;
         T gathered[D::kStep];
         if (stride != 1 || k + D::kStep > depth) {
-          for (int i = 0; i < D::kStep; ++i) gathered[i] = k + i < depth ? row[(k + i) * stride] : T{};
+          for (int i = 0; i < D::kStep; ++i)
+            gathered[i] = k + i < depth ? row[(k + i) * stride] : T{};
           from = gathered;
         }
         for (int p = 0; p < D::kParts; ++p, to += count) *to = D::part(from, p);
@@ -143,7 +144,8 @@ __attribute__((noinline)) void dot_panel(float* out, int64_t out_stride, const V
   using D = Dot<T>;
   constexpr int N = 4 * M + 5 <= kRegisters ? 4 : 2;
   // Narrow tiles read x faster than L2 delivers it, so they take it in blocks that stay in L1.
-  constexpr int64_t kBlockSteps = kRegisters < 32 ? 16384 / (M * D::kParts * sizeof(Vec)) : INT64_MAX;
+  constexpr int64_t kBlockSteps =
+      kRegisters < 32 ? 16384 / (M * D::kParts * sizeof(Vec)) : INT64_MAX;
   Prefetcher prefetcher = shared;
   Vec sums[M * kPanel];
   const int64_t steps = depth / D::kStep, rest = depth % D::kStep;
@@ -151,8 +153,8 @@ __attribute__((noinline)) void dot_panel(float* out, int64_t out_stride, const V
   do {
     const int64_t block = std::min(kBlockSteps, steps - step);
     for (int n = 0; n < kPanel; n += N) {
-      dot_tile<T, M, N>(sums + n, step == 0, x + step * D::kParts * M, w + n, step * D::kStep, block,
-                        prefetcher);
+      dot_tile<T, M, N>(sums + n, step == 0, x + step * D::kParts * M, w + n, step * D::kStep,
+                        block, prefetcher);
     }
     step += block;
   } while (step < steps);
@@ -174,7 +176,8 @@ void times_transposed(float* out, int64_t out_stride, const Vec* packed, int64_t
   for (int64_t n = 0; n < count; n += kPanel) {
     const T* panel[kPanel];
     for (int i = 0; i < kPanel; ++i) panel[i] = w + std::min(n + i, count - 1) * w_stride;
-    Prefetcher next{reinterpret_cast<const char*>(w + (n + kPanel) * w_stride), ceil_div(kCacheLine, tiles)};
+    Prefetcher next{reinterpret_cast<const char*>(w + (n + kPanel) * w_stride),
+                    ceil_div(kCacheLine, tiles)};
     for_row_tiles(rows, [&](int64_t first, int height) {
       with_constant(height, [&](auto m) {
         dot_panel<T, m()>(out + first * out_stride + n, out_stride,
@@ -184,7 +187,8 @@ void times_transposed(float* out, int64_t out_stride, const Vec* packed, int64_t
   }
 }
 
-// out[m][v] += sum over k of x[m][k] * w[k][v], for V vectors of columns (one of `width` if V is 1).
+// out[m][v] += sum over k of x[m][k] * w[k][v], for V vectors of columns (one of `width` if V is
+// 1).
 template <class T, int M, int V>
 __attribute__((noinline)) void axpy_tile(float* out, int64_t out_stride, const float* x,
                                          int64_t x_stride, const T* w, int64_t w_stride,
@@ -200,7 +204,8 @@ __attribute__((noinline)) void axpy_tile(float* out, int64_t out_stride, const f
     Vec weights[V];
     SPECFX_UNROLL
     for (int v = 0; v < V; ++v) {
-      if (v * kLanes * sizeof(T) % kCacheLine == 0) __builtin_prefetch(w + next_block + v * kLanes, 0, 2);
+      if (v * kLanes * sizeof(T) % kCacheLine == 0)
+        __builtin_prefetch(w + next_block + v * kLanes, 0, 2);
       weights[v] = V == 1 ? load(w, width) : load(w + v * kLanes);
     }
     SPECFX_UNROLL
@@ -224,15 +229,17 @@ void times(float* out, int64_t out_stride, const float* x, int64_t x_stride, int
   constexpr int V = kRegisters / 8;
   // Few rows wait on memory, which prefers few streams; many rows prefer fewer passes over out.
   const int64_t block_depth = rows <= 2 * kTileRows ? 16 : 64;
-  for (int64_t m = 0; m < rows; ++m) std::fill_n(out + m * out_stride, round_up(count, kLanes), 0.f);
+  for (int64_t m = 0; m < rows; ++m)
+    std::fill_n(out + m * out_stride, round_up(count, kLanes), 0.f);
   for (int64_t k = 0; k < depth; k += block_depth) {
     for (int64_t n = 0; n < count;) {
       const bool wide = n + V * kLanes <= count;
       for_row_tiles(rows, [&](int64_t first, int height) {
         with_constant(height, [&](auto m) {
-          (wide ? axpy_tile<T, m(), V> : axpy_tile<T, m(), 1>)(
-              out + first * out_stride + n, out_stride, x + first * x_stride + k, x_stride,
-              w + k * w_stride + n, w_stride, std::min(block_depth, depth - k), count - n);
+          (wide ? axpy_tile<T, m(), V>
+                : axpy_tile<T, m(), 1>)(out + first * out_stride + n, out_stride,
+                                        x + first * x_stride + k, x_stride, w + k * w_stride + n,
+                                        w_stride, std::min(block_depth, depth - k), count - n);
         });
       });
       n += wide ? V * kLanes : kLanes;

@@ -23,8 +23,9 @@ enum Status { kOk, kOutOfMemory, kBadSlot };
 }  // namespace
 }  // namespace specfx
 
-extern "C" __attribute__((visibility("default"))) int specfx_run(const specfx::Call* calls, int64_t count,
-                                                                 char* const* bases, int threads) {
+extern "C" __attribute__((visibility("default"))) int specfx_run(const specfx::Call* calls,
+                                                                 int64_t count, char* const* bases,
+                                                                 int threads) {
   using namespace specfx;
   std::atomic<int> status{kOk};
 #pragma omp parallel num_threads(threads)

@@ -9,7 +9,8 @@ namespace specfx {
 
 // Scalars: eps, the weight's offset, whether to round before scaling.
 template <class T>
-void normalise_row(T* out, const Tensor<T>& x, const T* row, const Tensor<T>& weight, const Call& call) {
+void normalise_row(T* out, const Tensor<T>& x, const T* row, const Tensor<T>& weight,
+                   const Call& call) {
   const float eps = call.scalars[0], offset = call.scalars[1];
   const bool round_first = call.scalars[2];
   const int64_t width = x.size(-1);
@@ -33,7 +34,8 @@ template <class T>
 void rms_norm(const Task& task) {
   const auto out = task.tensor<T>(0), x = task.tensor<T>(1), weight = task.tensor<T>(2);
   const Range mine = task.share(x.rows());
-  for (int64_t r = mine.begin; r < mine.end; ++r) normalise_row(out.row(r), x, x.row(r), weight, task.call);
+  for (int64_t r = mine.begin; r < mine.end; ++r)
+    normalise_row(out.row(r), x, x.row(r), weight, task.call);
 }
 
 template <class T>
@@ -45,7 +47,8 @@ void add_rms_norm(const Task& task) {
   for (int64_t r = mine.begin; r < mine.end; ++r) {
     const T *left = x.row(r), *right = residual.row(r);
     T* row = total.row(r);
-    for (int64_t i = 0; i < width; i += kLanes) store(row + i, x.at(left, i) + residual.at(right, i), width - i);
+    for (int64_t i = 0; i < width; i += kLanes)
+      store(row + i, x.at(left, i) + residual.at(right, i), width - i);
     normalise_row(out.row(r), total, row, weight, task.call);
   }
 }

@@ -32,8 +32,12 @@ typedef float Vec __attribute__((vector_size(4 * kLanes)));
 typedef uint32_t Bits __attribute__((vector_size(4 * kLanes)));
 typedef uint16_t Halves __attribute__((vector_size(2 * kLanes)));
 
-struct BF16 { uint16_t bits; };
-struct F16 { uint16_t bits; };
+struct BF16 {
+  uint16_t bits;
+};
+struct F16 {
+  uint16_t bits;
+};
 
 template <class V>
 SPECFX_INLINE V read(const void* from) {
@@ -96,7 +100,8 @@ SPECFX_INLINE void store(float* to, Vec value) { std::memcpy(to, &value, sizeof 
 SPECFX_INLINE void store(BF16* to, Vec value) {
   const Bits bits = (Bits)value;
   const Bits nearest_even = (bits + 0x7fff + ((bits >> 16) & 1)) >> 16;
-  const Halves half = __builtin_convertvector(value == value ? nearest_even : Bits{} + 0x7fc0, Halves);
+  const Halves half =
+      __builtin_convertvector(value == value ? nearest_even : Bits{} + 0x7fc0, Halves);
   std::memcpy(to, &half, sizeof half);
 }
 
