@@ -4,9 +4,9 @@ import argparse
 import functools
 
 import torch
-from linear import milliseconds
 from transformers import AutoModelForCausalLM
 
+from specfx.bench.timing import median_milliseconds
 from specfx.decode.runner import ModelRunner
 from specfx.options import parse_options
 
@@ -31,7 +31,7 @@ def main():
         runner.run(cache, [0], [filled], torch.arange(filled), keep=[0])
         steps.append(functools.partial(step, runner, cache, filled))
     print("| Filled | Capacity | Step, ms |\n|---|---|---|")
-    for (filled, capacity), ms in zip(CASES, milliseconds(steps, repeats=200), strict=True):
+    for (filled, capacity), ms in zip(CASES, median_milliseconds(steps, repeats=200), strict=True):
         print(f"| {filled:,} | {capacity:,} | {ms:.1f} |")
 
 

@@ -6,16 +6,15 @@ both measured here by roofline.cpp, with the kernels' own threads and instructio
 
 import argparse
 import ctypes
-import statistics
 import subprocess
 import tempfile
-import time
 from pathlib import Path
 
 import torch
 import torch.nn.functional as F
 
 import specfx
+from specfx.bench.timing import median_milliseconds
 from specfx.lowering.cpu.build import SOURCES, compiler_command
 
 WEIGHT_BYTES = 512 << 20  # over several matrices, so that none stays in the cache
@@ -32,17 +31,6 @@ def load_roofline() -> ctypes.CDLL:
     return roofline
 
 
-def milliseconds(runs, repeats):
-    """Each run's median time. They take turns, so that noise falls on all alike."""
-    samples = [[] for _ in runs]
-    for _ in range(repeats + 1):
-        for run, times in zip(runs, samples, strict=True):
-            started = time.perf_counter()
-            run()
-            times.append(time.perf_counter() - started)
-    return [1000 * statistics.median(times[1:]) for times in samples]
-
-
 def project(x, weights):
     return [F.linear(x, weight) for weight in weights]
 
@@ -56,7 +44,7 @@ def measure(roofline, compiled, weights, rows):
         lambda: compiled(x, weights),
         lambda: project(x, weights),
     ]
-    return [ms / len(weights) for ms in milliseconds(runs, repeats=9 if rows < 32 else 3)]
+    return [ms / len(weights) for ms in median_milliseconds(runs, repeats=9 if rows < 32 else 3)]
 
 
 @torch.no_grad()

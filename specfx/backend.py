@@ -95,6 +95,8 @@ class Compiler:
 
     def report_skipped(self, breaks: list[Declined]) -> None:
         """Account for code that Dynamo ran eagerly without ever calling the backend."""
+        if self.reports and not breaks:  # every call but the first few
+            return
         known = {item.reason for report in self.reports for item in report.declined}
         record = StageRecord(
             "trace", declined=[item for item in breaks if item.reason not in known]

@@ -106,7 +106,7 @@ class CompiledModule(nn.Module):
         return getattr(self._original, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        # `forward` is replaced by wrappers such as autocast's, which then call the compiled one.
+        # A replacement `forward` wraps the compiled one; on the original it would call itself.
         if name == "forward":
             vars(self)[name] = value
         else:

@@ -2,14 +2,14 @@
 
 import inspect
 from collections.abc import Callable
-from statistics import median
-from time import perf_counter
+from functools import partial
 from typing import Any
 
 import torch
 from transformers import StaticCache
 
 from specfx import dynamo
+from specfx.bench.timing import median_milliseconds
 from specfx.decode.runner import ModelRunner
 from specfx.ir.errors import summarise
 
@@ -43,18 +43,13 @@ def compare(
             notes.append(f"{name} did not run ({summarise(error)})")
 
     progress("Timing steps")
-    samples: dict[Step, list[float]] = {
-        step: [] for each in steps.values() for step in each.values()
-    }
-    for _ in range(_REPEATS):
-        for step, times in samples.items():
-            started = perf_counter()
-            step().argmax(-1).tolist()
-            times.append(1000 * (perf_counter() - started))
-    medians = {
-        name: {n: median(samples[step]) for n, step in each.items()} for name, each in steps.items()
-    }
-    return medians, notes
+    runs = [partial(_finish, step) for each in steps.values() for step in each.values()]
+    times = iter(median_milliseconds(runs, _REPEATS))
+    return {name: {count: next(times) for count in each} for name, each in steps.items()}, notes
+
+
+def _finish(step: Step) -> None:
+    step().argmax(-1).tolist()  # waits for the device, as decoding would
 
 
 def _our_step(runner: ModelRunner, prompt: list[int], count: int) -> Step:
@@ -66,7 +61,6 @@ def _our_step(runner: ModelRunner, prompt: list[int], count: int) -> Step:
         cache.roll_back([0], [len(prompt)])
         return runner.run(cache, [0], [count], ids[:1].repeat(count), list(range(count))).logits
 
-    step()
     return step
 
 
@@ -83,6 +77,5 @@ def _their_step(model: Any, forward: Any, prompt: list[int], count: int) -> Step
         logits: torch.Tensor = forward(ids[:, :1].repeat(1, count), **with_cache).logits
         return logits
 
-    step()
-    step()
+    step()  # compiles
     return step

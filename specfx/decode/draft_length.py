@@ -1,5 +1,6 @@
 """How many tokens to draft in the next round."""
 
+import math
 from collections import deque
 from dataclasses import dataclass
 from statistics import median_low
@@ -58,7 +59,8 @@ class FixedLength:
 class _Timing:
     """The median of the last few samples. The very first one includes set-up, and is dropped."""
 
-    def __init__(self) -> None:
+    def __init__(self, stale_after: float) -> None:
+        self._stale_after = stale_after
         self._samples: deque[float] = deque(maxlen=5)
         self._last_round: int | None = None
 
@@ -70,7 +72,7 @@ class _Timing:
         self._last_round = now
 
     def read(self, now: int) -> float | None:
-        fresh = self._last_round is not None and now - self._last_round <= _STALE_AFTER
+        fresh = self._last_round is not None and now - self._last_round <= self._stale_after
         return median_low(self._samples) if fresh and self._samples else None
 
 
@@ -86,7 +88,8 @@ class AutoLength:
         self._relative_cost = relative_cost
         self._round = 0
         self._steps: dict[int, _Timing] = {}  # the target's, by the tokens in the step
-        self._draft_cost = _Timing()  # of one draft token, in plain steps
+        # Of one draft token, in plain steps. A ratio does not drift as times do.
+        self._draft_cost = _Timing(stale_after=math.inf)
         self._accepted, self._tried = 1.4, 2.0  # hopeful, and soon outweighed
         self._allowance = 0.0  # in seconds
 
@@ -95,8 +98,7 @@ class AutoLength:
         times = self._step_times()
         if (plain := times.get(outlook.rows)) is None:
             return 0
-        # A ratio does not drift as times do, so it is kept however old it is.
-        draft = plain * (self._draft_cost.read(now=0) or self._relative_cost)
+        draft = plain * (self._draft_cost.read(self._round) or self._relative_cost)
         catch_up = outlook.backlog * draft * _CATCH_UP_SHARE
         rate = self._accepted / self._tried
 
@@ -126,7 +128,9 @@ class AutoLength:
     def record(self, outlook: Outlook, outcome: Outcome) -> None:
         self._round += 1
         tokens = outlook.rows + sum(outcome.drafted)
-        self._steps.setdefault(tokens, _Timing()).add(outcome.verify_seconds, self._round)
+        self._steps.setdefault(tokens, _Timing(_STALE_AFTER)).add(
+            outcome.verify_seconds, self._round
+        )
         spent = outcome.draft_seconds + outcome.verify_seconds
         self._allowance += _TRIAL_SHARE * spent
         plain = self._step_times().get(outlook.rows, outcome.verify_seconds)
@@ -139,7 +143,7 @@ class AutoLength:
 
     def _record_drafts(self, outlook: Outlook, outcome: Outcome, plain: float) -> None:
         steps = max(outcome.drafted) + outlook.backlog * _CATCH_UP_SHARE
-        self._draft_cost.add(outcome.draft_seconds / steps / plain, now=0)
+        self._draft_cost.add(outcome.draft_seconds / steps / plain, self._round)
         # Tokens after a rejected one were never put to the test.
         rejections = sum(a < d for a, d in zip(outcome.accepted, outcome.drafted, strict=True))
         self._accepted += sum(outcome.accepted)
