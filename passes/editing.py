@@ -1,19 +1,30 @@
 """Edits that leave a graph valid, with a fake value and a source line on every new node."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Set
 from typing import Any
 
-from torch.fx import Node
+from torch.fx import Graph, Node
 
 from specfx.ir.graph import aten, value_of
 
 
 def insert(before: Node, op: Callable[..., Any], *arguments: Any, like: Node | None = None) -> Node:
     """Add a call in front of `before`, credited to the source line of `like` (or of `before`)."""
+    return insert_typed(before, op(*value_of(arguments)), op, arguments, like=like)
+
+
+def insert_typed(
+    before: Node,
+    value: Any,
+    op: Callable[..., Any],
+    arguments: tuple[Any, ...],
+    keywords: dict[str, Any] | None = None,
+    like: Node | None = None,
+) -> Node:
+    """`insert`, for a call whose fake value is already known."""
     with before.graph.inserting_before(before):
-        node = before.graph.call_function(op, arguments)
-    node.meta["stack_trace"] = (like or before).meta.get("stack_trace")
-    node.meta["val"] = op(*value_of(arguments))
+        node = before.graph.call_function(op, arguments, keywords)
+    node.meta.update(stack_trace=(like or before).meta.get("stack_trace"), val=value)
     return node
 
 
@@ -47,4 +58,17 @@ def replace(old: Node, new: Node) -> None:
         node, _ = unused.popitem()
         if node.op == "call_function" and not node.users and not node.is_impure():
             unused.update(dict.fromkeys(node.all_input_nodes))
+            new.meta["replaces"] = stack_traces_of(new) | stack_traces_of(node)
             node.graph.erase_node(node)
+
+
+def stack_traces_of(node: Node) -> frozenset[str]:
+    """Of the node itself, and of all that it has replaced."""
+    return frozenset({node.meta.get("stack_trace") or "", *node.meta.get("replaces", ())})
+
+
+def erase_unused(graph: Graph, also: Set[Node]) -> None:
+    """Erase pure calls whose results nobody uses, and those of `also` even if they are impure."""
+    for node in reversed(graph.nodes):
+        if node.op == "call_function" and not node.users and (node in also or not node.is_impure()):
+            graph.erase_node(node)

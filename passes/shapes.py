@@ -16,6 +16,15 @@ def same_shape(left: Any, right: Any) -> bool:
     return len(left) == len(right) and statically_known_true(sym_eq(tuple(left), tuple(right)))
 
 
+def same_size(left: Any, right: Any) -> bool:
+    return bool(statically_known_true(left == right))
+
+
+def first_result(node: Node) -> Any:
+    value = value_of(node)
+    return value[0] if isinstance(value, list | tuple) else value
+
+
 def is_last_dim(dim: int, node: Node) -> bool:
     return dim in (-1, value_of(node).ndim - 1)
 
@@ -49,6 +58,12 @@ def row_order(node: Node) -> list[int] | None:
             return None
         expected *= sizes[dim]
     return order
+
+
+def memory_order(node: Node) -> list[int]:
+    """A dense value's dimensions, from the outermost to the innermost."""
+    strides = [_at_a_large_size(stride) for stride in value_of(node).stride()]
+    return sorted(range(len(strides)), key=lambda dim: -strides[dim])
 
 
 def is_contiguous(node: Node) -> bool:

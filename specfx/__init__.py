@@ -11,9 +11,19 @@ if TYPE_CHECKING:
     from specfx.backend import reports
     from specfx.compiled import compile
     from specfx.decode.results import Chunk, Generation, Stats
-    from specfx.ir.errors import ArgumentError, CompileError, SpecfxError, SpecfxWarning
+    from specfx.ir.errors import (
+        ArgumentError,
+        CompileError,
+        RankError,
+        SpecfxError,
+        SpecfxWarning,
+        VerificationError,
+    )
     from specfx.ir.report import Declined, Report
+    from specfx.parallel.sharding import shard
+    from specfx.parallel.tokens import gather_tokens, split_tokens
     from specfx.speculator import Speculator
+    from specfx.verifier import verify
 
 __version__ = "0.1.0"
 
@@ -23,22 +33,38 @@ __all__ = [
     "CompileError",
     "Declined",
     "Generation",
+    "RankError",
     "Report",
     "SpecfxError",
     "SpecfxWarning",
     "Speculator",
     "Stats",
+    "VerificationError",
     "compile",
+    "gather_tokens",
     "reports",
+    "shard",
+    "split_tokens",
+    "verify",
 ]
 
 _HOMES = {
     "backend": ["reports"],
     "compiled": ["compile"],
     "decode.results": ["Chunk", "Generation", "Stats"],
-    "ir.errors": ["ArgumentError", "CompileError", "SpecfxError", "SpecfxWarning"],
+    "ir.errors": [
+        "ArgumentError",
+        "CompileError",
+        "RankError",
+        "SpecfxError",
+        "SpecfxWarning",
+        "VerificationError",
+    ],
     "ir.report": ["Declined", "Report"],
+    "parallel.sharding": ["shard"],
+    "parallel.tokens": ["gather_tokens", "split_tokens"],
     "speculator": ["Speculator"],
+    "verifier": ["verify"],
 }
 
 

@@ -1,4 +1,4 @@
-"""The torch.compile backend: ATen graph -> recognise -> in-place cache writes -> lower."""
+"""The torch.compile backend: ATen graph -> recognise -> sequence parallel -> verify -> lower."""
 
 import warnings
 from collections import Counter
@@ -10,13 +10,24 @@ from weakref import WeakKeyDictionary
 from torch.fx import Graph, GraphModule
 
 from specfx import dynamo
-from specfx.ir import ops
-from specfx.ir.errors import ArgumentError, CompileError, SpecfxWarning, summarise
+from specfx.agreement import Agreement, PeerFailed
+from specfx.ir import collectives, ops
+from specfx.ir.errors import (
+    ArgumentError,
+    CompileError,
+    SpecfxWarning,
+    VerificationError,
+    summarise,
+)
 from specfx.ir.graph import is_plain_view, schema_of
+from specfx.ir.groups import Group
 from specfx.ir.report import Declined, Report, StageRecord
 from specfx.lowering import lower
 from specfx.options import Options, parse_options
-from specfx.passes import recognise, restore_cache_writes
+from specfx.parallel.replication import group_among
+from specfx.passes import main_group, recognise, restore_cache_writes
+from specfx.passes.verify import guards_of, verify_no_new_guards
+from specfx.variants import Capture, Dispatcher, count_collectives, parallelise
 
 _NEEDS_NO_GRAD = Declined(
     "gradients",
@@ -36,57 +47,118 @@ def reports() -> list[Report]:
 class Compiler:
     """Compiles the graphs of one model, and gives each of its warnings once."""
 
-    def __init__(self, options: Options) -> None:
+    def __init__(self, options: Options, group: Group | None = None) -> None:
         self.options = options
         self.reports: list[Report] = []
         self._warned: set[str] = set()
+        self._agreement = Agreement(group)
 
     def __call__(self, captured: GraphModule, inputs: Sequence[Any]) -> dynamo.Function:
         tracing = _tracing_record(captured)
         try:
-            compiled = dynamo.through_aten(captured, inputs, partial(self._pipeline, tracing))
+            capture = Capture.of(captured, inputs)
+            self._agreement.group = self._agreement.group or group_among(capture.origins)
+            pipeline = partial(self._pipeline, tracing, capture)
+            compiled = dynamo.through_aten(captured, inputs, pipeline)
         except (dynamo.Restart, SpecfxWarning):
             raise
         except dynamo.RecordsGradients:
             self.report_eager(_NEEDS_NO_GRAD, tracing)
             return captured.forward
         except Exception as error:
-            self.fail(error, tracing)
-            return captured.forward
+            return self._failed(captured, error, tracing)
 
         def run(*arguments: Any) -> Any:
+            nonlocal compiled
             # No guard covers this mode, and kernels would drop its tangents.
-            if not dynamo.in_forward_mode_autograd():
+            if dynamo.in_forward_mode_autograd():
+                if _TANGENTS.what not in self._warned:
+                    self.report_eager(_TANGENTS)
+                return captured.forward(*arguments)
+            try:
                 return compiled(*arguments)
-            if _TANGENTS.what not in self._warned:
-                self.report_eager(_TANGENTS)
+            except PeerFailed as failure:
+                self.fail(failure)
+                compiled = captured.forward
+            return compiled(*arguments)
+
+        return run
+
+    def _pipeline(
+        self, tracing: StageRecord, capture: Capture, module: GraphModule
+    ) -> dynamo.Function:
+        graph, parallel = module.graph, None
+        group, guards = main_group(graph), guards_of(graph)
+        self._agreement.group = group or self._agreement.group
+
+        records = [recognise(graph), restore_cache_writes(graph)]
+        recognised = records[0].changed + records[1].changed
+        if group:
+            parallel = parallelise(graph, group, capture, self.options)
+            records += parallel.records
+        verify_no_new_guards(graph, guards)
+
+        variant = parallel.variant if parallel else None
+        counts = {
+            "recognised": dict(recognised),
+            "aten_ops": _count_aten_ops(graph),
+            "collectives": count_collectives(variant.graph if variant else graph),
+            **(parallel.report_fields() if parallel else {}),
+        }
+        plain, lowered = self._lowered(module)
+        sharded = self._lowered(GraphModule(module, variant.graph))[0] if variant else None
+        report = self._publish(
+            lowered.name, [tracing, *records, lowered], kernels=dict(lowered.changed), **counts
+        )
+        if parallel is None:
+            return plain
+        return Dispatcher(plain, sharded, parallel, self._agreement, report, self._report_objection)
+
+    def _lowered(self, module: GraphModule) -> tuple[dynamo.Function, StageRecord]:
+        record = lower(module.graph, self.options.lowering)
+        module.graph.lint()
+        module.recompile()
+        return module.forward, record
+
+    def _failed(
+        self, captured: GraphModule, error: Exception, tracing: StageRecord
+    ) -> dynamo.Function:
+        if not self._agreement.concerns_others:
+            self.fail(error, tracing)
+            return captured.forward
+        is_known = False
+
+        def run(*arguments: Any) -> Any:
+            # Not while compiling: ranks meet only where they all run the graph.
+            nonlocal is_known
+            if not is_known:
+                self.tell_other_ranks(error)
+                self.fail(error, tracing)
+                is_known = True
             return captured.forward(*arguments)
 
         return run
 
-    def _pipeline(self, tracing: StageRecord, module: GraphModule) -> dynamo.Function:
-        recognised = recognise(module.graph)
-        restored = restore_cache_writes(module.graph)
-        aten_ops = _count_aten_ops(module.graph)
-        lowered = lower(module.graph, self.options.lowering)
-        module.graph.lint()
-        module.recompile()
-        self._publish(
-            lowered.name,
-            [tracing, recognised, restored, lowered],
-            recognised=dict(recognised.changed + restored.changed),
-            kernels=dict(lowered.changed),
-            aten_ops=aten_ops,
-        )
-        return module.forward
+    def tell_other_ranks(self, error: BaseException) -> None:
+        """A rank that ran eagerly on its own would not meet the others' collectives."""
+        if self.options.on_error == "eager" or not self._agreement.is_settled:
+            self._agreement.tell_of_failure(summarise(error))
 
     def fail(self, error: BaseException, tracing: StageRecord | None = None) -> None:
         """Do what `on_error` says about a failed compile."""
-        role, cause = self.options.role, summarise(error)
+        role = self.options.role
+        cause = str(error) if isinstance(error, PeerFailed) else summarise(error)
         if self.options.on_error == "raise":
+            if isinstance(error, VerificationError):
+                raise error
             remedy = 'if it runs in eager mode, on_error="eager" falls back to that'
             raise CompileError(f"the {role} model failed to compile ({cause}); {remedy}") from error
         self.report_eager(Declined("compiling", f"failed, so it runs eagerly ({cause})"), tracing)
+
+    def _report_objection(self, report: Report, objection: str) -> None:
+        record = StageRecord("agree")
+        record.decline_loudly(Declined("sharding tokens", f"off on every rank, since {objection}"))
+        self._publish(report.lowering, [record])
 
     def report_eager(self, cause: Declined, tracing: StageRecord | None = None) -> None:
         record = tracing or StageRecord("trace")
@@ -108,7 +180,7 @@ class Compiler:
         elif record.declined:
             self._publish("eager", [record])
 
-    def _publish(self, lowering: str, records: list[StageRecord], **counts: Any) -> None:
+    def _publish(self, lowering: str, records: list[StageRecord], **counts: Any) -> Report:
         declined = tuple(item for record in records for item in record.declined)
         self.reports.append(Report(self.options.role, lowering, declined=declined, **counts))
         _reports.append(self.reports[-1])
@@ -119,6 +191,7 @@ class Compiler:
                 warnings.warn(
                     f"specfx ({self.options.role}): {message}", SpecfxWarning, stacklevel=2
                 )
+        return self.reports[-1]
 
 
 def _tracing_record(captured: GraphModule) -> StageRecord:
@@ -135,7 +208,8 @@ def _tracing_record(captured: GraphModule) -> StageRecord:
 
 
 def _count_aten_ops(graph: Graph) -> dict[str, int]:
-    computing = (n for n in graph.nodes if n.target not in ops.NAMES and not is_plain_view(n))
+    local = (n for n in graph.nodes if not collectives.group_of(n) and n.target != collectives.wait)
+    computing = (n for n in local if n.target not in ops.NAMES and not is_plain_view(n))
     names = (schema.name.removeprefix("aten::") for n in computing if (schema := schema_of(n)))
     return dict(Counter(names).most_common())
 

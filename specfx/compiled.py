@@ -1,6 +1,6 @@
 """`specfx.compile`: the backend, with dynamic token dimensions and an explicit eager fallback."""
 
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -10,6 +10,7 @@ from specfx import dynamo
 from specfx.backend import Compiler
 from specfx.ir.errors import ArgumentError, SpecfxError
 from specfx.options import Options, parse_options
+from specfx.parallel.replication import sharding_group
 
 
 class CompiledCall:
@@ -18,7 +19,8 @@ class CompiledCall:
     def __init__(
         self, function: dynamo.Function, options: Options, owner: Any, whole: bool = False
     ) -> None:
-        self._compiler, self._eager = Compiler(options), _untraced(function, owner)
+        self._compiler = Compiler(options, sharding_group(owner))
+        self._eager = _untraced(function, owner)
         self._compiled = (
             None if options.eager else dynamo.compile_apart(function, self._compiler, whole)
         )
@@ -33,6 +35,7 @@ class CompiledCall:
             cause = dynamo.root_cause(error)
             if isinstance(cause, SpecfxError | Warning):
                 raise cause from cause.__cause__
+            self._compiler.tell_other_ranks(cause)
             if self._compiler.options.on_error == "eager":
                 # First, so that a bad input raises its own error and is not blamed on compiling.
                 result = self._eager(*args, **kwargs)
@@ -61,14 +64,17 @@ def _token_dims(tensor: Tensor) -> range:
     return range(tensor.ndim - 1 if tensor.is_floating_point() else tensor.ndim)
 
 
+def dynamic_tokens(arguments: Any) -> AbstractContextManager[None]:
+    given = [t for t in dynamo.tensors_in(arguments) if not isinstance(t, nn.Parameter)]
+    return dynamo.dynamic_dims([(tensor, _token_dims(tensor)) for tensor in given])
+
+
 def _with_dynamic_tokens(function: dynamo.Function, options: Options) -> dynamo.Function:
     compiled = CompiledCall(function, options, owner=function)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def call(*args: Any, **kwargs: Any) -> Any:
-        given = [] if options.eager else dynamo.tensors_in((args, kwargs))
-        marks = [(t, _token_dims(t)) for t in given if not isinstance(t, nn.Parameter)]
-        with dynamo.dynamic_dims(marks):
+        with dynamic_tokens(() if options.eager else (args, kwargs)):
             return compiled(*args, **kwargs)
 
     wrapped: dynamo.Function = call

@@ -2,6 +2,7 @@
 
 import inspect
 import itertools
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from types import SimpleNamespace
@@ -28,6 +29,8 @@ Function = Callable[..., Any]
 # Dynamo signals "trace again" through the backend with this; it is no failure.
 Restart = exc.RestartAnalysis
 TracingError = exc.TorchDynamoException
+
+_ONLY_SHAPES = ("view", "reshape", "expand", "flatten", "contiguous", "zeros", "ones")
 
 _entry_numbers = itertools.count()
 
@@ -122,6 +125,29 @@ def current_compilation() -> object | None:
     """An object that stands for the `torch.compile` call whose graph is being compiled."""
     translator = _translator()
     return None if translator is None else translator.output.compiler_fn
+
+
+def frame_scope() -> dict[str, Any]:
+    """The variables of the frame being compiled, under the names that Dynamo's sources use."""
+    translator = _translator()
+    return {} if translator is None else {"L": translator.f_locals, "G": translator.f_globals}
+
+
+def literals_by_trace(captured: GraphModule) -> dict[str, set[str]]:
+    """The calls that each stack trace made, with their literal arguments.
+
+    Unlike the ATen ops that they turn into, these do not depend on strides.
+    """
+    calls: defaultdict[str, set[str]] = defaultdict(set)
+    for node in captured.graph.nodes:
+        name = getattr(node.target, "__name__", str(node.target))
+        computes = node.op.startswith("call") and tensors_in(node.meta.get("example_value"))
+        if computes and not any(word in name for word in _ONLY_SHAPES):
+            given = tree_leaves((node.args, node.kwargs))
+            given += [end for s in given if isinstance(s, slice) for end in (s.start, s.stop)]
+            literals = [each for each in given if isinstance(each, int | float)]
+            calls[node.meta.get("stack_trace") or ""].add(f"{name}{literals}")
+    return calls
 
 
 def graph_break(captured: GraphModule) -> Declined | None:

@@ -1,42 +1,78 @@
 """The backend's options, checked."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from difflib import get_close_matches
-from typing import Any
+from typing import Any, Literal
 
 from specfx.ir.errors import ArgumentError
 
-# The first value is the default.
-CHOICES: dict[str, tuple[Any, ...]] = {
-    "role": ("target", "draft"),
-    "lowering": ("auto", "cpu", "reference"),
-    "eager": (False, True),
-    "on_error": ("raise", "eager"),
-}
+DENSE_SP_MIN_TOKENS = 1001
 
 
 @dataclass(frozen=True)
 class Options:
-    role: str
-    lowering: str
-    eager: bool
-    on_error: str
+    role: str = "target"
+    lowering: str = "auto"
+    sequence_parallel: bool | Literal["auto"] = "auto"
+    sp_min_tokens: int | None = None
+    replicated: tuple[str, ...] = ()
+    eager: bool = False
+    on_error: str = "raise"
+
+    @property
+    def sp_threshold(self) -> int | None:
+        """The fewest tokens that run sequence parallel, or None for never."""
+        if self.sequence_parallel != "auto":
+            return 0 if self.sequence_parallel else None
+        return DENSE_SP_MIN_TOKENS if self.sp_min_tokens is None else self.sp_min_tokens
+
+
+Check = Callable[[str, Any], Any]
+
+
+def _one_of(*choices: Any) -> Check:
+    def check(name: str, value: Any) -> Any:
+        if not any(type(value) is type(choice) and value == choice for choice in choices):
+            raise ArgumentError(f"{name} cannot be {value!r}; {suggest(value, choices)}")
+        return value
+
+    return check
+
+
+def _token_count(name: str, value: Any) -> int | None:
+    if value is not None and (type(value) is not int or value < 0):
+        raise ArgumentError(f"{name} must be None or a number of tokens, not {value!r}")
+    return value
+
+
+def _globs(name: str, value: Any) -> tuple[str, ...]:
+    if not isinstance(value, list | tuple | set) or not all(isinstance(g, str) for g in value):
+        raise ArgumentError(f'{name} must be a list of names such as ["*norm*"], not {value!r}')
+    return tuple(sorted(value))
+
+
+CHECKS: dict[str, Check] = {
+    "role": _one_of("target", "draft"),
+    "lowering": _one_of("auto", "cpu", "reference"),
+    "sequence_parallel": _one_of("auto", True, False),
+    "sp_min_tokens": _token_count,
+    "replicated": _globs,
+    "eager": _one_of(False, True),
+    "on_error": _one_of("raise", "eager"),
+}
 
 
 def parse_options(given: Mapping[str, Any], other_names: tuple[str, ...] = ()) -> Options:
     """`other_names` are the caller's own arguments, which a misspelt option may have meant."""
+    checked: dict[str, Any] = {"on_error": "eager"} if given.get("role") == "draft" else {}
     for name, value in given.items():
-        if name not in CHOICES:
+        if name not in CHECKS:
             raise ArgumentError(
-                f"unknown option {name!r}; {suggest(name, (*CHOICES, *other_names))}"
+                f"unknown option {name!r}; {suggest(name, (*CHECKS, *other_names))}"
             )
-        if not any(type(value) is type(choice) and value == choice for choice in CHOICES[name]):
-            raise ArgumentError(f"{name} cannot be {value!r}; {suggest(value, CHOICES[name])}")
-    defaults = {name: choices[0] for name, choices in CHOICES.items()}
-    if given.get("role") == "draft":
-        defaults["on_error"] = "eager"
-    return Options(**{**defaults, **given})
+        checked[name] = CHECKS[name](name, value)
+    return Options(**checked)
 
 
 def suggest(wrong: Any, choices: tuple[Any, ...]) -> str:

@@ -1,5 +1,6 @@
 import pytest
 import torch
+from cluster import close_all
 from hypothesis import HealthCheck, settings
 from models import byte_tokenizer, noisy_copy, tiny
 
@@ -21,6 +22,12 @@ def private_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("SPECFX_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
         yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def no_rank_is_left(private_cache):
+    yield
+    close_all()
 
 
 @pytest.fixture(autouse=True)

@@ -3,6 +3,7 @@
 from torch.fx import Graph
 
 from specfx.ir import ops
+from specfx.ir.fused import unfuse
 from specfx.ir.graph import source_line, value_of
 from specfx.ir.report import Declined, StageRecord
 from specfx.lowering.cpu.build import BuildError, load_library
@@ -15,6 +16,7 @@ __all__ = ["BuildError", "lower"]
 
 def lower(graph: Graph) -> StageRecord:
     record = StageRecord("cpu")
+    unfuse(graph)  # on a CPU, sending is work for the same cores, so there is nothing to overlap
     accepted = set()
     for node in graph.nodes:
         if name := ops.NAMES.get(node.target):

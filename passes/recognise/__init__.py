@@ -17,6 +17,7 @@ from specfx.passes.recognise import copies, linear, mlp, norm, rope
 RULES: dict[str, Callable[[Node], Node | None]] = {
     "linear": linear.linear,
     "needless copy": copies.needless_copy,
+    "copy after a collective": copies.copy_after_collective,
     "rms_norm": norm.rms_norm,
     "rope": rope.rope,
     "add_rms_norm": norm.add_rms_norm,

@@ -15,6 +15,14 @@ class CompileError(SpecfxError):
     """A model failed to compile, and `on_error` is "raise"."""
 
 
+class VerificationError(CompileError):
+    """A graph would give wrong results, or hang, on several ranks."""
+
+
+class RankError(SpecfxError, RuntimeError):
+    """Another rank failed, ended or did not answer in time."""
+
+
 class SpecfxWarning(UserWarning):
     """The result is right, but slower or shorter than was asked for."""
 

@@ -6,13 +6,14 @@ import re
 from typing import Any
 
 import torch
-from torch.fx import Node
+from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
 aten = torch.ops.aten
 
 _FRAME = re.compile(r'File "(.+)", line (\d+)')
 _TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
+_NOT_THE_USERS = (_TORCH_FOLDER, os.path.dirname(os.path.dirname(__file__)) + os.sep)
 
 # Views that are defined by sizes and strides alone, whatever the storage's offset or dtype.
 _VIEWS = {
@@ -48,6 +49,12 @@ def static_int(number: Any) -> int | None:
     return number if isinstance(number, int) else None
 
 
+def example_of(number: Any) -> int | None:
+    """What a size was in the call that was traced, unless it depends on data."""
+    example: int | None = number.node.hint if isinstance(number, torch.SymInt) else number
+    return example
+
+
 def is_number(node: Node) -> bool:
     return isinstance(value_of(node), int | float | torch.SymInt | torch.SymFloat | torch.SymBool)
 
@@ -56,14 +63,52 @@ def schema_of(node: Node) -> Any:
     return getattr(node.target, "_schema", None)
 
 
+def name_of(node: Node) -> str:
+    """As messages and reports spell an op: `add`, or `library::op` outside ATen."""
+    schema = schema_of(node)
+    name = schema.name if schema else getattr(node.target, "__name__", str(node.target))
+    return str(name).removeprefix("aten::").removeprefix("specfx::")
+
+
+def arguments_of(node: Node) -> dict[str, Any]:
+    """Every argument by its name in the op's schema, defaults included."""
+    formals = schema_of(node).arguments
+    defaults = {formal.name: formal.default_value for formal in formals}
+    return defaults | dict(zip(defaults, node.args, strict=False)) | dict(node.kwargs)
+
+
+def tensors_among(nested: Any) -> list[Node]:
+    """The nodes in an argument that stand for tensors, in order."""
+    found: list[Node] = []
+    map_arg(nested, found.append)
+    return [node for node in found if isinstance(value_of(node), torch.Tensor)]
+
+
 def is_plain_view(node: Node) -> bool:
     if node.target is operator.getitem:
         return is_plain_view(node.all_input_nodes[0])
     return node.target in _VIEWS
 
 
-def source_line(node: Node) -> str | None:
-    """The innermost line outside torch that made this node."""
+def base_of(node: Node) -> Node:
+    """The value whose memory a view shows."""
+    return base_of(node.all_input_nodes[0]) if is_plain_view(node) else node
+
+
+def copy_of(graph: Graph) -> Graph:
+    copy = Graph(graph.owning_module)
+    copy.output(copy.graph_copy(graph, {}))
+    return copy
+
+
+def call_stack(node: Node) -> list[str]:
+    """The lines that made this node, outermost first, as every host spells them."""
     frames = _FRAME.findall(node.meta.get("stack_trace") or "")
-    outside = [frame for frame in frames if not frame[0].startswith(_TORCH_FOLDER)]
+    return [f"{os.path.basename(file)}:{line}" for file, line in frames]
+
+
+def source_line(node: Node) -> str | None:
+    """The innermost line outside torch and specfx that made this node."""
+    frames = _FRAME.findall(node.meta.get("stack_trace") or "")
+    outside = [frame for frame in frames if not frame[0].startswith(_NOT_THE_USERS)]
     return ":".join((outside or frames)[-1]) if frames else None

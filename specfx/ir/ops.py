@@ -14,8 +14,8 @@ Op = Callable[..., Any]
 _library = torch.library.Library("specfx", "DEF")
 
 
-def _define(reference: Op, fake: Op, mutates: tuple[str, ...] = ()) -> Op:
-    name = reference.__name__
+def define(reference: Op, fake: Op, mutates: tuple[str, ...] = ()) -> Op:
+    name = reference.__name__.removeprefix("_")
     schema = torch.library.infer_schema(reference, mutates_args=mutates, op_name=name)
     _library.define(schema)
     _library.impl(name, reference, "CompositeExplicitAutograd")
@@ -36,12 +36,12 @@ def _attended(query: Tensor, key: Tensor, value: Tensor, *_: Any) -> Tensor:
     return query.new_empty((*query.shape[:-1], value.shape[-1]))
 
 
-linear = _define(references.linear, _projected)
-gated_mlp = _define(references.gated_mlp, _projected)
-rms_norm = _define(references.rms_norm, _same_shape)
-add_rms_norm = _define(references.add_rms_norm, lambda x, *_: (_same_shape(x), _same_shape(x)))
-rope = _define(references.rope, _same_shape)
-cached_attention = _define(
+linear = define(references.linear, _projected)
+gated_mlp = define(references.gated_mlp, _projected)
+rms_norm = define(references.rms_norm, _same_shape)
+add_rms_norm = define(references.add_rms_norm, lambda x, *_: (_same_shape(x), _same_shape(x)))
+rope = define(references.rope, _same_shape)
+cached_attention = define(
     references.cached_attention, _attended, mutates=("key_cache", "value_cache")
 )
 

@@ -41,10 +41,22 @@ class Report:
     kernels: Mapping[str, int] = field(default_factory=dict)
     aten_ops: Mapping[str, int] = field(default_factory=dict)
     declined: tuple[Declined, ...] = ()
+    collectives: Mapping[str, int] = field(default_factory=dict)
+    sp_min_tokens: int | None = None  # None: the graph has no sequence-parallel variant
+    sp_rows: str | None = None
+    calls: dict[str, int] = field(default_factory=dict, compare=False)  # grows as it runs
 
     def __str__(self) -> str:
-        counts = {"kernels": self.kernels, "left to ATen": self.aten_ops}
+        counts = {
+            "collectives": self.collectives,
+            "calls": self.calls,
+            "kernels": self.kernels,
+            "left to ATen": self.aten_ops,
+        }
         lines = [f"{self.role} graph, lowering {self.lowering}"]
+        if self.sp_min_tokens is not None:
+            when = f"from {self.sp_min_tokens} tokens up" if self.sp_min_tokens > 1 else "always"
+            lines.append(f"  sequence parallel {when}: {self.sp_rows}")
         for title, ops in counts.items():
             if ops:
                 lines.append(f"  {title}: " + ", ".join(f"{n} {op}" for op, n in ops.items()))

@@ -1,0 +1,124 @@
+"""Give every value a layout, and note each use of a value that its layout does not allow."""
+
+import operator
+from collections.abc import Mapping, Sequence, Set
+from fnmatch import fnmatchcase
+from typing import Any
+
+import torch
+from torch.fx import Graph, Node
+
+from specfx.ir import collectives, ops
+from specfx.ir.graph import aten, is_number, name_of, schema_of, tensors_among, value_of
+from specfx.ir.groups import Group
+from specfx.ir.layouts import REPLICATED, UNKNOWN, Kind, Layout, expression_of, join, undeclared
+from specfx.passes.layouts import across_ranks, padding, partials, shards
+from specfx.passes.layouts.faults import Problem
+from specfx.passes.layouts.typing import Typing
+from specfx.passes.locality import is_uniform
+
+__all__ = ["Typing", "infer_layouts", "main_group"]
+
+_KEEP_LAYOUT = (operator.getitem, collectives.wait)
+
+
+def main_group(graph: Graph) -> Group | None:
+    """The group that layouts are relative to: the largest, and then the one that sums most."""
+    used = [group for node in graph.nodes if (group := collectives.group_of(node))]
+    sums = [collectives.group_of(node) for node in graph.nodes if collectives.is_sum(node)]
+    return max(dict.fromkeys(used), key=lambda g: (g.size, sums.count(g)), default=None)
+
+
+def infer_layouts(
+    graph: Graph,
+    inputs: Sequence[Layout],
+    group: Group,
+    declared: Sequence[str] = (),
+    rank_dependent: Set[Node] | None = None,
+) -> Typing:
+    """`declared` are globs for other libraries' ops that treat equal arguments alike everywhere.
+
+    One rank's graph does not show which constants came from its rank. Where the ranks have
+    compared graphs, `rank_dependent` holds the nodes that differ.
+    """
+    typing = Typing(group, rank_dependent)
+    typing.layouts.update(zip(graph.find_nodes(op="placeholder"), inputs, strict=True))
+    agreed = _agreed_sizes(graph, typing.layouts, group)
+    for node in graph.nodes:
+        if node.op == "output":
+            padding.follow(node, typing)
+        elif is_number(node):
+            typing.layouts[node] = _number(node, typing, agreed)
+        elif node.op != "placeholder":
+            typing.layouts[node] = _tensor(node, typing, declared)
+            padding.follow(node, typing)
+            _note_writes(node, typing)
+    return typing
+
+
+def _symbols(value: Any) -> set[Any]:
+    sizes = value.shape if isinstance(value, torch.Tensor) else [value]
+    symbolic = (size for size in sizes if isinstance(size, torch.SymInt))
+    return {symbol for size in symbolic for symbol in expression_of(size).free_symbols}
+
+
+def _agreed_sizes(graph: Graph, inputs: Mapping[Node, Layout], group: Group) -> set[Any]:
+    """Replicated inputs have one shape on all ranks, and so have most collectives' results."""
+    alike = [node for node, layout in inputs.items() if layout == REPLICATED]
+    joint = (node for node in graph.nodes if collectives.group_of(node) == group)
+    alike += (node for node in joint if collectives.kind_of(node) != "all_to_all")
+    return set().union(*(_symbols(value_of(node)) for node in alike))
+
+
+def _number(node: Node, typing: Typing, agreed: set[Any]) -> Layout:
+    value = value_of(node)
+    if isinstance(value, torch.SymInt) and _symbols(value) <= agreed:
+        return REPLICATED
+    return typing.layouts.get(node) or join(typing.of_inputs(node))
+
+
+def _tensor(node: Node, typing: Typing, declared: Sequence[str]) -> Layout:
+    if group := collectives.group_of(node):
+        return across_ranks.layout_of(node, typing) if group == typing.group else UNKNOWN
+    kinds = {layout.kind for layout in typing.of_inputs(node)}
+    if typing.depends_on_rank(node) and kinds <= {Kind.REPLICATED}:
+        return shards.chosen_by_rank(node, typing)
+    if node.target in _KEEP_LAYOUT:
+        return typing.of(node.args[0])
+    if is_uniform(node):
+        return REPLICATED
+    if Kind.TOKENS in kinds:
+        return shards.layout_of(node, typing)
+    if layout := partials.layout_of(node, typing):
+        return layout
+    if node.target is aten.copy.default:
+        return typing.of(node.args[1])
+    return join([*typing.of_inputs(node), _of_the_op_itself(node, declared)])
+
+
+def _of_the_op_itself(node: Node, declared: Sequence[str]) -> Layout:
+    """Whether equal arguments give equal results."""
+    op: Any = node.target
+    if node.op == "get_attr" or op in ops.NAMES:
+        return REPLICATED
+    if getattr(op, "namespace", None) in ("aten", "prims"):
+        is_arbitrary = torch.Tag.nondeterministic_seeded in op.tags or "empty" in op.__name__
+        return UNKNOWN if is_arbitrary else REPLICATED
+    if schema_of(node) is None:
+        return UNKNOWN
+    # Another library's op may read its rank, or weights of its own.
+    name = name_of(node)
+    return REPLICATED if any(fnmatchcase(name, glob) for glob in declared) else undeclared(name)
+
+
+def _note_writes(node: Node, typing: Typing) -> None:
+    schema = schema_of(node)
+    if schema is None or not schema.is_mutable:
+        return
+    written = join(typing.of_inputs(node))
+    for formal, argument in zip(schema.arguments, node.args, strict=False):
+        if formal.is_write:
+            for target in tensors_among(argument):
+                if typing.of(target) == REPLICATED and written.kind is Kind.VARYING:
+                    typing.fault(Problem.OVERWRITES_INPUT, node, certain=False)
+                typing.overwritten[target] = written

@@ -1,0 +1,126 @@
+"""The rules for collectives and splits."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import sympy
+from torch.fx import Node
+
+from specfx.ir import collectives
+from specfx.ir.collectives import functional
+from specfx.ir.graph import arguments_of, aten, example_of, value_of
+from specfx.ir.layouts import REPLICATED, UNKNOWN, Kind, Layout, TokenSplit, expression_of
+from specfx.passes.layouts.faults import Problem
+from specfx.passes.layouts.padding import split_of
+from specfx.passes.layouts.partials import is_share
+from specfx.passes.layouts.typing import Typing
+
+
+def layout_of(node: Node, typing: Typing) -> Layout:
+    rule = _RULES.get(node.target)
+    return rule(node, node.all_input_nodes[0], typing) if rule else UNKNOWN
+
+
+def _check_terms(node: Node, x: Node, typing: Typing) -> None:
+    kind = typing.of(x).kind
+    adds = arguments_of(node).get("reduce_op", "sum") == "sum"
+    if kind is Kind.TOKENS:
+        typing.fault(Problem.MIXES_TOKENS, node)
+    elif kind is Kind.REPLICATED and adds and not is_share(x, typing):
+        typing.fault(Problem.SUMS_REPLICATED, node)
+
+
+def _shard_of(node: Node, x: Node, typing: Typing) -> Layout:
+    if x in typing.padded:
+        return Layout(Kind.TOKENS, 0, typing.padded[x][1])
+    count = math.prod(value_of(x).shape[: value_of(node.args[1])])
+    return Layout(Kind.TOKENS, 0, TokenSplit.of(count, typing.group.size))
+
+
+def _all_reduce(node: Node, x: Node, typing: Typing) -> Layout:
+    _check_terms(node, x, typing)
+    return REPLICATED
+
+
+def _reduce_scatter(node: Node, x: Node, typing: Typing) -> Layout:
+    _check_terms(node, x, typing)
+    return _shard_of(node, x, typing)
+
+
+def _torch_reduce_scatter(node: Node, x: Node, typing: Typing) -> Layout:
+    _check_terms(node, x, typing)
+    split = split_of(x, 0, typing)
+    # To scatter another dimension, torch stacks its chunks on the first.
+    rows = example_of(value_of(x).shape[0])
+    is_restacked = x.target is aten.cat.default and split.example == rows
+    # In a model that is being compiled, the rows could be anything.
+    return Layout(Kind.TOKENS, 0, split) if typing.ranks_compared and not is_restacked else UNKNOWN
+
+
+_SPLITTING = {
+    Kind.PARTIAL: Problem.PARTIAL_AS_WHOLE,
+    Kind.TOKENS: Problem.SPLITS_VARYING,
+    Kind.VARYING: Problem.SPLITS_VARYING,
+    Kind.UNKNOWN: Problem.UNDECLARED,
+}
+
+
+def _split(node: Node, x: Node, typing: Typing) -> Layout:
+    layout = typing.of(x)
+    if problem := _SPLITTING.get(layout.kind):
+        typing.fault(problem, node, layout.kind is not Kind.UNKNOWN, layout.unknowns)
+    return _shard_of(node, x, typing)
+
+
+def _gather(node: Node, x: Node, typing: Typing) -> Layout:
+    layout, tokens = typing.of(x), value_of(node.args[1])
+    if layout.kind is Kind.PARTIAL:
+        typing.fault(Problem.PARTIAL_AS_WHOLE, node)
+    elif layout.kind is Kind.REPLICATED or (layout.split and layout.dim != 0):
+        typing.fault(Problem.GATHERS_WHOLE, node)
+    elif layout.split:
+        _check_count(
+            node, TokenSplit.of(math.prod(tokens), layout.split.ranks), layout.split, typing
+        )
+    elif not typing.ranks_compared:  # it may be a shard that the caller made
+        typing.fault(Problem.GATHERS_WHOLE, node, certain=False)
+    return REPLICATED
+
+
+def _check_count(node: Node, given: TokenSplit, split: TokenSplit, typing: Typing) -> None:
+    if sympy.expand(given.count - split.count) == 0:
+        return
+    if given.count == split.rows * split.ranks:
+        typing.padded[node] = 0, split
+    elif given.example != split.example or not typing.ranks_compared:
+        typing.fault(Problem.WRONG_COUNT, node, certain=given.example != split.example)
+
+
+def _torch_gather(node: Node, x: Node, typing: Typing) -> Layout:
+    layout = typing.of(x)
+    if layout.split and layout.dim == 0:
+        rows = value_of(x).shape[0]
+        may_be_padded = expression_of(rows) == layout.split.rows and layout.split.padding != 0
+        if may_be_padded or example_of(rows * layout.split.ranks) != layout.split.example:
+            typing.padded[node] = 0, layout.split
+    return REPLICATED
+
+
+def _gather_features(node: Node, x: Node, typing: Typing) -> Layout:
+    if typing.of(x).kind is Kind.TOKENS:
+        typing.fault(Problem.MIXES_TOKENS, node)
+    return REPLICATED
+
+
+_RULES: dict[Any, Callable[[Node, Node, Typing], Layout]] = {
+    collectives.all_reduce: _all_reduce,
+    collectives.reduce_scatter: _reduce_scatter,
+    collectives.split_tokens: _split,
+    collectives.gather_tokens: _gather,
+    collectives.gather_features: _gather_features,
+    functional.all_reduce.default: _all_reduce,
+    functional.reduce_scatter_tensor.default: _torch_reduce_scatter,
+    functional.all_gather_into_tensor.default: _torch_gather,
+    functional.broadcast.default: lambda *_: REPLICATED,
+}

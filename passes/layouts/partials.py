@@ -1,0 +1,108 @@
+"""Where partial values come from, and what may be done with one before it is summed."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from torch.fx import Node
+
+from specfx.ir import ops
+from specfx.ir.graph import aten, base_of, is_plain_view, tensors_among, value_of
+from specfx.ir.layouts import PARTIAL, REPLICATED, UNKNOWN, VARYING, Kind, Layout
+from specfx.passes.layouts.faults import Problem
+from specfx.passes.layouts.typing import Typing
+from specfx.passes.locality import is_pointwise, is_uniform
+
+_LINEAR_IN_ONE = (
+    *(aten.clone.default, aten._to_copy.default, aten.neg.default, aten.constant_pad_nd.default),
+    *(aten.sum.dim_IntList, aten.mean.dim, aten.index.Tensor, aten.cat.default),
+)
+_NEED_WHOLE = (
+    *(ops.rms_norm, ops.add_rms_norm, ops.gated_mlp, ops.cached_attention),
+    *(aten.native_layer_norm.default, aten._softmax.default, aten._log_softmax.default),
+    *(aten.argmax.default, aten.topk.default),
+)
+_MASKS = (aten.where.self, aten.masked_fill.Scalar, aten.index_put.default)
+
+
+def layout_of(node: Node, typing: Typing) -> Layout | None:
+    """None if the node has nothing to do with partial values or sliced weights."""
+    layouts = typing.of_inputs(node)
+    if node.target is ops.linear:
+        return _linear(node, typing)
+    if PARTIAL not in layouts:
+        return _sliced_weight(node, layouts[0]) if layouts else None
+    if rule := _RULES.get(getattr(node.target, "overloadpacket", None)):
+        return rule(node, typing)
+    if is_plain_view(node) or node.target in (*_LINEAR_IN_ONE, *_MASKS):
+        return PARTIAL
+    if node.target in _NEED_WHOLE or is_pointwise(node):
+        # Pointwise work may be meant, as when a partial value is quantised for its journey.
+        typing.fault(Problem.PARTIAL_AS_WHOLE, node, certain=node.target in _NEED_WHOLE)
+    return UNKNOWN
+
+
+def _sliced_weight(node: Node, weight: Layout) -> Layout | None:
+    if weight.kind is not Kind.VARYING or weight.dim is None:
+        return None
+    if node.target is aten.t.default and value_of(node).ndim == 2:
+        return Layout(Kind.VARYING, 1 - weight.dim)
+    keeps_dims = (aten._to_copy.default, aten.alias.default, aten.detach.default)
+    return weight if node.target in keeps_dims else None
+
+
+def _linear(node: Node, typing: Typing) -> Layout | None:
+    x, weight, bias = map(typing.of, node.args)
+    if x == PARTIAL and weight.kind is Kind.VARYING:
+        typing.fault(Problem.PARTIAL_AS_WHOLE, node)
+        return VARYING
+    # A weight that merely differs may be sliced either way; its input tells which.
+    contracts_slices = weight.dim == 1 or (
+        typing.ranks_compared and weight == VARYING and x.kind is Kind.VARYING
+    )
+    if not contracts_slices and (x, weight) != (PARTIAL, REPLICATED):
+        return None
+    if bias == REPLICATED:
+        _check_term(node, node.args[2], typing)
+    return PARTIAL
+
+
+def is_share(term: Node, typing: Typing) -> bool:
+    """Whether a replicated value is meant to be summed: zeros, or divided by the group size."""
+    term = base_of(term)
+    packet, factor = getattr(term.target, "overloadpacket", None), term.args[-1:]
+    shares = {aten.div: typing.group.size, aten.mul: 1 / typing.group.size}
+    if packet in shares and isinstance(factor[0], int | float):
+        return math.isclose(factor[0], shares[packet])
+    return is_uniform(term)
+
+
+def _check_term(node: Node, term: Any, typing: Typing) -> None:
+    # Adding on one rank only is right, and one rank's graph does not show that.
+    if isinstance(term, Node) and not is_share(term, typing) and not typing.depends_on_rank(node):
+        typing.fault(Problem.ADDS_TO_PARTIAL, node, certain=False)
+
+
+def _add(node: Node, typing: Typing) -> Layout:
+    for term in tensors_among(node.args):
+        if typing.of(term) == REPLICATED:
+            _check_term(node, term, typing)
+    return PARTIAL
+
+
+def _scale(node: Node, typing: Typing) -> Layout:
+    left, right = map(typing.of, node.args[:2])
+    divides = node.target.overloadpacket is aten.div  # type: ignore[union-attr]
+    if right == PARTIAL and (divides or left == PARTIAL):
+        typing.fault(Problem.PARTIAL_AS_WHOLE, node, certain=False)
+        return UNKNOWN
+    return PARTIAL
+
+
+_RULES: dict[Any, Callable[[Node, Typing], Layout]] = {
+    aten.add: _add,
+    aten.sub: _add,
+    aten.mul: _scale,
+    aten.div: _scale,
+    aten.copy: lambda node, typing: typing.of(node.args[1]),
+}

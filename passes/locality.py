@@ -1,0 +1,151 @@
+"""Which dimensions an op works across. Along all others, each position is computed by itself."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from specfx.ir import ops
+from specfx.ir.graph import arguments_of, aten, schema_of, tensors_among, value_of
+from specfx.passes.shapes import same_size
+
+
+@dataclass(frozen=True)
+class Locality:
+    """`operands` broadcast against each other. `dims` count from their end, so are negative."""
+
+    operands: list[Node]
+    dims: list[int] = field(default_factory=list)
+    weights: list[Node] = field(default_factory=list)
+    takes_any_rows: bool = True  # False if rows of padding could make it raise
+
+    @property
+    def ndim(self) -> int:
+        return max(int(value_of(operand).ndim) for operand in self.operands)
+
+
+def _pointwise(node: Node) -> Locality:
+    divides = node.target.overloadpacket in _DIVISIONS  # type: ignore[union-attr]
+    dtypes = [value.dtype for value in _results(node)]
+    may_raise = divides and not all(dtype.is_floating_point for dtype in dtypes)
+    return Locality(tensors_among((node.args, node.kwargs)), takes_any_rows=not may_raise)
+
+
+def _results(node: Node) -> list[torch.Tensor]:
+    value = value_of(node)
+    return list(value) if isinstance(value, list | tuple) else [value]
+
+
+def _by_rows(count: int) -> Callable[[Node], Locality]:
+    """The first `count` arguments are rows of features, and the rest are weights."""
+    return lambda node: Locality(
+        tensors_among(node.args[:count]), [-1], tensors_among(node.args[count:])
+    )
+
+
+def _norm(node: Node) -> Locality:
+    dims = list(range(-len(arguments_of(node)["normalized_shape"]), 0))
+    return Locality(tensors_among(node.args[0]), dims, tensors_among(node.args[1:]))
+
+
+def _along_dim(node: Node) -> Locality:
+    operands, dims = tensors_among(node.args[0]), arguments_of(node)["dim"]
+    ndim = max(1, *(value_of(operand).ndim for operand in operands))
+    dims = [dims] if isinstance(dims, int) else dims or range(ndim)
+    return Locality(operands, [dim % ndim - ndim for dim in dims])
+
+
+def _pad(node: Node) -> Locality:
+    amounts = value_of(node.args[1])
+    dims = {-1 - place // 2 for place, amount in enumerate(amounts) if not same_size(amount, 0)}
+    return Locality(tensors_among(node.args[0]), sorted(dims))
+
+
+def _embedding(node: Node) -> Locality:
+    weight, indices = tensors_among(node.args[:2])
+    return Locality([indices], weights=[weight], takes_any_rows=False)
+
+
+_DIVISIONS = (aten.div, aten.floor_divide, aten.remainder, aten.fmod)
+_ALONG_DIM = (
+    *(aten.mean.dim, aten.sum.dim_IntList, aten.prod.dim_int, aten.logsumexp.default),
+    *(aten.var.correction, aten.var_mean.correction, aten.std.correction),
+    *(aten.amax.default, aten.amin.default, aten.max.dim, aten.min.dim, aten.any.dim, aten.all.dim),
+    *(aten.argmax.default, aten.argmin.default, aten.topk.default, aten.sort.default),
+    *(aten.sort.stable, aten.linalg_vector_norm.default, aten.cumsum.default, aten.glu.default),
+    *(aten._softmax.default, aten._safe_softmax.default, aten._log_softmax.default),
+    *(aten.slice.Tensor, aten.select.int, aten.split.Tensor, aten.split_with_sizes.default),
+    *(aten.unbind.int, aten.cat.default),
+)
+_UNTAGGED_POINTWISE = (aten._to_copy.default, aten.floor_divide.default, aten.hardswish.default)
+
+RULES: dict[Any, Callable[[Node], Locality]] = {
+    ops.linear: _by_rows(1),
+    ops.gated_mlp: _by_rows(1),
+    ops.rms_norm: _by_rows(1),
+    ops.add_rms_norm: _by_rows(2),
+    ops.rope: _by_rows(3),
+    aten.native_layer_norm.default: _norm,
+    aten._fused_rms_norm.default: _norm,
+    aten.constant_pad_nd.default: _pad,
+    aten.embedding.default: _embedding,
+    aten.copy.default: lambda node: Locality(tensors_among(node.args[1])),
+    **dict.fromkeys(_ALONG_DIM, _along_dim),
+    **dict.fromkeys(_UNTAGGED_POINTWISE, _pointwise),
+}
+
+MATMULS = (ops.linear, ops.gated_mlp)
+
+
+def is_pointwise(node: Node) -> bool:
+    tags = getattr(node.target, "tags", ())
+    is_random = torch.Tag.nondeterministic_seeded in tags
+    return torch.Tag.pointwise in tags and not is_random and not schema_of(node).is_mutable
+
+
+def locality_of(node: Node) -> Locality | None:
+    rule = RULES.get(node.target, _pointwise if is_pointwise(node) else None)
+    return rule(node) if rule else None
+
+
+_RESHAPES = (
+    *(aten.view.default, aten._unsafe_view.default, aten.reshape.default, aten.unsqueeze.default),
+    *(aten.squeeze.default, aten.squeeze.dim, aten.squeeze.dims),
+    *(aten.alias.default, aten.detach.default),
+)
+_RESHAPES_IF_WHOLE = (aten.slice.Tensor, aten.select.int, aten.expand.default)
+
+
+def is_reshape(node: Node) -> bool:
+    """Whether the result is all of the first argument's elements, in their order."""
+    if node.target not in _RESHAPES_IF_WHOLE:
+        return node.target in _RESHAPES
+    return same_size(*(math.prod(value.shape) for value in value_of((node, node.args[0]))))
+
+
+_ACROSS_TOKENS = (
+    *(aten.mm, aten.bmm, aten.addmm, aten.baddbmm, aten.convolution),
+    *(aten.index, aten.index_select, aten.flip, aten.roll),
+    *(aten.sum, aten.mean, aten.max, aten.min, aten.any, aten.all),
+)
+
+
+def works_across_tokens(node: Node) -> bool:
+    """Whether an op without a locality is one that is known to need all tokens."""
+    packet = getattr(node.target, "overloadpacket", None)
+    return packet in _ACROSS_TOKENS or "attention" in str(packet)
+
+
+_SHAPED_LIKE = (
+    *(aten.zeros_like, aten.ones_like, aten.full_like),
+    *(aten.new_zeros, aten.new_ones, aten.new_full),
+)
+
+
+def is_uniform(node: Node) -> bool:
+    """Whether all its elements are one constant. Of a tensor argument it reads only the shape."""
+    packet = getattr(node.target, "overloadpacket", None)
+    return packet in _SHAPED_LIKE or packet in (aten.zeros, aten.ones, aten.full)

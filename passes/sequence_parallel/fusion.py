@@ -1,0 +1,49 @@
+"""Join each collective with the matmul beside it, so that a lowering can overlap the two."""
+
+import operator
+
+from torch.fx import Graph, Node
+
+from specfx.ir import collectives, ops
+from specfx.ir.graph import value_of
+from specfx.passes.editing import insert, insert_typed, replace
+
+
+def fuse_with_matmuls(graph: Graph) -> None:
+    for node in list(graph.nodes):
+        if node.target is collectives.reduce_scatter:
+            _linear_reduce_scatter(node)
+        elif node.target is collectives.gather_tokens:
+            _gather_matmuls(node)
+
+
+def _linear_reduce_scatter(node: Node) -> None:
+    product = node.all_input_nodes[0]
+    by_rows = node.args[1] == value_of(product).ndim - 1
+    if product.target is ops.linear and len(product.users) == 1 and by_rows:
+        arguments = (*product.args, node.args[-1])
+        op = collectives.linear_reduce_scatter
+        replace(node, insert_typed(node, value_of(node), op, arguments))
+
+
+def _gather_matmuls(gather: Node) -> None:
+    shard, tokens, group = gather.args
+    users = sorted(gather.users)
+    if value_of(shard).ndim != 2 or any(gather in user.args[1:] for user in users) or not users:
+        return
+    # The fused op runs where the first matmul did, so all weights must be ready by then.
+    first = users[0]
+    if any(not source < first for user in users for source in user.all_input_nodes):
+        return
+    if [user.target for user in users] == [ops.gated_mlp]:
+        arguments = shard, tokens, *first.args[1:], group
+        op = collectives.gather_gated_mlp
+        replace(first, insert_typed(first, value_of(first), op, arguments, like=gather))
+    elif all(user.target is ops.linear for user in users):
+        weights, biases = ([user.args[place] for user in users] for place in (1, 2))
+        arguments = shard, tokens, weights, biases, group
+        op = collectives.gather_linear
+        fused = insert_typed(first, list(value_of(users)), op, arguments, like=gather)
+        parts = [insert(first, operator.getitem, fused, i, like=u) for i, u in enumerate(users)]
+        for user, part in zip(users, parts, strict=True):
+            replace(user, part)

@@ -1,0 +1,90 @@
+"""Turn symbolic sizes into graph nodes, without touching the values that have them."""
+
+import operator
+from collections.abc import Callable
+from functools import reduce
+from typing import Any
+
+import sympy
+import torch
+from torch.fx import Node
+
+from specfx.ir.graph import aten, static_int, value_of
+from specfx.ir.layouts import expression_of
+from specfx.passes.editing import insert
+
+_OPERATORS: dict[str, Callable[..., Any]] = {
+    "Add": operator.add,
+    "Mul": operator.mul,
+    "FloorDiv": operator.floordiv,
+    "CleanDiv": operator.floordiv,
+    "Mod": operator.mod,
+    "PythonMod": operator.mod,
+    "Max": torch.sym_max,
+    "Min": torch.sym_min,
+}
+
+
+def _factors(expression: sympy.Expr) -> tuple[Any, tuple[sympy.Expr, ...]]:
+    if expression.is_Pow and expression.exp.is_Integer and expression.exp > 0:
+        return operator.mul, (expression.base,) * int(expression.exp)
+    return _OPERATORS.get(type(expression).__name__), expression.args
+
+
+def can_build(size: Any) -> bool:
+    """Whether a size follows from the sizes of the graph's inputs, and not from data."""
+
+    def is_plain(expression: sympy.Expr) -> bool:
+        if expression.is_Symbol:
+            return bool(expression.name.startswith("s"))  # those from data start with "u"
+        op, parts = _factors(expression)
+        return bool(expression.is_Integer or (op and all(map(is_plain, parts))))
+
+    return is_plain(expression_of(size))
+
+
+def symbol_sources(inputs: list[Node]) -> dict[sympy.Expr, tuple[int, int | None]]:
+    """For each symbol, the input that has it: its index, and a dimension unless it is a number."""
+    sources: dict[sympy.Expr, tuple[int, int | None]] = {}
+    for index, value in enumerate(value_of(inputs)):
+        if isinstance(value, torch.SymInt):
+            sources[expression_of(value)] = index, None
+        for dim, size in enumerate(value.shape if isinstance(value, torch.Tensor) else ()):
+            sources.setdefault(expression_of(size), (index, dim))
+    return sources
+
+
+class Sizes:
+    """Each size is computed once, at the top of the graph."""
+
+    def __init__(self, inputs: list[Node]) -> None:
+        self._inputs, self._sources = inputs, symbol_sources(inputs)
+        self._top = inputs[-1].graph.call_function(_end_of_sizes)
+        inputs[-1].append(self._top)
+        self._built: dict[sympy.Expr, Any] = {}
+
+    def __call__(self, size: Any) -> Node | int:
+        return self._node(expression_of(size)) if (known := static_int(size)) is None else known
+
+    def close(self) -> None:
+        self._top.graph.erase_node(self._top)
+
+    def _node(self, expression: sympy.Expr) -> Node | int:
+        if expression not in self._built:
+            self._built[expression] = self._build(expression)
+        built: Node | int = self._built[expression]
+        return built
+
+    def _build(self, expression: sympy.Expr) -> Any:
+        if expression.is_Integer:
+            return int(expression)
+        if expression in self._sources:
+            index, dim = self._sources[expression]
+            source = self._inputs[index]
+            return source if dim is None else insert(self._top, aten.sym_size.int, source, dim)
+        op, parts = _factors(expression)
+        return reduce(lambda a, b: insert(self._top, op, a, b), map(self._node, parts))
+
+
+def _end_of_sizes() -> None:
+    """Marks a place in the graph, and is erased before the graph runs."""

@@ -1,0 +1,54 @@
+"""The fused matmul + collective ops, taken apart for whoever has no rule or kernel for them."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.fx import Graph, Node
+
+from specfx.ir import collectives, ops
+from specfx.ir.graph import value_of
+
+Emit = Callable[..., Node]
+
+
+def _linear_reduce_scatter(emit: Emit, x: Node, weight: Node, bias: Any, group: str) -> Any:
+    partial = emit(ops.linear, x, weight, bias)
+    return emit(collectives.reduce_scatter, partial, value_of(x).ndim - 1, group)
+
+
+def _gather_linear(emit: Emit, shard: Node, tokens: Any, *rest: Any) -> Any:
+    weights, biases, group = rest
+    whole = emit(collectives.gather_tokens, shard, tokens, group)
+    return [emit(ops.linear, whole, *operands) for operands in zip(weights, biases, strict=True)]
+
+
+def _gather_gated_mlp(emit: Emit, shard: Node, tokens: Any, *rest: Any) -> Any:
+    whole = emit(collectives.gather_tokens, shard, tokens, rest[-1])
+    return emit(ops.gated_mlp, whole, *rest[:-1])
+
+
+_PARTS: dict[Any, Callable[..., Any]] = {
+    collectives.linear_reduce_scatter: _linear_reduce_scatter,
+    collectives.gather_linear: _gather_linear,
+    collectives.gather_gated_mlp: _gather_gated_mlp,
+}
+
+
+def unfuse(graph: Graph) -> None:
+    for node in [node for node in graph.nodes if node.target in _PARTS]:
+
+        def emit(op: Any, *arguments: Any, node: Node = node) -> Node:
+            with graph.inserting_before(node), torch.no_grad():
+                part = graph.call_function(op, arguments)
+                part.meta = {**node.meta, "val": op(*value_of(arguments))}
+            return part
+
+        result = _PARTS[node.target](emit, *node.args)
+        if isinstance(result, list):
+            for item in list(node.users):
+                item.replace_all_uses_with(result[item.args[1]])
+                graph.erase_node(item)
+        else:
+            node.replace_all_uses_with(result)
+        graph.erase_node(node)

@@ -1,0 +1,70 @@
+"""Process groups, by the names under which graphs refer to them."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from specfx.ir.errors import RankError
+
+
+@dataclass(frozen=True)
+class Group:
+    name: str
+
+    @property
+    def handle(self) -> Any:
+        name: Any = self.name
+        return torch._C._distributed_c10d._resolve_process_group(name)
+
+    @property
+    def size(self) -> int:
+        return int(self.handle.size())
+
+    @property
+    def rank(self) -> int:
+        return int(self.handle.rank())
+
+    @property
+    def is_fake(self) -> bool:
+        """Whether the other ranks are only imagined, as when a graph is inspected."""
+        return bool(dist.get_backend(self.handle) == "fake")
+
+    @property
+    def has_gloo(self) -> bool:
+        return "cpu:gloo" in dist.get_backend_config(self.handle)
+
+    @property
+    def timeout(self) -> float:
+        """In seconds: what the group was made with."""
+        for device in self.handle._device_types:
+            if options := getattr(self.handle._get_backend(device), "options", None):
+                return float(options._timeout.total_seconds())
+        return float(dist.default_pg_timeout.total_seconds())
+
+    @contextmanager
+    def waiting(self, during: str, peer: int | None = None) -> Iterator[None]:
+        """Turn the transport's errors into one that says who is missing."""
+        try:
+            yield
+        except (RankError, torch.OutOfMemoryError):
+            raise
+        except RuntimeError as error:
+            who, text = "another rank" if peer is None else f"rank {peer}", str(error).lower()
+            if "timed out" in text or "wait timeout" in text:
+                raise self.stalled(who, during) from error
+            if any(word in text for word in ("connection", "broken pipe", "failed to recv")):
+                raise RankError(
+                    f"rank {self.rank} lost its connection to {who} during {during}; "
+                    "that process has probably ended"
+                ) from error
+            raise
+
+    def stalled(self, who: str, during: str) -> RankError:
+        return RankError(
+            f"rank {self.rank} waited {self.timeout:g} s for {who} during {during}; it has "
+            "stalled, or runs other code. If it is only slow, raise the group's timeout"
+        )

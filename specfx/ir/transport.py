@@ -1,0 +1,129 @@
+"""Move rows between ranks, in the way that is cheapest for the process group.
+
+Of T rows, rank r owns those from r * ceil(T / W) on, so the last ranks may own fewer, or none.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from specfx.ir.groups import Group
+from specfx.ir.references import accumulation_dtype
+
+_TAG = 0x5FEC  # keeps these messages apart from the program's own
+_ONE_ROUND_BYTES = 1 << 18  # below this, a second round of messages costs more than it saves
+
+
+def rows_per_rank(count: int, size: int) -> int:
+    return (count + size - 1) // size
+
+
+def parts_of(whole: Tensor, size: int) -> list[Tensor]:
+    """Each rank's rows, as views."""
+    rows = rows_per_rank(len(whole), size)
+    return [whole[rank * rows : (rank + 1) * rows] for rank in range(size)]
+
+
+def padded(part: Tensor, rows: int) -> Tensor:
+    """A copy, with rows of zeros at its end."""
+    result = part.new_empty((rows, *part.shape[1:]))
+    result[: len(part)] = part
+    result[len(part) :] = 0
+    return result
+
+
+def _exchange(group: Group, during: str, outgoing: list[Tensor], incoming: list[Tensor]) -> None:
+    handle, rank = group.handle, group.rank
+    pending = []
+    for start, tensors in ((handle.recv, incoming), (handle.send, outgoing)):
+        for peer, tensor in enumerate(tensors):
+            if peer != rank and tensor.numel():
+                with group.waiting(during, peer):
+                    pending.append((peer, start([tensor], peer, _TAG)))
+    for peer, work in pending:
+        with group.waiting(during, peer):
+            work.wait()
+
+
+def _sum_over_ranks(group: Group, during: str, outgoing: list[Tensor], out: Tensor) -> None:
+    """Add in the order of the ranks, so that a row's sum does not depend on who computes it."""
+    own = outgoing[group.rank]
+    terms = [own if rank == group.rank else torch.empty_like(own) for rank in range(group.size)]
+    _exchange(group, during, outgoing, terms)
+    if len(terms) == 2:
+        torch.add(*terms, out=out)
+    else:
+        wide = accumulation_dtype(own.dtype) if own.is_floating_point() else own.dtype
+        total = terms[0].to(wide, copy=True)
+        for term in terms[1:]:
+            total += term
+        out.copy_(total)
+
+
+def _direct_reduce_scatter(partial: Tensor, group: Group) -> Tensor:
+    parts = parts_of(partial, group.size)
+    shard, real = torch.empty_like(parts[0]), len(parts[group.rank])
+    _sum_over_ranks(group, "a reduce-scatter", parts, shard[:real])
+    shard[real:] = 0
+    return shard
+
+
+def _direct_all_gather(shard: Tensor, count: int, group: Group) -> Tensor:
+    whole = shard.new_empty((count, *shard.shape[1:]))
+    parts = parts_of(whole, group.size)
+    own = parts[group.rank].copy_(shard[: len(parts[group.rank])])
+    _exchange(group, "an all-gather", [own] * group.size, parts)
+    return whole
+
+
+def _direct_all_reduce(partial: Tensor, group: Group) -> Tensor:
+    total, during = torch.empty_like(partial), "an all-reduce"
+    if group.size == 2 or partial.nbytes < _ONE_ROUND_BYTES:
+        _sum_over_ranks(group, during, [partial] * group.size, total)
+    else:
+        parts = parts_of(total, group.size)
+        _sum_over_ranks(group, during, parts_of(partial, group.size), parts[group.rank])
+        _exchange(group, during, [parts[group.rank]] * group.size, parts)
+    return total
+
+
+def _native_reduce_scatter(partial: Tensor, group: Group) -> Tensor:
+    rows = rows_per_rank(len(partial), group.size)
+    even = padded(partial, rows * group.size) if len(partial) % group.size else partial
+    shard = partial.new_empty((rows, *partial.shape[1:]))
+    with group.waiting("a reduce-scatter"):
+        group.handle._reduce_scatter_base(shard, even).wait()
+    return shard
+
+
+def _native_all_gather(shard: Tensor, count: int, group: Group) -> Tensor:
+    whole = shard.new_empty((len(shard) * group.size, *shard.shape[1:]))
+    with group.waiting("an all-gather"):
+        group.handle._allgather_base(whole, shard).wait()
+    return whole[:count]
+
+
+def _native_all_reduce(partial: Tensor, group: Group) -> Tensor:
+    total = partial.clone()
+    with group.waiting("an all-reduce"):
+        group.handle.allreduce([total]).wait()
+    return total
+
+
+class Transport(NamedTuple):
+    """Each takes a contiguous tensor of rows, leaves it as it is, and returns a new one."""
+
+    reduce_scatter: Callable[[Tensor, Group], Tensor]
+    all_gather: Callable[[Tensor, int, Group], Tensor]
+    all_reduce: Callable[[Tensor, Group], Tensor]
+
+
+# gloo's reduce-scatter is an all-reduce in disguise, and its all-gather copies twice.
+DIRECT = Transport(_direct_reduce_scatter, _direct_all_gather, _direct_all_reduce)
+NATIVE = Transport(_native_reduce_scatter, _native_all_gather, _native_all_reduce)
+
+
+def transport_for(tensor: Tensor, group: Group) -> Transport:
+    return DIRECT if tensor.is_cpu and group.has_gloo else NATIVE

@@ -1,0 +1,1 @@
+"""Sharding a model, launching ranks, and keeping them in agreement."""

@@ -1,0 +1,81 @@
+"""`specfx.shard`: keep this rank's slice of each weight, and sum where the slices meet."""
+
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from specfx.ir.errors import ArgumentError, SpecfxWarning
+from specfx.ir.groups import Group
+from specfx.parallel.layers import become
+from specfx.parallel.meshes import group_of_mesh
+from specfx.parallel.plans import Cut, plan_for
+from specfx.parallel.replication import Slices, sharding_group
+
+_MOST_LEFT_WHOLE = 0.05  # of the weights, before it is worth a warning
+
+
+def shard(model: Any, mesh: Any) -> Any:
+    """Make a transformers model tensor parallel over `mesh`, in place, and return it.
+
+    `mesh` is a one-dimensional DeviceMesh or a ProcessGroup. Every rank must start from the same
+    weights, and call the model with the same inputs.
+    """
+    if not isinstance(model, nn.Module) or not hasattr(model, "get_input_embeddings"):
+        raise ArgumentError(f"shard takes a transformers model, not {type(model).__name__}")
+    shard_over(model, group_of_mesh(mesh, next(model.parameters()).device.type))
+    return model
+
+
+def cut_from(source: Any, cut: Cut) -> Tensor:
+    """A copy, which keeps nothing else of `source` alive. That is a tensor, or one in a file."""
+    before = (slice(None),) * cut.dim
+    return torch.cat([source[(*before, slice(r.start, r.stop))] for r in cut.ranges], cut.dim)
+
+
+def shard_over(
+    model: Any, group: Group, fetch: Callable[[nn.Parameter, Cut], Tensor] = cut_from
+) -> None:
+    """`fetch` gives the part of a parameter that this rank keeps."""
+    if current := sharding_group(model):
+        if current == group:
+            return
+        raise ArgumentError(f"this {type(model).__name__} is already sharded, over other ranks")
+    if group.size == 1:
+        return
+    edits = plan_for(model, group.rank, group.size)
+    _warn_of_whole_weights(model, {id(getattr(e.module, name)) for e in edits for name in e.cuts})
+
+    for module in model.modules():
+        Slices(group, {}).mark(module)
+    done = set[int]()
+    for edit in edits:
+        for name, cut in edit.cuts.items():
+            parameter = getattr(edit.module, name)
+            if id(parameter) not in done:  # tied weights are cut once, and stay tied
+                with torch.no_grad():
+                    parameter.data = fetch(parameter, cut)
+                done.add(id(parameter))
+        if edit.cuts:
+            Slices(group, {name: cut.dim for name, cut in edit.cuts.items()}).mark(edit.module)
+        vars(edit.module).update(edit.attributes)
+        if edit.role:
+            become(edit.module, edit.role, group_name=group.name)
+
+
+def _warn_of_whole_weights(model: nn.Module, sliced: set[int]) -> None:
+    weights = dict(model.named_parameters())
+    whole = {n: p.numel() for n, p in weights.items() if id(p) not in sliced and p.ndim > 1}
+    for name, module in model.named_modules():  # a table of positions is whole in every plan
+        if isinstance(module, nn.Embedding):
+            whole.pop(f"{name}.weight", None)
+    share = sum(whole.values()) / sum(weight.numel() for weight in weights.values())
+    if share > _MOST_LEFT_WHOLE:
+        warnings.warn(
+            f"specfx has no rule to slice {max(whole, key=whole.__getitem__)} and its like, so "
+            f"every rank holds and computes {share:.0%} of {type(model).__name__}",
+            SpecfxWarning,
+            stacklevel=4,
+        )

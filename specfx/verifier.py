@@ -1,0 +1,147 @@
+"""`specfx.verify`: the verifier, on code that a user wrote."""
+
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.fx import Graph, GraphModule
+
+from specfx import dynamo
+from specfx.compiled import dynamic_tokens, unwrapped
+from specfx.ir import collectives
+from specfx.ir.errors import ArgumentError, CompileError, SpecfxWarning, summarise
+from specfx.ir.graph import call_stack, source_line, tensors_among
+from specfx.ir.groups import Group
+from specfx.ir.layouts import PARTIAL, REPLICATED, VARYING, Kind, Layout
+from specfx.options import parse_options
+from specfx.origins import Origin, in_aten_order, origins_of
+from specfx.parallel.meshes import group_name
+from specfx.parallel.replication import input_layouts
+from specfx.parallel.sketches import Sketch, differ, sketch_of
+from specfx.passes import infer_layouts, main_group, recognise, restore_cache_writes
+from specfx.passes.layouts import Typing
+from specfx.passes.layouts.faults import Problem
+from specfx.passes.outline import Step, collective_sequence, constants_of
+from specfx.passes.verify import first_difference, refuse
+
+
+@dataclass(frozen=True)
+class _Account:
+    """What a rank tells the others about its graph."""
+
+    steps: list[Step]
+    ops: set[tuple[str, ...]]
+    sketches: dict[str, Sketch]
+
+
+def verify(
+    function: dynamo.Function, /, *inputs: Any, replicated: Sequence[str] = (), group: Any = None
+) -> None:
+    """Raise `VerificationError` if `function(*inputs)` would be wrong, or hang, on several ranks.
+
+    Every rank of the group calls this, and all raise alike. The function is traced, never run.
+    `replicated` has globs for the arguments, parameters and buffers that are equal on every rank.
+    """
+    declared, function = parse_options({"replicated": replicated}).replicated, unwrapped(function)
+    if not callable(function):
+        raise ArgumentError(f"verify takes a module or a function, not {type(function).__name__}")
+    ranks = Group(group_name(group))
+    try:
+        graph, origins = _trace(function, inputs)
+    except dynamo.TracingError as error:
+        _everyones(summarise(dynamo.root_cause(error)), ranks)
+        raise
+    ranks = ranks if group is not None else main_group(graph) or ranks
+
+    ops = {node: (text, *call_stack(node)) for node in graph.nodes if (text := constants_of(node))}
+    plain = (o for o in origins if type(o.value) in (Tensor, torch.nn.Parameter))
+    sketches = {o.names[0]: sketch_of(o.value) for o in plain if not o.value.is_meta}
+    mine = _Account(collective_sequence(graph, ranks), set(ops.values()), sketches)
+    accounts: list[_Account] = _everyones(mine, ranks)
+    refuse(filter(None, [first_difference([account.steps for account in accounts])]))
+
+    differing = {
+        name
+        for name, sketch in sketches.items()
+        if differ([account.sketches.get(name, sketch) for account in accounts])
+    }
+    layouts, findings = _input_layouts(origins, ranks, declared, differing)
+    own = {node for node, op in ops.items() if any(op not in each.ops for each in accounts)}
+    typing = infer_layouts(graph, layouts, ranks, declared, rank_dependent=own)
+    for result in tensors_among(graph.output_node().args):
+        if typing.layouts[result] == PARTIAL:
+            typing.fault(Problem.RETURNS_PARTIAL, result)
+    findings += map(str, typing.faults)
+    refuse(finding for each in _everyones(findings, ranks) for finding in each)
+    _warn_of_undeclared_sums(graph, typing)
+
+
+class _Traced(Exception):
+    """Carries the graph out of Dynamo, so that nothing runs."""
+
+
+def _trace(function: dynamo.Function, inputs: Sequence[Any]) -> tuple[Graph, list[Origin]]:
+    def backend(captured: GraphModule, examples: Sequence[Any]) -> dynamo.Function:
+        origins = origins_of(captured, examples)
+
+        def stop(module: GraphModule) -> dynamo.Function:
+            recognise(module.graph)
+            restore_cache_writes(module.graph)
+            raise _Traced(module, in_aten_order(module.graph, origins))
+
+        return dynamo.through_aten(captured, examples, stop)
+
+    if dynamo.is_switched_off():
+        raise CompileError("verify needs Dynamo, which is switched off")
+    try:
+        with torch.no_grad(), dynamic_tokens(inputs):
+            dynamo.compile_apart(function, backend, whole=True)(*inputs)
+    except dynamo.TracingError as error:
+        if not isinstance(traced := dynamo.root_cause(error), _Traced):
+            raise
+        return traced.args[0].graph, traced.args[1]
+    nothing = Graph()  # it computes nothing, so Dynamo made no graph
+    nothing.output(())
+    return nothing, []
+
+
+def _everyones(value: Any, group: Group) -> list[Any]:
+    """A string stands for a rank's failure to trace."""
+    values = [value] * group.size
+    if not group.is_fake:
+        with group.waiting("specfx.verify"):
+            dist.all_gather_object(values, value, group.handle)
+    for rank, each in enumerate(values):
+        if isinstance(each, str):
+            raise CompileError(f"verify needs one whole graph, and rank {rank} got none ({each})")
+    return values
+
+
+def _input_layouts(
+    origins: list[Origin], group: Group, declared: Sequence[str], differing: set[str]
+) -> tuple[list[Layout], list[str]]:
+    layouts, refuted = input_layouts(origins, group, declared), []
+    for index, origin in enumerate(origins):
+        if origin.names[0] in differing:
+            if layouts[index] == REPLICATED:
+                refuted.append(f"{origin.names[0]} should be replicated, but differs between ranks")
+            if layouts[index].kind in (Kind.REPLICATED, Kind.UNKNOWN):
+                layouts[index] = VARYING
+    return layouts, refuted
+
+
+def _warn_of_undeclared_sums(graph: Graph, typing: Typing) -> None:
+    for node in graph.nodes:
+        if collectives.kind_of(node) in ("all_reduce", "reduce_scatter") and (
+            names := typing.of(node.args[0]).unknowns
+        ):
+            warnings.warn(
+                f"{source_line(node)}: this sums a value that is equal on every rank in this "
+                f"call; if it always is, replicated={sorted(names)} shows the fault",
+                SpecfxWarning,
+                stacklevel=3,
+            )

@@ -1,0 +1,111 @@
+"""Ranks that compile at different times, differently, or not at all."""
+
+from datetime import timedelta
+
+import pytest
+import torch
+import torch.distributed as dist
+from blocks import DECLARED, Stack, assert_close, tokens, whole_and_sliced
+from cluster import on_ranks
+from models import VOCAB, tiny
+
+import specfx
+
+OPTIONS = {"sequence_parallel": True, "replicated": DECLARED}
+
+
+@on_ranks(2)
+def test_one_rank_may_recompile_alone():
+    whole, sliced = whole_and_sliced(Stack(2))
+    compiled, before = specfx.compile(sliced, **OPTIONS), len(specfx.reports())
+    for call, count in enumerate((5, 7, 3)):
+        x = tokens(count)
+        if dist.get_rank() == 1 and call == 1:
+            x = x.T.contiguous().T
+        assert_close(compiled(x), whole(x))
+    reports = specfx.reports()[before:]
+    assert len(reports) == [1, 2][dist.get_rank()]
+    assert sum(report.calls["sequence_parallel"] for report in reports) == 3
+
+
+@on_ranks(2)
+def test_one_rank_may_have_a_static_graph_and_another_a_dynamic_one():
+    whole, sharded = (
+        tiny(num_hidden_layers=1),
+        specfx.shard(tiny(num_hidden_layers=1), dist.group.WORLD),
+    )
+    compiled = specfx.compile(sharded, sequence_parallel=True)
+    for count in (5, 7):
+        ids = torch.randint(VOCAB, (2, count))
+        assert_close(compiled(ids, use_cache=False).logits, whole(ids).logits)
+        if dist.get_rank() == 1:
+            compiled = torch.compile(sharded, backend="specfx", options={"sequence_parallel": True})
+    assert specfx.reports()[-1].calls["sequence_parallel"] == [2, 1][dist.get_rank()]
+
+
+@on_ranks(3)
+def test_a_graph_break_on_one_rank_turns_sequence_parallel_off_on_all():
+    def log_on_one_rank(x):
+        if dist.get_rank() == 1:
+            torch._dynamo.graph_break()
+        return x
+
+    whole, sliced = whole_and_sliced(Stack(1))
+
+    def twice(x):
+        return sliced(log_on_one_rank(sliced(x)))
+
+    compiled, x = (
+        specfx.compile(twice, **OPTIONS | {"replicated": [*DECLARED, "___stack1"]}),
+        tokens(5),
+    )
+    with pytest.warns(specfx.SpecfxWarning, match="graphs break at different places"):
+        assert_close(compiled(x), whole(whole(x)))
+    assert_close(compiled(x), whole(whole(x)))
+
+
+@on_ranks(2)
+def test_ranks_with_different_thresholds_run_plain():
+    whole, sliced = whole_and_sliced(Stack(1))
+    threshold, x = [1, 100][dist.get_rank()], tokens(5)
+    with pytest.warns(specfx.SpecfxWarning, match="give them the same options"):
+        result = specfx.compile(sliced, replicated=DECLARED, sp_min_tokens=threshold)(x)
+    assert_close(result, whole(x))
+
+
+@pytest.mark.parametrize("failing", [(1,), (0, 1, 2)])
+@on_ranks(3)
+def test_a_failure_to_compile_is_shared(failing):
+    whole, sliced = whole_and_sliced(Stack(len(failing) + 3))
+    x = tokens(5)
+
+    def broken(graph):
+        raise RuntimeError("planted fault")
+
+    with pytest.MonkeyPatch.context() as patch:
+        if dist.get_rank() in failing:
+            patch.setattr("specfx.backend.recognise", broken)
+        with pytest.raises(specfx.CompileError, match="planted fault"):
+            specfx.compile(sliced, **OPTIONS)(x)
+        compiled = torch.compile(sliced, backend="specfx", options={**OPTIONS, "role": "draft"})
+        with pytest.warns(specfx.SpecfxWarning, match="runs eagerly.*planted fault"):
+            assert_close(compiled(x), whole(x))
+        assert_close(compiled(x), whole(x))
+    assert_close(specfx.compile(sliced, **OPTIONS)(x), whole(x))
+    assert specfx.reports()[-1].calls["sequence_parallel"] == 1
+
+
+@on_ranks(2)
+def test_a_rank_that_never_comes_is_named_within_the_groups_timeout():
+    group = dist.new_group(timeout=timedelta(seconds=1))
+    dist.barrier()
+    if dist.get_rank() == 0:
+
+        def function(x):
+            return specfx.gather_tokens(x, 6, group)
+
+        with pytest.raises(specfx.RankError, match="waited 1 s for rank 1 during the check"):
+            specfx.compile(function)(tokens(3))
+        with pytest.raises(specfx.RankError, match="waited 1 s for rank 1 during an all-gather"):
+            function(tokens(3))
+    dist.barrier()
