@@ -1,13 +1,14 @@
 """Load models and tokenizers by name or from a folder, running none of a checkpoint's own code."""
 
+import copy
 import os
 import pickle
 import sys
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from difflib import get_close_matches
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -22,8 +23,13 @@ from transformers import (
 from transformers.utils.hub import cached_file
 
 from specfx.compiled import unwrapped
-from specfx.ir.errors import ArgumentError, summarise
+from specfx.ir.errors import ArgumentError, SpecfxWarning, summarise
+from specfx.ir.groups import Group
 from specfx.options import suggest
+from specfx.parallel.plans import CannotShard
+from specfx.parallel.replication import sharding_group
+from specfx.parallel.sharding import shard_over
+from specfx.sliced_loading import NeedsWholeLoad, load_slices
 
 DTYPES = ("bfloat16", "float16", "float32", "float64")
 _TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json", "tokenizer.model", "vocab.json")
@@ -101,10 +107,36 @@ class Checkpoint:
             trust = self._loading.trust_remote_code
             return AutoTokenizer.from_pretrained(self.name, trust_remote_code=trust)
 
-    @cached_property
-    def model(self) -> PreTrainedModel:
-        if self._model is not None:
-            return self._model
+    @property
+    def sharded_over(self) -> Group | None:
+        return sharding_group(self._model)
+
+    def is_same_object(self, other: "Checkpoint") -> bool:
+        return self._model is not None and self._model is other._model
+
+    def load(self, group: Group | None = None) -> PreTrainedModel:
+        """The model, or this rank's part of it. A model that was given is sharded in place."""
+        if self._model is None:
+            model = self._load_slices(group) if group else self._load_whole()
+            self._model = model.to(self._loading.device or "cpu")
+        elif group:
+            shard_over(self._model, group)
+        return self._model
+
+    def _load_slices(self, group: Group) -> PreTrainedModel:
+        dtype, trust = self._loading.dtype, self._loading.trust_remote_code
+        with self._explained("model"):
+            try:
+                return load_slices(self.name, copy.deepcopy(self.config), group, dtype, trust)
+            except NeedsWholeLoad as cause:
+                reason = str(cause)
+        model = self._load_whole()
+        shard_over(model, group)
+        message = f"each rank loaded all of {self.name!r} before it kept its part, since {reason}"
+        warnings.warn(message, SpecfxWarning, stacklevel=2)
+        return model
+
+    def _load_whole(self) -> PreTrainedModel:
         with self._explained("model"):
             if Path(self.name, "generation_config.json").is_file():
                 # Loading the model would pass over a damaged one, and lose its stop tokens.
@@ -118,7 +150,7 @@ class Checkpoint:
                 ignore_mismatched_sizes=True,  # reported below, by name
                 output_loading_info=True,
             )
-        model: PreTrainedModel = loaded[0].to(self._loading.device or "cpu")
+        model: PreTrainedModel = loaded[0]
         outcome = loaded[1]
         # transformers fills these with random numbers.
         if faulty := sorted(
@@ -168,10 +200,14 @@ class Checkpoint:
     def _explained(self, what: str) -> Iterator[None]:
         try:
             yield
+        except (CannotShard, Warning):
+            raise
         except Exception as error:  # damaged files fail in many libraries, each in its own way
             raise self._error(what, self._explain(error)) from error
 
     def _explain(self, error: Exception) -> str:
+        if isinstance(error, ArgumentError):
+            return str(error)
         if "trust_remote_code" in str(error):
             return (
                 "it needs code of its own; if you trust it, "

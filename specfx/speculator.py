@@ -12,12 +12,19 @@ from typing import Any, Literal
 import torch
 
 from specfx.checkpoints import Checkpoint, check_same_tokens, parse_loading
+from specfx.compiled import unwrapped
 from specfx.decode.answer import Answer
+from specfx.decode.ranks import OneRank, Ranks, require_equal, together
 from specfx.decode.results import Chunk, Generation
 from specfx.decode.sequence import Sequence
 from specfx.ir.errors import ArgumentError, SpecfxError, SpecfxWarning
+from specfx.ir.groups import Group
 from specfx.options import Options, parse_options
 from specfx.pair import Pair, Recipe
+from specfx.parallel.meshes import device_of, group_name
+from specfx.parallel.ranks import GroupRanks
+from specfx.parallel.replication import sharding_group
+from specfx.placement import place
 from specfx.prompts import as_list
 
 MAX_DRAFT_TOKENS = 64
@@ -28,7 +35,8 @@ class Speculator:
 
     `target` is a transformers model, a folder or a Hub name. `draft` is the same, "ngram" or None.
     `options` go to the backend for both models, and `draft_options` for the drafter alone.
-    docs/decoding.md describes each argument.
+    With a `mesh`, every rank makes one and calls it alike. docs/decoding.md describes
+    each argument.
     """
 
     def __init__(
@@ -40,6 +48,8 @@ class Speculator:
         tokenizer: Any = None,
         device: str | torch.device | None = None,
         dtype: str | torch.dtype | None = None,
+        mesh: Any = None,
+        draft_tp: int | None = None,
         draft_max_len: int | None = None,
         draft_eager: bool = False,
         draft_options: Mapping[str, Any] | None = None,
@@ -48,23 +58,45 @@ class Speculator:
         on_progress: Callable[[str], object] | None = None,
         **options: Any,
     ) -> None:
-        target_options, own_options = _split_options(options, draft_options or {}, draft_eager)
-        self.num_draft_tokens = num_draft_tokens
-        self._max_batch_size = _integer("max_batch_size", max_batch_size, least=1)
-        if draft_max_len is not None:
-            _integer("draft_max_len", draft_max_len, least=1)
+        group = sharding_group(unwrapped(target)) if mesh is None else Group(group_name(mesh))
+        ranks: Ranks = GroupRanks(group) if group and group.size > 1 else OneRank()
+        self._ranks = ranks
+        with together(ranks):
+            target_options, own_options = _split_options(options, draft_options or {}, draft_eager)
+            self.num_draft_tokens = num_draft_tokens
+            self._max_batch_size = _integer("max_batch_size", max_batch_size, least=1)
+            if draft_max_len is not None:
+                _integer("draft_max_len", draft_max_len, least=1)
 
-        # Whatever can be refused from the small files is, before any weights are fetched.
-        loading = parse_loading(device, dtype, trust_remote_code)
-        checkpoint = Checkpoint(target, "target", loading)
-        tokenizer = checkpoint.tokenizer() if tokenizer is None else tokenizer
-        if draft is not None and draft != "ngram":
-            draft = Checkpoint(draft, "draft", loading)
-            check_same_tokens(checkpoint, tokenizer, draft)
+            # Whatever can be refused from the small files is, before any weights are fetched.
+            loading = parse_loading(device or device_of(mesh), dtype, trust_remote_code)
+            checkpoint = Checkpoint(target, "target", loading)
+            tokenizer = checkpoint.tokenizer() if tokenizer is None else tokenizer
+            if draft is not None and draft != "ngram":
+                draft = Checkpoint(draft, "draft", loading)
+                check_same_tokens(checkpoint, tokenizer, draft)
+            placement = place(checkpoint, draft, group, draft_tp)
+        require_equal(
+            ranks,
+            {
+                "kind of drafter": type(draft).__name__,
+                "draft_tp": placement.draft is None,
+                "max_batch_size": self._max_batch_size,
+                "dtype": str(loading.dtype),
+            },
+        )
 
         progress = on_progress or (lambda _: None)
         self._recipe = Recipe(
-            checkpoint, target_options, draft, own_options, draft_max_len, tokenizer, progress
+            checkpoint,
+            target_options,
+            draft,
+            own_options,
+            draft_max_len,
+            tokenizer,
+            progress,
+            placement,
+            ranks,
         )
         self._pair = Pair(self._recipe)
         self._lock, self._busy = threading.RLock(), False
@@ -87,7 +119,7 @@ class Speculator:
     def warm_up(self) -> None:
         """Compile now. Otherwise the first `generate` does, once it has checked its prompts."""
         with self._exclusive() as pair:
-            pair.warm_up(with_drafter=self.num_draft_tokens != 0)
+            pair.warm_up(self.num_draft_tokens)
 
     def generate(
         self,
@@ -105,16 +137,22 @@ class Speculator:
         `chat`, strings are user messages (None: if the target has a chat template). `on_chunk`
         gets new tokens as soon as they are final.
         """
-        if temperature != 0:
-            raise ArgumentError(f"temperature must be 0, not {temperature!r}: decoding is greedy")
-        _integer("max_new_tokens", max_new_tokens, least=0)
         with self._exclusive() as pair:
-            stops, context = _stop_tokens(eos_token_id, pair), pair.encoder.context
+            with together(self._ranks):
+                if temperature != 0:
+                    raise ArgumentError(
+                        f"temperature must be 0, not {temperature!r}: decoding is greedy"
+                    )
+                _integer("max_new_tokens", max_new_tokens, least=0)
+                stops, context = _stop_tokens(eos_token_id, pair), pair.encoder.context
+                encoded = pair.encoder.encode_all(prompts, chat)
+            request = {"prompts": encoded, "max_new_tokens": max_new_tokens, "eos_token_id": stops}
+            require_equal(self._ranks, request)
             answers = [
                 Answer(index, prompt, max_new_tokens, self.tokenizer)
-                for index, prompt in enumerate(pair.encoder.encode_all(prompts, chat))
+                for index, prompt in enumerate(encoded)
             ]
-            pair.warm_up(with_drafter=self.num_draft_tokens != 0)
+            pair.warm_up(self.num_draft_tokens)
             loop = pair.new_loop(self.num_draft_tokens)
             for first in range(0, len(answers), self._max_batch_size):
                 batch = answers[first : first + self._max_batch_size]

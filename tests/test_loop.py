@@ -160,6 +160,8 @@ class ThreadRanks:
     def leaders(self, values):
         return self.everyones(values)[0]
 
+    leaders_tensor = leaders
+
 
 def test_ranks_that_would_choose_differently_stay_in_step():
     targets, prompts = [tiny(), noisy_copy(tiny(), 0.02)], [random_prompt(4), random_prompt(9)]

@@ -1,7 +1,6 @@
 """The `specfx` command. torch is imported only once a command runs, so that --help is quick."""
 
 import sys
-import warnings
 from typing import Annotated
 
 import typer
@@ -34,8 +33,7 @@ def _root(
 
 def main(arguments: list[str] | None = None) -> None:
     """Exits with 2 on bad input, and with 1 on any other failure."""
-    with warnings.catch_warnings():
-        warnings.showwarning = lambda message, *_, **__: terminal.say(f"warning: {message}")
+    with terminal.warnings_as_lines():
         try:
             app(arguments, prog_name="specfx")
         except SpecfxError as error:

@@ -10,6 +10,8 @@ from specfx.cli.prompt_files import read_prompts
 from specfx.ir.errors import ArgumentError
 from specfx.options import parse_options
 
+MAX_RANKS = 128
+
 Target = Annotated[str, Argument(help="A model's Hub name or folder.", show_default=False)]
 Draft = Annotated[str | None, Option(help='A smaller model with the same tokenizer, or "ngram".')]
 Prompt = Annotated[list[str] | None, Option("--prompt", help="A prompt. May be repeated.")]
@@ -24,6 +26,17 @@ Chat = Annotated[
 MaxNewTokens = Annotated[int, Option(min=1, help="The most tokens to generate for each prompt.")]
 NumDraftTokens = Annotated[str, Option(help='Tokens to draft in each round, or "auto".')]
 DraftEager = Annotated[bool, Option("--draft-eager", help="Do not compile the drafter.")]
+Tp = Annotated[
+    int, Option("--tp", min=1, max=MAX_RANKS, help="Shard the target over this many processes.")
+]
+DraftTp = Annotated[
+    int | None,
+    Option(help="1, or the same as --tp. By default the latter, if the drafter's heads divide."),
+]
+Timeout = Annotated[
+    float,
+    Option(min=1, max=86400, help="With --tp: the most seconds that one rank waits for another."),
+]
 Device = Annotated[str | None, Option(help="Where to run. By default, the CPU.")]
 Dtype = Annotated[
     str | None, Option(help="bfloat16, float16, float32 or float64. By default, the checkpoint's.")
@@ -51,7 +64,7 @@ def backend_options(pairs: list[str] | None) -> dict[str, Any]:
 
 def literal(text: str) -> Any:
     try:
-        return json.loads(text.lower())
+        return json.loads(text if text.startswith("[") else text.lower())
     except ValueError:
         return text
 

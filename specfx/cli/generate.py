@@ -5,12 +5,14 @@ from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import asdict
+from functools import partial
 from typing import Annotated, Any
 
 from typer import Option
 
 import specfx
 from specfx.cli import arguments, terminal
+from specfx.cli.tensor_parallel import run_on_ranks
 from specfx.decode.results import Chunk, Generation, Stats
 from specfx.ir.errors import ArgumentError
 
@@ -32,31 +34,52 @@ def generate(
     trust_remote_code: arguments.TrustRemoteCode = False,
     report: Annotated[bool, Option("--report", help="Show what the compiler did.")] = False,
     as_json: arguments.Json = False,
+    tp: arguments.Tp = 1,
+    draft_tp: arguments.DraftTp = None,
+    timeout: arguments.Timeout = 120,
 ) -> None:
     """Stream the target's greedy answer to each prompt."""
     given, options = arguments.gather_prompts(prompt, prompts), arguments.backend_options(option)
     if not given:
         raise ArgumentError("give --prompt TEXT or --prompts FILE")
+    settings = {
+        "target": target,
+        "draft": draft,
+        "num_draft_tokens": arguments.literal(num_draft_tokens),
+        "dtype": dtype,
+        "draft_tp": draft_tp,
+        "draft_eager": draft_eager,
+        "trust_remote_code": trust_remote_code,
+    }
+    request = {"prompts": given, "max_new_tokens": max_new_tokens, "chat": chat}
+    job = partial(_answer, settings | options, request, report, as_json)
+    if tp == 1:
+        job(device=device)
+    else:
+        run_on_ranks(job, tp, device, timeout)
+
+
+def _answer(
+    settings: dict[str, Any],
+    request: dict[str, Any],
+    report: bool,
+    as_json: bool,
+    is_leader: bool = True,
+    **placement: Any,
+) -> None:
+    if not is_leader:
+        specfx.Speculator(**settings, **placement).generate(**request)
+        return
     with closing(terminal.Activity()) as activity:
-        speculator = specfx.Speculator(
-            target,
-            draft,
-            arguments.literal(num_draft_tokens),
-            device=device,
-            dtype=dtype,
-            draft_eager=draft_eager,
-            trust_remote_code=trust_remote_code,
-            on_progress=activity,
-            **options,
-        )
-        printer = _InOrder(len(given))
+        speculator = specfx.Speculator(**settings, **placement, on_progress=activity)
+        printer = _InOrder(len(request["prompts"]))
 
         def show(chunk: Chunk) -> None:
             activity.close()
             if not as_json:
                 printer.add(chunk)
 
-        result = speculator.generate(given, max_new_tokens, chat=chat, on_chunk=show)
+        result = speculator.generate(**request, on_chunk=show)
 
     if as_json:
         print(json.dumps(_document(result)))

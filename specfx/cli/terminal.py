@@ -2,6 +2,9 @@
 
 import re
 import sys
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from rich.console import Console
 from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
@@ -22,6 +25,13 @@ def write(text: str) -> None:
     text = _inert(text) if sys.stdout.isatty() else text
     encoding = sys.stdout.encoding or "utf-8"
     print(text.encode(encoding, "replace").decode(encoding), end="", flush=True)
+
+
+@contextmanager
+def warnings_as_lines(where: str = "") -> Iterator[None]:
+    with warnings.catch_warnings():
+        warnings.showwarning = lambda message, *_, **__: say(f"warning{where}: {message}")
+        yield
 
 
 class Activity:

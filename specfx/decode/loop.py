@@ -1,7 +1,7 @@
 """Greedy speculative decoding: draft, verify in one target step, keep what matches."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import accumulate, takewhile
 from time import perf_counter
 
@@ -87,9 +87,15 @@ class Loop:
         return progress
 
     def _propose(self, active: list[Sequence], length: int) -> Proposal:
-        limits = self.ranks.least([self._limit(sequence, length) for sequence in active])
-        if self.drafter and any(limits):
-            return self.drafter.propose(active, limits)
+        """The same proposal on every rank, or none on any: a sharded drafter needs them all."""
+        if self.drafter:
+            limits = self.ranks.least([self._limit(sequence, length) for sequence in active])
+            if any(limits):
+                own = self.drafter.propose(active, limits)
+                counts = self.ranks.least(own.counts)
+                # A sharded target would blend the ranks' tokens if theirs differed at a near tie.
+                tokens = self.ranks.leaders_tensor(own.tokens[:, : max(counts)])
+                return replace(own, counts=counts, tokens=tokens)
         return Proposal([0] * len(active), torch.empty(len(active), 0, dtype=torch.int64))
 
     def _limit(self, sequence: Sequence, length: int) -> int:

@@ -9,7 +9,7 @@ from transformers import PreTrainedModel
 
 from specfx.decode.attention import MaskRule, call_packed
 from specfx.decode.cache import LayerShape
-from specfx.ir.errors import ArgumentError, SpecfxError, summarise
+from specfx.ir.errors import ArgumentError, RankError, SpecfxError, summarise
 
 _HARMLESS_TENSORS = ("position_ids", "cache_position", "logits_to_keep")
 _ROLLBACK = "cannot be rolled back when a draft is rejected"
@@ -31,6 +31,8 @@ def probe(model: PreTrainedModel, with_states: bool) -> Anatomy:
     try:
         _check_config(model.config)
         return _run(model, with_states)
+    except RankError:
+        raise
     except SpecfxError as error:
         raise ArgumentError(f"{type(model).__name__} is not supported: {error}") from None
 
@@ -49,7 +51,7 @@ def _run(model: PreTrainedModel, with_states: bool) -> Anatomy:
     # Two sequences that differ in their first token only. The recorder lets no token see another,
     # so their second tokens must come out equal, unless something else carries state along.
     embedding: Any = model.get_input_embeddings()
-    vocabulary: int = embedding.weight.shape[0]
+    vocabulary: int = getattr(embedding, "num_embeddings", None) or embedding.weight.shape[0]
     tokens = torch.tensor([1, 3, 2, 3], device=model.device) % vocabulary
     positions, second_tokens = tokens.new_tensor([0, 1, 0, 1]), tokens.new_tensor([1, 3])
     recorder = _Recorder()

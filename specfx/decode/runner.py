@@ -14,9 +14,12 @@ from specfx.decode.attention import Borrowed, CachedAttention, call_packed
 from specfx.decode.cache import KVCache
 from specfx.decode.probe import probe
 from specfx.options import Options
+from specfx.parallel.replication import sharding_group
 
 # A long prompt goes through in pieces, which bounds the memory for activations.
 MAX_STEP_TOKENS = 480
+# Those of a sharded model are long enough to run sequence parallel by default.
+MAX_SHARDED_STEP_TOKENS = 2048
 
 
 @dataclass(frozen=True)
@@ -33,6 +36,7 @@ class ModelRunner:
     ) -> None:
         self.model, self._taps = model, taps
         self._borrowed = Borrowed(model)
+        self._step_tokens = MAX_SHARDED_STEP_TOKENS if sharding_group(model) else MAX_STEP_TOKENS
         with torch.no_grad(), self._borrowed.for_a_step():
             self.anatomy = probe(model, with_states=bool(taps))
         self._compiled = CompiledCall(self._forward, options, owner=model, whole=True)
@@ -69,8 +73,8 @@ class ModelRunner:
         """Append `counts[i]` of `tokens` to `rows[i]`. `keep` lists whose logits are wanted."""
         starts, positions = cache.append(rows, counts)
         logits, states = [], []
-        for begin in range(0, len(tokens), MAX_STEP_TOKENS):
-            end = begin + MAX_STEP_TOKENS
+        for begin in range(0, len(tokens), self._step_tokens):
+            end = begin + self._step_tokens
             kept = [i - begin for i in keep[bisect_left(keep, begin) : bisect_left(keep, end)]]
             # Copies, because Dynamo would guard on whether each one is a view.
             inputs = [tensor[begin:end].clone() for tensor in (tokens, starts, positions)]

@@ -1,0 +1,41 @@
+"""`--tp N`: start the ranks, or be one of those that torchrun started."""
+
+import os
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from specfx.cli import terminal
+from specfx.ir.errors import ArgumentError
+from specfx.parallel.launch import launch
+
+Job = Callable[..., None]  # takes `device`, `mesh` and `is_leader`
+
+
+def run_on_ranks(job: Job, size: int, device: str | None, timeout: float) -> None:
+    if not {"RANK", "WORLD_SIZE", "MASTER_ADDR"} <= os.environ.keys():
+        launch(partial(_as_a_rank, job, device), size, timeout, device or "cpu")
+        return
+    if str(size) != (started := os.environ["WORLD_SIZE"]):
+        raise ArgumentError(f"--tp is {size}, but torchrun started {started} ranks")
+    import torch.distributed as dist
+
+    from specfx.parallel.joining import join
+
+    join(device, timeout)
+    _as_a_rank(job, device)
+    dist.destroy_process_group()
+
+
+def _as_a_rank(job: Job, device: str | None) -> None:
+    import torch.distributed as dist
+    from transformers.utils import logging
+
+    from specfx.parallel.joining import local_device
+
+    is_leader, own_device = dist.get_rank() == 0, local_device(device)
+    if not is_leader:
+        logging.disable_progress_bar()
+    mesh: Any = dist.group.WORLD
+    with terminal.warnings_as_lines("" if is_leader else f" on rank {dist.get_rank()}"):
+        job(device=own_device, mesh=mesh, is_leader=is_leader)

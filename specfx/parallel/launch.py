@@ -1,0 +1,79 @@
+"""Run a function on the ranks of a new group on this host. No rank outlives the call."""
+
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+from specfx.ir.errors import RankError
+
+_POLL = 0.05
+_GRACE = 1.0  # for the rank that caused a failure to say so, after another has noticed it
+
+
+def launch(
+    function: Callable[[], Any], size: int, timeout: float, device: str = "cpu"
+) -> list[Any]:
+    """Each rank's result. `function` is pickled, and runs once the default group exists.
+
+    The ranks meet through a file and talk over loopback, so nothing listens on the network.
+    """
+    with tempfile.TemporaryDirectory(prefix="specfx-") as name, ExitStack() as cleanup:
+        folder, ranks = Path(name), []
+        (folder / "task").write_bytes(pickle.dumps((sys.path, pickle.dumps(function))))
+        for rank in range(size):
+            command = [sys.executable, "-m", "specfx.parallel.rank", name, str(timeout), device]
+            ranks.append(
+                subprocess.Popen(command, stdin=subprocess.DEVNULL, env=_environment(rank, size))
+            )
+            cleanup.callback(_end, ranks[-1])
+        _watch(ranks, folder, timeout)
+        return [pickle.loads((folder / f"result{rank}").read_bytes()) for rank in range(size)]
+
+
+def _environment(rank: int, size: int) -> dict[str, str]:
+    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    loopback = "lo0" if sys.platform == "darwin" else "lo"
+    return {
+        "OMP_NUM_THREADS": str(max(1, cores // size)),
+        **os.environ,
+        **{f"{library}_SOCKET_IFNAME": loopback for library in ("GLOO", "NCCL", "HCCL")},
+        "RANK": str(rank),
+        "LOCAL_RANK": str(rank),
+        "WORLD_SIZE": str(size),
+        "SPECFX_LAUNCHER": str(os.getpid()),
+    }
+
+
+def _end(rank: "subprocess.Popen[bytes]") -> None:
+    rank.kill()
+    rank.wait()
+
+
+def _watch(ranks: list["subprocess.Popen[bytes]"], folder: Path, timeout: float) -> None:
+    deadline = float("inf")
+    while None in (codes := [rank.poll() for rank in ranks]) and time.monotonic() < deadline:
+        if any(code is not None for code in codes):
+            deadline = min(deadline, time.monotonic() + (_GRACE if any(codes) else timeout))
+        time.sleep(_POLL)
+    if errors := [_failure(rank, code, folder) for rank, code in enumerate(codes) if code]:
+        # A rank that only noticed another's end has the less useful story.
+        raise min(errors, key=lambda error: error[0])[1]
+    if None in codes:
+        raise RankError(f"rank {codes.index(None)} had not ended {timeout:g} s after the others")
+
+
+def _failure(rank: int, code: int, folder: Path) -> tuple[bool, BaseException]:
+    if (path := folder / f"error{rank}").exists():
+        error = pickle.loads(path.read_bytes())
+        return isinstance(error, RankError), error
+    how = f"was ended by {signal.Signals(-code).name}" if code < 0 else f"exited with status {code}"
+    hint = ", perhaps for lack of memory" if code == -signal.SIGKILL else ""
+    return False, RankError(f"rank {rank} {how}{hint}; the other ranks were stopped")

@@ -1,0 +1,61 @@
+"""The decisions that the ranks of a process group take together."""
+
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from specfx.ir.groups import Group
+from specfx.ir.transport import DIRECT
+from specfx.parallel.ledger import Ledger
+
+
+class GroupRanks:
+    """Host values travel over gloo, so that agreeing never waits for an accelerator."""
+
+    def __init__(self, group: Group) -> None:
+        self._group = group
+        self._host = group if group.has_gloo else host_twin(group)
+
+    def least(self, values: list[int]) -> list[int]:
+        least: list[int] = self._table(values).amin(0).tolist()
+        return least
+
+    def leaders(self, values: list[int]) -> list[int]:
+        first: list[int] = self._table(values)[0].tolist()
+        return first
+
+    def leaders_tensor(self, tensor: Tensor) -> Tensor:
+        if tensor.is_cpu:
+            return tensor.new_tensor(self.leaders(tensor.flatten().tolist())).view(tensor.shape)
+        shared = tensor.clone(memory_format=torch.contiguous_format)
+        with self._group.waiting("a broadcast"):
+            dist.broadcast(shared, group=self._group.handle, group_src=0)
+        return shared
+
+    def everyones(self, value: Any) -> list[Any]:
+        values = [None] * self._host.size
+        with self._host.waiting("an exchange of settings"):
+            dist.all_gather_object(values, value, self._host.handle)
+        return values
+
+    def start_compiling(self) -> None:
+        Ledger(self._group).turn_page()
+
+    def _table(self, values: list[int]) -> Tensor:
+        row = torch.tensor([values], dtype=torch.int64, device="cpu")
+        return DIRECT.all_gather(row, self._host.size, self._host)
+
+
+def host_twin(group: Group) -> Group:
+    """A gloo group of the same ranks. Only they take part in making it."""
+    with group.waiting("the making of a group for host values"):
+        twin: Any = dist.new_group(
+            dist.get_process_group_ranks(group.handle),
+            timedelta(seconds=group.timeout),
+            backend="gloo",
+            use_local_synchronization=True,
+        )
+    return Group(twin.group_name)
