@@ -24,6 +24,16 @@ class Summed(nn.Module):
         return total if self.bias is None else total + self.bias
 
 
+class SummedResult(nn.Module):
+    """Holds some hidden features of each of a mixture's experts."""
+
+    group_name: str
+
+    def forward(self, *args: Any, **kwargs: Any) -> Tensor:
+        total: Tensor = collectives.all_reduce(super().forward(*args, **kwargs), self.group_name)
+        return total
+
+
 class VocabularySlice(nn.Module):
     """Holds some rows of an embedding, and gives zeros for the other tokens before the sum."""
 

@@ -9,8 +9,10 @@ from torch import nn
 
 from specfx.ir.errors import ArgumentError
 from specfx.ir.transport import rows_per_rank
-from specfx.parallel.layers import GatheredHead, Summed, VocabularySlice
+from specfx.parallel.layers import GatheredHead, Summed, SummedResult, VocabularySlice
 from specfx.parallel.separable import is_separable
+
+_ALIGNMENT = 8
 
 
 class CannotShard(ArgumentError):
@@ -174,6 +176,21 @@ def _mlp(mlp: Any, place: Place, names: tuple[str, ...]) -> Iterator[Edit]:
     yield _rows(down, place.share(width))
 
 
+def _experts(block: Any, place: Place) -> Iterator[Edit]:
+    """Stacked experts, in transformers' usual form. Grouped matmuls need aligned widths."""
+    stacked = {name for name, weight in block.named_parameters() if weight.ndim == 3}
+    if (
+        stacked == dict(block.named_parameters()).keys() == {"gate_up_proj", "down_proj"}
+        and not getattr(block, "is_transposed", True)
+        and getattr(block._apply_gate, "__name__", None) == "_default_apply_gate"
+    ):
+        width = block.down_proj.shape[2]
+        if width % _ALIGNMENT == 0 and width // _ALIGNMENT >= place.size:
+            gate, up = (place.share(width // _ALIGNMENT, _ALIGNMENT, at) for at in (0, width))
+            cuts = {"gate_up_proj": Cut(1, (gate, up)), "down_proj": Cut(2, (gate,))}
+            yield Edit(block, cuts, role=SummedResult)
+
+
 Rule = Callable[[Any, Place], Iterator[Edit]]
 
 # By the projections that a block holds. The last of each is the one whose result is summed.
@@ -248,6 +265,8 @@ def plan_for(model: Any, rank: int, size: int) -> list[Edit]:
     for path, block in model.named_modules():
         if rule := _attention_rule(block, path, place.config):
             attention += rule(block, place)
+        if hasattr(block, "_apply_gate"):
+            others += _experts(block, place)
         for names in (names for names in MLPS if _holds_only(block, names)):
             parts = [
                 _outputs(getattr(block, up)) // _inputs(getattr(block, names[-1]))
