@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import astuple, dataclass
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
 from specfx.ir.errors import VerificationError
 from specfx.ir.groups import Group
@@ -63,10 +63,7 @@ class Agreement:
         if not self.concerns_others or claim.key in self._agreed:
             return
         tensors = {name: inputs[index] for name, index in claim.replicated.items()}
-        sketches = {
-            name: sketch_of(t) if isinstance(t, Tensor) else [1, float(t), 0.0]
-            for name, t in tensors.items()
-        }
+        sketches = {name: sketch_of(tensor) for name, tensor in tensors.items()}
         # With its weights in the key, another model of the same shape is checked too.
         weights = [sketches[name] for name, t in tensors.items() if isinstance(t, nn.Parameter)]
         entry = {

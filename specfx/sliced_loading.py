@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from safetensors import safe_open
-from torch import Tensor, nn
+from torch import Tensor
 from transformers import AutoModelForCausalLM, GenerationConfig, PreTrainedModel
 from transformers.initialization import no_init_weights
 from transformers.utils.hub import cached_file
@@ -44,7 +44,10 @@ def load_slices(
     unread = _match_weights(model, stored)
 
     def fetch(parameter: Tensor, cut: Cut | None) -> Tensor:
-        return stored.read(unread.pop(parameter), cut).to(parameter.dtype)
+        whole = stored.mapped(unread.pop(parameter))
+        return (
+            cut_from(whole, cut, parameter.dtype) if cut else whole.to(parameter.dtype, copy=True)
+        )
 
     shard_over(model, group, fetch)
     for tensor in list(unread):
@@ -75,14 +78,15 @@ class _Stored:
                 for key in tensors.keys():  # noqa: SIM118
                     self._paths[key], self.shapes[key] = path, tensors.get_slice(key).get_shape()
 
-    def read(self, key: str, cut: Cut | None) -> Tensor:
-        # Opened anew for each tensor, since every page that was read stays mapped until then.
+    def mapped(self, key: str) -> Tensor:
+        """A view of the file. It is opened anew each time, so that pages once read can go."""
         with _open(self._paths[key]) as tensors:
-            return cut_from(tensors.get_slice(key), cut) if cut else tensors.get_tensor(key).clone()
+            tensor: Tensor = tensors.get_tensor(key)
+        return tensor
 
     def first_float_dtype(self) -> torch.dtype:
-        first_rows = (self.read(k, Cut(0, (range(1),))) for k, s in self.shapes.items() if s)
-        return next((row.dtype for row in first_rows if row.is_floating_point()), torch.float32)
+        dtypes = (self.mapped(key).dtype for key in self.shapes)
+        return next((dtype for dtype in dtypes if dtype.is_floating_point), torch.float32)
 
 
 def _open(path: str) -> Any:
@@ -103,18 +107,7 @@ def _match_weights(model: PreTrainedModel, stored: _Stored) -> dict[Tensor, str]
             raise NeedsWholeLoad(f"it does not store {aliases[0]} under that name")
         if stored.shapes[keys[0]] != list(tensor.shape):
             raise ArgumentError(f"missing or misshapen weights: {aliases[0]}")
-        if len(keys) > 1 and isinstance(tensor, nn.Parameter) and not _are_equal(stored, keys):
+        if not all(torch.equal(stored.mapped(keys[0]), stored.mapped(key)) for key in keys[1:]):
             raise NeedsWholeLoad(f"its config ties {' to '.join(keys)}, which differ")
         matched[tensor] = keys[0]
     return matched
-
-
-def _are_equal(stored: _Stored, keys: list[str]) -> bool:
-    first, *others = keys
-    rows = range(stored.shapes[first][0])
-    pieces = (Cut(0, (rows[start : start + 4096],)) for start in rows[::4096])
-    return all(stored.shapes[key] == stored.shapes[first] for key in others) and all(
-        torch.equal(stored.read(first, piece), stored.read(key, piece))
-        for piece in pieces
-        for key in others
-    )

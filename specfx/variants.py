@@ -13,7 +13,7 @@ from torch.fx import Graph, GraphModule
 from specfx import dynamo
 from specfx.agreement import Agreement, Claim
 from specfx.ir import collectives
-from specfx.ir.graph import is_number, source_line
+from specfx.ir.graph import source_line, tensors_among
 from specfx.ir.groups import Group
 from specfx.ir.report import Report, StageRecord
 from specfx.options import Options
@@ -76,7 +76,7 @@ def parallelise(graph: Graph, group: Group, capture: Capture, options: Options) 
     relied_on = variant.relies_on if variant else ()
     traces = {trace for node in relied_on for trace in stack_traces_of(node)}
     indices = {node: index for index, node in enumerate(graph.find_nodes(op="placeholder"))}
-    given = [indices[node] for node in relied_on if node in indices and not is_number(node)]
+    given = [indices[node] for node in tensors_among(relied_on) if node in indices]
     claim = Claim(
         group,
         collective_sequence(graph, group),
@@ -90,17 +90,20 @@ def parallelise(graph: Graph, group: Group, capture: Capture, options: Options) 
     return Parallelised(variant, claim, records)
 
 
-def _token_counter(variant: Variant) -> Callable[[Sequence[Any]], int]:
-    """A function from a call's inputs to the tokens in its largest region."""
+def _reaches_threshold(parallel: Parallelised) -> Callable[[Sequence[Any]], bool]:
+    """A test of a call's inputs: whether its largest region has enough tokens."""
+    variant, threshold = parallel.variant, parallel.claim.threshold
+    if variant is None or threshold is None:
+        return lambda _: False
     counts = [split.count for split in variant.splits]
     symbols = list(set().union(*(count.free_symbols for count in counts)))
     sources = symbol_sources(variant.graph.find_nodes(op="placeholder"))
     places = [sources[symbol] for symbol in symbols]
 
     @lru_cache(maxsize=4096)
-    def evaluate(*sizes: int) -> int:
+    def evaluate(*sizes: int) -> bool:
         values = dict(zip(symbols, map(sympy.Integer, sizes), strict=True))
-        return max(int(count.xreplace(values)) for count in counts)
+        return any(int(count.xreplace(values)) >= threshold for count in counts)
 
     return lambda inputs: evaluate(
         *(inputs[index] if dim is None else inputs[index].shape[dim] for index, dim in places)
@@ -120,7 +123,7 @@ class Dispatcher:
         on_objection: Callable[[Report, str], None],
     ) -> None:
         self._plain, self._sharded, self._claim = plain, sharded, parallel.claim
-        self._count_tokens = _token_counter(parallel.variant) if parallel.variant else len
+        self._is_long = _reaches_threshold(parallel)
         self._agreement, self._report, self._on_objection = agreement, report, on_objection
         self._has_run = False
 
@@ -136,8 +139,7 @@ class Dispatcher:
     def _choose(self, inputs: Sequence[Any]) -> dynamo.Function:
         if self._sharded is None:
             return self._plain
-        is_long = self._count_tokens(inputs) >= (self._claim.threshold or 0)
-        if is_long and not self._agreement.objection:
+        if self._is_long(inputs) and not self._agreement.objection:
             self._report.calls["sequence_parallel"] += 1
             return self._sharded
         self._report.calls["plain"] += 1

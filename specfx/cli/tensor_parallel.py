@@ -24,6 +24,7 @@ def run_on_ranks(job: Job, size: int, device: str | None, timeout: float) -> Non
 
     join(device, timeout)
     _as_a_rank(job, device)
+    dist.barrier()  # or the first to end could cut off another's last message
     dist.destroy_process_group()
 
 

@@ -80,7 +80,7 @@ def _direct_all_gather(shard: Tensor, count: int, group: Group) -> Tensor:
 
 def _direct_all_reduce(partial: Tensor, group: Group) -> Tensor:
     total, during = torch.empty_like(partial), "an all-reduce"
-    if group.size == 2 or partial.nbytes < _ONE_ROUND_BYTES:
+    if partial.nbytes < _ONE_ROUND_BYTES:
         _sum_over_ranks(group, during, [partial] * group.size, total)
     else:
         parts = parts_of(total, group.size)

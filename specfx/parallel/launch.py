@@ -14,6 +14,8 @@ from typing import Any
 
 from specfx.ir.errors import RankError
 
+# Run by its path, since `-m` would import from the working directory.
+_RANK_PROGRAM = str(Path(__file__).with_name("rank.py"))
 _POLL = 0.05
 _GRACE = 1.0  # for the rank that caused a failure to say so, after another has noticed it
 
@@ -29,7 +31,7 @@ def launch(
         folder, ranks = Path(name), []
         (folder / "task").write_bytes(pickle.dumps((sys.path, pickle.dumps(function))))
         for rank in range(size):
-            command = [sys.executable, "-m", "specfx.parallel.rank", name, str(timeout), device]
+            command = [sys.executable, _RANK_PROGRAM, name, str(timeout), device]
             ranks.append(
                 subprocess.Popen(command, stdin=subprocess.DEVNULL, env=_environment(rank, size))
             )
@@ -58,16 +60,22 @@ def _end(rank: "subprocess.Popen[bytes]") -> None:
 
 
 def _watch(ranks: list["subprocess.Popen[bytes]"], folder: Path, timeout: float) -> None:
+    """Return once all ranks have a result. They stay until then, so none loses a last message."""
     deadline = float("inf")
-    while None in (codes := [rank.poll() for rank in ranks]) and time.monotonic() < deadline:
-        if any(code is not None for code in codes):
-            deadline = min(deadline, time.monotonic() + (_GRACE if any(codes) else timeout))
+    while True:
+        codes = {index: rank.poll() for index, rank in enumerate(ranks)}
+        ended = {index: code for index, code in codes.items() if code is not None}
+        busy = [i for i in codes if i not in ended and not (folder / f"result{i}").exists()]
+        if not busy or time.monotonic() > deadline:
+            break
+        if len(busy) < len(ranks):
+            deadline = min(deadline, time.monotonic() + (_GRACE if ended else timeout))
         time.sleep(_POLL)
-    if errors := [_failure(rank, code, folder) for rank, code in enumerate(codes) if code]:
+    if errors := [_failure(rank, code, folder) for rank, code in ended.items()]:
         # A rank that only noticed another's end has the less useful story.
         raise min(errors, key=lambda error: error[0])[1]
-    if None in codes:
-        raise RankError(f"rank {codes.index(None)} had not ended {timeout:g} s after the others")
+    if busy:
+        raise RankError(f"rank {busy[0]} had not finished {timeout:g} s after another had")
 
 
 def _failure(rank: int, code: int, folder: Path) -> tuple[bool, BaseException]:

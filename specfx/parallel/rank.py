@@ -5,10 +5,9 @@ import os
 import pickle
 import signal
 import sys
+import time
 import traceback
 from pathlib import Path
-
-from specfx.ir.errors import SpecfxError, summarise
 
 _PR_SET_PDEATHSIG = 1
 
@@ -21,28 +20,28 @@ def _end_with_the_launcher() -> None:
         sys.exit(1)
 
 
-def _run(folder: Path, timeout: float, device: str) -> int:
+def _run(folder: Path, timeout: float, device: str) -> None:
+    # specfx is looked for where the launcher found it.
+    sys.path[:], task = pickle.loads((folder / "task").read_bytes())
+    from specfx.ir.errors import SpecfxError, summarise
+    from specfx.parallel.joining import join
+
     rank = os.environ["RANK"]
     try:
-        sys.path[:], task = pickle.loads((folder / "task").read_bytes())
-        from specfx.parallel.joining import join  # imports torch, so only once tied to the launcher
-
-        join(device, timeout, (folder / "store").as_uri())
-        (folder / f"result{rank}").write_bytes(pickle.dumps(pickle.loads(task)()))
+        join(device, timeout, f"file://{folder / 'store'}")
+        (folder / f"unfinished{rank}").write_bytes(pickle.dumps(pickle.loads(task)()))
+        sys.stdout.flush()
     except Exception as error:
         if not isinstance(error, SpecfxError | BrokenPipeError):
             traceback.print_exc()
             error = SpecfxError(f"rank {rank} failed ({summarise(error)})")
         (folder / f"error{rank}").write_bytes(pickle.dumps(error))
-        return 1
-    return 0
+    else:
+        (folder / f"unfinished{rank}").rename(folder / f"result{rank}")
+        time.sleep(2 * timeout)  # the launcher ends it sooner
 
 
 if __name__ == "__main__":
     _end_with_the_launcher()
-    status = _run(Path(sys.argv[1]), float(sys.argv[2]), sys.argv[3])
-    try:
-        sys.stdout.flush()
-        sys.stderr.flush()
-    finally:
-        os._exit(status)  # tearing a broken group down can wait for ranks that are gone
+    _run(Path(sys.argv[1]), float(sys.argv[2]), sys.argv[3])
+    os._exit(1)  # tearing a broken group down can wait for ranks that are gone

@@ -29,10 +29,13 @@ def shard(model: Any, mesh: Any) -> Any:
     return model
 
 
-def cut_from(source: Any, cut: Cut) -> Tensor:
-    """A copy, which keeps nothing else of `source` alive. That is a tensor, or one in a file."""
-    before = (slice(None),) * cut.dim
-    return torch.cat([source[(*before, slice(r.start, r.stop))] for r in cut.ranges], cut.dim)
+def cut_from(whole: Tensor, cut: Cut, dtype: torch.dtype | None = None) -> Tensor:
+    """A copy, which keeps nothing else of `whole` alive."""
+    shape = (*whole.shape[: cut.dim], cut.length, *whole.shape[cut.dim + 1 :])
+    kept = whole.new_empty(shape, dtype=dtype)
+    for part, span in zip(kept.split(list(map(len, cut.ranges)), cut.dim), cut.ranges, strict=True):
+        part.copy_(whole.narrow(cut.dim, span.start, len(span)))
+    return kept
 
 
 def shard_over(
