@@ -52,6 +52,14 @@ def test_sequence_parallel_changes_neither_tokens_nor_acceptance():
         assert (report.calls["plain"], report.declined) == (0, ())
 
 
+@pytest.mark.parametrize("family", ["gpt2", "phi3"])
+@on_ranks(2)
+def test_a_speculator_needs_no_declarations(family):
+    speculator = on_all(tiny(family), "ngram", 2, sequence_parallel=True)
+    assert speculator.generate(PROMPTS, 9).tokens == expected(9, family=family)
+    assert specfx.reports()[-1].collectives == {"reduce_scatter": 5, "all_gather": 6}
+
+
 @on_ranks(2)
 def test_only_a_long_prefill_is_sequence_parallel_by_default():
     sizes = {"max_position_embeddings": 2048, "num_hidden_layers": 1}

@@ -70,9 +70,9 @@ def _answer(
     if not is_leader:
         specfx.Speculator(**settings, **placement).generate(**request)
         return
-    with closing(terminal.Activity()) as activity:
+    printer = _InOrder(len(request["prompts"]))
+    with closing(terminal.Activity()) as activity, closing(printer):
         speculator = specfx.Speculator(**settings, **placement, on_progress=activity)
-        printer = _InOrder(len(request["prompts"]))
 
         def show(chunk: Chunk) -> None:
             activity.close()
@@ -99,6 +99,10 @@ class _InOrder:
         while self._current in self._waiting:
             for ready in self._waiting.pop(self._current):
                 self._print(ready)
+
+    def close(self) -> None:
+        if self._begun:  # cut short, and the error needs a line of its own
+            terminal.write("\n")
 
     def _print(self, chunk: Chunk) -> None:
         if self._count > 1 and not self._begun:

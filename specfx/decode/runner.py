@@ -1,7 +1,7 @@
 """Run an unmodified transformers model over a cache, as one graph for every step."""
 
 from bisect import bisect_left
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -39,6 +39,8 @@ class ModelRunner:
         self._step_tokens = MAX_SHARDED_STEP_TOKENS if sharding_group(model) else MAX_STEP_TOKENS
         with torch.no_grad(), self._borrowed.for_a_step():
             self.anatomy = probe(model, with_states=bool(taps))
+        # The loop gives every rank the same of these.
+        options = replace(options, replicated=(*options.replicated, "tokens", "positions", "keep"))
         self._compiled = CompiledCall(self._forward, options, owner=model, whole=True)
         self.is_warm = options.eager
         self._probed, self._traced_hooks = self._weight_kinds(), list[Any]()

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from torch import nn
@@ -124,12 +125,15 @@ def _head_counts(attention: nn.Module, place: Place) -> Edit:
     return Edit(attention, attributes={k: v for k, v in counts.items() if hasattr(attention, k)})
 
 
-def _separate_attention(attention: Any, place: Place) -> Iterator[Edit]:
-    heads, shared = place.heads
-    yield _columns(attention.q_proj, place.query_share(_outputs(attention.q_proj) // heads))
+def _separate_attention(attention: Any, place: Place, out: str = "o_proj") -> Iterator[Edit]:
+    (heads, shared), last = place.heads, getattr(attention, out)
+    widths = {_outputs(attention.q_proj) / heads, _outputs(attention.k_proj) / shared}
+    if widths != {width := getattr(attention, "head_dim", 0)}:  # it has heads of its own
+        return
+    yield _columns(attention.q_proj, place.query_share(width))
     for layer in (attention.k_proj, attention.v_proj):
         yield _columns(layer, place.key_share(_outputs(layer) // shared))
-    yield _rows(attention.o_proj, place.query_share(attention.o_proj.in_features // heads))
+    yield _rows(last, place.query_share(_inputs(last) // heads))
     yield _head_counts(attention, place)
 
 
@@ -196,6 +200,7 @@ Rule = Callable[[Any, Place], Iterator[Edit]]
 # By the projections that a block holds. The last of each is the one whose result is summed.
 ATTENTION: dict[tuple[str, ...], Rule] = {
     ("q_proj", "k_proj", "v_proj", "o_proj"): _separate_attention,
+    ("q_proj", "k_proj", "v_proj", "dense"): partial(_separate_attention, out="dense"),
     ("qkv_proj", "o_proj"): _phi3_attention,
     ("c_attn", "c_proj"): _gpt2_attention,
     ("query_key_value", "dense"): _neox_attention,
@@ -204,6 +209,7 @@ MLPS = (
     ("gate_proj", "up_proj", "down_proj"),
     ("gate_up_proj", "down_proj"),
     ("up_proj", "down_proj"),
+    ("fc1", "fc2"),
     ("c_fc", "c_proj"),
     ("dense_h_to_4h", "dense_4h_to_h"),
 )
@@ -250,6 +256,8 @@ def _vocabulary(model: Any, place: Place) -> Iterator[Edit]:
 
 
 def _attention_rule(block: nn.Module, path: str, config: Any) -> Rule | None:
+    if getattr(block, "config", config) is not config:  # a vision tower's, say
+        return None
     for names, rule in ATTENTION.items():
         if _holds_only(block, names, head_norms=("q_norm", "k_norm")):
             return rule if _is_vouched_for(config, f"{path}.{names[-1]}") else None
