@@ -24,7 +24,8 @@ def insert_typed(
     """`insert`, for a call whose fake value is already known."""
     with before.graph.inserting_before(before):
         node = before.graph.call_function(op, arguments, keywords)
-    node.meta.update(stack_trace=(like or before).meta.get("stack_trace"), val=value)
+    origin = (like or before).meta
+    node.meta.update(val=value, **{key: origin.get(key) for key in ("stack_trace", "replaces")})
     return node
 
 
@@ -64,7 +65,7 @@ def replace(old: Node, new: Node) -> None:
 
 def stack_traces_of(node: Node) -> frozenset[str]:
     """Of the node itself, and of all that it has replaced."""
-    return frozenset({node.meta.get("stack_trace") or "", *node.meta.get("replaces", ())})
+    return frozenset({node.meta.get("stack_trace") or "", *(node.meta.get("replaces") or ())})
 
 
 def erase_unused(graph: Graph, also: Set[Node]) -> None:

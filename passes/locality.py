@@ -10,7 +10,7 @@ from torch.fx import Node
 
 from specfx.ir import ops
 from specfx.ir.graph import arguments_of, aten, schema_of, tensors_among, value_of
-from specfx.passes.shapes import same_size
+from specfx.passes.shapes import same_shape, same_size
 
 
 @dataclass(frozen=True)
@@ -20,7 +20,8 @@ class Locality:
     operands: list[Node]
     dims: list[int] = field(default_factory=list)
     weights: list[Node] = field(default_factory=list)
-    takes_any_rows: bool = True  # False if rows of padding could make it raise
+    # False if padding could make it raise, or flattening the tokens would change its meaning.
+    takes_any_rows: bool = True
 
     @property
     def ndim(self) -> int:
@@ -69,6 +70,46 @@ def _embedding(node: Node) -> Locality:
     return Locality([indices], weights=[weight], takes_any_rows=False)
 
 
+def _batched_product(node: Node) -> Locality:
+    left, right = tensors_among(node.args[:2])
+    if value_of(right).ndim == 1 or same_size(value_of(right).shape[0], 1):  # as einsum spells it
+        return Locality([left], [-1], [right], takes_any_rows=False)
+    return Locality([left, right], [-2, -1], takes_any_rows=False)
+
+
+def _rearranges(
+    dims_of: Callable[[dict[str, Any]], Any], operands: int = 1
+) -> Callable[[Node], Locality]:
+    """An op that moves elements along some dimensions. Further tensors are its indices."""
+
+    def rule(node: Node) -> Locality:
+        tensors = tensors_among(node.args)
+        ndim = value_of(tensors[0]).ndim
+        dims = [dim % ndim - ndim for dim in dims_of(arguments_of(node)) or range(ndim)]
+        return Locality(tensors[:operands], dims, tensors[operands:], takes_any_rows=False)
+
+    return rule
+
+
+def _slice_scatter(node: Node) -> Locality:
+    operands, ndim = tensors_among(node.args[:2]), value_of(node).ndim
+    is_whole = same_shape(*(value.shape for value in value_of(operands)))
+    dims = [] if is_whole else [arguments_of(node)["dim"] % ndim - ndim]
+    return Locality(operands, dims, takes_any_rows=False)
+
+
+def _indexed_dims(arguments: dict[str, Any]) -> list[int]:
+    indices = {dim: index for dim, index in enumerate(arguments["indices"]) if index is not None}
+    is_simple = [value_of(index).ndim for index in indices.values()] == [1]
+    return list(indices) if is_simple else []
+
+
+def _repeated_dims(arguments: dict[str, Any]) -> list[int]:
+    repeats = arguments["repeats"]
+    keeps_dims = len(repeats) == value_of(arguments["self"]).ndim
+    return [dim for dim, times in enumerate(repeats) if keeps_dims and times != 1]
+
+
 _DIVISIONS = (aten.div, aten.floor_divide, aten.remainder, aten.fmod)
 _ALONG_DIM = (
     *(aten.mean.dim, aten.sum.dim_IntList, aten.prod.dim_int, aten.logsumexp.default),
@@ -92,6 +133,15 @@ RULES: dict[Any, Callable[[Node], Locality]] = {
     aten._fused_rms_norm.default: _norm,
     aten.constant_pad_nd.default: _pad,
     aten.embedding.default: _embedding,
+    aten.bmm.default: _batched_product,
+    aten.mv.default: _batched_product,
+    aten.flip.default: _rearranges(lambda arguments: arguments["dims"]),
+    aten.roll.default: _rearranges(lambda arguments: arguments["dims"]),
+    aten.index_select.default: _rearranges(lambda arguments: [arguments["dim"]]),
+    aten.gather.default: _rearranges(lambda arguments: [arguments["dim"]], operands=2),
+    aten.slice_scatter.default: _slice_scatter,
+    aten.index.Tensor: _rearranges(_indexed_dims),
+    aten.repeat.default: _rearranges(_repeated_dims),
     aten.copy.default: lambda node: Locality(tensors_among(node.args[1])),
     **dict.fromkeys(_ALONG_DIM, _along_dim),
     **dict.fromkeys(_UNTAGGED_POINTWISE, _pointwise),
@@ -127,14 +177,13 @@ def is_reshape(node: Node) -> bool:
 
 
 _ACROSS_TOKENS = (
-    *(aten.mm, aten.bmm, aten.addmm, aten.baddbmm, aten.convolution),
-    *(aten.index, aten.index_select, aten.flip, aten.roll),
+    *(aten.mm, aten.bmm, aten.addmm, aten.convolution, aten.index, aten.index_select, aten.flip),
     *(aten.sum, aten.mean, aten.max, aten.min, aten.any, aten.all),
 )
 
 
 def works_across_tokens(node: Node) -> bool:
-    """Whether an op without a locality is one that is known to need all tokens."""
+    """Whether an op usually needs all tokens. Where it has a locality, that is the last word."""
     packet = getattr(node.target, "overloadpacket", None)
     return packet in _ACROSS_TOKENS or "attention" in str(packet)
 

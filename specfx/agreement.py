@@ -1,18 +1,21 @@
-"""Before a graph with collectives first runs, its ranks make sure that they compiled the same."""
+"""When a graph with collectives first runs, its ranks make sure that they compiled the same."""
 
 import hashlib
 import uuid
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import astuple, dataclass
+from itertools import zip_longest
 from typing import Any
 
+import torch
 from torch import nn
 
 from specfx.ir.errors import VerificationError
 from specfx.ir.groups import Group
-from specfx.parallel.ledger import Ledger
+from specfx.parallel.ledger import Meeting, turn_page
 from specfx.parallel.sketches import differ, sketch_of
-from specfx.passes.outline import Step
+from specfx.passes.outline import Line, Step
 from specfx.passes.verify import first_difference
 
 
@@ -21,24 +24,31 @@ class PeerFailed(Exception):
 
 
 @dataclass(frozen=True)
+class Reliance:
+    """What a sequence-parallel variant needs to be the same on every rank."""
+
+    threshold: int
+    collectives: list[str]
+    program: list[Line]  # how each gathered value is computed
+    spelling: str  # the same as the model spells it, which sizes and strides do not change
+    inputs: Mapping[str, int]  # by name, their index
+
+
+@dataclass(frozen=True)
 class Claim:
-    """What one rank compiled. All but the first three are about the sequence-parallel variant."""
+    """What one rank compiled. After a graph break, a graph is only a part of its call."""
 
     group: Group
-    plain: list[Step]
-    ends_at_break: bool
-    threshold: int | None
-    sharded: list[Step]
-    constants: Mapping[str, str | None]  # the ops that it relies on, and their source lines
-    code: list[str]  # the same, as the model spells them
-    replicated: Mapping[str, int]  # the inputs that it relies on: by name, their index
+    collectives: list[Step]
+    starts_call: bool
+    ends_call: bool
+    reliance: Reliance | None
 
     @property
     def key(self) -> str:
-        """Leaves out sizes and strides, in which a rank's later graph may differ."""
-        sequences = [[(step.kind, step.dtype) for step in s] for s in (self.plain, self.sharded)]
-        relied_on = self.code, sorted(self.replicated)
-        return repr((sequences, self.threshold, relied_on))
+        """The same for a rank's later graphs of the same code."""
+        plain, sp = [(step.kind, step.dtype) for step in self.collectives], self.reliance
+        return repr((plain, sp and (sp.threshold, sp.collectives, sp.spelling, sorted(sp.inputs))))
 
 
 class Agreement:
@@ -58,45 +68,69 @@ class Agreement:
         alone = self.group is None or self.group.size == 1 or self.group.is_fake
         return not alone and self.objection is None
 
-    def reach(self, claim: Claim, inputs: Sequence[Any]) -> None:
+    @contextmanager
+    def first_call(self, claim: Claim, inputs: Sequence[Any], will_shard: bool) -> Iterator[None]:
+        """A plain call matches eager ranks too, so it does not insist that the others come."""
         self.group = claim.group
         if not self.concerns_others or claim.key in self._agreed:
+            yield
             return
-        tensors = {name: inputs[index] for name, index in claim.replicated.items()}
-        sketches = {name: sketch_of(tensor) for name, tensor in tensors.items()}
-        # With its weights in the key, another model of the same shape is checked too.
-        weights = [sketches[name] for name, t in tensors.items() if isinstance(t, nn.Parameter)]
-        entry = {
-            "plain": [astuple(step) for step in claim.plain],
-            "ends_at_break": claim.ends_at_break,
-            "sharded": [claim.threshold, [step.kind for step in claim.sharded]],
-            "constants": claim.constants,
-            "sketches": sketches,
-        }
-        ledger = Ledger(claim.group)
-        key = hashlib.sha256(repr((claim.key, weights)).encode()).hexdigest()
-        entries = ledger.compare(key, entry)
+        meeting = _meet(claim, inputs)
+        if entries := meeting.wait() if will_shard else meeting.wait_briefly():
+            self._judge(claim, entries)
+            yield
+            return
+        try:
+            yield
+            # Once the graph's collectives are through, every rank has passed this point.
+            if not claim.group.has_gloo:
+                torch.accelerator.synchronize()
+        finally:
+            entries = meeting.leave()
+        if entries is None:
+            self.objection = f"rank {meeting.missing[0]} runs this code without specfx"
+        else:
+            with suppress(PeerFailed):
+                self._judge(claim, entries)
+
+    def _judge(self, claim: Claim, entries: list[Any]) -> None:
+        is_clean = False
         try:
             self.objection = _objection(entries)
+            is_clean = self.objection is None
         except PeerFailed as failure:
             self.objection = str(failure)
             raise
-        except VerificationError:
-            ledger.turn_page()
-            raise
         finally:
-            if self.objection:
-                ledger.turn_page()
+            if not is_clean:
+                turn_page(claim.group)
         self._agreed.add(claim.key)
 
     def tell_of_failure(self, cause: str) -> None:
-        """Wait until the others know that this rank has no compiled graph."""
+        """Wait until the others can know that this rank has no compiled graph."""
         if self.group and self.concerns_others:
-            ledger = Ledger(self.group)
-            entries = ledger.compare(uuid.uuid4().hex, {"failure": cause})
+            entries = Meeting(self.group, uuid.uuid4().hex, {"failure": cause}).wait()
             if not all("failure" in entry for entry in entries):
                 self.objection = f"rank {self.group.rank} failed to compile ({cause})"
-                ledger.turn_page()
+                turn_page(self.group)
+
+
+def _meet(claim: Claim, inputs: Sequence[Any]) -> Meeting:
+    sp = claim.reliance
+    values = {name: inputs[index] for name, index in (sp.inputs if sp else {}).items()}
+    sketches = {name: sketch_of(torch.as_tensor(value)) for name, value in values.items()}
+    # With its weights in the key, another model of the same shape is checked too.
+    weights = [sketches[name] for name, value in values.items() if isinstance(value, nn.Parameter)]
+    entry = {
+        "plain": [astuple(step) for step in claim.collectives],
+        "starts_call": claim.starts_call,
+        "ends_call": claim.ends_call,
+        "sharded": sp and [sp.threshold, sp.collectives],
+        "program": sp.program if sp else [],
+        "sketches": sketches,
+    }
+    key = hashlib.sha256(repr((claim.key, weights)).encode()).hexdigest()
+    return Meeting(claim.group, key, entry)
 
 
 def _objection(entries: list[Any]) -> str | None:
@@ -106,19 +140,22 @@ def _objection(entries: list[Any]) -> str | None:
             raise PeerFailed(f"rank {rank} failed to compile ({entry['failure']})")
 
     plain = [[Step(*step) for step in entry["plain"]] for entry in entries]
-    # After a graph break, more collectives may follow.
-    cut_short = [len(s) for s, entry in zip(plain, entries, strict=True) if entry["ends_at_break"]]
-    if difference := first_difference([steps[: min(cut_short, default=None)] for steps in plain]):
-        raise VerificationError(difference)
-    if len(set(map(len, plain))) > 1:
+    if all(entry["starts_call"] for entry in entries):
+        cut_short = (
+            len(s) for s, each in zip(plain, entries, strict=True) if not each["ends_call"]
+        )
+        end = min(cut_short, default=None)
+        if difference := first_difference([steps[:end] for steps in plain]):
+            raise VerificationError(difference)
+    if first_difference(plain):
         return "the ranks' graphs break at different places"
     if any(entry["sharded"] != entries[0]["sharded"] for entry in entries):
         return "the ranks would shard differently; give them the same options"
 
-    for entry in entries:
-        for op, source in entry["constants"].items():
-            if not all(op in other["constants"] for other in entries):
-                return f"the ranks would treat tokens differently: only some run {op} ({source})"
+    for lines in zip_longest(*(entry["program"] for entry in entries)):
+        if len({line and line[0] for line in lines}) > 1:
+            text, source = next(filter(None, lines))
+            return f"the ranks would treat tokens differently: only some run {text} ({source})"
     for name in entries[0]["sketches"]:
         if differ([entry["sketches"].get(name, [-1, 0, 0]) for entry in entries]):
             raise VerificationError(

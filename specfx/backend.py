@@ -11,6 +11,7 @@ from torch.fx import Graph, GraphModule
 
 from specfx import dynamo
 from specfx.agreement import Agreement, PeerFailed
+from specfx.capture import Capture
 from specfx.ir import collectives, ops
 from specfx.ir.errors import (
     ArgumentError,
@@ -27,7 +28,7 @@ from specfx.options import Options, parse_options
 from specfx.parallel.replication import group_among
 from specfx.passes import main_group, recognise, restore_cache_writes
 from specfx.passes.verify import guards_of, verify_no_new_guards
-from specfx.variants import Capture, Dispatcher, count_collectives, parallelise
+from specfx.variants import Dispatcher, count_collectives, parallelise
 
 _NEEDS_NO_GRAD = Declined(
     "gradients",
@@ -93,7 +94,7 @@ class Compiler:
 
         records = [recognise(graph), restore_cache_writes(graph)]
         recognised = records[0].changed + records[1].changed
-        if group:
+        if group and group.size > 1:
             parallel = parallelise(graph, group, capture, self.options)
             records += parallel.records
         verify_no_new_guards(graph, guards)

@@ -2,7 +2,8 @@
 
 import inspect
 import itertools
-from collections import defaultdict
+import re
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from types import SimpleNamespace
@@ -11,17 +12,18 @@ from typing import Any
 import torch
 import torch._dynamo
 from torch import nn
-from torch._dynamo import eval_frame, exc
+from torch._dynamo import convert_frame, eval_frame, exc
 from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.cache_size import compute_cache_size
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._dynamo.utils import counters
 from torch._functorch.aot_autograd import make_boxed_func  # type: ignore[attr-defined]
-from torch.fx import GraphModule
+from torch.fx import GraphModule, Node
 from torch.fx.experimental import _config as shape_config
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 from torch.utils._pytree import tree_leaves
 
+from specfx.ir.graph import is_torchs
 from specfx.ir.report import Declined
 
 Function = Callable[..., Any]
@@ -29,8 +31,6 @@ Function = Callable[..., Any]
 # Dynamo signals "trace again" through the backend with this; it is no failure.
 Restart = exc.RestartAnalysis
 TracingError = exc.TorchDynamoException
-
-_ONLY_SHAPES = ("view", "reshape", "expand", "flatten", "contiguous", "zeros", "ones")
 
 _entry_numbers = itertools.count()
 
@@ -133,21 +133,26 @@ def frame_scope() -> dict[str, Any]:
     return {} if translator is None else {"L": translator.f_locals, "G": translator.f_globals}
 
 
-def literals_by_trace(captured: GraphModule) -> dict[str, set[str]]:
-    """The calls that each stack trace made, with their literal arguments.
+def is_outermost_frame() -> bool:
+    """Whether the frame being compiled is the call's first, and not one behind a graph break."""
+    files = [frame.f_code.co_filename for frame, _ in traceback.walk_stack(None)]
+    converting = [index for index, file in enumerate(files) if file == convert_frame.__file__]
+    callers = files[converting[-1] + 1 :] if converting else []
+    first = next(
+        (file for file in callers if not is_torchs(file) or file == eval_frame.__file__), None
+    )
+    return first in (None, eval_frame.__file__)
 
-    Unlike the ATen ops that they turn into, these do not depend on strides.
-    """
-    calls: defaultdict[str, set[str]] = defaultdict(set)
-    for node in captured.graph.nodes:
-        name = getattr(node.target, "__name__", str(node.target))
-        computes = node.op.startswith("call") and tensors_in(node.meta.get("example_value"))
-        if computes and not any(word in name for word in _ONLY_SHAPES):
-            given = tree_leaves((node.args, node.kwargs))
-            given += [end for s in given if isinstance(s, slice) for end in (s.start, s.stop)]
-            literals = [each for each in given if isinstance(each, int | float)]
-            calls[node.meta.get("stack_trace") or ""].add(f"{name}{literals}")
-    return calls
+
+def frame_place() -> str:
+    """Such as `forward@12`: the function being compiled, and the line where this graph begins."""
+    code = _translator().f_code
+    resumed = re.fullmatch(r"torch_dynamo_resume_in_(.+)_at_(\d+)", code.co_name)
+    return "@".join(resumed.groups() if resumed else (code.co_name, str(code.co_firstlineno)))
+
+
+def computes_tensors(node: Node) -> bool:
+    return bool(tensors_in(node.meta.get("example_value")))
 
 
 def graph_break(captured: GraphModule) -> Declined | None:

@@ -59,6 +59,8 @@ class _Frame:
 
     def __init__(self, scope: Mapping[str, Any]) -> None:
         self._scope = scope
+        # Behind a graph break, a variable named like an argument may hold something else.
+        self._place = None if dynamo.is_outermost_frame() else dynamo.frame_place()
         local = scope.get("L", {})
         callee = next((name for name in _CALLEES if callable(local.get(name))), None)
         self._positional = argument_names(local[callee]) if callee else []
@@ -92,6 +94,8 @@ class _Frame:
         names = [".".join(words), ".".join(words[inside:])]
         if words and words[0] in (*_CALLEES, "self"):
             names = names[1:] if modules else [".".join(words[1:])]
+        if self._place and start[0] == "L" and not modules:
+            names = [f"{self._place}.{names[0]}"]
         return tuple(dict.fromkeys(filter(None, names))), tuple(modules)
 
 

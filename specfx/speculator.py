@@ -5,8 +5,7 @@ import sys
 import threading
 import warnings
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
-from itertools import chain
+from contextlib import contextmanager, nullcontext
 from typing import Any, Literal
 
 import torch
@@ -14,10 +13,11 @@ import torch
 from specfx.checkpoints import Checkpoint, check_same_tokens, parse_loading
 from specfx.compiled import unwrapped
 from specfx.decode.answer import Answer
-from specfx.decode.ranks import OneRank, Ranks, require_equal, together
+from specfx.decode.loop import Loop
+from specfx.decode.ranks import OneRank, Ranks, any_rank, require_equal, together
 from specfx.decode.results import Chunk, Generation
 from specfx.decode.sequence import Sequence
-from specfx.ir.errors import ArgumentError, SpecfxError, SpecfxWarning
+from specfx.ir.errors import ArgumentError, RankError, SpecfxError, SpecfxWarning
 from specfx.ir.groups import Group
 from specfx.options import Options, parse_options
 from specfx.pair import Pair, Recipe
@@ -100,6 +100,7 @@ class Speculator:
         )
         self._pair = Pair(self._recipe)
         self._lock, self._busy = threading.RLock(), False
+        self._is_mid_round = False
 
     @property
     def tokenizer(self) -> Any:
@@ -154,16 +155,13 @@ class Speculator:
             ]
             pair.warm_up(self.num_draft_tokens)
             loop = pair.new_loop(self.num_draft_tokens)
-            for first in range(0, len(answers), self._max_batch_size):
-                batch = answers[first : first + self._max_batch_size]
-                sequences = [
-                    Sequence(row, list(answer.prompt), min(answer.wanted, context), stops)
-                    for row, answer in enumerate(batch)
-                ]
-                for sequence, tokens in chain.from_iterable(loop.run(sequences)):
-                    chunk = batch[sequence.row].add(sequence, tokens)
-                    if on_chunk:
-                        on_chunk(chunk)
+            streams = any_rank(self._ranks, on_chunk is not None)
+            for chunks in self._rounds(loop, answers, context, stops):
+                # A callback that raises on one rank ends the request on all.
+                with together(self._ranks) if streams else nullcontext():
+                    for chunk in chunks:
+                        if on_chunk:
+                            on_chunk(chunk)
         loop.stats.notes += loop.notes()
 
         reasons = [answer.finish_reason for answer in answers]
@@ -173,12 +171,33 @@ class Speculator:
         texts = None if self.tokenizer is None else [answer.text for answer in answers]
         return Generation([answer.tokens for answer in answers], texts, reasons, loop.stats)
 
+    def _rounds(
+        self, loop: Loop, answers: list[Answer], context: int, stops: frozenset[int]
+    ) -> Iterator[list[Chunk]]:
+        for first in range(0, len(answers), self._max_batch_size):
+            batch = answers[first : first + self._max_batch_size]
+            sequences = [
+                Sequence(row, list(answer.prompt), min(answer.wanted, context), stops)
+                for row, answer in enumerate(batch)
+            ]
+            self._is_mid_round = True
+            for progress in loop.run(sequences):
+                self._is_mid_round = False
+                yield [batch[sequence.row].add(sequence, tokens) for sequence, tokens in progress]
+                self._is_mid_round = True
+            self._is_mid_round = False
+
     @contextmanager
     def _exclusive(self) -> Iterator[Pair]:
         """The pair, up to date. Other threads wait, since a drafter holds one batch's state."""
         with self._lock:
             if self._busy:
                 raise SpecfxError("a Speculator cannot be called from its own callbacks")
+            if self._is_mid_round and not isinstance(self._ranks, OneRank):
+                raise RankError(
+                    "an earlier call ended in the middle of a step, so the ranks are out of step; "
+                    "make a new process group and Speculator"
+                )
             self._busy = True
             try:
                 if self._pair.is_stale():

@@ -14,7 +14,7 @@ from specfx import dynamo
 from specfx.compiled import dynamic_tokens, unwrapped
 from specfx.ir import collectives
 from specfx.ir.errors import ArgumentError, CompileError, SpecfxWarning, summarise
-from specfx.ir.graph import call_stack, source_line, tensors_among
+from specfx.ir.graph import source_line, tensors_among
 from specfx.ir.groups import Group
 from specfx.ir.layouts import PARTIAL, REPLICATED, VARYING, Kind, Layout
 from specfx.options import parse_options
@@ -25,7 +25,7 @@ from specfx.parallel.sketches import Sketch, differ, sketch_of
 from specfx.passes import infer_layouts, main_group, recognise, restore_cache_writes
 from specfx.passes.layouts import Typing
 from specfx.passes.layouts.faults import Problem
-from specfx.passes.outline import Step, collective_sequence, constants_of
+from specfx.passes.outline import Label, Step, collective_sequence, rank_dependent, wiring_of
 from specfx.passes.verify import first_difference, refuse
 
 
@@ -34,7 +34,7 @@ class _Account:
     """What a rank tells the others about its graph."""
 
     steps: list[Step]
-    ops: set[tuple[str, ...]]
+    wiring: dict[Label, list[Label]]
     sketches: dict[str, Sketch]
 
 
@@ -57,10 +57,11 @@ def verify(
         raise
     ranks = ranks if group is not None else main_group(graph) or ranks
 
-    ops = {node: (text, *call_stack(node)) for node in graph.nodes if (text := constants_of(node))}
     plain = (o for o in origins if type(o.value) in (Tensor, torch.nn.Parameter))
     sketches = {o.names[0]: sketch_of(o.value) for o in plain if not o.value.is_meta}
-    mine = _Account(collective_sequence(graph, ranks), set(ops.values()), sketches)
+    mine = _Account(
+        collective_sequence(graph, ranks, same_call=True), dict(wiring_of(graph).values()), sketches
+    )
     accounts: list[_Account] = _everyones(mine, ranks)
     refuse(filter(None, [first_difference([account.steps for account in accounts])]))
 
@@ -70,7 +71,7 @@ def verify(
         if differ([account.sketches.get(name, sketch) for account in accounts])
     }
     layouts, findings = _input_layouts(origins, ranks, declared, differing)
-    own = {node for node, op in ops.items() if any(op not in each.ops for each in accounts)}
+    own = rank_dependent(graph, [account.wiring for account in accounts])
     typing = infer_layouts(graph, layouts, ranks, declared, rank_dependent=own)
     for result in tensors_among(graph.output_node().args):
         if typing.layouts[result] == PARTIAL:

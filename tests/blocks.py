@@ -19,8 +19,8 @@ def sum_in_place(x):
     return x
 
 
-def sum_functionally(x):
-    return functional.all_reduce(x, "sum", dist.group.WORLD)
+def sum_functionally(x, group=None):
+    return functional.all_reduce(x, "sum", group or dist.group.WORLD)
 
 
 class Mlp(nn.Module):

@@ -100,9 +100,15 @@ def on_ranks(*sizes):
         formals = inspect.signature(body).parameters.values()
         size = inspect.Parameter("size", inspect.Parameter.POSITIONAL_OR_KEYWORD)
         test.__signature__ = inspect.Signature([size, *formals])
-        return pytest.mark.parametrize("size", sizes)(test)
+        return each_size(*sizes)(test)
 
     return decorate
+
+
+def each_size(*sizes):
+    """Four ranks take long on few cores, so they run with the slow tests."""
+    cases = [pytest.param(size, marks=[pytest.mark.slow] * (size > 3)) for size in sizes]
+    return pytest.mark.parametrize("size", cases)
 
 
 def shared_folder(folder):

@@ -1,11 +1,13 @@
 """Ranks that compile at different times, differently, or not at all."""
 
+import time
+import warnings
 from datetime import timedelta
 
 import pytest
 import torch
 import torch.distributed as dist
-from blocks import DECLARED, Stack, assert_close, tokens, whole_and_sliced
+from blocks import DECLARED, Stack, assert_close, sum_functionally, tokens, whole_and_sliced
 from cluster import on_ranks
 from models import VOCAB, tiny
 
@@ -28,6 +30,7 @@ def test_one_rank_may_recompile_alone():
     assert sum(report.calls["sequence_parallel"] for report in reports) == 3
 
 
+@pytest.mark.slow
 @on_ranks(2)
 def test_one_rank_may_have_a_static_graph_and_another_a_dynamic_one():
     whole, sharded = (
@@ -43,25 +46,51 @@ def test_one_rank_may_have_a_static_graph_and_another_a_dynamic_one():
     assert specfx.reports()[-1].calls["sequence_parallel"] == [2, 1][dist.get_rank()]
 
 
+@pytest.mark.parametrize("in_a_loop", [False, True])
 @on_ranks(3)
-def test_a_graph_break_on_one_rank_turns_sequence_parallel_off_on_all():
-    def log_on_one_rank(x):
-        if dist.get_rank() == 1:
+def test_a_graph_break_on_one_rank_turns_sequence_parallel_off_on_all(in_a_loop):
+    """A break in a loop makes Dynamo give up on that function, and compile its callees."""
+    whole, sliced = whole_and_sliced(Stack(1))
+    logs = dist.get_rank() == 1
+
+    def straight(x):
+        x = sliced(x)
+        if logs:
             torch._dynamo.graph_break()
+        return sliced(x)
+
+    def looped(x):
+        for _ in range(2):
+            x = sliced(x)
+            if logs:
+                torch._dynamo.graph_break()
         return x
 
-    whole, sliced = whole_and_sliced(Stack(1))
-
-    def twice(x):
-        return sliced(log_on_one_rank(sliced(x)))
-
-    compiled, x = (
-        specfx.compile(twice, **OPTIONS | {"replicated": [*DECLARED, "___stack1"]}),
-        tokens(5),
-    )
+    options = OPTIONS | {"replicated": [*DECLARED, "*.x"]}
+    compiled, x = specfx.compile(looped if in_a_loop else straight, **options), tokens(5)
     with pytest.warns(specfx.SpecfxWarning, match="graphs break at different places"):
         assert_close(compiled(x), whole(whole(x)))
     assert_close(compiled(x), whole(whole(x)))
+
+
+@pytest.mark.parametrize("peer", ["eager", "late"])
+@on_ranks(2)
+def test_a_plain_call_does_not_insist_on_meeting(peer):
+    whole, sliced = whole_and_sliced(Stack(6))
+    compiled = specfx.compile(sliced, replicated=DECLARED, sp_min_tokens=[9, 10][peer == "late"])
+    short, long = tokens(5), tokens(11)
+    with pytest.MonkeyPatch.context() as patch, warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", specfx.SpecfxWarning)
+        patch.setattr("specfx.parallel.ledger._PATIENCE", 0.1)
+        if dist.get_rank() == 1 and peer == "late":
+            time.sleep(3)
+        for x in (short, long):
+            model = sliced if dist.get_rank() == 1 and peer == "eager" else compiled
+            assert_close(model(x), whole(x))
+    if peer == "late":
+        assert specfx.reports()[-1].calls == {"plain": 1, "sequence_parallel": 1}
+    elif dist.get_rank() == 0:
+        assert "rank 1 runs this code without specfx" in str(caught[-1].message)
 
 
 @on_ranks(2)
@@ -104,8 +133,11 @@ def test_a_rank_that_never_comes_is_named_within_the_groups_timeout():
         def function(x):
             return specfx.gather_tokens(x, 6, group)
 
+        def summed(x):
+            return sum_functionally(x, group).tanh()
+
         with pytest.raises(specfx.RankError, match="waited 1 s for rank 1 during the check"):
-            specfx.compile(function)(tokens(3))
+            specfx.compile(summed, sequence_parallel=True)(tokens(3))
         with pytest.raises(specfx.RankError, match="waited 1 s for rank 1 during an all-gather"):
             function(tokens(3))
     dist.barrier()

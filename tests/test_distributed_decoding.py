@@ -162,7 +162,21 @@ def test_one_ranks_mistake_is_an_error_on_all_and_harms_nothing():
         speculator.generate([[1, 2, rank]])
     with pytest.raises(specfx.ArgumentError, match="max_new_tokens must be"):
         speculator.generate(PROMPTS, -rank)
+    with pytest.raises((ZeroDivisionError, specfx.RankError)[rank], match="division by zero"):
+        speculator.generate(PROMPTS, 5, on_chunk=None if rank else lambda _: 1 / 0)
     assert speculator.generate(PROMPTS, 5).tokens == expected(5)
+
+
+@on_ranks(2)
+def test_after_a_step_was_cut_short_nothing_more_is_sent():
+    target = tiny()
+    speculator = on_all(target, eager=True)
+    hook = target.lm_head.register_forward_hook(lambda *_: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        speculator.generate(PROMPTS, 5)
+    hook.remove()
+    with pytest.raises(specfx.RankError, match="out of step"):
+        speculator.generate(PROMPTS, 5)
 
 
 @on_ranks(2)

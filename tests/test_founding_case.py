@@ -1,5 +1,6 @@
 """A dense drafter under an MoE target, fed its hidden states, with sequence parallelism on."""
 
+import pytest
 import torch
 import torch.distributed as dist
 from blocks import HIDDEN, Mlp, WrittenNorm, assert_close, whole_and_sliced
@@ -61,6 +62,7 @@ def test_draft_logits_match_one_rank_and_the_states_are_unchanged():
         assert specfx.reports()[-1].calls["plain"] == 0
 
 
+@pytest.mark.slow
 @on_ranks(2)
 def test_acceptance_is_equal_with_sequence_parallel_on_and_off():
     def dense_copy():

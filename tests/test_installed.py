@@ -100,6 +100,17 @@ def test_a_real_checkpoint_gives_transformers_tokens(new_reports):
     assert [report.declined for report in new_reports()] == [()]
 
 
+def test_a_real_checkpoint_gives_the_same_text_on_three_ranks():
+    command = [sys.executable, "-m", "specfx", "generate", SMALL, "--dtype", "float32", "--json"]
+    command += ["--prompt", "Why is the sky blue?", "--max-new-tokens", "30", "--draft", "ngram"]
+    alone = json.loads(run(*command, "--option", "eager=true"))
+    sharded = json.loads(run(*command, "--tp", "3", "--option", "sequence_parallel=true"))
+    assert sharded["outputs"] == alone["outputs"]
+    (report,) = sharded["reports"]
+    assert report["collectives"] == {"reduce_scatter": 61, "all_gather": 62}
+    assert (report["calls"]["plain"], report["declined"]) == (0, [])
+
+
 def test_the_readmes_python_runs(tmp_path):
     snippets = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
     script = "\n".join(snippets).replace("SmolLM2-1.7B", "SmolLM2-135M")

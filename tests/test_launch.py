@@ -47,6 +47,7 @@ def test_it_launches_its_own_ranks(checkpoints, alone):
     assert report["calls"]["plain"] == 0
 
 
+@pytest.mark.slow
 def test_it_joins_torchruns_ranks(checkpoints, alone):
     """Started as torchrun starts them, but against a store that is bound to loopback."""
     listener = socket.create_server(("127.0.0.1", 0))
@@ -67,6 +68,7 @@ def test_it_joins_torchruns_ranks(checkpoints, alone):
     )
 
 
+@pytest.mark.slow
 def test_bad_input_is_said_once(checkpoints):
     done = finished(*PYTHON, *generate(checkpoints, "--tp", "2", "--draft-tp", "3"))
     assert done.returncode == 2
@@ -103,6 +105,7 @@ def in_mid_answer(checkpoints, timeout):
         (signal.SIGSTOP, "error: rank 0 waited 10 s for rank 1"),
     ],
 )
+@pytest.mark.slow
 def test_a_rank_that_dies_or_stalls_ends_them_all(checkpoints, fate, message):
     with in_mid_answer(checkpoints, timeout=10) as (launcher, ranks):
         ranks[1].send_signal(fate)
@@ -112,6 +115,7 @@ def test_a_rank_that_dies_or_stalls_ends_them_all(checkpoints, fate, message):
     assert "Traceback" not in errors
 
 
+@pytest.mark.slow
 def test_ranks_stay_on_loopback_and_end_with_their_launcher(checkpoints):
     with in_mid_answer(checkpoints, timeout=120) as (launcher, ranks):
         sockets = [each for rank in ranks for each in rank.net_connections()]

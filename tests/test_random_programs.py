@@ -6,7 +6,7 @@ from collections import Counter
 import pytest
 import torch
 from blocks import assert_close, tokens, whole_and_sliced
-from cluster import run_on
+from cluster import each_size, run_on
 from hypothesis import Phase, example, given, settings
 from hypothesis import strategies as st
 from programs import DECLARED, LOCAL, MIXING, SUMS, Program, programs
@@ -38,7 +38,7 @@ def compare_with_unsharded(steps, shapes):
     return specfx.reports()[-1]
 
 
-@pytest.mark.parametrize("size", [2, 3, 4])
+@each_size(2, 3, 4)
 def test_sequence_parallel_equals_unsharded(size):
     @settings(max_examples=24 // size, phases=[Phase.explicit, Phase.generate])
     @given(programs, shapes)

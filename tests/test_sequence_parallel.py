@@ -283,6 +283,45 @@ def test_a_rank_hidden_in_a_constant_is_noticed():
 
 
 @on_ranks(2)
+def test_a_part_picked_by_rank_is_noticed_although_every_rank_has_every_part():
+    _, mlp = whole_and_sliced(Mlp())
+    x, head = tokens(5), torch.randn(6, HIDDEN)
+
+    def with_part(index):
+        def function(x, head):
+            first, second = (mlp(x) + x).chunk(2, -1)
+            return torch.cat([second, first], -1) @ head.chunk(2)[index].T
+
+        return function
+
+    def by_argument(x, factor):
+        return (mlp(x) + x) * factor
+
+    forced(with_part(0), replicated=["x", "head"])(x, head)
+    own = with_part(dist.get_rank())
+    with pytest.warns(specfx.SpecfxWarning, match="only some run getitem"):
+        assert_close(forced(own, replicated=["x", "head"])(x, head), own(x, head))
+    options = {"sequence_parallel": True, "replicated": ["x", "factor"]}
+    compiled = torch.compile(by_argument, backend="specfx", dynamic=True, options=options)
+    with pytest.raises(specfx.VerificationError, match="factor should be replicated"):
+        compiled(x, dist.get_rank() + 100)
+
+
+@on_ranks(2)
+def test_a_variable_behind_a_graph_break_is_not_the_argument_of_its_name():
+    _, mlp = whole_and_sliced(Mlp())
+
+    def function(x):
+        x = x * (dist.get_rank() + 1)
+        torch._dynamo.graph_break()
+        return (mlp(x) + x).tanh()
+
+    x = tokens(5)
+    with pytest.warns(specfx.SpecfxWarning, match=r"replicated=\['function@\d+\.x'\]"):
+        assert_close(forced(function, replicated=["x"])(x), function(x))
+
+
+@on_ranks(2)
 def test_integer_division_never_sees_padding():
     _, mlp = whole_and_sliced(Mlp())
 
@@ -320,7 +359,7 @@ def test_a_dtensor_plan():
     assert (last().collectives, last().declined) == (regions(2), ())
 
 
-@pytest.mark.parametrize("tied", [False, True])
+@pytest.mark.parametrize("tied", [False, pytest.param(True, marks=pytest.mark.slow)])
 @on_ranks(2)
 def test_transformers_own_plan_needs_no_declarations(tied):
     whole = tiny("qwen2", vocab_size=96, tie_word_embeddings=tied)
@@ -342,7 +381,16 @@ def test_transformers_own_plan_needs_no_declarations(tied):
     assert (last().calls["sequence_parallel"], last().declined) == (1, ())
 
 
-@pytest.mark.parametrize("family", ["llama", "gemma2", "gpt2", "gpt_neox", "granite"])
+@pytest.mark.parametrize(
+    "family",
+    [
+        "llama",
+        *(
+            pytest.param(name, marks=pytest.mark.slow)
+            for name in ("gemma2", "gpt2", "gpt_neox", "granite")
+        ),
+    ],
+)
 @on_ranks(2)
 def test_a_model_of_l_layers_has_2l_of_each(family):
     whole, sharded = tiny(family), specfx.shard(tiny(family), init_device_mesh("cpu", (2,)))

@@ -56,6 +56,16 @@ def test_tied_weights_stay_tied_and_bad_ids_fail_on_every_rank():
 
 
 @on_ranks(2)
+def test_it_runs_with_gradients_on_but_gives_none():
+    ids, sharded = torch.randint(VOCAB, (1, 5)), specfx.shard(tiny(), dist.group.WORLD)
+    with torch.enable_grad():
+        logits = sharded(ids).logits
+        assert_close(logits, tiny()(ids).logits)
+        with pytest.raises(specfx.SpecfxError, match="no gradients"):
+            logits.sum().backward()
+
+
+@on_ranks(2)
 def test_an_mlp_that_mixes_its_features_stays_whole():
     whole = tiny()
     for layer in whole.model.layers:

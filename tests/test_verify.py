@@ -134,7 +134,41 @@ def other_collective_on_one_rank(x, scale, up, down):
     return functional.all_reduce(y, "sum", dist.group.WORLD)
 
 
+def sorted_partial(x, scale, up, down):
+    return torch.einsum("tk,kh->th", x @ up, down).sort(-1).values  # here
+
+
+def gathered_partial(x, scale, up, down):
+    return functional.all_gather_tensor(x @ up @ down, 0, dist.group.WORLD)  # here
+
+
+def replicated_beside_partial(x, scale, up, down):
+    both = torch.cat([x @ up @ down, x], -1)  # here
+    return functional.all_reduce(both, "sum", dist.group.WORLD)
+
+
+def softmax_over_a_batch_first_shard(x, scale, up, down):
+    partial = (pad(x) @ up @ down).expand(3, -1, -1)
+    shard = functional.reduce_scatter_tensor(partial, "sum", 1, dist.group.WORLD)
+    return shard.softmax(1)  # here
+
+
+def split_by_a_reshape(x, scale, up, down):
+    return x[1:].view(dist.get_world_size(), -1, HIDDEN)[dist.get_rank()]  # here
+
+
+def other_length_on_each_rank(x, scale, up, down):
+    y = (x @ up @ down)[: 3 + dist.get_rank()]
+    return functional.all_reduce(y, "sum", dist.group.WORLD)  # here
+
+
 FAULTS = {
+    sorted_partial: "sort uses a partial value as whole",
+    gathered_partial: "uses a partial value as whole",
+    replicated_beside_partial: "adds a replicated value to a partial one",
+    softmax_over_a_batch_first_shard: "mixes tokens on a shard",
+    split_by_a_reshape: "split that aliases its input",
+    other_length_on_each_rank: "collective sequences differ.*3 x 8.*4 x 8",
     founding_bug: "sums a replicated value.*split_tokens",
     all_reduce_of_replicated: "sums a replicated value",
     residual_before_the_sum: "adds a replicated value to a partial one.*sum first",
@@ -181,6 +215,14 @@ def bias_on_one_rank(x, scale, up, down):
     return y
 
 
+def along_features(x, scale, up, down):
+    shard = torch.einsum("th,hk->tk", specfx.split_tokens(x), scale[:, None] * scale).flip(-1)
+    shard[:, :4] *= shard[:, scale.argsort()[:4]]
+    parts = [torch.empty_like(shard) for _ in range(dist.get_world_size())]
+    dist.all_gather(parts, shard)
+    return torch.cat(parts)[: x.shape[0]]
+
+
 def inputs(count=5):
     torch.manual_seed(0)
     x, scale = tokens(count), torch.randn(HIDDEN)
@@ -206,7 +248,9 @@ def test_a_planted_fault_is_refused_on_every_rank(function):
     assert torch.equal(given[0], kept)
 
 
-@pytest.mark.parametrize("function", [glue, torchs_collectives, careful_split, bias_on_one_rank])
+@pytest.mark.parametrize(
+    "function", [glue, torchs_collectives, careful_split, bias_on_one_rank, along_features]
+)
 @on_ranks(2)
 def test_right_code_passes(function):
     for count in (5, 8):
@@ -293,7 +337,7 @@ def split_rows(rows):
 def test_a_split_copies_and_pads_with_zeros():
     assert run_on(2, split_rows, 5) == [[1, 2, 3], [4, 5, 0]]
     assert run_on(2, split_rows, 4) == [[1, 2], [3, 4]]
-    assert run_on(4, split_rows, 2) == [[1], [2], [0], [0]]
+    assert run_on(3, split_rows, 2) == [[1], [2], [0]]
 
 
 @on_ranks(2)

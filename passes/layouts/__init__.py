@@ -87,6 +87,8 @@ def _tensor(node: Node, typing: Typing, declared: Sequence[str]) -> Layout:
         return typing.of(node.args[0])
     if is_uniform(node):
         return REPLICATED
+    if "empty" in name_of(node):
+        return UNKNOWN
     if Kind.TOKENS in kinds:
         return shards.layout_of(node, typing)
     if layout := partials.layout_of(node, typing):
@@ -102,8 +104,7 @@ def _of_the_op_itself(node: Node, declared: Sequence[str]) -> Layout:
     if node.op == "get_attr" or op in ops.NAMES:
         return REPLICATED
     if getattr(op, "namespace", None) in ("aten", "prims"):
-        is_arbitrary = torch.Tag.nondeterministic_seeded in op.tags or "empty" in op.__name__
-        return UNKNOWN if is_arbitrary else REPLICATED
+        return UNKNOWN if torch.Tag.nondeterministic_seeded in op.tags else REPLICATED
     if schema_of(node) is None:
         return UNKNOWN
     # Another library's op may read its rank, or weights of its own.

@@ -1,6 +1,7 @@
 """The rules for collectives and splits."""
 
 import math
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -9,8 +10,8 @@ from torch.fx import Node
 
 from specfx.ir import collectives
 from specfx.ir.collectives import functional
-from specfx.ir.graph import arguments_of, aten, example_of, value_of
-from specfx.ir.layouts import REPLICATED, UNKNOWN, Kind, Layout, TokenSplit, expression_of
+from specfx.ir.graph import arguments_of, aten, example_of, is_plain_view, value_of
+from specfx.ir.layouts import REPLICATED, UNKNOWN, VARYING, Kind, Layout, TokenSplit, expression_of
 from specfx.passes.layouts.faults import Problem
 from specfx.passes.layouts.padding import split_of
 from specfx.passes.layouts.partials import is_share
@@ -24,10 +25,12 @@ def layout_of(node: Node, typing: Typing) -> Layout:
 
 def _check_terms(node: Node, x: Node, typing: Typing) -> None:
     kind = typing.of(x).kind
-    adds = arguments_of(node).get("reduce_op", "sum") == "sum"
+    how = arguments_of(node).get("reduce_op", "sum")
     if kind is Kind.TOKENS:
         typing.fault(Problem.MIXES_TOKENS, node)
-    elif kind is Kind.REPLICATED and adds and not is_share(x, typing):
+    elif kind is Kind.PARTIAL and how not in ("sum", "avg"):
+        typing.fault(Problem.PARTIAL_AS_WHOLE, node, certain=False)
+    elif kind is Kind.REPLICATED and how == "sum" and not is_share(x, typing):
         typing.fault(Problem.SUMS_REPLICATED, node)
 
 
@@ -39,7 +42,8 @@ def _shard_of(node: Node, x: Node, typing: Typing) -> Layout:
 
 
 def _all_reduce(node: Node, x: Node, typing: Typing) -> Layout:
-    _check_terms(node, x, typing)
+    for term in node.all_input_nodes:
+        _check_terms(node, term, typing)
     return REPLICATED
 
 
@@ -50,12 +54,18 @@ def _reduce_scatter(node: Node, x: Node, typing: Typing) -> Layout:
 
 def _torch_reduce_scatter(node: Node, x: Node, typing: Typing) -> Layout:
     _check_terms(node, x, typing)
-    split = split_of(x, 0, typing)
+    if not typing.ranks_compared:  # in a model that is being compiled, the rows could be anything
+        return UNKNOWN
+    dim, first = 0, next(iter(x.all_input_nodes), x)
     # To scatter another dimension, torch stacks its chunks on the first.
-    rows = example_of(value_of(x).shape[0])
-    is_restacked = x.target is aten.cat.default and split.example == rows
-    # In a model that is being compiled, the rows could be anything.
-    return Layout(Kind.TOKENS, 0, split) if typing.ranks_compared and not is_restacked else UNKNOWN
+    if x.target is aten.cat.default and first.target is operator.getitem:
+        chunks = first.all_input_nodes[0]
+        if chunks.target in (aten.split.Tensor, aten.split_with_sizes.default):
+            x = chunks.all_input_nodes[0]
+            dim = arguments_of(chunks)["dim"] % value_of(x).ndim
+    if dim and dim == value_of(x).ndim - 1:
+        return VARYING
+    return Layout(Kind.TOKENS, dim, split_of(x, dim, typing))
 
 
 _SPLITTING = {
@@ -99,11 +109,28 @@ def _check_count(node: Node, given: TokenSplit, split: TokenSplit, typing: Typin
 
 def _torch_gather(node: Node, x: Node, typing: Typing) -> Layout:
     layout = typing.of(x)
+    if layout.kind is Kind.PARTIAL and not _is_added_up(node):
+        typing.fault(Problem.PARTIAL_AS_WHOLE, node, certain=False)
     if layout.split and layout.dim == 0:
         rows = value_of(x).shape[0]
         may_be_padded = expression_of(rows) == layout.split.rows and layout.split.padding != 0
         if may_be_padded or example_of(rows * layout.split.ranks) != layout.split.example:
             typing.padded[node] = 0, layout.split
+    return REPLICATED
+
+
+def _is_added_up(terms: Node) -> bool:
+    return any(
+        _is_added_up(user)
+        if is_plain_view(user) or user.target is collectives.wait
+        else getattr(user.target, "overloadpacket", None) in (aten.sum, aten.add)
+        for user in terms.users
+    )
+
+
+def _broadcast(node: Node, x: Node, typing: Typing) -> Layout:
+    if typing.of(x).kind is Kind.PARTIAL:
+        typing.fault(Problem.PARTIAL_AS_WHOLE, node, certain=False)
     return REPLICATED
 
 
@@ -122,5 +149,6 @@ _RULES: dict[Any, Callable[[Node, Node, Typing], Layout]] = {
     functional.all_reduce.default: _all_reduce,
     functional.reduce_scatter_tensor.default: _torch_reduce_scatter,
     functional.all_gather_into_tensor.default: _torch_gather,
-    functional.broadcast.default: lambda *_: REPLICATED,
+    functional.broadcast.default: _broadcast,
+    functional.all_reduce_coalesced.default: _all_reduce,
 }

@@ -10,6 +10,8 @@ from specfx.passes.layouts.faults import Problem
 from specfx.passes.layouts.typing import Typing
 from specfx.passes.locality import is_uniform
 
+_KEEP_ROWS = (aten.slice.Tensor, aten.split.Tensor, aten.split_with_sizes.default, aten.cat.default)
+
 
 def split_of(whole: Node, dim: int, typing: Typing) -> TokenSplit:
     """The real tokens in a value that is about to be dealt out, and may have been padded for it."""
@@ -32,9 +34,11 @@ def follow(node: Node, typing: Typing) -> None:
     if node.op == "output":
         for source in sources:
             typing.fault(Problem.PADDING_ESCAPES, source)
-    elif collectives.kind_of(node) == "all_reduce":
+    elif _cuts_off(node, axis, split):
+        return
+    elif collectives.kind_of(node) == "all_reduce" or node.target in _KEEP_ROWS:
         typing.padded[node] = axis, split
-    elif not collectives.group_of(node) and not _cuts_off(node, axis, split):
+    elif not collectives.group_of(node):
         found = follow_tokens(node, {source: place for source, (place, _) in sources.items()})
         if isinstance(found, Problem):
             typing.fault(Problem.PADDING_ESCAPES, node, certain=found is not Problem.NO_RULE)
@@ -53,5 +57,8 @@ def _cuts_off(node: Node, axis: int, split: TokenSplit) -> bool:
     shape = value_of(node.args[0]).shape
     if end is None or arguments_of(node)["dim"] % len(shape) != axis:
         return False
-    end += (example_of(shape[axis]) or 0) if end < 0 else 0
-    return split.example is None or end <= split.example
+    rows = example_of(shape[axis])
+    if rows is None or split.example is None:
+        return True
+    # With fewer rows than tokens it is one rank's part, whose padding starts sooner.
+    return (end + rows if end < 0 else end) <= split.example <= rows

@@ -11,18 +11,24 @@ from specfx.ir.graph import aten, base_of, is_plain_view, tensors_among, value_o
 from specfx.ir.layouts import PARTIAL, REPLICATED, UNKNOWN, VARYING, Kind, Layout
 from specfx.passes.layouts.faults import Problem
 from specfx.passes.layouts.typing import Typing
-from specfx.passes.locality import is_pointwise, is_uniform
+from specfx.passes.locality import is_uniform
 
-_LINEAR_IN_ONE = (
-    *(aten.clone.default, aten._to_copy.default, aten.neg.default, aten.constant_pad_nd.default),
-    *(aten.sum.dim_IntList, aten.mean.dim, aten.index.Tensor, aten.cat.default),
+_LINEAR = (
+    *(aten.clone, aten._to_copy, aten.neg, aten.constant_pad_nd, aten.reshape, aten.squeeze),
+    *(aten.sum, aten.mean, aten.cumsum, aten.flip, aten.roll, aten.repeat, aten.unbind),
+    *(aten.index, aten.index_select, aten.gather, aten.masked_fill, aten.as_strided),
+    *(aten.bmm, aten.mm, aten.mv, aten.copy_, aten.tril, aten.triu),
+)
+# Their result holds the elements of several operands, or sums of them.
+_MERGES = (
+    *(aten.add, aten.sub, aten.cat, aten.stack, aten.where, aten.index_put, aten.index_copy),
+    *(aten.index_add, aten.scatter, aten.scatter_add, aten.slice_scatter, aten.select_scatter),
 )
 _NEED_WHOLE = (
     *(ops.rms_norm, ops.add_rms_norm, ops.gated_mlp, ops.cached_attention),
     *(aten.native_layer_norm.default, aten._softmax.default, aten._log_softmax.default),
     *(aten.argmax.default, aten.topk.default),
 )
-_MASKS = (aten.where.self, aten.masked_fill.Scalar, aten.index_put.default)
 
 
 def layout_of(node: Node, typing: Typing) -> Layout | None:
@@ -30,16 +36,28 @@ def layout_of(node: Node, typing: Typing) -> Layout | None:
     layouts = typing.of_inputs(node)
     if node.target is ops.linear:
         return _linear(node, typing)
+    if node.target is aten.bmm.default and _is_sliced_einsum(node, typing):
+        return PARTIAL
     if PARTIAL not in layouts:
         return _sliced_weight(node, layouts[0]) if layouts else None
-    if rule := _RULES.get(getattr(node.target, "overloadpacket", None)):
+    packet = getattr(node.target, "overloadpacket", None)
+    if rule := _RULES.get(packet):
         return rule(node, typing)
-    if is_plain_view(node) or node.target in (*_LINEAR_IN_ONE, *_MASKS):
+    if is_plain_view(node) or packet in _LINEAR:
         return PARTIAL
-    if node.target in _NEED_WHOLE or is_pointwise(node):
-        # Pointwise work may be meant, as when a partial value is quantised for its journey.
-        typing.fault(Problem.PARTIAL_AS_WHOLE, node, certain=node.target in _NEED_WHOLE)
+    needs_whole = node.target in _NEED_WHOLE or "attention" in str(packet)
+    # Other work may be meant, as when a partial value is quantised for its journey. Another
+    # library's op may even be the sum.
+    if needs_whole or getattr(node.target, "namespace", None) == "aten":
+        typing.fault(Problem.PARTIAL_AS_WHOLE, node, certain=needs_whole)
     return UNKNOWN
+
+
+def _is_sliced_einsum(node: Node, typing: Typing) -> bool:
+    x, weight = node.all_input_nodes[0], node.all_input_nodes[-1]
+    both_vary = typing.of(x).kind is typing.of(weight).kind is Kind.VARYING
+    is_weight = base_of(weight).op == "placeholder" and value_of(base_of(weight)).ndim == 2
+    return typing.ranks_compared and both_vary and is_weight
 
 
 def _sliced_weight(node: Node, weight: Layout) -> Layout | None:
@@ -83,9 +101,11 @@ def _check_term(node: Node, term: Any, typing: Typing) -> None:
         typing.fault(Problem.ADDS_TO_PARTIAL, node, certain=False)
 
 
-def _add(node: Node, typing: Typing) -> Layout:
+def _merge(node: Node, typing: Typing) -> Layout:
     for term in tensors_among(node.args):
-        if typing.of(term) == REPLICATED:
+        value = value_of(term)
+        is_term = value.is_floating_point() and (value.ndim or term.op == "placeholder")
+        if is_term and typing.of(term) == REPLICATED:
             _check_term(node, term, typing)
     return PARTIAL
 
@@ -100,8 +120,7 @@ def _scale(node: Node, typing: Typing) -> Layout:
 
 
 _RULES: dict[Any, Callable[[Node, Typing], Layout]] = {
-    aten.add: _add,
-    aten.sub: _add,
+    **dict.fromkeys(_MERGES, _merge),
     aten.mul: _scale,
     aten.div: _scale,
     aten.copy: lambda node, typing: typing.of(node.args[1]),

@@ -23,6 +23,8 @@ from specfx.passes.locality import MATMULS, is_reshape, is_uniform, locality_of
 from specfx.passes.shapes import first_result, same_size
 
 _COPIES = (aten.clone.default, aten.copy.default, aten.cat.default, aten.constant_pad_nd.default)
+_PICKS = (aten.select.int, aten.unbind.int)
+_CUTS = (aten.slice.Tensor, aten.split.Tensor, aten.split_with_sizes.default, *_PICKS)
 _WRITES = (aten.slice_scatter.default, aten.index_put.default, aten.index_copy.default)
 
 
@@ -33,13 +35,13 @@ def layout_of(node: Node, typing: Typing) -> Layout:
         return shard
     if node.target is aten.copy.default and node.args[1] not in shards:
         return typing.of(node.args[1])
-    if node.target in _WRITES:
+
+    axis = follow_tokens(node, {source: layout.dim or 0 for source, layout in shards.items()})
+    if node.target in _WRITES and (isinstance(axis, Problem) or node.args[0] not in shards):
         into_input = typing.of(base_of(node.all_input_nodes[0])) == REPLICATED
         problem = Problem.OVERWRITES_INPUT if into_input else Problem.PADDING_ESCAPES
         typing.fault(problem, node, certain=False)
         return UNKNOWN
-
-    axis = follow_tokens(node, {source: layout.dim or 0 for source, layout in shards.items()})
     if isinstance(axis, Problem):
         typing.fault(axis, node, certain=axis is not Problem.NO_RULE)
         return UNKNOWN
@@ -87,17 +89,20 @@ def _check_other_inputs(node: Node, shards: dict[Node, Layout], typing: Typing) 
 def chosen_by_rank(node: Node, typing: Typing) -> Layout:
     """The layout of an op on replicated values whose constants differ between ranks."""
     cut = node.all_input_nodes[0] if node.target is operator.getitem else node
-    if cut.target not in (aten.slice.Tensor, aten.split.Tensor, aten.split_with_sizes.default):
+    if cut.target not in _CUTS:
         return VARYING
     source = cut.all_input_nodes[0]
     shape = value_of(source).shape
     dim = arguments_of(cut)["dim"] % len(shape)
-    is_features = dim == len(shape) - 1 or static_int(shape[dim]) is not None
+    picks = cut.target in _PICKS  # from tokens that were viewed as [ranks, rows]
+    rows = dim + picks
+    is_features = rows >= len(shape) - 1 or static_int(shape[rows]) is not None
     if is_features or _is_weight(node):
-        return Layout(Kind.VARYING, dim)
+        return VARYING if picks else Layout(Kind.VARYING, dim)
     if base_of(source).op == "placeholder" and any(u.target not in _COPIES for u in node.users):
         typing.fault(Problem.SPLIT_ALIASES, node)
-    return Layout(Kind.TOKENS, dim, split_of(source, dim, typing))
+    whole = source.all_input_nodes[0] if picks and is_reshape(source) else source
+    return Layout(Kind.TOKENS, dim, split_of(whole, dim, typing))
 
 
 def _is_weight(node: Node) -> bool:

@@ -5,13 +5,14 @@ from dataclasses import dataclass, replace
 from torch.fx import Graph, Node
 
 from specfx.ir import collectives
+from specfx.ir.graph import is_number
 from specfx.ir.layouts import REPLICATED, TokenSplit
 from specfx.ir.report import StageRecord
 from specfx.passes.layouts import Typing
-from specfx.passes.locality import is_reshape, is_uniform
+from specfx.passes.locality import is_uniform
 from specfx.passes.sequence_parallel.declines import explain
 from specfx.passes.sequence_parallel.fusion import fuse_with_matmuls
-from specfx.passes.sequence_parallel.regions import Regions, grow_regions, trim
+from specfx.passes.sequence_parallel.regions import grow_regions, reads_a_size, trim
 from specfx.passes.sequence_parallel.rewrite import rewrite
 
 
@@ -19,7 +20,7 @@ from specfx.passes.sequence_parallel.rewrite import rewrite
 class Variant:
     graph: Graph
     splits: tuple[TokenSplit, ...]
-    # Nodes of the plain graph. The variant is right only if they are the same on every rank.
+    # The graph is right only if these nodes of it are the same on every rank.
     relies_on: tuple[Node, ...]
 
 
@@ -43,16 +44,20 @@ def sequence_parallel(graph: Graph, typing: Typing) -> tuple[Variant | None, Sta
     sums = [member for member in regions.values() if not member.sources]
     record.changed["regions"] = len(sums)
     splits = dict.fromkeys(TokenSplit.of(member.count, typing.group.size) for member in sums)
-    return Variant(variant, tuple(splits), _ancestors(regions)), record
+    inherited = set(twins.values())
+    gathers = [
+        n for n in variant.nodes if collectives.kind_of(n) == "all_gather" and n not in inherited
+    ]
+    return Variant(variant, tuple(splits), _ancestors(gathers)), record
 
 
-def _ancestors(regions: Regions) -> tuple[Node, ...]:
-    """The regions and all that they are computed from, back to the collectives."""
-    found, pending = dict[Node, None](), list(regions)
+def _ancestors(gathers: list[Node]) -> tuple[Node, ...]:
+    """The gathers and all that their shards are computed from, back to other collectives."""
+    found, pending = set(gathers), [gather.all_input_nodes[0] for gather in gathers]
     while pending:
-        node = pending.pop()
-        if node not in found and not collectives.kind_of(node):
-            found[node] = None
-            if not is_uniform(node):
-                pending += node.all_input_nodes[: 1 if is_reshape(node) else None]
+        if (node := pending.pop()) not in found:
+            found.add(node)
+            if not collectives.kind_of(node):
+                only_sizes = is_uniform(node) or reads_a_size(node)
+                pending += (n for n in node.all_input_nodes if is_number(n) or not only_sizes)
     return tuple(sorted(found))

@@ -58,7 +58,7 @@ def _why_not(node: Node, typing: Typing) -> str | None:
     if (locality := locality_of(node)) is None:
         return f"there is no rule for {name_of(node)}, {gathered}"
     if not locality.takes_any_rows:
-        return f"{name_of(node)} could fail on padding, {gathered}"
+        return f"{name_of(node)} could fail on padding or on flattened tokens, {gathered}"
     if typing.layouts[node] != REPLICATED and not typing.layouts[node].unknowns:
         return f"{name_of(node)} takes a value that may differ between ranks, {gathered}"
     return None

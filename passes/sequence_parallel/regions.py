@@ -80,6 +80,7 @@ def _member(node: Node, regions: Regions) -> Member | None:
             operand
             for operand in locality.operands
             if operand in regions
+            and value_of(operand).device == first_result(node).device  # the group's own
             and same_size(regions[operand].count, count)
             and same_size(math.prod(token_shape(operand, features)), count)
         )

@@ -32,7 +32,7 @@ _UNBROADCAST = (ops.add_rms_norm, ops.rope)
 
 
 def rewrite(graph: Graph, regions: Regions, group: Group) -> None:
-    sizes = Sizes(list(graph.find_nodes(op="placeholder")))
+    sizes = Sizes(graph)
     rewriter = _Rewriter(group, sizes)
     for node, member in regions.items():
         rewriter.move(node, member)
@@ -80,7 +80,7 @@ class _Rewriter:
         if node.target is aten.copy.default:
             source, result = operands[locality.operands[0]], value_of(node)
             source = self._expanded(node, source, result.shape[member.token_dims :])
-            keywords = {"dtype": result.dtype, "device": result.device}
+            keywords = {"dtype": result.dtype}
             return self._insert(node, member, aten._to_copy.default, (source,), keywords)
 
         arguments, keywords = map_arg((node.args, node.kwargs), lambda n: operands.get(n, n))

@@ -7,7 +7,7 @@ from typing import Any
 
 import sympy
 import torch
-from torch.fx import Node
+from torch.fx import Graph, Node
 
 from specfx.ir.graph import aten, static_int, value_of
 from specfx.ir.layouts import expression_of
@@ -57,10 +57,11 @@ def symbol_sources(inputs: list[Node]) -> dict[sympy.Expr, tuple[int, int | None
 class Sizes:
     """Each size is computed once, at the top of the graph."""
 
-    def __init__(self, inputs: list[Node]) -> None:
-        self._inputs, self._sources = inputs, symbol_sources(inputs)
-        self._top = inputs[-1].graph.call_function(_end_of_sizes)
-        inputs[-1].append(self._top)
+    def __init__(self, graph: Graph) -> None:
+        self._inputs = list(graph.find_nodes(op="placeholder"))
+        self._sources = symbol_sources(self._inputs)
+        with graph.inserting_before(next(n for n in graph.nodes if n.op != "placeholder")):
+            self._top = graph.call_function(_end_of_sizes)
         self._built: dict[sympy.Expr, Any] = {}
 
     def __call__(self, size: Any) -> Node | int:

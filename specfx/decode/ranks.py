@@ -58,9 +58,10 @@ def together(ranks: Ranks) -> Iterator[None]:
         raise
     except Exception as error:
         cause = str(error) if isinstance(error, SpecfxError) else summarise(error)
+        any_rank(ranks, True)
         ranks.everyones((isinstance(error, ArgumentError), cause))
         raise
-    for rank, failure in enumerate(ranks.everyones(None)):
+    for rank, failure in enumerate(ranks.everyones(None) if any_rank(ranks, False) else []):
         if failure:
             raise (ArgumentError if failure[0] else RankError)(f"on rank {rank}: {failure[1]}")
 

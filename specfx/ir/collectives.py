@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from specfx.ir import references
-from specfx.ir.errors import ArgumentError
+from specfx.ir.errors import ArgumentError, SpecfxError
 from specfx.ir.groups import Group
 from specfx.ir.ops import define
 from specfx.ir.transport import padded, parts_of, rows_per_rank, transport_for
@@ -113,6 +113,14 @@ gather_features = define(_gather_features, lambda x, width, _: x.new_empty((*x.s
 linear_reduce_scatter = define(_linear_reduce_scatter, _fake_projected_shard)
 gather_linear = define(_gather_linear, _fake_projections)
 gather_gated_mlp = define(_gather_gated_mlp, _fake_projection)
+
+
+def _no_gradient(*_: Any) -> Any:
+    raise SpecfxError("specfx's collectives are for inference, and have no gradients")
+
+
+for _op in (split_tokens, reduce_scatter, gather_tokens, all_reduce, gather_features):
+    torch.library.register_autograd(_op, _no_gradient)  # type: ignore[arg-type]
 
 functional = torch.ops._c10d_functional
 wait = functional.wait_tensor.default

@@ -101,6 +101,10 @@ def copy_of(graph: Graph) -> Graph:
     return copy
 
 
+def is_torchs(file: str) -> bool:
+    return file.startswith(_TORCH_FOLDER)
+
+
 def call_stack(node: Node) -> list[str]:
     """The lines that made this node, outermost first, as every host spells them."""
     frames = _FRAME.findall(node.meta.get("stack_trace") or "")

@@ -29,6 +29,10 @@ class Group:
         return int(self.handle.rank())
 
     @property
+    def store(self) -> Any:
+        return torch._C._distributed_c10d.PrefixStore("specfx", self.handle.get_group_store())
+
+    @property
     def is_fake(self) -> bool:
         """Whether the other ranks are only imagined, as when a graph is inspected."""
         return bool(dist.get_backend(self.handle) == "fake")

@@ -11,78 +11,100 @@ import uuid
 from collections.abc import Iterator
 from typing import Any
 
-import torch.distributed as dist
-
 from specfx.ir.groups import Group
 
 _DURING = "the check that all ranks compiled the same collectives"
-_PATIENCE = 10.0  # seconds; only a rank that compiles a model anew on its own waits them out
+_PATIENCE = 10.0  # seconds, for ranks that need not come at all
 _LONGEST_PAUSE = 0.05
 
 
-class Ledger:
-    def __init__(self, group: Group) -> None:
-        self._group = group
-        self._store = dist.PrefixStore("specfx", group.handle.get_group_store())  # type: ignore[attr-defined]
+def turn_page(group: Group) -> None:
+    """Leave all entries behind. Every rank does so at the same point of the program."""
+    with group.waiting(_DURING):
+        group.store.add(f"page/{group.rank}", 1)
 
-    def turn_page(self) -> None:
-        """Leave all entries behind. Every rank must do so at the same point of the program."""
-        with self._group.waiting(_DURING):
-            self._store.add(f"page/{self._group.rank}", 1)
 
-    def compare(self, key: str, entry: Any) -> list[Any]:
-        """Every rank's entry under `key`, or under the other key at which that rank is waiting."""
-        group, store = self._group, self._store
+class Meeting:
+    """This rank's entry under a key. A rank that waits at another key is met all the same."""
+
+    def __init__(self, group: Group, key: str, entry: Any) -> None:
+        self._group, self._store, self._me = group, group.store, group.rank
+        self._patience = min(_PATIENCE, group.timeout / 4)
+        self._posts: dict[int, Any] = {}
         with group.waiting(_DURING):
-            key = f"{store.add(f'page/{group.rank}', 0)}/{key}"
-            visits = store.add(f"{key}/visits/{group.rank}", 1)
-            if self._has(key, group.rank) and self._is_anyone_elsewhere(key, visits):
-                key = uuid.uuid4().hex
-            post = json.dumps({"key": key, "entry": entry})
-            self._post(key, post)
-            store.set(f"waiting/{group.rank}", key)
-            self._await_all(key, post)
-            posts = [json.loads(store.get(f"{key}/{rank}")) for rank in range(group.size)]
-            for each in posts:
-                self._post(each["key"], post)
-        return [each["entry"] for each in posts]
+            key = f"{self._store.add(f'page/{self._me}', 0)}/{key}"
+            self._key = uuid.uuid4().hex if self._is_anyone_elsewhere(key) else key
+            self._post = json.dumps({"key": self._key, "entry": entry})
+            self._answer(self._key)
+            self._store.set(f"waiting/{self._me}", self._key)
 
-    def _await_all(self, key: str, post: str) -> None:
-        missing = list(range(self._group.size))
-        for _ in _ticks(self._group.timeout):
-            if not (missing := [rank for rank in missing if not self._has(key, rank)]):
-                return
-            for rank in missing:
-                theirs = self._unanswered(rank)
-                if theirs and not self._has(key, rank):  # if it has by now, it may have gone on
-                    self._post(theirs, post)
-        raise self._group.stalled(f"rank {missing[0]}", _DURING)
+    def wait(self) -> list[Any]:
+        """Every rank's entry, within the group's timeout."""
+        if (entries := self._poll(self._group.timeout)) is None:
+            self.leave()
+            raise self._group.stalled(f"rank {self.missing[0]}", _DURING)
+        return entries
 
-    def _is_anyone_elsewhere(self, key: str, visits: int) -> bool:
+    def wait_briefly(self) -> list[Any] | None:
+        return self._poll(self._patience)
+
+    def leave(self) -> list[Any] | None:
+        """Stop waiting. The entries, if all have come by now."""
+        with self._group.waiting(_DURING):
+            self._store.set(f"waiting/{self._me}", "")
+            self._collect(also_elsewhere=False)
+        return self._entries()
+
+    @property
+    def missing(self) -> list[int]:
+        return [rank for rank in range(self._group.size) if rank not in self._posts]
+
+    def _entries(self) -> list[Any] | None:
+        return None if self.missing else [self._posts[r]["entry"] for r in sorted(self._posts)]
+
+    def _poll(self, seconds: float) -> list[Any] | None:
+        with self._group.waiting(_DURING):
+            for _ in _ticks(seconds):
+                self._collect(also_elsewhere=True)
+                if not self.missing:
+                    break
+        return self._entries()
+
+    def _collect(self, also_elsewhere: bool) -> None:
+        for rank in self.missing:
+            # In this order: a rank that has been here may be waiting at its next graph by now.
+            elsewhere = self._unanswered(rank) if also_elsewhere else None
+            if key := self._key if self._has(self._key, rank) else elsewhere:
+                self._posts[rank] = json.loads(self._store.get(f"{key}/{rank}"))
+                self._answer(self._posts[rank]["key"])
+
+    def _is_anyone_elsewhere(self, key: str) -> bool:
         """Back at an old key, a rank may be alone, or among others that compiled something new."""
         store, ranks = self._store, range(self._group.size)
-        for _ in _ticks(min(_PATIENCE, self._group.timeout / 4)):
-            if any(map(self._unanswered, ranks)):
-                store.add(f"{key}/visits/{self._group.rank}", -1)
-                return True
+        visits = store.add(f"{key}/visits/{self._me}", 1)
+        if not self._has(key, self._me):
+            return False
+        found = False
+        for _ in _ticks(self._patience):
+            if found := any(map(self._unanswered, ranks)):
+                break
             if all(store.add(f"{key}/visits/{rank}", 0) >= visits for rank in ranks):
                 return False
-        store.add(f"{key}/visits/{self._group.rank}", -1)
-        return False
+        store.add(f"{key}/visits/{self._me}", -1)
+        return found
 
     def _unanswered(self, rank: int) -> str | None:
         """The key at which a rank is waiting for this one."""
-        if not self._store.check([f"waiting/{rank}"]):
-            return None
-        key: str = self._store.get(f"waiting/{rank}").decode()
-        return None if self._has(key, self._group.rank) else key
+        name = f"waiting/{rank}"
+        key: str = self._store.get(name).decode() if self._store.check([name]) else ""
+        return key if key and not self._has(key, self._me) else None
 
     def _has(self, key: str, rank: int) -> bool:
         return bool(self._store.check([f"{key}/{rank}"]))
 
-    def _post(self, key: str, post: str) -> None:
-        if not self._has(key, self._group.rank):
-            self._store.set(f"{key}/{self._group.rank}", post)
+    def _answer(self, key: str) -> None:
+        if not self._has(key, self._me):
+            self._store.set(f"{key}/{self._me}", self._post)
 
 
 def _ticks(seconds: float) -> Iterator[None]:

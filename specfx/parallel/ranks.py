@@ -9,7 +9,7 @@ from torch import Tensor
 
 from specfx.ir.groups import Group
 from specfx.ir.transport import DIRECT
-from specfx.parallel.ledger import Ledger
+from specfx.parallel.ledger import turn_page
 
 
 class GroupRanks:
@@ -42,7 +42,7 @@ class GroupRanks:
         return values
 
     def start_compiling(self) -> None:
-        Ledger(self._group).turn_page()
+        turn_page(self._group)
 
     def _table(self, values: list[int]) -> Tensor:
         row = torch.tensor([values], dtype=torch.int64, device="cpu")

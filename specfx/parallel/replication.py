@@ -62,7 +62,8 @@ def input_layouts(origins: Sequence[Origin], group: Group, declared: Sequence[st
             return by_plan
         if is_declared(origin.names, declared):
             return REPLICATED
-        is_model_input = is_sharded_model and origin.names[0] in _MODEL_INPUTS
+        variable = re.sub(r".*@\d+\.", "", origin.names[0])
+        is_model_input = is_sharded_model and variable in _MODEL_INPUTS
         return REPLICATED if is_model_input else undeclared(origin.names[0])
 
     return list(map(layout_of, origins, planned))

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from torch import Tensor
+from torch import SymInt, Tensor
 
 from specfx.ir import collectives
 from specfx.ir.errors import ArgumentError
@@ -25,5 +25,7 @@ def gather_tokens(x: Tensor, num_tokens: int, group: Any = None) -> Tensor:
     """All ranks' shards as `num_tokens` rows, without their padding."""
     if x.ndim == 0:
         raise ArgumentError("gather_tokens needs a dimension of tokens, and this tensor has none")
+    if not isinstance(num_tokens, (int, SymInt)):
+        raise ArgumentError(f"num_tokens must be an integer, not {num_tokens!r}")
     whole: Tensor = collectives.gather_tokens(x, [num_tokens], group_name(group))
     return whole
