@@ -54,10 +54,11 @@ class Claim:
 class Agreement:
     """For the graphs of one model. Once its ranks have differed, all stay with plain graphs."""
 
-    def __init__(self, group: Group | None = None) -> None:
+    def __init__(self, group: Group | None = None, all_compile: bool = False) -> None:
         self.group = group  # None until some graph or weight has shown it
         self.objection: str | None = None
         self._agreed: set[str] = set()
+        self._all_compile = all_compile
 
     @property
     def is_settled(self) -> bool:
@@ -70,13 +71,13 @@ class Agreement:
 
     @contextmanager
     def first_call(self, claim: Claim, inputs: Sequence[Any], will_shard: bool) -> Iterator[None]:
-        """A plain call matches eager ranks too, so it does not insist that the others come."""
+        """A plain call matches eager ranks too, so it waits long only if there are none."""
         self.group = claim.group
         if not self.concerns_others or claim.key in self._agreed:
             yield
             return
         meeting = _meet(claim, inputs)
-        if entries := meeting.wait() if will_shard else meeting.wait_briefly():
+        if entries := meeting.wait() if will_shard or self._all_compile else meeting.wait_briefly():
             self._judge(claim, entries)
             yield
             return

@@ -21,7 +21,6 @@ from specfx.ir.errors import (
     summarise,
 )
 from specfx.ir.graph import is_plain_view, schema_of
-from specfx.ir.groups import Group
 from specfx.ir.report import Declined, Report, StageRecord
 from specfx.lowering import lower
 from specfx.options import Options, parse_options
@@ -48,11 +47,11 @@ def reports() -> list[Report]:
 class Compiler:
     """Compiles the graphs of one model, and gives each of its warnings once."""
 
-    def __init__(self, options: Options, group: Group | None = None) -> None:
+    def __init__(self, options: Options, agreement: Agreement | None = None) -> None:
         self.options = options
         self.reports: list[Report] = []
         self._warned: set[str] = set()
-        self._agreement = Agreement(group)
+        self._agreement = agreement or Agreement()
 
     def __call__(self, captured: GraphModule, inputs: Sequence[Any]) -> dynamo.Function:
         tracing = _tracing_record(captured)

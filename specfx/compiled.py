@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from specfx import dynamo
+from specfx.agreement import Agreement
 from specfx.backend import Compiler
 from specfx.ir.errors import ArgumentError, SpecfxError
 from specfx.options import Options, parse_options
@@ -14,12 +15,15 @@ from specfx.parallel.replication import sharding_group
 
 
 class CompiledCall:
-    """One function's compiled form. With `whole`, a graph break counts as a failure to compile."""
+    """One function's compiled form.
+
+    With `whole`, it must be one graph on every rank, and a graph break is a failure to compile.
+    """
 
     def __init__(
         self, function: dynamo.Function, options: Options, owner: Any, whole: bool = False
     ) -> None:
-        self._compiler = Compiler(options, sharding_group(owner))
+        self._compiler = Compiler(options, Agreement(sharding_group(owner), all_compile=whole))
         self._eager = _untraced(function, owner)
         self._compiled = (
             None if options.eager else dynamo.compile_apart(function, self._compiler, whole)

@@ -12,7 +12,8 @@ from torch import Tensor
 from specfx.ir.groups import Group
 from specfx.ir.references import accumulation_dtype
 
-_TAG = 0x5FEC  # keeps these messages apart from the program's own
+# Tags keep messages apart from the program's own, and a decision from a step that one rank left.
+_ROWS, _DECISIONS = 0x5FEC, 0x5FED
 _ONE_ROUND_BYTES = 1 << 18  # below this, a second round of messages costs more than it saves
 
 
@@ -34,17 +35,26 @@ def padded(part: Tensor, rows: int) -> Tensor:
     return result
 
 
-def _exchange(group: Group, during: str, outgoing: list[Tensor], incoming: list[Tensor]) -> None:
+def _exchange(
+    group: Group, during: str, outgoing: list[Tensor], incoming: list[Tensor], tag: int = _ROWS
+) -> None:
     handle, rank = group.handle, group.rank
     pending = []
     for start, tensors in ((handle.recv, incoming), (handle.send, outgoing)):
         for peer, tensor in enumerate(tensors):
             if peer != rank and tensor.numel():
                 with group.waiting(during, peer):
-                    pending.append((peer, start([tensor], peer, _TAG)))
+                    pending.append((peer, start([tensor], peer, tag)))
     for peer, work in pending:
         with group.waiting(during, peer):
             work.wait()
+
+
+def exchange_numbers(values: list[int], group: Group) -> Tensor:
+    """Each rank's integers as a row, over gloo."""
+    table = torch.tensor([values] * group.size, dtype=torch.int64, device="cpu")
+    _exchange(group, "a joint decision", [table[group.rank]] * group.size, list(table), _DECISIONS)
+    return table
 
 
 def _sum_over_ranks(group: Group, during: str, outgoing: list[Tensor], out: Tensor) -> None:

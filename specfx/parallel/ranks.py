@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from specfx.ir.groups import Group
-from specfx.ir.transport import DIRECT
+from specfx.ir.transport import exchange_numbers
 from specfx.parallel.ledger import turn_page
 
 
@@ -20,11 +20,11 @@ class GroupRanks:
         self._host = group if group.has_gloo else host_twin(group)
 
     def least(self, values: list[int]) -> list[int]:
-        least: list[int] = self._table(values).amin(0).tolist()
+        least: list[int] = exchange_numbers(values, self._host).amin(0).tolist()
         return least
 
     def leaders(self, values: list[int]) -> list[int]:
-        first: list[int] = self._table(values)[0].tolist()
+        first: list[int] = exchange_numbers(values, self._host)[0].tolist()
         return first
 
     def leaders_tensor(self, tensor: Tensor) -> Tensor:
@@ -43,10 +43,6 @@ class GroupRanks:
 
     def start_compiling(self) -> None:
         turn_page(self._group)
-
-    def _table(self, values: list[int]) -> Tensor:
-        row = torch.tensor([values], dtype=torch.int64, device="cpu")
-        return DIRECT.all_gather(row, self._host.size, self._host)
 
 
 def host_twin(group: Group) -> Group:
