@@ -76,11 +76,15 @@ def guards_of(graph: Graph) -> list[str]:
     return []
 
 
-def verify_no_new_guards(graph: Graph, before: list[str]) -> None:
+def verify_no_new_guards(graph: Graph, before: list[str], is_parallel: bool) -> StageRecord:
+    """In one process a guard only costs a recompile, so there it is reported and not refused."""
+    record = StageRecord("guards")
     if added := guards_of(graph)[len(before) :]:
-        raise VerificationError(
-            f"a specfx pass assumed {added[0]}, so the graph would not serve every token count"
-        )
+        reason = f"a specfx pass assumed {added[0]}, so the graph does not serve every token count"
+        if is_parallel:
+            raise VerificationError(reason)
+        record.declined.append(Declined("other sizes", reason))
+    return record
 
 
 def first_difference(sequences: Sequence[Sequence[Step]]) -> str | None:

@@ -96,7 +96,7 @@ class Compiler:
         if group and group.size > 1:
             parallel = parallelise(graph, group, capture, self.options)
             records += parallel.records
-        verify_no_new_guards(graph, guards)
+        records.append(verify_no_new_guards(graph, guards, parallel is not None))
 
         variant = parallel.variant if parallel else None
         counts = {

@@ -6,7 +6,7 @@ from typing import Any
 from specfx.checkpoints import Checkpoint
 from specfx.ir.errors import ArgumentError
 from specfx.ir.groups import Group
-from specfx.parallel.plans import check_heads, heads_divide
+from specfx.parallel.shares import check_heads, heads_divide
 
 
 @dataclass(frozen=True)

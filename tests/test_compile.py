@@ -14,6 +14,7 @@ from torch._dynamo.utils import counters
 from torch.testing import assert_close
 
 import specfx
+import specfx.backend
 
 pytestmark = pytest.mark.usefixtures("no_grad")
 
@@ -232,6 +233,18 @@ def test_a_failed_drafter_runs_eagerly_with_one_warning(failing, options, new_re
 def test_a_failed_target_raises(failing, options):
     with pytest.raises(specfx.CompileError, match="planted fault"):
         specfx.compile(failing, **options)(torch.randn(3))
+
+
+def test_a_guard_that_a_pass_adds_is_reported(monkeypatch, new_reports):
+    recognise = specfx.backend.recognise
+
+    def guarding(graph):
+        assert graph.output_node().all_input_nodes[0].meta["val"].shape[0] > 4
+        return recognise(graph)
+
+    monkeypatch.setattr("specfx.backend.recognise", guarding)
+    specfx.compile(torch.sin)(torch.randn(9, 2))
+    assert "does not serve every token count" in new_reports()[0].declined[0].reason
 
 
 def test_a_bad_input_does_not_turn_a_drafter_eager(new_reports):

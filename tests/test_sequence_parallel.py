@@ -27,6 +27,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from torch.profiler import ProfilerActivity, profile
 
 import specfx
+import specfx.backend
 
 forced = partial(specfx.compile, sequence_parallel=True)
 
