@@ -1,23 +1,7 @@
-// The two limits on a linear layer: reading memory, and multiply-adds in registers.
+// The limit on a linear layer of many rows: multiply-adds in registers.
 #include "matmul.h"
 
 using namespace specfx;
-
-extern "C" float read_bytes(const char* memory, int64_t bytes, int threads) {
-  const int64_t length = bytes / threads;
-  float total = 0;
-#pragma omp parallel for num_threads(threads) reduction(+ : total)
-  for (int thread = 0; thread < threads; ++thread) {
-    Bits seen{};
-    for (int64_t at = 0; at + kCacheLine <= length; at += kCacheLine) {
-      const char* line = memory + thread * length + at;
-      __builtin_prefetch(line + 16384, 0, 2);  // the hardware's own stops at each page
-      seen ^= read<Bits>(line);
-    }
-    total += sum((Vec)seen);
-  }
-  return total;
-}
 
 template <class T>
 float multiply_add(int64_t products, int threads) {

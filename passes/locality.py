@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -20,7 +20,7 @@ class Locality:
     operands: list[Node]
     dims: list[int] = field(default_factory=list)
     weights: list[Node] = field(default_factory=list)
-    # False if padding could make it raise, or flattening the tokens would change its meaning.
+    # False if padding could make it raise or work, or flattening the tokens would change it.
     takes_any_rows: bool = True
 
     @property
@@ -129,6 +129,8 @@ RULES: dict[Any, Callable[[Node], Locality]] = {
     ops.rms_norm: _by_rows(1),
     ops.add_rms_norm: _by_rows(2),
     ops.rope: _by_rows(3),
+    ops.moe_route: _by_rows(1),
+    ops.moe_experts: lambda node: replace(_by_rows(3)(node), takes_any_rows=False),
     aten.native_layer_norm.default: _norm,
     aten._fused_rms_norm.default: _norm,
     aten.constant_pad_nd.default: _pad,

@@ -1,19 +1,20 @@
 """Patterns over ATen nodes, written as the arithmetic that they match.
 
-`x * Call(aten.rsqrt.default, y + 1)` matches either order of each commutative operator, and
-`a | b` tries `a` first. A match yields the names that it bound.
+`x * Call(aten.rsqrt.default, y + 1)` matches either order of each commutative operator,
+`a | b` tries `a` first, and `a & b` needs both. A match yields the names that it bound.
 """
 
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch.fx import Node
 
-from specfx.ir.graph import aten, schema_of, value_of
+from specfx.ir.graph import aten, name_of, schema_of, value_of
 
 Bindings = dict[str, Any]
 
@@ -26,7 +27,10 @@ class Pattern:
         return self.match(subject, {})
 
     def named(self, name: str) -> Pattern:
-        return _Both(self, Name(name))
+        return self & Name(name)
+
+    def __and__(self, other: Pattern) -> Pattern:
+        return _Both(self, other)
 
     def __or__(self, other: Pattern) -> Pattern:
         return _Either(self, other)
@@ -61,19 +65,39 @@ def number(name: str) -> Pattern:
 
 
 class Call(Pattern):
-    """A call of one of `targets`. Arguments beyond the given ones must have their defaults."""
+    """A call of one of `targets`. Arguments beyond the given ones must have their defaults.
+
+    A target of another library, which may not be imported yet, is given by its name.
+    """
 
     def __init__(self, targets: Any, *arguments: Any) -> None:
         self._targets = targets if isinstance(targets, tuple) else (targets,)
+        self._names = [target for target in self._targets if isinstance(target, str)]
         self._arguments = arguments
 
+    def _is_called_by(self, node: Node) -> bool:
+        if node.op != "call_function":
+            return False
+        return node.target in self._targets or bool(self._names and name_of(node) in self._names)
+
     def match(self, subject: Any, bound: Bindings) -> Iterator[Bindings]:
-        if isinstance(subject, Node) and subject.target in self._targets:
+        if isinstance(subject, Node) and self._is_called_by(subject):
             formals = schema_of(subject).arguments
             defaults = [formal.default_value for formal in formals]
             keywords = [subject.kwargs.get(formal.name, formal.default_value) for formal in formals]
             actual = [*subject.args, *keywords[len(subject.args) :]]
             yield from _match([*self._arguments, *defaults[len(self._arguments) :]], actual, bound)
+
+
+class Item(Pattern):
+    """One of an op's several results."""
+
+    def __init__(self, source: Pattern, index: int) -> None:
+        self._source, self._index = source, index
+
+    def match(self, subject: Any, bound: Bindings) -> Iterator[Bindings]:
+        if isinstance(subject, Node) and subject.target is operator.getitem:
+            yield from _match([self._source, self._index], subject.args, bound)
 
 
 class Cast(Pattern):

@@ -38,10 +38,33 @@ FAMILIES = {
     "gpt2": {"tie_word_embeddings": False},
     "gpt_neox": {"rotary_pct": 0.5},
 }
+_ROUTED = {**_GROUPED, "num_experts_per_tok": 2}
+_QWEN = {**_ROUTED, "num_experts": 8, "moe_intermediate_size": 24}
+MIXTURES = {
+    "mixtral": {**_ROUTED, "num_local_experts": 8},
+    "qwen2_moe": {**_QWEN, "shared_expert_intermediate_size": 40},
+    "qwen3_moe": {**_QWEN, "norm_topk_prob": True},
+    "olmoe": {**_ROUTED, "num_experts": 8},
+    "granitemoe": {**_ROUTED, "num_local_experts": 8, "residual_multiplier": 0.22},
+    "deepseek_v3": {
+        "num_key_value_heads": 4,
+        "num_experts_per_tok": 3,
+        "n_routed_experts": 16,
+        "n_group": 4,
+        "topk_group": 2,
+        "first_k_dense_replace": 0,
+        "moe_intermediate_size": 24,
+        "q_lora_rank": 16,
+        "kv_lora_rank": 16,
+        "qk_rope_head_dim": 4,
+        "qk_nope_head_dim": 8,
+        "v_head_dim": 8,
+    },
+}
 
 
 def tiny(family="llama", dtype=torch.float32, seed=0, **overrides):
-    settings = {**_SIZES, **FAMILIES.get(family, {}), **overrides}
+    settings = {**_SIZES, **(FAMILIES | MIXTURES).get(family, {}), **overrides}
     config = transformers.AutoConfig.for_model(family, **settings)
     torch.manual_seed(seed)
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
@@ -49,6 +72,9 @@ def tiny(family="llama", dtype=torch.float32, seed=0, **overrides):
         for parameter in model.parameters():
             if parameter.ndim == 1:  # norm weights of 1 and biases of 0 would hide faults
                 parameter.add_(0.2 * torch.randn_like(parameter))
+        for name, buffer in model.named_buffers():
+            if name.endswith("correction_bias"):
+                buffer.add_(0.2 * torch.randn_like(buffer))
     return model
 
 

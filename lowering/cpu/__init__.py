@@ -6,6 +6,7 @@ from specfx.ir import ops
 from specfx.ir.fused import unfuse
 from specfx.ir.graph import source_line, value_of
 from specfx.ir.report import Declined, StageRecord
+from specfx.lowering.cpu import glue
 from specfx.lowering.cpu.build import BuildError, load_library
 from specfx.lowering.cpu.kernels import refusal
 from specfx.lowering.cpu.program import Program
@@ -29,5 +30,6 @@ def lower(graph: Graph) -> StageRecord:
                 record.changed[name] += 1
     if accepted:
         library = load_library()
-        fuse_segments(graph, accepted, lambda segment: Program(segment, library))
+        members = accepted | glue.between(graph, accepted)
+        fuse_segments(graph, members, lambda segment: Program(segment, library))
     return record

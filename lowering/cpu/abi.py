@@ -8,13 +8,15 @@ from enum import IntEnum
 import torch
 from torch import Tensor
 
-MAX_DIMS, MAX_OPERANDS, MAX_SCALARS = 5, 7, 3
+MAX_DIMS, MAX_OPERANDS, MAX_SCALARS = 5, 7, 6
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "relu")
+SCORINGS = ("softmax", "sigmoid", "chosen_softmax")
+POINTWISE = ("cast", "add", "mul", "sigmoid")
 
-_HEADER = struct.Struct(f"=2q{MAX_SCALARS}d")
-_OPERAND = struct.Struct(f"={2 + 2 * MAX_DIMS}q")
-_ABSENT = _OPERAND.pack(-1, 0, *[1] * 2 * MAX_DIMS)
+_HEADER = struct.Struct(f"=q{MAX_SCALARS}d")
+_OPERAND = struct.Struct(f"={3 + 2 * MAX_DIMS}q")
+_ABSENT = _OPERAND.pack(-1, 0, 0, *[1] * 2 * MAX_DIMS)
 
 
 class Kernel(IntEnum):
@@ -25,6 +27,11 @@ class Kernel(IntEnum):
     ROPE = 4
     WRITE_CACHE = 5
     ATTEND = 6
+    ROUTE = 7
+    EXPERTS_UP = 8
+    EXPERTS_DOWN = 9
+    MIX_EXPERTS = 10
+    POINTWISE = 11
 
 
 class Status(IntEnum):
@@ -50,7 +57,7 @@ class Call:
 def encode(call: Call, locate: Callable[[Tensor], tuple[int, int]]) -> bytes:
     """`locate` gives a tensor's storage as the index of a base address and bytes from there."""
     scalars = [*call.scalars, *[0.0] * (MAX_SCALARS - len(call.scalars))]
-    parts = [_HEADER.pack(call.kernel, DTYPES.index(call.first.dtype), *scalars)]
+    parts = [_HEADER.pack(call.kernel, *scalars)]
     for operand in call.operands:
         if operand is None:
             parts.append(_ABSENT)
@@ -60,5 +67,7 @@ def encode(call: Call, locate: Callable[[Tensor], tuple[int, int]]) -> bytes:
         padding = [1] * (MAX_DIMS - operand.ndim)
         # Any stride is valid for a size of 1. The kernels expect the one that looks contiguous.
         strides = [s if n > 1 else 1 for n, s in zip(operand.shape, operand.stride(), strict=True)]
-        parts.append(_OPERAND.pack(base, offset, *padding, *operand.shape, *padding, *strides))
+        layout = *padding, *operand.shape, *padding, *strides
+        dtype = DTYPES.index(operand.dtype) if operand.is_floating_point() else -1
+        parts.append(_OPERAND.pack(base, offset, dtype, *layout))
     return b"".join(parts) + _ABSENT * (MAX_OPERANDS - len(call.operands))

@@ -4,7 +4,7 @@ The refusals see fake tensors when a graph is lowered, and meta tensors of the r
 plan is made. Activations may have any strides.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -13,9 +13,11 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from specfx.ir import ops
 from specfx.ir.graph import static_int
-from specfx.lowering.cpu.abi import ACTIVATIONS, DTYPES, MAX_DIMS, Call, Kernel
+from specfx.lowering.cpu.abi import ACTIVATIONS, DTYPES, MAX_DIMS, SCORINGS, Call, Kernel
 
 _MISFIT = "the operands' shapes do not fit together"
+_STRIDED = "weights must be contiguous along their rows, or along their columns"
+_INDEX = (torch.int64,)
 
 
 def _misfit(operand: Tensor | None, *shape: Any) -> bool:
@@ -37,7 +39,7 @@ def _refuse_projections(x: Tensor, *operands: Any) -> str | None:
     ):
         return _MISFIT
     if not any(all(_is_dense_along(weight, dim) for weight in weights) for dim in (0, 1)):
-        return "weights must be contiguous along their rows, or along their columns"
+        return _STRIDED
     return None
 
 
@@ -81,6 +83,33 @@ def _refuse_attention(query: Tensor, key: Tensor, value: Tensor, *rest: Any) -> 
     return None
 
 
+def _refuse_route(logits: Tensor, bias: Tensor | None, *settings: Any) -> str | None:
+    scoring, top_k, groups, top_groups, _, _, dtype = settings
+    experts = logits.shape[-1]
+    if scoring not in SCORINGS or dtype not in DTYPES:
+        return f"there is no kernel for {dtype if scoring in SCORINGS else scoring}"
+    faults = [top_k < 0, top_k > experts, not 0 < top_groups <= groups]
+    if 0 < top_groups < groups:
+        faults += experts % groups != 0, experts < 2 * groups
+    return _MISFIT if _misfit(bias, experts) or any(map(statically_known_true, faults)) else None
+
+
+def _refuse_experts(x: Tensor, weights: Tensor, ids: Tensor, *rest: Any) -> str | None:
+    gate_up, down, activation = rest[:3]
+    if (x.ndim, ids.ndim, down.ndim) != (2, 2, 3):
+        return _MISFIT
+    (tokens, depth), top_k, (experts, _, hidden) = x.shape, ids.shape[1], down.shape
+    if (
+        _misfit(ids, tokens, top_k)
+        or _misfit(weights, tokens, top_k)
+        or _misfit(gate_up, experts, 2 * hidden, depth)
+    ):
+        return _MISFIT
+    if not all(_is_dense_along(w, 1) or _is_dense_along(w, 2) for w in (gate_up, down)):
+        return _STRIDED
+    return None if activation in ACTIVATIONS else f"no {activation}"
+
+
 def _call_gated_mlp(out: Tensor, *operands: Any) -> list[Call]:
     return [Call(Kernel.GATED_MLP, out, operands[:-1], [ACTIVATIONS.index(operands[-1])])]
 
@@ -99,10 +128,34 @@ def _call_attention(
     ]
 
 
+def _call_route(weights: Tensor, ids: Tensor, logits: Tensor, *rest: Any) -> list[Call]:
+    bias, scoring, _, groups, top_groups, norm_eps, scale, _ = rest
+    scalars = (
+        SCORINGS.index(scoring),
+        groups,
+        top_groups,
+        norm_eps is not None,
+        norm_eps or 0,
+        scale,
+    )
+    return [Call(Kernel.ROUTE, weights, [ids, logits, bias], scalars)]
+
+
+def _call_experts(out: Tensor, x: Tensor, weights: Tensor, ids: Tensor, *rest: Any) -> list[Call]:
+    gate_up, down, activation, first, _ = rest
+    held, features, width = down.shape
+    hidden, results = x.new_empty((ids.numel(), width)), x.new_empty((ids.numel(), features))
+    return [
+        Call(Kernel.EXPERTS_UP, hidden, [x, ids, gate_up], [first, ACTIVATIONS.index(activation)]),
+        Call(Kernel.EXPERTS_DOWN, results, [hidden, ids, down], [first]),
+        Call(Kernel.MIX_EXPERTS, out, [results, ids, weights], [first, held]),
+    ]
+
+
 class Rule(NamedTuple):
     refuse: Callable[..., str | None]  # of the op's arguments
     calls: Callable[..., list[Call]]  # of its results, then its arguments
-    index_arguments: tuple[int, ...] = ()
+    dtypes: Mapping[int, tuple[torch.dtype, ...]] = {}  # by argument, if not that of the first
 
 
 RULES: dict[Any, Rule] = {
@@ -116,7 +169,9 @@ RULES: dict[Any, Rule] = {
         lambda out, *rest: [Call(Kernel.ADD_RMS_NORM, out, rest[:4], rest[4:])],
     ),
     ops.rope: Rule(_refuse_rope, _call_rope),
-    ops.cached_attention: Rule(_refuse_attention, _call_attention, index_arguments=(5, 6)),
+    ops.cached_attention: Rule(_refuse_attention, _call_attention, {5: _INDEX, 6: _INDEX}),
+    ops.moe_route: Rule(_refuse_route, _call_route, {1: (torch.float32,)}),
+    ops.moe_experts: Rule(_refuse_experts, _call_experts, {1: DTYPES, 2: _INDEX}),
 }
 
 
@@ -128,9 +183,8 @@ def refusal(op: Any, arguments: Sequence[Any], device: str) -> str | None:
     for index, tensor in enumerate(arguments):
         if not isinstance(tensor, Tensor):
             continue
-        expected = torch.int64 if index in rule.index_arguments else dtype
-        if tensor.dtype != expected:
-            return f"an operand is {tensor.dtype} where the kernel takes {expected}"
+        if tensor.dtype not in (expected := rule.dtypes.get(index, (dtype,))):
+            return f"an operand is {tensor.dtype} where the kernel takes {expected[0]}"
         if tensor.device.type != device:
             return f"an operand is on {tensor.device.type}"
         if tensor.layout != torch.strided or tensor.is_neg():

@@ -12,7 +12,7 @@ from torch.fx.node import map_arg
 
 from specfx.ir import ops
 from specfx.ir.errors import ArgumentError
-from specfx.lowering.cpu import abi
+from specfx.lowering.cpu import abi, glue
 from specfx.lowering.cpu.kernels import RULES, refusal
 
 _ALIGNMENT = 64
@@ -59,6 +59,10 @@ def _trace(segment: Graph, inputs: list[Any]) -> tuple[list[abi.Call], list[Tens
         if node.op != "call_function":
             continue
         arguments, keywords = map_arg((node.args, node.kwargs), values.__getitem__)
+        if node.target in glue.KINDS:
+            values[node], call = glue.plan(node.target, arguments, keywords)
+            calls += [call] if call.first.numel() else []
+            continue
         rule = RULES.get(node.target)
         if rule and (reason := refusal(node.target, arguments, device="meta")):
             raise ArgumentError(f"{ops.NAMES[node.target]} cannot take these inputs: {reason}")

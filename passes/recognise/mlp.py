@@ -16,7 +16,7 @@ _gate, _up = tensor("gate"), tensor("up")
 _cubic = _gate + 0.044715 * Call(aten.pow.Tensor_Scalar, _gate, 3)
 _spelled_out = 0.5 * _gate * (1.0 + Call(aten.tanh.default, math.sqrt(2 / math.pi) * _cubic))
 
-_GATED: dict[str, Pattern] = {
+GATED: dict[str, Pattern] = {
     "silu": (Call(aten.silu.default, _gate) | _gate * Call(aten.sigmoid.default, _gate)) * _up,
     "gelu": Call(aten.gelu.default, _gate) * _up,
     "gelu_tanh": (Call(aten.gelu.default, _gate, "tanh") | _spelled_out) * _up,
@@ -48,7 +48,7 @@ class _Projection:
 
 
 def gated_mlp(node: Node) -> Node | None:
-    for activation, pattern in _GATED.items():
+    for activation, pattern in GATED.items():
         for found in pattern.matches(node):
             gate, up = _projection(found["gate"]), _projection(found["up"])
             if (

@@ -1,4 +1,4 @@
-"""The specfx operators. Every result is new and contiguous, in the dtype of the first argument."""
+"""The specfx operators. Every result is new and contiguous."""
 
 from collections.abc import Callable
 from typing import Any
@@ -36,6 +36,15 @@ def _attended(query: Tensor, key: Tensor, value: Tensor, *_: Any) -> Tensor:
     return query.new_empty((*query.shape[:-1], value.shape[-1]))
 
 
+def _routed(logits: Tensor, _bias: Any, _scoring: str, top_k: int, *rest: Any) -> Any:
+    shape = (*logits.shape[:-1], top_k)
+    return logits.new_empty(shape, dtype=rest[-1]), logits.new_empty(shape, dtype=torch.int64)
+
+
+def _mixed(x: Tensor, _weights: Tensor, _ids: Tensor, _up: Tensor, down: Tensor, *_: Any) -> Tensor:
+    return x.new_empty((x.shape[0], down.shape[1]))
+
+
 linear = define(references.linear, _projected)
 gated_mlp = define(references.gated_mlp, _projected)
 rms_norm = define(references.rms_norm, _same_shape)
@@ -44,8 +53,13 @@ rope = define(references.rope, _same_shape)
 cached_attention = define(
     references.cached_attention, _attended, mutates=("key_cache", "value_cache")
 )
+moe_route = define(references.moe_route, _routed)
+moe_experts = define(references.moe_experts, _mixed)
 
 NAMES: dict[Any, str] = {
     op: op.__name__.removesuffix(".default")
-    for op in (linear, gated_mlp, rms_norm, add_rms_norm, rope, cached_attention)
+    for op in (
+        *(linear, gated_mlp, rms_norm, add_rms_norm, rope, cached_attention),
+        *(moe_route, moe_experts),
+    )
 }

@@ -14,6 +14,11 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu_tanh": partial(F.gelu, approximate="tanh"),
     "relu": F.relu,
 }
+SCORINGS: dict[str, Callable[[Tensor], Tensor]] = {
+    "softmax": partial(F.softmax, dim=-1),
+    "sigmoid": torch.sigmoid,
+    "chosen_softmax": lambda logits: logits,
+}
 
 
 def accumulation_dtype(dtype: torch.dtype) -> torch.dtype:
@@ -118,3 +123,64 @@ def cached_attention(
         weights = scores.masked_fill(hidden, -torch.inf).softmax(-1)
         out[tokens] = torch.einsum("hgts,hsd->thgd", weights, values).flatten(1, 2)
     return out
+
+
+def moe_route(
+    logits: Tensor,
+    choice_bias: Tensor | None,
+    scoring: str,
+    top_k: int,
+    groups: int,
+    top_groups: int,
+    norm_eps: float | None,
+    scale: float,
+    dtype: torch.dtype,
+) -> tuple[Tensor, Tensor]:
+    """The weights and the ids of each token's `top_k` experts, best first.
+
+    Scores are the "softmax" or the "sigmoid" of the logits; "chosen_softmax" takes the softmax of
+    the chosen logits alone. `choice_bias` sways the choice, and not the weights. Of several
+    `groups` of experts, only the `top_groups` with the best two scores can be chosen from. Weights
+    are divided by their sum plus `norm_eps`, unless that is None.
+    """
+    scores = SCORINGS[scoring](logits.to(accumulation_dtype(logits.dtype)))
+    merits = scores if choice_bias is None else scores + choice_bias
+    if top_groups < groups:
+        grouped = merits.unflatten(-1, (groups, -1))
+        best = grouped.topk(2).values.sum(-1).topk(top_groups).indices
+        is_closed = best.new_ones(grouped.shape[:-1], dtype=torch.bool).scatter(-1, best, False)
+        merits = grouped.masked_fill(is_closed[..., None], -torch.inf).flatten(-2)
+    ids = merits.topk(top_k).indices
+    weights = scores.gather(-1, ids)
+    if scoring == "chosen_softmax":
+        weights = weights.softmax(-1)
+    if norm_eps is not None:
+        weights = weights / (weights.sum(-1, keepdim=True) + norm_eps)
+    return (weights * scale).to(dtype).contiguous(), ids.contiguous()
+
+
+def moe_experts(
+    x: Tensor,
+    weights: Tensor,
+    ids: Tensor,
+    gate_up: Tensor,
+    down: Tensor,
+    activation: str,
+    first_expert: int,
+    num_experts: int,
+) -> Tensor:
+    """The weighted sum of the gated MLPs that `ids` names for each row of `x`.
+
+    `gate_up` is [experts, 2 * hidden, features] and `down` is [experts, features, hidden]. They
+    hold the experts from `first_expert` on, of `num_experts` on all ranks. Any other id adds
+    nothing, and its row of `x` is not read for it.
+    """
+    places = ids - first_expert
+    is_held = (places >= 0) & (places < len(down))
+    results = x.new_zeros((*ids.shape, down.shape[1]))
+    for expert in places[is_held].unique().tolist():
+        rows, slots = (places == expert).nonzero(as_tuple=True)
+        gate, up = F.linear(x[rows], gate_up[expert]).chunk(2, -1)
+        hidden = ACTIVATIONS[activation](gate) * up
+        results[rows, slots] = F.linear(hidden, down[expert]).to(x.dtype)
+    return (results * weights.where(is_held, 0)[..., None]).sum(1).to(x.dtype)

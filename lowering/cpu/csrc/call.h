@@ -3,27 +3,30 @@
 
 #include <algorithm>
 #include <memory>
+#include <vector>
 
 #include "simd.h"
 
 namespace specfx {
 
-constexpr int kMaxDims = 5, kMaxOperands = 7, kMaxScalars = 3;
+constexpr int kMaxDims = 5, kMaxOperands = 7, kMaxScalars = 6;
 
 // A strided tensor at `offset` bytes from one of the program's base addresses.
 // Dimensions are right-aligned, with sizes of 1 in front.
 struct Operand {
-  int64_t base, offset, sizes[kMaxDims], strides[kMaxDims];
+  int64_t base, offset, dtype, sizes[kMaxDims], strides[kMaxDims];
 };
 
+// Its first operand's dtype picks the kernel's instance.
 struct Call {
-  int64_t kernel, dtype;
+  int64_t kernel;
   double scalars[kMaxScalars];
   Operand operands[kMaxOperands];
 };
 
 template <class T>
 struct Tensor {
+  using Element = T;
   T* data;  // null for an absent optional operand
   const Operand& layout;
 
@@ -82,6 +85,8 @@ class Scratch {
 
 struct Workspace {
   Scratch inputs, partial_sums, results;
+  std::vector<int64_t> starts, choices;
+  std::vector<std::pair<float, int64_t>> ranking;
 };
 
 // One thread's part in one call. Kernels split their outputs, so they never synchronise.
@@ -96,6 +101,19 @@ struct Task {
     const Operand& operand = call.operands[index];
     return {operand.base < 0 ? nullptr : reinterpret_cast<T*>(bases[operand.base] + operand.offset),
             operand};
+  }
+
+  // Calls body(tensor) for a floating-point operand that need not have the kernel's own dtype.
+  template <class Body>
+  void with_tensor(int index, Body body) const {
+    switch (call.operands[index].dtype) {  // in the order of DTYPES in abi.py
+      case 0:
+        return body(tensor<float>(index));
+      case 1:
+        return body(tensor<BF16>(index));
+      default:
+        return body(tensor<F16>(index));
+    }
   }
 
   // This thread's part of [0, count), cut at multiples of `grain`.

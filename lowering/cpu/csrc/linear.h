@@ -9,63 +9,97 @@ namespace specfx {
 // Each block of rows passes over the weights once.
 constexpr int64_t kBlockRows = 20 * kTileRows;
 
-// out = finish(x @ weight.T + bias for each of `Count` weights that share a layout).
-// Operands: out, x, then a weight and a bias for each projection.
-template <class T, int Count, class Finish>
-void project(const Task& task, Finish finish) {
-  const auto out = task.tensor<T>(0), x = task.tensor<T>(1);
-  const int64_t rows = x.rows(), depth = x.size(-1), features = out.size(-1);
-  const Range mine = task.share(features, kPanel);
-  if (mine.begin == mine.end) return;
+// A weight of [features, depth]. One of its strides is 1.
+template <class T>
+struct Matrix {
+  const T* data;
+  int64_t feature_stride, depth_stride;
+};
+
+template <class T>
+Matrix<T> matrix_at(const Tensor<T>& weight, int64_t offset = 0) {
+  return {weight.data + offset, weight.stride(-2), weight.stride(-1)};
+}
+
+// Multiplies `rows` rows of x, each found by row_at(m), by some features of each weight.
+// Calls emit(m, n, projected, count): one vector for each weight, of `count` features from n on.
+template <class T, int Count, class RowAt, class Emit>
+void project_rows(Workspace& workspace, const Tensor<T>& x, int64_t rows, RowAt row_at,
+                  const Matrix<T> (&weights)[Count], Range features, Emit emit) {
+  if (features.begin >= features.end) return;
+  const int64_t depth = x.size(-1);
 
   // nn.Linear stores [out, in]. GPT-2's Conv1D stores [in, out], and wants long runs of columns.
   bool by_rows = true;
-  for (int i = 0; i < Count; ++i) by_rows &= task.tensor<T>(2 + 2 * i).stride(-1) == 1;
+  for (const Matrix<T>& w : weights) by_rows &= w.depth_stride == 1;
   const int64_t block_rows = round_up(ceil_div(rows, ceil_div(rows, kBlockRows)), kTileRows);
   const int64_t chunk = by_rows ? 4 * kPanel : rows <= 2 * kTileRows ? 2048 : 256;
   const int64_t x_stride =
       by_rows ? packed_vectors<T>(depth) * kLanes : round_up(depth, kLanes) + kLanes;
   const int64_t sums_stride =
       chunk + kLanes;  // off a power of two, where rows would share cache sets
-  float* inputs = task.workspace.inputs.floats(block_rows * x_stride);
-  float* sums = task.workspace.partial_sums.floats(Count * block_rows * sums_stride);
+  float* inputs = workspace.inputs.floats(block_rows * x_stride);
+  float* sums = workspace.partial_sums.floats(Count * block_rows * sums_stride);
 
   for (int64_t first = 0; first < rows; first += block_rows) {
     const int64_t height = std::min(block_rows, rows - first);
     if (by_rows) {
       pack_rows<T>(reinterpret_cast<Vec*>(inputs), height, depth, x.stride(-1),
-                   [&](int64_t m) { return x.row(first + m); });
+                   [&](int64_t m) { return row_at(first + m); });
     } else {
       for (int64_t m = 0; m < height; ++m) {
-        const T* row = x.row(first + m);
+        const T* row = row_at(first + m);
         for (int64_t k = 0; k < depth; k += kLanes) store(inputs + m * x_stride + k, x.at(row, k));
       }
     }
-    for (int64_t n = mine.begin; n < mine.end; n += chunk) {
-      const int64_t width = std::min(chunk, mine.end - n);
+    for (int64_t n = features.begin; n < features.end; n += chunk) {
+      const int64_t width = std::min(chunk, features.end - n);
       for (int i = 0; i < Count; ++i) {
-        const auto w = task.tensor<T>(2 + 2 * i);
+        const Matrix<T>& w = weights[i];
         float* to = sums + i * height * sums_stride;
         if (by_rows) {
           times_transposed(to, sums_stride, reinterpret_cast<Vec*>(inputs), height,
-                           w.data + n * w.stride(-2), w.stride(-2), width, depth);
+                           w.data + n * w.feature_stride, w.feature_stride, width, depth);
         } else {
-          times(to, sums_stride, inputs, x_stride, height, w.data + n, w.stride(-1), width, depth);
+          times(to, sums_stride, inputs, x_stride, height, w.data + n, w.depth_stride, width,
+                depth);
         }
       }
       for (int64_t m = 0; m < height; ++m) {
         for (int64_t j = 0; j < width; j += kLanes) {
           Vec projected[Count];
-          for (int i = 0; i < Count; ++i) {
+          for (int i = 0; i < Count; ++i)
             projected[i] = load(sums + (i * height + m) * sums_stride + j);
-            const auto bias = task.tensor<T>(3 + 2 * i);
-            if (bias.data) projected[i] += bias.at(bias.data, n + j);
-          }
-          store(out.data + (first + m) * features + n + j, finish(projected), width - j);
+          emit(first + m, n + j, projected, width - j);
         }
       }
     }
   }
+}
+
+// out = finish(x @ weight.T + bias for each of `Count` weights that share a layout).
+// Operands: out, x, then a weight and a bias for each projection.
+template <class T, int Count, class Finish>
+void project(const Task& task, Finish finish) {
+  const auto out = task.tensor<T>(0), x = task.tensor<T>(1);
+  const int64_t features = out.size(-1);
+  Matrix<T> weights[Count];
+  for (int i = 0; i < Count; ++i) weights[i] = matrix_at(task.tensor<T>(2 + 2 * i));
+  project_rows(
+      task.workspace, x, x.rows(), [&](int64_t m) { return x.row(m); }, weights,
+      task.share(features, kPanel),
+      [&](int64_t m, int64_t n, Vec* projected, int64_t count) {
+        for (int i = 0; i < Count; ++i) {
+          const auto bias = task.tensor<T>(3 + 2 * i);
+          if (bias.data) projected[i] += bias.at(bias.data, n);
+        }
+        store(out.data + m * features + n, finish(projected), count);
+      });
+}
+
+template <class T>
+SPECFX_INLINE Vec gated(Activation activation, const Vec* projected) {
+  return round_to<T>(activate(activation, round_to<T>(projected[0]))) * round_to<T>(projected[1]);
 }
 
 template <class T>
@@ -76,9 +110,7 @@ void linear(const Task& task) {
 template <class T>
 void gated_mlp(const Task& task) {
   const auto activation = static_cast<Activation>(int(task.call.scalars[0]));
-  project<T, 2>(task, [=](const Vec* projected) {
-    return round_to<T>(activate(activation, round_to<T>(projected[0]))) * round_to<T>(projected[1]);
-  });
+  project<T, 2>(task, [=](const Vec* projected) { return gated<T>(activation, projected); });
 }
 
 }  // namespace specfx

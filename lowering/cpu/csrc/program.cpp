@@ -4,7 +4,10 @@
 #include <atomic>
 
 #include "attention.h"
+#include "experts.h"
 #include "linear.h"
+#include "pointwise.h"
+#include "routing.h"
 #include "rowwise.h"
 
 namespace specfx {
@@ -14,11 +17,14 @@ using Kernel = void (*)(const Task&);
 
 // In the order of Kernel and DTYPES in abi.py.
 template <class T>
-constexpr Kernel kKernels[] = {linear<T>, gated_mlp<T>,   rms_norm<T>, add_rms_norm<T>,
-                               rope<T>,   write_cache<T>, attend<T>};
+constexpr Kernel kKernels[] = {linear<T>,     gated_mlp<T>,    rms_norm<T>,    add_rms_norm<T>,
+                               rope<T>,       write_cache<T>,  attend<T>,      route<T>,
+                               experts_up<T>, experts_down<T>, mix_experts<T>, pointwise<T>};
 constexpr const Kernel* kByDtype[] = {kKernels<float>, kKernels<BF16>, kKernels<F16>};
 
 enum Status { kOk, kOutOfMemory, kBadSlot };
+
+constexpr int kReadAhead = 16384;  // the hardware's own prefetching stops at each page
 
 }  // namespace
 }  // namespace specfx
@@ -38,7 +44,7 @@ extern "C" __attribute__((visibility("default"))) int specfx_run(const specfx::C
       }
       if (status.load(std::memory_order_relaxed) != kOk) continue;
       try {
-        kByDtype[calls[i].dtype][calls[i].kernel](
+        kByDtype[calls[i].operands[0].dtype][calls[i].kernel](
             {calls[i], bases, omp_get_thread_num(), omp_get_num_threads(), workspace});
       } catch (const std::bad_alloc&) {
         status = kOutOfMemory;
@@ -48,4 +54,26 @@ extern "C" __attribute__((visibility("default"))) int specfx_run(const specfx::C
     }
   }
   return status;
+}
+
+// Reads memory as fast as the threads can, which is the limit that benchmarks compare a step with.
+extern "C" __attribute__((visibility("default"))) float specfx_read(const char* const* begins,
+                                                                    const int64_t* bytes,
+                                                                    int64_t count, int threads) {
+  using namespace specfx;
+  float total = 0;
+#pragma omp parallel num_threads(threads) reduction(+ : total)
+  {
+    Bits seen{};
+    for (int64_t i = 0; i < count; ++i) {
+      const int64_t length = bytes[i] / omp_get_num_threads();
+      const char* begin = begins[i] + omp_get_thread_num() * length;
+      for (int64_t at = 0; at + kCacheLine <= length; at += kCacheLine) {
+        if (at + kReadAhead < length) __builtin_prefetch(begin + at + kReadAhead, 0, 2);
+        seen ^= read<Bits>(begin + at);
+      }
+    }
+    total += sum((Vec)seen);
+  }
+  return total;
 }

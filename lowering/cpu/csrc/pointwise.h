@@ -1,0 +1,46 @@
+// The casts and the arithmetic between two other kernels. Threads split the rows.
+#pragma once
+
+#include "call.h"
+#include "functions.h"
+
+namespace specfx {
+
+// In the order of POINTWISE in abi.py.
+enum class Pointwise { kCast, kAdd, kMul, kSigmoid };
+
+SPECFX_INLINE Vec apply(Pointwise kind, Vec a, Vec b) {
+  switch (kind) {
+    case Pointwise::kAdd:
+      return a + b;
+    case Pointwise::kMul:
+      return a * b;
+    case Pointwise::kSigmoid:
+      return 1.f / (1.f + exp(-a));
+    default:
+      return a;
+  }
+}
+
+// Operands: out, then one or two tensors expanded to it. Scalars: the kind, and a constant that
+// stands in for a second tensor.
+template <class T>
+void pointwise(const Task& task) {
+  const auto out = task.tensor<T>(0), right = task.tensor<T>(2);
+  const auto kind = static_cast<Pointwise>(int(task.call.scalars[0]));
+  const Vec constant = splat(task.call.scalars[1]);
+  const int64_t width = out.size(-1);
+  const Range mine = task.share(out.rows());
+  task.with_tensor(1, [&](auto left) {
+    for (int64_t r = mine.begin; r < mine.end; ++r) {
+      const auto* a = left.row(r);
+      const T* b = right.data ? right.row(r) : nullptr;
+      for (int64_t i = 0; i < width; i += kLanes) {
+        const Vec result = apply(kind, left.at(a, i), b ? right.at(b, i) : constant);
+        store(out.data + r * width + i, result, width - i);
+      }
+    }
+  });
+}
+
+}  // namespace specfx

@@ -1,0 +1,84 @@
+"""Small ATen ops between two kernels, which would cut a segment in two at every layer."""
+
+import math
+import operator
+from collections.abc import Mapping, Sequence, Set
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Graph, Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from specfx.ir.graph import aten, is_plain_view, value_of
+from specfx.lowering.cpu.abi import DTYPES, MAX_DIMS, POINTWISE, Call, Kernel
+
+KINDS: dict[Any, str] = {
+    aten._to_copy.default: "cast",
+    aten.add.Tensor: "add",
+    aten.mul.Tensor: "mul",
+    aten.sigmoid.default: "sigmoid",
+}
+
+
+def between(graph: Graph, kernels: Set[Node]) -> set[Node]:
+    """The nodes that a kernel can run, on a path of such from one of `kernels` to another."""
+    reached = set(kernels)
+    for node in graph.nodes:
+        if not reached.isdisjoint(node.all_input_nodes) and (_passes_on(node) or _fits(node)):
+            reached.add(node)
+    leading = set(kernels)
+    for node in reversed(graph.nodes):
+        if node in reached and not leading.isdisjoint(node.users):
+            leading.add(node)
+    return {node for node in leading if node.target in KINDS}
+
+
+def _passes_on(node: Node) -> bool:
+    return node.target is operator.getitem or is_plain_view(node)
+
+
+def _fits(node: Node) -> bool:
+    """A cast, or arithmetic on tensors of one dtype, or a product with a constant."""
+    if node.target not in KINDS:
+        return False
+    result, operands = value_of(node), value_of(node.all_input_nodes)
+    is_cast = KINDS[node.target] == "cast"
+    return (
+        (is_cast or not node.kwargs)
+        and all(_is_plain(value) for value in (result, *operands))
+        and all(value.ndim == result.ndim for value in operands)
+        and (is_cast or all(value.dtype == result.dtype for value in operands))
+        and isinstance(node.args[0], Node)
+        and (isinstance(node.args[-1], Node) or KINDS[node.target] == "mul")
+        and _is_contiguous(result)
+    )
+
+
+def _is_contiguous(value: Tensor) -> bool:
+    steps = (math.prod(value.shape[dim + 1 :]) for dim in range(value.ndim))
+    return all(
+        statically_known_true(size == 1) or statically_known_true(stride == step)
+        for size, stride, step in zip(value.shape, value.stride(), steps, strict=True)
+    )
+
+
+def _is_plain(value: Any) -> bool:
+    return (
+        isinstance(value, Tensor)
+        and value.is_cpu
+        and value.dtype in DTYPES
+        and value.layout == torch.strided
+        and not value.is_neg()
+        and 1 <= value.ndim <= MAX_DIMS
+    )
+
+
+def plan(op: Any, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> tuple[Tensor, Call]:
+    """The result as a meta tensor, and the call that fills it."""
+    tensors = [argument for argument in arguments if isinstance(argument, Tensor)]
+    constant = next((a for a in arguments if not isinstance(a, Tensor)), 0)
+    shape = torch.broadcast_shapes(*(tensor.shape for tensor in tensors))
+    out = tensors[0].new_empty(shape, dtype=keywords.get("dtype"))
+    operands = [tensor.expand(shape) for tensor in tensors]
+    return out, Call(Kernel.POINTWISE, out, operands, [POINTWISE.index(KINDS[op]), constant])

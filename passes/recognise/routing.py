@@ -1,0 +1,137 @@
+"""The choice of each token's experts and their weights, from the router's logits."""
+
+import math
+import operator
+
+import torch
+from torch.fx import Node
+
+from specfx.ir import ops
+from specfx.ir.graph import aten, static_int, value_of
+from specfx.ir.references import accumulation_dtype
+from specfx.passes.editing import insert, replace
+from specfx.passes.locality import is_pointwise, is_reshape
+from specfx.passes.patterns import (
+    Bindings,
+    Call,
+    Cast,
+    Item,
+    Name,
+    Pattern,
+    maybe_cast,
+    number,
+    tensor,
+)
+from specfx.passes.shapes import is_contiguous, same_shape, width_of
+
+
+def _reaches_experts(node: Node) -> bool:
+    """Sampling spells its top-k in the same way, and is no business of this rule."""
+    return any(
+        node is user.args[2]
+        if user.target is ops.moe_experts
+        else (is_pointwise(user) or is_reshape(user)) and _reaches_experts(user)
+        for user in node.users
+    )
+
+
+def _last(name: str) -> Pattern:
+    """The second of two dimensions."""
+    return Name(name, lambda dim: dim in (1, -1))
+
+
+def _top(scores: Pattern, count: Pattern | int, name: str, dim: Pattern | int) -> Pattern:
+    return Call(aten.topk.default, scores, count, dim, True, Name(f"{name}_sorted")).named(name)
+
+
+def _view(source: Pattern, name: str) -> Pattern:
+    views = (aten.view.default, aten._unsafe_view.default)
+    return Call(views, source, Name(f"{name}_shape")).named(name)
+
+
+_any_top = _top(tensor("scores"), Name("top_k"), "top", Name("dim"))
+TELLTALE = Item(_any_top, 1) & Name("ids", _reaches_experts)
+REQUIREMENTS = (
+    "the op takes the top k of a softmax or a sigmoid, or a softmax of the top k, in float32"
+)
+
+_logits = maybe_cast(tensor("logits")).named("wide")
+_scores = (
+    Call(aten._softmax.default, _logits, _last("softmax_dim"), False).named("softmax")
+    | Call(aten.sigmoid.default, _logits).named("sigmoid")
+).named("scores")
+_merits = (_scores + tensor("bias") | _scores).named("merits")
+
+# DeepSeek-V3 closes all but the groups whose two best experts are best.
+_best_pairs = Item(_top(_view(_merits, "grouped"), 2, "pairs", -1), 0)
+_group_merits = Call(aten.sum.dim_IntList, _best_pairs, [-1])
+_best_groups = Item(_top(_group_merits, number("top_groups"), "groups", _last("groups_dim")), 1)
+_zeros = Call(aten.zeros_like.default, _group_merits, None, None, None, Name("_pin"))
+_is_open = Call(aten.scatter.value, _zeros, _last("scatter_dim"), _best_groups, 1)
+_copies = Call(aten.expand.default, Call(aten.unsqueeze.default, _is_open, -1), Name("_copies"))
+_spread = _view(Call(aten.clone.default, _copies, torch.contiguous_format) | _copies, "spread")
+_is_closed = Call(aten.bitwise_not.default, Cast(_spread))
+_open_merits = Call(aten.masked_fill.Scalar, _merits, _is_closed, -math.inf)
+
+
+def _choice(scores: Pattern) -> Pattern:
+    return _top(scores, number("top_k"), "choice", _last("choice_dim"))
+
+
+_chosen = (
+    Item(_choice(_scores), 0)
+    | Call(
+        aten.gather.default, _scores, _last("gather_dim"), Item(_choice(_open_merits | _merits), 1)
+    )
+    | Call(aten._softmax.default, Item(_choice(_logits), 0), _last("softmax_dim"), False).named(
+        "chosen_softmax"
+    )
+).named("chosen")
+_total = Call(aten.sum.dim_IntList, _chosen, [_last("sum_dim")], True)
+_normed = Call(aten.div.Tensor, _chosen, _total + number("eps") | _total).named("normed") | _chosen
+_ROUTE = maybe_cast(_normed * number("scale") | _normed)
+
+
+def moe_route(node: Node) -> Node | None:
+    for found in _ROUTE.matches(node):
+        choice = found["choice"]
+        indices = [item for item in choice.users if item.args[1] == 1]
+        if any(map(_reaches_experts, indices)) and _is_routing(node, found):
+            routed = insert(
+                choice,
+                ops.moe_route,
+                found["logits"],
+                found.get("bias"),
+                next(name for name in ("softmax", "sigmoid", "chosen_softmax") if name in found),
+                found["top_k"],
+                _groups(found),
+                found.get("top_groups", 1),
+                float(found.get("eps", 0)) if "normed" in found else None,
+                float(found.get("scale", 1)),
+                value_of(node).dtype,
+            )
+            weights, ids = (insert(choice, operator.getitem, routed, place) for place in (0, 1))
+            for item in indices:
+                replace(item, ids)
+            return weights
+    return None
+
+
+def _groups(found: Bindings) -> int | None:
+    return static_int(value_of(found["grouped"]).shape[1]) if "grouped" in found else 1
+
+
+def _is_routing(node: Node, found: Bindings) -> bool:
+    logits, wide, bias = value_of([found.get(name) for name in ("logits", "wide", "bias")])
+    experts, groups = width_of(found["logits"]), _groups(found)
+    if not (logits.ndim == 2 and logits.dtype.is_floating_point and experts and groups):
+        return False
+    by_group = [logits.shape[0], groups, experts // groups]
+    shapes = {"bias": [experts], "grouped": by_group, "spread": logits.shape}
+    return (
+        all(same_shape(value_of(found[n]).shape, shapes[n]) for n in shapes.keys() & found.keys())
+        and wide.dtype == accumulation_dtype(logits.dtype)
+        and (bias is None or bias.dtype == wide.dtype)
+        and value_of(node).dtype.is_floating_point
+        and is_contiguous(node)
+    )
