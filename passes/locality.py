@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch.fx import Node
@@ -176,6 +176,10 @@ def is_reshape(node: Node) -> bool:
     if node.target not in _RESHAPES_IF_WHOLE:
         return node.target in _RESHAPES
     return same_size(*(math.prod(value.shape) for value in value_of((node, node.args[0]))))
+
+
+def before_reshapes(node: Any) -> Node:
+    return before_reshapes(node.args[0]) if is_reshape(node) else cast(Node, node)
 
 
 _ACROSS_TOKENS = (

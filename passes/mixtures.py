@@ -5,7 +5,7 @@ A drafter that only picks its next tokens by a top k does neither.
 """
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import count
 from typing import Any
@@ -17,9 +17,9 @@ from specfx.ir.graph import name_of, value_of
 
 GROUPED_MATMULS = ("_grouped_mm", "transformers::grouped_mm_fallback")
 
-_EXPERTS = (*GROUPED_MATMULS, "_scaled_grouped_mm", "moe_experts")
+_EXPERTS = (*GROUPED_MATMULS, "_scaled_grouped_mm", "grouped_mm_fallback", "moe_experts")
 _MATMULS = ("linear", "mm", "addmm", "gated_mlp", "bmm", "baddbmm", "matmul", "einsum")
-_WEIGHINGS = ("mul", "mul_", *_MATMULS)
+_WEIGHINGS = ("mul", "mul_", "imul", *_MATMULS)
 
 
 @dataclass(frozen=True)
@@ -56,13 +56,13 @@ class Classifier:
         return max(others, key=lambda descent: descent.matmul, default=choice)
 
 
-def is_moe(graph: Graph) -> bool:
+def computes_experts(graph: Graph, value: Callable[[Node], Any] = value_of) -> bool:
     classifier, descents = Classifier(), dict[Node, Descent | None]()
     for node in graph.nodes:
         if node.target is operator.getitem:
             descents[node] = descents.get(node.all_input_nodes[0])
-        elif node.op == "call_function":
-            values: list[Any] = [(value_of(n), descents.get(n)) for n in node.all_input_nodes]
+        elif node.op in ("call_function", "call_method"):
+            values: list[Any] = [(value(n), descents.get(n)) for n in node.all_input_nodes]
             operands = [pair for pair in values if isinstance(pair[0], Tensor)]
             descents[node] = classifier.see(name_of(node), operands)
     return classifier.is_moe

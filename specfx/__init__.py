@@ -10,7 +10,9 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from specfx.backend import reports
     from specfx.compiled import compile
+    from specfx.context import forward_context
     from specfx.decode.results import Chunk, Generation, Stats
+    from specfx.ir.context import ForwardContext
     from specfx.ir.errors import (
         ArgumentError,
         CompileError,
@@ -32,6 +34,7 @@ __all__ = [
     "Chunk",
     "CompileError",
     "Declined",
+    "ForwardContext",
     "Generation",
     "RankError",
     "Report",
@@ -41,6 +44,7 @@ __all__ = [
     "Stats",
     "VerificationError",
     "compile",
+    "forward_context",
     "gather_tokens",
     "reports",
     "shard",
@@ -51,7 +55,9 @@ __all__ = [
 _HOMES = {
     "backend": ["reports"],
     "compiled": ["compile"],
+    "context": ["forward_context"],
     "decode.results": ["Chunk", "Generation", "Stats"],
+    "ir.context": ["ForwardContext"],
     "ir.errors": [
         "ArgumentError",
         "CompileError",

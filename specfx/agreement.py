@@ -27,7 +27,7 @@ class PeerFailed(Exception):
 class Reliance:
     """What a sequence-parallel variant needs to be the same on every rank."""
 
-    threshold: int
+    choices: list[str]  # of a variant, by the token count
     collectives: list[str]
     program: list[Line]  # how each gathered value is computed
     spelling: str  # the same as the model spells it, which sizes and strides do not change
@@ -48,7 +48,7 @@ class Claim:
     def key(self) -> str:
         """The same for a rank's later graphs of the same code."""
         plain, sp = [(step.kind, step.dtype) for step in self.collectives], self.reliance
-        return repr((plain, sp and (sp.threshold, sp.collectives, sp.spelling, sorted(sp.inputs))))
+        return repr((plain, sp and (sp.choices, sp.collectives, sp.spelling, sorted(sp.inputs))))
 
 
 class Agreement:
@@ -126,7 +126,7 @@ def _meet(claim: Claim, inputs: Sequence[Any]) -> Meeting:
         "plain": [astuple(step) for step in claim.collectives],
         "starts_call": claim.starts_call,
         "ends_call": claim.ends_call,
-        "sharded": sp and [sp.threshold, sp.collectives],
+        "sharded": sp and [sp.choices, sp.collectives],
         "program": sp.program if sp else [],
         "sketches": sketches,
     }

@@ -1,4 +1,4 @@
-"""The torch.compile backend: ATen graph -> recognise -> sequence parallel -> verify -> lower."""
+"""The torch.compile backend: ATen graph -> recognise -> parallelise -> verify -> lower."""
 
 import warnings
 from collections import Counter
@@ -12,6 +12,8 @@ from torch.fx import Graph, GraphModule
 from specfx import dynamo
 from specfx.agreement import Agreement, PeerFailed
 from specfx.capture import Capture
+from specfx.context import ModelContexts, scope, tokens_in
+from specfx.dispatch import Dispatcher, Lowered, token_counter
 from specfx.ir import collectives, ops
 from specfx.ir.errors import (
     ArgumentError,
@@ -26,8 +28,9 @@ from specfx.lowering import lower
 from specfx.options import Options, parse_options
 from specfx.parallel.replication import group_among
 from specfx.passes import main_group, recognise, restore_cache_writes
+from specfx.passes.mixtures import computes_experts
 from specfx.passes.verify import guards_of, verify_no_new_guards
-from specfx.variants import Dispatcher, count_collectives, parallelise
+from specfx.variants import count_collectives, parallelise
 
 _NEEDS_NO_GRAD = Declined(
     "gradients",
@@ -47,14 +50,16 @@ def reports() -> list[Report]:
 class Compiler:
     """Compiles the graphs of one model, and gives each of its warnings once."""
 
-    def __init__(self, options: Options, agreement: Agreement | None = None) -> None:
-        self.options = options
+    def __init__(
+        self, options: Options, agreement: Agreement | None = None, spreads_experts: bool = False
+    ) -> None:
+        self.options, self.contexts = options, ModelContexts(options, spreads_experts)
         self.reports: list[Report] = []
         self._warned: set[str] = set()
         self._agreement = agreement or Agreement()
 
     def __call__(self, captured: GraphModule, inputs: Sequence[Any]) -> dynamo.Function:
-        tracing = _tracing_record(captured)
+        tracing, as_captured = _tracing_record(captured), self._as_captured(captured)
         try:
             capture = Capture.of(captured, inputs)
             self._agreement.group = self._agreement.group or group_among(capture.origins)
@@ -63,10 +68,12 @@ class Compiler:
         except (dynamo.Restart, SpecfxWarning):
             raise
         except dynamo.RecordsGradients:
+            self._classify(captured)
             self.report_eager(_NEEDS_NO_GRAD, tracing)
-            return captured.forward
+            return as_captured
         except Exception as error:
-            return self._failed(captured, error, tracing)
+            self._classify(captured)
+            return self._failed(as_captured, error, tracing)
 
         def run(*arguments: Any) -> Any:
             nonlocal compiled
@@ -74,15 +81,26 @@ class Compiler:
             if dynamo.in_forward_mode_autograd():
                 if _TANGENTS.what not in self._warned:
                     self.report_eager(_TANGENTS)
-                return captured.forward(*arguments)
+                return as_captured(*arguments)
             try:
                 return compiled(*arguments)
             except PeerFailed as failure:
                 self.fail(failure)
-                compiled = captured.forward
+                compiled = as_captured
             return compiled(*arguments)
 
         return run
+
+    def _as_captured(self, captured: GraphModule) -> dynamo.Function:
+        def run(*arguments: Any) -> Any:
+            group = self._agreement.group
+            with scope(lambda: self.contexts.of_eager_code(tokens_in(arguments, {}), group)):
+                return captured.forward(*arguments)
+
+        return run
+
+    def _classify(self, captured: GraphModule) -> None:
+        self.contexts.classify_graph(computes_experts(captured.graph, dynamo.example_of))
 
     def _pipeline(
         self, tracing: StageRecord, capture: Capture, module: GraphModule
@@ -93,26 +111,40 @@ class Compiler:
 
         records = [recognise(graph), restore_cache_writes(graph)]
         recognised = records[0].changed + records[1].changed
+        is_moe = self.contexts.classify_graph(computes_experts(graph))
         if group and group.size > 1:
-            parallel = parallelise(graph, group, capture, self.options)
+            parallel = parallelise(graph, group, capture, self.options, is_moe)
             records += parallel.records
         records.append(verify_no_new_guards(graph, guards, parallel is not None))
 
-        variant = parallel.variant if parallel else None
-        counts = {
+        count_tokens = token_counter(graph, parallel.splits if parallel else ())
+        fields = {
+            "is_moe": is_moe,
             "recognised": dict(recognised),
             "aten_ops": _count_aten_ops(graph),
-            "collectives": count_collectives(variant.graph if variant else graph),
+            "collectives": count_collectives(graph),
             **(parallel.report_fields() if parallel else {}),
         }
         plain, lowered = self._lowered(module)
-        sharded = self._lowered(GraphModule(module, variant.graph))[0] if variant else None
+        sharded = [
+            Lowered(
+                self._lowered(GraphModule(module, each.graph))[0], each.moe_comm, each.min_tokens
+            )
+            for each in (parallel.variants if parallel else ())
+        ]
         report = self._publish(
-            lowered.name, [tracing, *records, lowered], kernels=dict(lowered.changed), **counts
+            lowered.name, [tracing, *records, lowered], kernels=dict(lowered.changed), **fields
         )
-        if parallel is None:
-            return plain
-        return Dispatcher(plain, sharded, parallel, self._agreement, report, self._report_objection)
+        return Dispatcher(
+            Lowered(plain, parallel.plain_moe_comm if parallel else None),
+            sharded,
+            count_tokens,
+            self.contexts,
+            report,
+            self._agreement,
+            parallel.claim if parallel else None,
+            self._report_objection,
+        )
 
     def _lowered(self, module: GraphModule) -> tuple[dynamo.Function, StageRecord]:
         record = lower(module.graph, self.options.lowering)
@@ -121,11 +153,11 @@ class Compiler:
         return module.forward, record
 
     def _failed(
-        self, captured: GraphModule, error: Exception, tracing: StageRecord
+        self, as_captured: dynamo.Function, error: Exception, tracing: StageRecord
     ) -> dynamo.Function:
         if not self._agreement.concerns_others:
             self.fail(error, tracing)
-            return captured.forward
+            return as_captured
         is_known = False
 
         def run(*arguments: Any) -> Any:
@@ -135,7 +167,7 @@ class Compiler:
                 self.tell_other_ranks(error)
                 self.fail(error, tracing)
                 is_known = True
-            return captured.forward(*arguments)
+            return as_captured(*arguments)
 
         return run
 
@@ -180,9 +212,10 @@ class Compiler:
         elif record.declined:
             self._publish("eager", [record])
 
-    def _publish(self, lowering: str, records: list[StageRecord], **counts: Any) -> Report:
+    def _publish(self, lowering: str, records: list[StageRecord], **fields: Any) -> Report:
+        fields.setdefault("is_moe", self.contexts.is_moe)
         declined = tuple(item for record in records for item in record.declined)
-        self.reports.append(Report(self.options.role, lowering, declined=declined, **counts))
+        self.reports.append(Report(self.options.role, lowering, declined=declined, **fields))
         _reports.append(self.reports[-1])
         for message in (message for record in records for message in record.warnings):
             # By subject, since a second failure may word its cause differently.

@@ -1,40 +1,58 @@
 """`specfx.compile`: the backend, with dynamic token dimensions and an explicit eager fallback."""
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from specfx import dynamo
 from specfx.agreement import Agreement
 from specfx.backend import Compiler
+from specfx.context import scope, token_dims, tokens_in
 from specfx.ir.errors import ArgumentError, SpecfxError
 from specfx.options import Options, parse_options
+from specfx.parallel.layers import spreads_experts
 from specfx.parallel.replication import sharding_group
+from specfx.rehearsal import is_rehearsing
 
 
 class CompiledCall:
     """One function's compiled form.
 
     With `whole`, it must be one graph on every rank, and a graph break is a failure to compile.
+    `trial` is a call to classify the model by if it runs eagerly, in place of the real one.
     """
 
     def __init__(
-        self, function: dynamo.Function, options: Options, owner: Any, whole: bool = False
+        self,
+        function: dynamo.Function,
+        options: Options,
+        owner: Any,
+        whole: bool = False,
+        trial: partial[Any] | None = None,
     ) -> None:
-        self._compiler = Compiler(options, Agreement(sharding_group(owner), all_compile=whole))
-        self._eager = _untraced(function, owner)
+        self._function, self._trial = function, trial
+        self._agreement = Agreement(sharding_group(owner), all_compile=whole)
+        self._compiler = Compiler(options, self._agreement, spreads_experts(owner))
+        self._untraced = _untraced(function, owner)
         self._compiled = (
             None if options.eager else dynamo.compile_apart(function, self._compiler, whole)
         )
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if self._compiled is None:
+        if self._compiled is None or is_rehearsing():
             return self._eager(*args, **kwargs)
-        breaks = dynamo.graph_break_counts()
+        breaks, contexts = dynamo.graph_break_counts(), self._compiler.contexts
+        run = self._eager if dynamo.is_switched_off() else self._compiled
         try:
-            result = (self._eager if dynamo.is_switched_off() else self._compiled)(*args, **kwargs)
+            # Each graph sets a context of its own. This one is for the code between them.
+            with scope(
+                lambda: contexts.of_eager_code(tokens_in(args, kwargs), self._agreement.group)
+            ):
+                result = run(*args, **kwargs)
         except dynamo.TracingError as error:
             cause = dynamo.root_cause(error)
             if isinstance(cause, SpecfxError | Warning):
@@ -48,6 +66,17 @@ class CompiledCall:
         else:
             self._compiler.report_skipped(dynamo.graph_breaks_since(breaks))
         return result
+
+    def eager_scope(
+        self, tokens: Callable[[], int], trial: partial[Any]
+    ) -> AbstractContextManager[None]:
+        contexts = self._compiler.contexts
+        return scope(lambda: contexts.of_eager_model(tokens(), self._agreement.group, trial))
+
+    def _eager(self, /, *args: Any, **kwargs: Any) -> Any:
+        trial = self._trial or partial(self._function, *args, **kwargs)
+        with self.eager_scope(partial(tokens_in, args, kwargs), trial):
+            return self._untraced(*args, **kwargs)
 
 
 def _untraced(function: dynamo.Function, owner: Any) -> dynamo.Function:
@@ -63,14 +92,9 @@ def _untraced(function: dynamo.Function, owner: Any) -> dynamo.Function:
     return untraced
 
 
-def _token_dims(tensor: Tensor) -> range:
-    """Ids, positions and masks hold one number per token; activations hold a row of features."""
-    return range(tensor.ndim - 1 if tensor.is_floating_point() else tensor.ndim)
-
-
 def dynamic_tokens(arguments: Any) -> AbstractContextManager[None]:
     given = [t for t in dynamo.tensors_in(arguments) if not isinstance(t, nn.Parameter)]
-    return dynamo.dynamic_dims([(tensor, _token_dims(tensor)) for tensor in given])
+    return dynamo.dynamic_dims([(tensor, token_dims(tensor)) for tensor in given])
 
 
 def _with_dynamic_tokens(function: dynamo.Function, options: Options) -> dynamo.Function:

@@ -18,11 +18,13 @@ from torch._dynamo.cache_size import compute_cache_size
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._dynamo.utils import counters
 from torch._functorch.aot_autograd import make_boxed_func  # type: ignore[attr-defined]
+from torch._guards import TracingContext
 from torch.fx import GraphModule, Node
 from torch.fx.experimental import _config as shape_config
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 from torch.utils._pytree import tree_leaves
 
+from specfx.ir.errors import SpecfxError
 from specfx.ir.graph import is_torchs
 from specfx.ir.report import Declined
 
@@ -61,6 +63,23 @@ def is_switched_off() -> bool:
 def hooks_of(model: nn.Module) -> list[Any]:
     """Dynamo traces forward hooks, but does not notice later ones."""
     return [(*module._forward_pre_hooks, *module._forward_hooks) for module in model.modules()]
+
+
+def remove_hooks(module: nn.Module) -> None:
+    module._forward_pre_hooks.clear()
+    module._forward_hooks.clear()
+
+
+def refuse_if_traced(message: str) -> None:
+    """Under Dynamo, or in what it leaves to AOTAutograd. Other threads' compiles do not count."""
+    if torch.compiler.is_dynamo_compiling() or TracingContext.try_get() is not None:
+        _raise_while_tracing(message)
+
+
+# Dynamo would take a traced `raise` for a graph break, and go on. This function it calls itself.
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _raise_while_tracing(message: str) -> None:
+    raise SpecfxError(message)
 
 
 def has_compiled_parts(model: nn.Module) -> bool:
@@ -151,8 +170,13 @@ def frame_place() -> str:
     return "@".join(resumed.groups() if resumed else (code.co_name, str(code.co_firstlineno)))
 
 
+def example_of(node: Node) -> Any:
+    """The fake value of a node in Dynamo's own graph."""
+    return node.meta.get("example_value")
+
+
 def computes_tensors(node: Node) -> bool:
-    return bool(tensors_in(node.meta.get("example_value")))
+    return bool(tensors_in(example_of(node)))
 
 
 def graph_break(captured: GraphModule) -> Declined | None:
@@ -205,6 +229,10 @@ def root_cause(error: BaseException) -> BaseException:
     """The backend's or an op's own exception, where Dynamo has only wrapped it."""
     if isinstance(error, exc.BackendCompilerFailed):
         return error.inner_exception
+    if isinstance(error, exc.InternalTorchDynamoError) and isinstance(
+        error.__context__, SpecfxError
+    ):
+        return error.__context__
     while isinstance(error, exc.TorchRuntimeError) or "fake tensors" in str(error):
         if (inner := error.__cause__ or error.__context__) is None:
             break

@@ -16,16 +16,19 @@ class Options:
     lowering: str = "auto"
     sequence_parallel: bool | Literal["auto"] = "auto"
     sp_min_tokens: int | None = None
+    moe_comm: str = "auto"
     replicated: tuple[str, ...] = ()
+    moe: bool | None = None
     eager: bool = False
     on_error: str = "raise"
 
-    @property
-    def sp_threshold(self) -> int | None:
+    def sp_threshold(self, is_moe: bool) -> int | None:
         """The fewest tokens that run sequence parallel, or None for never."""
         if self.sequence_parallel != "auto":
             return 0 if self.sequence_parallel else None
-        return DENSE_SP_MIN_TOKENS if self.sp_min_tokens is None else self.sp_min_tokens
+        if self.sp_min_tokens is not None:
+            return self.sp_min_tokens
+        return 1 if is_moe else DENSE_SP_MIN_TOKENS
 
 
 Check = Callable[[str, Any], Any]
@@ -52,12 +55,23 @@ def _globs(name: str, value: Any) -> tuple[str, ...]:
     return tuple(sorted(value))
 
 
+def _moe_comm(name: str, value: Any) -> Any:
+    if isinstance(value, str) and value == "mc2":
+        raise ArgumentError(
+            f"{name} cannot be 'mc2', which needs an Ascend lowering; 'all_to_all_fixed' is "
+            "the same exchange on other devices"
+        )
+    return _one_of("auto", "all_gather", "all_to_all", "all_to_all_fixed")(name, value)
+
+
 CHECKS: dict[str, Check] = {
     "role": _one_of("target", "draft"),
     "lowering": _one_of("auto", "cpu", "reference"),
     "sequence_parallel": _one_of("auto", True, False),
     "sp_min_tokens": _token_count,
+    "moe_comm": _moe_comm,
     "replicated": _globs,
+    "moe": _one_of(None, True, False),
     "eager": _one_of(False, True),
     "on_error": _one_of("raise", "eager"),
 }

@@ -14,7 +14,7 @@ from transformers.utils.hub import cached_file
 
 from specfx.ir.errors import ArgumentError
 from specfx.ir.groups import Group
-from specfx.parallel.plans import Cut
+from specfx.parallel.edits import Cut
 from specfx.parallel.sharding import cut_from, shard_over
 
 _OLDER_NAMES = {"lm_head.weight": "embed_out.weight"}  # GPT-NeoX

@@ -226,7 +226,8 @@ def _split_options(
         raise ArgumentError("a Speculator sets each model's role itself")
     target = parse_options(shared, tuple(inspect.signature(Speculator).parameters))
     eager = {} if draft_eager is False else {"eager": draft_eager}
-    return target, parse_options({**shared, **draft_only, **eager, "role": "draft"})
+    # What the target is says nothing about its drafter.
+    return target, parse_options({**shared, "moe": None, **draft_only, **eager, "role": "draft"})
 
 
 def _integer(name: str, value: Any, least: int, most: int | None = None) -> int:

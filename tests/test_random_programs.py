@@ -14,6 +14,7 @@ from torch.fx import GraphModule
 
 import specfx
 from specfx import variants
+from specfx.dispatch import Dispatcher
 from specfx.ir import collectives
 from specfx.ir.fused import unfuse
 from specfx.ir.graph import aten, copy_of, tensors_among, value_of
@@ -132,7 +133,7 @@ def judge_mutants(steps, trials):
     """What the verifier lets through is run, and must be right."""
     whole, sliced = whole_and_sliced(Program(steps))
     inputs, verdicts, passed = (tokens(7), tokens(7)), Counter(), []
-    verify_variant, call = variants.verify_variant, variants.Dispatcher.__call__
+    verify_variant, call = variants.verify_variant, Dispatcher.__call__
 
     def try_mutants(variant, *rest):
         chance = random.Random(0)
@@ -155,7 +156,7 @@ def judge_mutants(steps, trials):
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(variants, "verify_variant", try_mutants)
-        patch.setattr(variants.Dispatcher, "__call__", run_mutants)
+        patch.setattr(Dispatcher, "__call__", run_mutants)
         specfx.compile(sliced, sequence_parallel=True, replicated=DECLARED)(*inputs)
     return verdicts
 

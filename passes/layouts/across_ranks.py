@@ -10,8 +10,10 @@ from torch.fx import Node
 
 from specfx.ir import collectives
 from specfx.ir.collectives import functional
-from specfx.ir.graph import arguments_of, aten, example_of, is_plain_view, value_of
+from specfx.ir.expert_exchange import combine_tokens, dispatch_tokens, gather_together
+from specfx.ir.graph import arguments_of, aten, example_of, is_plain_view, tensors_among, value_of
 from specfx.ir.layouts import REPLICATED, UNKNOWN, VARYING, Kind, Layout, TokenSplit, expression_of
+from specfx.passes.layouts import experts
 from specfx.passes.layouts.faults import Problem
 from specfx.passes.layouts.padding import split_of
 from specfx.passes.layouts.partials import is_share
@@ -84,18 +86,25 @@ def _split(node: Node, x: Node, typing: Typing) -> Layout:
 
 
 def _gather(node: Node, x: Node, typing: Typing) -> Layout:
-    layout, tokens = typing.of(x), value_of(node.args[1])
+    _check_shard(node, typing.of(x), math.prod(value_of(node.args[1])), typing)
+    return REPLICATED
+
+
+def _gather_together(node: Node, _: Node, typing: Typing) -> Layout:
+    for shard in tensors_among(node.args[0]):
+        _check_shard(node, typing.of(shard), value_of(node.args[1]), typing)
+    return REPLICATED
+
+
+def _check_shard(node: Node, layout: Layout, count: Any, typing: Typing) -> None:
     if layout.kind is Kind.PARTIAL:
         typing.fault(Problem.PARTIAL_AS_WHOLE, node)
     elif layout.kind is Kind.REPLICATED or (layout.split and layout.dim != 0):
         typing.fault(Problem.GATHERS_WHOLE, node)
     elif layout.split:
-        _check_count(
-            node, TokenSplit.of(math.prod(tokens), layout.split.ranks), layout.split, typing
-        )
+        _check_count(node, TokenSplit.of(count, layout.split.ranks), layout.split, typing)
     elif not typing.ranks_compared:  # it may be a shard that the caller made
         typing.fault(Problem.GATHERS_WHOLE, node, certain=False)
-    return REPLICATED
 
 
 def _check_count(node: Node, given: TokenSplit, split: TokenSplit, typing: Typing) -> None:
@@ -146,6 +155,9 @@ _RULES: dict[Any, Callable[[Node, Node, Typing], Layout]] = {
     collectives.split_tokens: _split,
     collectives.gather_tokens: _gather,
     collectives.gather_features: _gather_features,
+    gather_together: _gather_together,
+    dispatch_tokens: experts.dispatch,
+    combine_tokens: experts.combine,
     functional.all_reduce.default: _all_reduce,
     functional.reduce_scatter_tensor.default: _torch_reduce_scatter,
     functional.all_gather_into_tensor.default: _torch_gather,

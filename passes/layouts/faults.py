@@ -53,6 +53,18 @@ class Problem(Enum):
         "takes in padding, so that it reaches an output, a cache or other tokens",
         "use specfx.gather_tokens with the real token count, which drops the padding",
     )
+    DISPATCHES_WHOLE = (
+        "sends something other than this rank's own tokens to the experts",
+        "dispatch only shards of the tokens, their weights and their ids",
+    )
+    PADDING_REACHES_EXPERT = (
+        "counts other tokens than were split, so that padding reaches an expert or tokens do not",
+        "give it the count from before the split",
+    )
+    COMBINES_OTHERS = (
+        "takes back something other than what this rank's experts made of the dispatched tokens",
+        'compile with moe_comm="all_gather"',
+    )
     SPLIT_ALIASES = (
         "makes a split that aliases its input, so a write to either changes both",
         "use specfx.split_tokens, which copies and pads with zeros",

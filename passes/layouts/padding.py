@@ -2,7 +2,7 @@
 
 from torch.fx import Node
 
-from specfx.ir import collectives
+from specfx.ir import collectives, ops
 from specfx.ir.graph import arguments_of, aten, example_of, tensors_among, value_of
 from specfx.ir.layouts import TokenSplit
 from specfx.passes.layouts.axes import follow_tokens
@@ -34,6 +34,8 @@ def follow(node: Node, typing: Typing) -> None:
     if node.op == "output":
         for source in sources:
             typing.fault(Problem.PADDING_ESCAPES, source)
+    elif node.target is ops.moe_experts:
+        typing.fault(Problem.PADDING_REACHES_EXPERT, node, certain=False)
     elif _cuts_off(node, axis, split):
         return
     elif collectives.kind_of(node) == "all_reduce" or node.target in _KEEP_ROWS:

@@ -9,6 +9,7 @@ from torch.fx import Node
 from specfx.ir import ops
 from specfx.ir.graph import aten, base_of, is_plain_view, tensors_among, value_of
 from specfx.ir.layouts import PARTIAL, REPLICATED, UNKNOWN, VARYING, Kind, Layout
+from specfx.passes.layouts import experts
 from specfx.passes.layouts.faults import Problem
 from specfx.passes.layouts.typing import Typing
 from specfx.passes.locality import is_uniform
@@ -26,6 +27,7 @@ _MERGES = (
 )
 _NEED_WHOLE = (
     *(ops.rms_norm, ops.add_rms_norm, ops.gated_mlp, ops.cached_attention),
+    *(ops.moe_route, ops.moe_experts),
     *(aten.native_layer_norm.default, aten._softmax.default, aten._log_softmax.default),
     *(aten.argmax.default, aten.topk.default),
 )
@@ -36,6 +38,8 @@ def layout_of(node: Node, typing: Typing) -> Layout | None:
     layouts = typing.of_inputs(node)
     if node.target is ops.linear:
         return _linear(node, typing)
+    if node.target is ops.moe_experts and PARTIAL not in layouts:
+        return experts.partial_result(node, typing)
     if node.target is aten.bmm.default and _is_sliced_einsum(node, typing):
         return PARTIAL
     if PARTIAL not in layouts:

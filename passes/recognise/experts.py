@@ -10,7 +10,7 @@ from torch.fx import Node
 from specfx.ir import ops
 from specfx.ir.graph import aten, static_int, value_of
 from specfx.passes.editing import insert
-from specfx.passes.locality import is_reshape
+from specfx.passes.locality import before_reshapes
 from specfx.passes.mixtures import GROUPED_MATMULS
 from specfx.passes.patterns import Bindings, Call, Cast, Item, Name, Pattern, maybe_cast, tensor
 from specfx.passes.recognise.mlp import GATED
@@ -94,7 +94,7 @@ def _counts_every_expert(found: Bindings, experts: int, top_k: int) -> bool:
 
 def _names_only_experts(found: Bindings, experts: int, top_k: int) -> bool:
     """Indexing wraps a negative id around and fails on a large one, where the op skips both."""
-    ids = _before_reshapes(found["ids"])
+    ids = before_reshapes(found["ids"])
     clamped = Call(aten.clamp.default, tensor("_"), 0, experts - 1)
     scores = Name("_", lambda scores: width_of(scores) == experts)
     chosen = Item(Call(aten.topk.default, scores, top_k, -1, True, Name("_sorted")), 1)
@@ -173,7 +173,7 @@ def _as_op(node: Node, found: Bindings, spelling: _Spelling, activation: str) ->
     shape = value_of(found["by_token"]).shape[:2]
 
     def by_token(choices: Node) -> Node:
-        source = _before_reshapes(choices)
+        source = before_reshapes(choices)
         if same_shape(value_of(source).shape, shape):
             return source
         return insert(node, aten.reshape.default, choices, [-1, static_int(shape[1])])
@@ -189,7 +189,3 @@ def _as_op(node: Node, found: Bindings, spelling: _Spelling, activation: str) ->
     stacked = map(as_stored, (found["gate_up"], found["down"]))
     experts = static_int(value_of(found["down"]).shape[0])
     return insert(node, ops.moe_experts, found["x"], *choices, *stacked, activation, 0, experts)
-
-
-def _before_reshapes(node: Node) -> Node:
-    return _before_reshapes(node.all_input_nodes[0]) if is_reshape(node) else node

@@ -6,7 +6,7 @@ from fnmatch import fnmatchcase
 
 from torch.fx import Graph, Node
 
-from specfx.ir import collectives
+from specfx.ir import collectives, ops
 from specfx.ir.graph import aten, is_plain_view, name_of, source_line, value_of
 from specfx.ir.layouts import REPLICATED, Kind
 from specfx.ir.report import Declined, StageRecord
@@ -53,6 +53,8 @@ def _why_not(node: Node, typing: Typing) -> str | None:
     if node.op == "output" or node.target is aten.copy_.default or is_plain_view(node):
         return None
     if collectives.group_of(node) or works_across_tokens(node) or node.target in MATMULS:
+        return None
+    if node.target is ops.moe_experts and typing.layouts[node] != REPLICATED:
         return None
     gathered = "so its input is gathered"
     if (locality := locality_of(node)) is None:

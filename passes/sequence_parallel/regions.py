@@ -8,10 +8,10 @@ from typing import Any
 
 from torch.fx import Graph, Node
 
-from specfx.ir import collectives
+from specfx.ir import collectives, ops
 from specfx.ir.graph import arguments_of, aten, is_number, is_plain_view, tensors_among, value_of
 from specfx.ir.groups import Group
-from specfx.passes.locality import Locality, is_reshape, locality_of
+from specfx.passes.locality import Locality, before_reshapes, is_reshape, locality_of
 from specfx.passes.sequence_parallel.sizes import can_build
 from specfx.passes.shapes import first_result, same_shape, same_size
 
@@ -116,10 +116,15 @@ def reads_a_size(node: Node) -> bool:
 def trim(regions: Regions) -> Regions:
     """Leave out what would cost an all-gather and save nothing."""
     # What follows from gathered values alone can be computed from them.
+    # Not so a choice of experts: it decides where a token goes, and no rank should route them all.
+    experts = (user for node in regions for user in node.users if user.target is ops.moe_experts)
+    choices = {before_reshapes(table) for layer in experts for table in layer.args[1:3]}
     derivable: set[Node] = set()
     for node, member in regions.items():
-        if member.sources and all(
-            s in derivable or whole_users(s, regions) for s in member.sources
+        if (
+            member.sources
+            and node not in choices
+            and all(s in derivable or whole_users(s, regions) for s in member.sources)
         ):
             derivable.add(node)
 

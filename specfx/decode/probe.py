@@ -11,6 +11,8 @@ from specfx.decode.attention import MaskRule, call_packed
 from specfx.decode.cache import LayerShape
 from specfx.ir.errors import ArgumentError, RankError, SpecfxError, summarise
 
+PROBE_TOKENS = 4
+
 _HARMLESS_TENSORS = ("position_ids", "cache_position", "logits_to_keep")
 _ROLLBACK = "cannot be rolled back when a draft is rejected"
 
@@ -97,7 +99,7 @@ class _Recorder:
         for name, setting in settings.items():
             if isinstance(setting, Tensor) and name not in _HARMLESS_TENSORS:
                 raise SpecfxError(f"its attention takes `{name}`, which cached attention does not")
-        if not query.shape[2] == key.shape[2] == 4:
+        if not query.shape[2] == key.shape[2] == PROBE_TOKENS:
             raise SpecfxError("its attention does not have one query and one key for each token")
         self.places[index] = len(self.layers), _window(mask)
         self.layers.append(LayerShape(key.shape[1], key.shape[3], value.shape[3], key.dtype))

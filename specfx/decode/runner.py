@@ -1,7 +1,9 @@
 """Run an unmodified transformers model over a cache, as one graph for every step."""
 
+import warnings
 from bisect import bisect_left
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,7 +14,7 @@ from specfx import dynamo
 from specfx.compiled import CompiledCall
 from specfx.decode.attention import Borrowed, CachedAttention, call_packed
 from specfx.decode.cache import KVCache
-from specfx.decode.probe import probe
+from specfx.decode.probe import PROBE_TOKENS, probe
 from specfx.options import Options
 from specfx.parallel.replication import sharding_group
 
@@ -37,11 +39,13 @@ class ModelRunner:
         self.model, self._taps = model, taps
         self._borrowed = Borrowed(model)
         self._step_tokens = MAX_SHARDED_STEP_TOKENS if sharding_group(model) else MAX_STEP_TOKENS
-        with torch.no_grad(), self._borrowed.for_a_step():
-            self.anatomy = probe(model, with_states=bool(taps))
         # The loop gives every rank the same of these.
         options = replace(options, replicated=(*options.replicated, "tokens", "positions", "keep"))
-        self._compiled = CompiledCall(self._forward, options, owner=model, whole=True)
+        trial = partial(probe, model, with_states=bool(taps))
+        self._compiled = CompiledCall(self._forward, options, model, whole=True, trial=trial)
+        in_context = self._compiled.eager_scope(lambda: PROBE_TOKENS, trial)
+        with torch.no_grad(), self._borrowed.for_a_step(), in_context:
+            self.anatomy = trial()
         self.is_warm = options.eager
         self._probed, self._traced_hooks = self._weight_kinds(), list[Any]()
 
@@ -65,7 +69,10 @@ class ModelRunner:
         """Compile, on sizes that are unlike each other and 1, so that none is tied to another."""
         if not self.is_warm:
             cache = self.new_cache([3, 2])
-            self.run(cache, [0, 1], [3, 2], cache.lengths.new_zeros(5), keep=[1, 2, 4])
+            with warnings.catch_warnings():
+                # transformers' experts look up torch's version in a way that Dynamo warns of.
+                warnings.filterwarnings("ignore", "Dynamo detected .*lru_cache.*'moe.py")
+                self.run(cache, [0, 1], [3, 2], cache.lengths.new_zeros(5), keep=[1, 2, 4])
             self.is_warm, self._traced_hooks = True, dynamo.hooks_of(self.model)
 
     @torch.inference_mode()
@@ -84,19 +91,19 @@ class ModelRunner:
             for tensor in inputs:
                 dynamo.mark_dynamic(tensor, [0])
             with self._borrowed.for_a_step(), dynamo.without_special_case_for_one():
-                piece, tapped = self._compiled(cache.keys, cache.values, *inputs)
+                piece, tapped = self._compiled(*inputs, cache.keys, cache.values)
             logits.append(piece[: len(kept)])
             states.append(tapped)
         return Step(_joined(logits), _joined(states) if self._taps else None)
 
     def _forward(
         self,
-        keys: list[Tensor],
-        values: list[Tensor],
         tokens: Tensor,
         starts: Tensor,
         positions: Tensor,
         keep: Tensor,
+        keys: list[Tensor],
+        values: list[Tensor],
     ) -> tuple[Tensor, Tensor | None]:
         attention = CachedAttention(self.anatomy.places, keys, values, starts, positions)
         out = call_packed(self.model, attention, tokens, positions, keep, bool(self._taps))

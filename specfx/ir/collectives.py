@@ -14,6 +14,7 @@ from torch import Tensor
 
 from specfx.ir import references
 from specfx.ir.errors import ArgumentError, SpecfxError
+from specfx.ir.expert_exchange import combine_tokens, dispatch_tokens, gather_together
 from specfx.ir.groups import Group
 from specfx.ir.ops import define
 from specfx.ir.transport import padded, parts_of, rows_per_rank, transport_for
@@ -136,7 +137,10 @@ KINDS: dict[Any, str] = {
     gather_linear: "all_gather",
     gather_gated_mlp: "all_gather",
     gather_features: "all_gather",
+    gather_together: "all_gather",
     functional.all_gather_into_tensor.default: "all_gather",
+    dispatch_tokens: "all_to_all",
+    combine_tokens: "all_to_all",
     functional.all_to_all_single.default: "all_to_all",
 }
 

@@ -4,6 +4,8 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from specfx.ir.context import ForwardContext
+
 
 @dataclass(frozen=True)
 class Declined:
@@ -45,6 +47,14 @@ class Report:
     sp_min_tokens: int | None = None  # None: the graph has no sequence-parallel variant
     sp_rows: str | None = None
     calls: dict[str, int] = field(default_factory=dict, compare=False)  # grows as it runs
+    is_moe: bool = False
+    moe_comm: Mapping[str, int] = field(default_factory=dict)  # each from a token count up
+    forward_context: ForwardContext | None = field(default=None, compare=False)  # the last call's
+
+    def note_call(self, context: ForwardContext) -> None:
+        object.__setattr__(self, "forward_context", context)
+        if self.calls:
+            self.calls["sequence_parallel" if context.sequence_parallel else "plain"] += 1
 
     def __str__(self) -> str:
         counts = {
@@ -53,10 +63,17 @@ class Report:
             "kernels": self.kernels,
             "left to ATen": self.aten_ops,
         }
-        lines = [f"{self.role} graph, lowering {self.lowering}"]
+        lines = [
+            f"{self.role} graph, lowering {self.lowering}, {'MoE' if self.is_moe else 'dense'}"
+        ]
+        if self.forward_context:
+            lines.append(f"  last call: {self.forward_context}")
         if self.sp_min_tokens is not None:
             when = f"from {self.sp_min_tokens} tokens up" if self.sp_min_tokens > 1 else "always"
             lines.append(f"  sequence parallel {when}: {self.sp_rows}")
+        if self.moe_comm:
+            methods = (m + f" from {n} tokens up" * (n > 1) for m, n in self.moe_comm.items())
+            lines.append(f"  experts by {', '.join(methods)}")
         for title, ops in counts.items():
             if ops:
                 lines.append(f"  {title}: " + ", ".join(f"{n} {op}" for op, n in ops.items()))

@@ -3,7 +3,7 @@
 Of T rows, rank r owns those from r * ceil(T / W) on, so the last ranks may own fewer, or none.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -58,14 +58,18 @@ def exchange_numbers(values: list[int], group: Group) -> Tensor:
 
 
 def _sum_over_ranks(group: Group, during: str, outgoing: list[Tensor], out: Tensor) -> None:
-    """Add in the order of the ranks, so that a row's sum does not depend on who computes it."""
     own = outgoing[group.rank]
     terms = [own if rank == group.rank else torch.empty_like(own) for rank in range(group.size)]
     _exchange(group, during, outgoing, terms)
+    add_in_order(terms, out)
+
+
+def add_in_order(terms: Sequence[Tensor], out: Tensor) -> None:
+    """Add in the order of the ranks, so that a row's sum does not depend on who computes it."""
     if len(terms) == 2:
         torch.add(*terms, out=out)
     else:
-        wide = accumulation_dtype(own.dtype) if own.is_floating_point() else own.dtype
+        wide = accumulation_dtype(out.dtype) if out.is_floating_point() else out.dtype
         total = terms[0].to(wide, copy=True)
         for term in terms[1:]:
             total += term
@@ -99,6 +103,14 @@ def _direct_all_reduce(partial: Tensor, group: Group) -> Tensor:
     return total
 
 
+def _direct_all_to_all(rows: Tensor, sent: list[int], received: list[int], group: Group) -> Tensor:
+    arrived = rows.new_empty((sum(received), *rows.shape[1:]))
+    outgoing, incoming = list(rows.split(sent)), list(arrived.split(received))
+    incoming[group.rank].copy_(outgoing[group.rank])
+    _exchange(group, "an all-to-all", outgoing, incoming)
+    return arrived
+
+
 def _native_reduce_scatter(partial: Tensor, group: Group) -> Tensor:
     rows = rows_per_rank(len(partial), group.size)
     even = padded(partial, rows * group.size) if len(partial) % group.size else partial
@@ -122,17 +134,29 @@ def _native_all_reduce(partial: Tensor, group: Group) -> Tensor:
     return total
 
 
+def _native_all_to_all(rows: Tensor, sent: list[int], received: list[int], group: Group) -> Tensor:
+    arrived = rows.new_empty((sum(received), *rows.shape[1:]))
+    with group.waiting("an all-to-all"):
+        group.handle.alltoall_base(arrived, rows, received, sent).wait()
+    return arrived
+
+
 class Transport(NamedTuple):
     """Each takes a contiguous tensor of rows, leaves it as it is, and returns a new one."""
 
     reduce_scatter: Callable[[Tensor, Group], Tensor]
     all_gather: Callable[[Tensor, int, Group], Tensor]
     all_reduce: Callable[[Tensor, Group], Tensor]
+    all_to_all: Callable[[Tensor, list[int], list[int], Group], Tensor]  # rows to, and from, each
 
 
 # gloo's reduce-scatter is an all-reduce in disguise, and its all-gather copies twice.
-DIRECT = Transport(_direct_reduce_scatter, _direct_all_gather, _direct_all_reduce)
-NATIVE = Transport(_native_reduce_scatter, _native_all_gather, _native_all_reduce)
+DIRECT = Transport(
+    _direct_reduce_scatter, _direct_all_gather, _direct_all_reduce, _direct_all_to_all
+)
+NATIVE = Transport(
+    _native_reduce_scatter, _native_all_gather, _native_all_reduce, _native_all_to_all
+)
 
 
 def transport_for(tensor: Tensor, group: Group) -> Transport:

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from specfx.ir import collectives
+from specfx.ir import collectives, ops
 
 
 class Summed(nn.Module):
@@ -24,14 +24,44 @@ class Summed(nn.Module):
         return total if self.bias is None else total + self.bias
 
 
-class SummedResult(nn.Module):
-    """Holds some hidden features of each of a mixture's experts."""
+class SpreadExperts(nn.Module):
+    """Holds some of a mixture's experts. `num_experts` still counts those of all ranks."""
 
+    gate_up_proj: Tensor
+    down_proj: Tensor
     group_name: str
+    activation: str
+    first_expert: int
+    num_experts: int
 
-    def forward(self, *args: Any, **kwargs: Any) -> Tensor:
-        total: Tensor = collectives.all_reduce(super().forward(*args, **kwargs), self.group_name)
-        return total
+    def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+        partial = ops.moe_experts(
+            hidden_states.to(self.down_proj.dtype),
+            top_k_weights,
+            top_k_index,
+            self.gate_up_proj,
+            self.down_proj,
+            self.activation,
+            self.first_expert,
+            self.num_experts,
+        )
+        total: Tensor = collectives.all_reduce(partial, self.group_name)
+        return total.to(hidden_states.dtype)
+
+
+def spreads_experts(model: Any) -> bool:
+    modules = model.modules() if isinstance(model, nn.Module) else ()
+    return any(isinstance(module, SpreadExperts) for module in modules)
+
+
+class OwnFeatures(nn.Module):
+    """A norm across all heads, of whose result this rank needs only its own heads."""
+
+    own_features: Tensor
+
+    def forward(self, x: Tensor) -> Tensor:
+        normed: Tensor = super().forward(x)
+        return normed.index_select(-1, self.own_features)
 
 
 class VocabularySlice(nn.Module):

@@ -9,16 +9,17 @@ from torch import Tensor, nn
 
 from specfx.ir.errors import ArgumentError, SpecfxWarning
 from specfx.ir.groups import Group
+from specfx.parallel.edits import Cut
 from specfx.parallel.layers import become
 from specfx.parallel.meshes import group_of_mesh
-from specfx.parallel.plans import Cut, plan_for
+from specfx.parallel.plans import plan_for
 from specfx.parallel.replication import Slices, sharding_group
 
 _MOST_LEFT_WHOLE = 0.05  # of the weights, before it is worth a warning
 
 
 def shard(model: Any, mesh: Any) -> Any:
-    """Make a transformers model tensor parallel over `mesh`, in place, and return it.
+    """Make a transformers model tensor and expert parallel over `mesh`, in place, and return it.
 
     `mesh` is a one-dimensional DeviceMesh or a ProcessGroup. Every rank must start from the same
     weights, and call the model with the same inputs.
@@ -49,7 +50,7 @@ def shard_over(
     if group.size == 1:
         return
     edits = plan_for(model, group.rank, group.size)
-    _warn_of_whole_weights(model, {id(getattr(e.module, name)) for e in edits for name in e.cuts})
+    _warn_of_whole_weights(model, {id(p) for edit in edits for p in edit.module.parameters(False)})
 
     for module in model.modules():
         Slices(group, {}).mark(module)
@@ -61,16 +62,21 @@ def shard_over(
                 with torch.no_grad():
                     parameter.data = fetch(parameter, cut)
                 done.add(id(parameter))
-        if edit.cuts:
-            Slices(group, {name: cut.dim for name, cut in edit.cuts.items()}).mark(edit.module)
+        for name, span in edit.indices.items():
+            indices = torch.tensor(span, device=next(edit.module.parameters()).device)
+            edit.module.register_buffer(name, indices, persistent=False)
+        if dims := {name: cut.dim for name, cut in edit.cuts.items()} | dict.fromkeys(
+            edit.indices, 0
+        ):
+            Slices(group, dims).mark(edit.module)
         vars(edit.module).update(edit.attributes)
         if edit.role:
             become(edit.module, edit.role, group_name=group.name)
 
 
-def _warn_of_whole_weights(model: nn.Module, sliced: set[int]) -> None:
+def _warn_of_whole_weights(model: nn.Module, planned: set[int]) -> None:
     weights = dict(model.named_parameters())
-    whole = {n: p.numel() for n, p in weights.items() if id(p) not in sliced and p.ndim > 1}
+    whole = {n: p.numel() for n, p in weights.items() if id(p) not in planned and p.ndim > 1}
     for name, module in model.named_modules():  # a table of positions is whole in every plan
         if isinstance(module, nn.Embedding):
             whole.pop(f"{name}.weight", None)

@@ -1,0 +1,156 @@
+"""Choose how a sequence-parallel graph's tokens reach experts that are spread over the ranks.
+
+The sequence-parallel pass leaves gathers of the tokens, their weights and their ids, then this
+rank's experts, then a reduce-scatter. That is right already; this pass makes it cheaper.
+"""
+
+import operator
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from torch.fx import Graph, Node
+
+from specfx.ir import collectives, ops
+from specfx.ir.expert_exchange import combine_tokens, dispatch_tokens, gather_together
+from specfx.ir.graph import aten, copy_of, is_plain_view, source_line, static_int, value_of
+from specfx.ir.groups import Group
+from specfx.ir.report import Declined, StageRecord
+from specfx.passes.editing import insert, insert_typed, replace
+from specfx.passes.layouts.experts import holds_its_share
+from specfx.passes.locality import before_reshapes
+from specfx.passes.sequence_parallel.fusion import fuse_with_matmuls
+from specfx.passes.sequence_parallel.sizes import Sizes
+from specfx.passes.shapes import same_shape
+
+# Up to here a step waits on latency, so one more round of messages costs more than bytes save.
+FEW_TOKENS = 512
+_ANY_COUNT = 2**62
+_FIXED_UP_TO = {"all_to_all": FEW_TOKENS, "all_to_all_fixed": _ANY_COUNT}
+
+
+@dataclass(frozen=True)
+class Exchange:
+    """A graph for calls of at least `min_tokens`, and how its tokens reach their experts."""
+
+    graph: Graph
+    min_tokens: int
+    moe_comm: str | None
+
+
+def summed_experts(graph: Graph, group: Group) -> list[Node]:
+    """The experts whose results are summed over the group, in one way or the other."""
+    return [
+        node
+        for node in graph.find_nodes(op="call_function", target=ops.moe_experts)
+        for user in node.users
+        if collectives.group_of(user) == group
+        and (collectives.is_sum(user) or user.target is collectives.reduce_scatter)
+    ]
+
+
+def expert_parallel(
+    graph: Graph, group: Group, moe_comm: str, min_tokens: int
+) -> tuple[list[Exchange], StageRecord]:
+    """A variant for each method in use from `min_tokens` up. The graph itself stays as it is."""
+    record, layers = StageRecord("expert parallel"), summed_experts(graph, group)
+    scattered = [layer for layer in layers if _scatter_of(layer)]
+    if not scattered:
+        return [Exchange(graph, min_tokens, "all_reduce" if layers else None)], record
+
+    obstacles = {layer: reason for layer in scattered if (reason := _obstacle(layer, group))}
+    top_k = max(static_int(value_of(layer.args[2]).shape[1]) or group.size for layer in scattered)
+    methods = _methods(moe_comm, group.size, top_k, min_tokens)
+    if set(methods) != {"all_gather"}:
+        decline = record.declined.append if moe_comm == "auto" else record.decline_loudly
+        for layer, reason in obstacles.items():
+            decline(Declined("all-to-all", f"{reason}, so they are gathered", source_line(layer)))
+    if len(obstacles) == len(scattered):
+        methods = {"all_gather": min_tokens}
+    record.changed["expert layers"] = len(scattered)
+    return [Exchange(_rewritten(graph, group, m), n, m) for m, n in methods.items()], record
+
+
+def _methods(moe_comm: str, ranks: int, top_k: int, min_tokens: int) -> dict[str, int]:
+    """Each method, and the token count from which it runs."""
+    if moe_comm != "auto":
+        return {moe_comm: min_tokens}
+    if ranks <= top_k:  # most tokens have an expert on most ranks
+        return {"all_gather": min_tokens}
+    if min_tokens > FEW_TOKENS:
+        return {"all_to_all": min_tokens}
+    return {"all_gather": min_tokens, "all_to_all": FEW_TOKENS + 1}
+
+
+def _scatter_of(layer: Node) -> Node | None:
+    user, *others = layer.users
+    return user if user.target is collectives.reduce_scatter and not others else None
+
+
+def _gather_of(table: Any) -> Node | None:
+    """The gather that gives a table, if its shard has the same columns."""
+    gather = before_reshapes(table)
+    if gather.target is not collectives.gather_tokens:
+        return None
+    fits = same_shape(value_of(gather.args[0]).shape[1:], value_of(table).shape[1:])
+    return gather if fits else None
+
+
+def _obstacle(layer: Node, group: Group) -> str | None:
+    if not holds_its_share(layer, group):
+        return "the graph does not show which rank holds which expert"
+    if not all(map(_gather_of, layer.args[:3])):
+        return "the tokens are not routed on their shards"
+    return None
+
+
+def _rewritten(original: Graph, group: Group, method: str) -> Graph:
+    graph = copy_of(original)
+    sizes = Sizes(graph)
+    for layer in summed_experts(graph, group):
+        if scatter := _scatter_of(layer):
+            count = sizes(value_of(layer).shape[0])
+            if method == "all_gather" or _obstacle(layer, group):
+                _join_gathers(layer, count, group, sizes)
+            else:
+                _dispatch(layer, scatter, count, _FIXED_UP_TO[method], group)
+    sizes.close()
+    fuse_with_matmuls(graph)  # a shared expert may have its gather to itself now
+    return graph
+
+
+def _dispatch(layer: Node, scatter: Node, count: Any, fixed_up_to: int, group: Group) -> None:
+    shards = [before_reshapes(table).args[0] for table in layer.args[:3]]
+    num_experts = layer.args[-1]
+    sent = insert(layer, dispatch_tokens, *shards, count, num_experts, fixed_up_to, group.name)
+    *tables, places, sizes = (insert(layer, operator.getitem, sent, index) for index in range(5))
+    results = insert(layer, ops.moe_experts, *tables, *layer.args[3:])
+    arguments = results, places, sizes, count, fixed_up_to, group.name
+    replace(scatter, insert_typed(scatter, value_of(scatter), combine_tokens, arguments))
+
+
+def _join_gathers(layer: Node, count: Any, group: Group, sizes: Sizes) -> None:
+    """One message for the three tables, or for those that can wait for the last of them."""
+    gathers = list(dict.fromkeys(filter(None, map(_gather_of, layer.args[:3]))))
+    ready = max(gathers, default=layer).next
+    gathers = [g for g in gathers if all(is_plain_view(n) or not n < ready for n in _readers(g))]
+    if len(gathers) < 2:
+        return
+    joined = insert(
+        ready, gather_together, [g.args[0] for g in gathers], count, group.name, like=layer
+    )
+    for index, gather in enumerate(gathers):
+        table = insert(ready, operator.getitem, joined, index, like=layer)
+        shape = [sizes(size) for size in value_of(gather).shape]
+        whole = insert_typed(ready, value_of(gather), aten.view.default, (table, shape), like=layer)
+        for view in sorted({node for node in _readers(gather) if node < joined}):
+            ready.prepend(view)
+        replace(gather, whole)
+
+
+def _readers(node: Node) -> Iterator[Node]:
+    """Its users, and those of its views."""
+    for user in node.users:
+        yield user
+        if is_plain_view(user):
+            yield from _readers(user)

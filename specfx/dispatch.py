@@ -1,0 +1,98 @@
+"""A compiled graph at call time: count its tokens, pick a variant, run it in its context."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+import sympy
+from torch.fx import Graph, Node
+
+from specfx import dynamo
+from specfx.agreement import Agreement, Claim
+from specfx.context import ModelContexts, scope, tokens_in
+from specfx.ir import ops
+from specfx.ir.graph import aten
+from specfx.ir.layouts import TokenSplit, expression_of
+from specfx.ir.report import Report
+from specfx.passes.sequence_parallel.sizes import can_build, symbol_sources
+from specfx.passes.shapes import first_result
+
+TokenCounter = Callable[[Sequence[Any]], int]
+
+_ROW_FOR_EACH_TOKEN = (
+    *(aten.embedding.default, aten.native_layer_norm.default),
+    *(ops.linear, ops.gated_mlp, ops.rms_norm, ops.add_rms_norm, ops.moe_experts),
+)
+
+
+@dataclass(frozen=True)
+class Lowered:
+    function: dynamo.Function
+    moe_comm: str | None = None
+    min_tokens: int = 0
+
+
+def token_counter(graph: Graph, splits: Sequence[TokenSplit]) -> TokenCounter:
+    """A call's tokens: those of its largest region, or else the rows of its first layer."""
+    first: Node | None = next((n for n in graph.nodes if n.target in _ROW_FOR_EACH_TOKEN), None)
+    rows = math.prod(first_result(first).shape[:-1]) if first else None
+    counts = [split.count for split in splits]
+    if not counts and rows is not None and can_build(rows):
+        counts = [expression_of(rows)]
+    symbols = list(set().union(*(count.free_symbols for count in counts)))
+    sources = symbol_sources(graph.find_nodes(op="placeholder"))
+    if not splits and not (counts and sources.keys() >= set(symbols)):
+        return lambda inputs: tokens_in(inputs, {})
+    places = [sources[symbol] for symbol in symbols]
+
+    @lru_cache(maxsize=4096)
+    def evaluate(*sizes: int) -> int:
+        values = dict(zip(symbols, map(sympy.Integer, sizes), strict=True))
+        return max(int(count.xreplace(values)) for count in counts)
+
+    return lambda inputs: evaluate(
+        *(inputs[index] if dim is None else inputs[index].shape[dim] for index, dim in places)
+    )
+
+
+@dataclass
+class Dispatcher:
+    """Choosing never recompiles. `sharded` is in the order of the thresholds."""
+
+    plain: Lowered
+    sharded: Sequence[Lowered]
+    count_tokens: TokenCounter
+    contexts: ModelContexts
+    report: Report
+    agreement: Agreement
+    claim: Claim | None  # None for a graph without collectives
+    on_objection: Callable[[Report, str], None]
+    _has_run: bool = False
+
+    def __call__(self, *inputs: Any) -> Any:
+        tokens = self.count_tokens(inputs)
+        if self.claim is None:
+            return self._run(inputs, tokens)
+        with self.claim.group.waiting("one of the model's collectives"):
+            if self._has_run:
+                return self._run(inputs, tokens)
+            with self.agreement.first_call(self.claim, inputs, self._choose(tokens) is not None):
+                result = self._run(inputs, tokens)
+        self._has_run = True
+        if self.sharded and self.agreement.objection:
+            self.on_objection(self.report, self.agreement.objection)
+        return result
+
+    def _choose(self, tokens: int) -> Lowered | None:
+        reached = [variant for variant in self.sharded if tokens >= variant.min_tokens]
+        return reached[-1] if reached and not self.agreement.objection else None
+
+    def _run(self, inputs: Sequence[Any], tokens: int) -> Any:
+        chosen = self._choose(tokens) or self.plain
+        group = self.claim.group if self.claim else self.agreement.group
+        context = self.contexts.of_graph(tokens, group, chosen is not self.plain, chosen.moe_comm)
+        self.report.note_call(context)
+        with scope(lambda: context):
+            return chosen.function(*inputs)

@@ -1,0 +1,134 @@
+"""How each kind of attention is split by heads."""
+
+import re
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+from torch import nn
+
+from specfx.parallel.edits import Edit, columns, holds_only, inputs_of, outputs_of, rows
+from specfx.parallel.layers import OwnFeatures
+from specfx.parallel.shares import Place
+
+
+def _head_counts(attention: nn.Module, place: Place) -> Edit:
+    heads, shared = place.own_heads
+    counts = {
+        "num_heads": heads,
+        "num_attention_heads": heads,
+        "num_key_value_heads": shared,
+        "num_key_value_groups": heads // shared,
+    }
+    return Edit(attention, attributes={k: v for k, v in counts.items() if hasattr(attention, k)})
+
+
+def _separate_attention(attention: Any, place: Place, out: str = "o_proj") -> Iterator[Edit]:
+    (heads, shared), last = place.heads, getattr(attention, out)
+    widths = {outputs_of(attention.q_proj) / heads, outputs_of(attention.k_proj) / shared}
+    if widths != {width := getattr(attention, "head_dim", 0)}:  # it has heads of its own
+        return
+    yield columns(attention.q_proj, place.query_share(width))
+    for layer in (attention.k_proj, attention.v_proj):
+        yield columns(layer, place.key_share(outputs_of(layer) // shared))
+    yield rows(last, place.query_share(inputs_of(last) // heads))
+    yield _head_counts(attention, place)
+
+
+def _merged_attention(attention: Any, place: Place, qkv: Any, out: Any) -> Iterator[Edit]:
+    (heads, shared), width = place.heads, attention.head_dim
+    keys, values = (place.key_share(width, start * width) for start in (heads, heads + shared))
+    yield columns(qkv, place.query_share(width), keys, values)
+    yield rows(out, place.query_share(width))
+    yield _head_counts(attention, place)
+
+
+class _FewerHeads:
+    """The model's own configuration, seen by an attention layer that counts its heads there."""
+
+    def __init__(self, config: Any, heads: int) -> None:
+        self.whole, self.num_attention_heads = config, heads
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "whole":  # while it is being copied
+            raise AttributeError(name)
+        return getattr(self.whole, name)
+
+
+def _phi3_attention(attention: Any, place: Place) -> Iterator[Edit]:
+    yield from _merged_attention(attention, place, attention.qkv_proj, attention.o_proj)
+    yield Edit(attention, attributes={"config": _FewerHeads(attention.config, place.own_heads[0])})
+
+
+def _gpt2_attention(attention: Any, place: Place) -> Iterator[Edit]:
+    yield from _merged_attention(attention, place, attention.c_attn, attention.c_proj)
+    yield Edit(attention, attributes={"split_size": place.own_heads[0] * attention.head_dim})
+
+
+def _neox_attention(attention: Any, place: Place) -> Iterator[Edit]:
+    yield columns(attention.query_key_value, place.query_share(3 * attention.head_size))
+    yield rows(attention.dense, place.query_share(attention.head_size))
+
+
+def _normed_across_heads(attention: Any, place: Place) -> Iterator[Edit]:
+    """OLMoE's. Whole queries and keys on every rank cost less than two more sums in each layer."""
+    width = attention.head_dim
+    yield from map(Edit, (attention.q_proj, attention.k_proj))
+    yield Edit(
+        attention.q_norm, role=OwnFeatures, indices={"own_features": place.query_share(width)}
+    )
+    yield Edit(attention.k_norm, role=OwnFeatures, indices={"own_features": place.key_share(width)})
+    yield columns(attention.v_proj, place.key_share(width))
+    yield rows(attention.o_proj, place.query_share(width))
+    yield _head_counts(attention, place)
+
+
+def _latent_attention(attention: Any, place: Place) -> Iterator[Edit]:
+    """DeepSeek's. All heads read the same latent queries, keys and values."""
+    heads, queries = place.heads[0], attention.q_proj or attention.q_b_proj
+    yield from map(Edit, filter(None, (attention.q_a_proj, attention.kv_a_proj_with_mqa)))
+    for layer in (queries, attention.kv_b_proj):
+        yield columns(layer, place.query_share(outputs_of(layer) // heads))
+    yield rows(attention.o_proj, place.query_share(inputs_of(attention.o_proj) // heads))
+    yield _head_counts(attention, place)
+
+
+Rule = Callable[[Any, Place], Iterator[Edit]]
+
+# By the projections that a block holds. The last of each is the one whose result is summed.
+ATTENTION: dict[tuple[str, ...], Rule] = {
+    ("q_proj", "k_proj", "v_proj", "o_proj"): _separate_attention,
+    ("q_proj", "k_proj", "v_proj", "dense"): partial(_separate_attention, out="dense"),
+    ("qkv_proj", "o_proj"): _phi3_attention,
+    ("c_attn", "c_proj"): _gpt2_attention,
+    ("query_key_value", "dense"): _neox_attention,
+}
+_LATENT = ("kv_a_proj_with_mqa", "kv_b_proj", "o_proj")
+_BESIDE_LATENT = ("q_proj", "q_a_proj", "q_b_proj", "q_a_layernorm", "kv_a_layernorm")
+_NORMS = ("q_norm", "k_norm")
+
+# transformers' own plan says where a model's code counts its heads from the tensors. These have
+# no such plan, and are tested instead.
+_KNOWN_WITHOUT_PLAN = ("gpt2", "phi3")
+
+
+def _is_vouched_for(config: Any, name: str) -> bool:
+    plan = getattr(config, "base_model_tp_plan", None) or {}
+    generic = re.sub(r"(?<![^.])\d+(?![^.])", "*", name)
+    styles = [style for key, style in plan.items() if f".{generic}".endswith(f".{key}")]
+    is_planned = any(style.removeprefix("unit_") == "rowwise" for style in styles)
+    return is_planned or config.model_type in _KNOWN_WITHOUT_PLAN
+
+
+def attention_rule(block: Any, path: str, config: Any) -> Rule | None:
+    if getattr(block, "config", config) is not config:  # a vision tower's, say
+        return None
+    if holds_only(block, _LATENT, _BESIDE_LATENT) and _is_vouched_for(config, f"{path}.o_proj"):
+        return _latent_attention if hasattr(block, "q_a_proj") else None
+    for names, rule in ATTENTION.items():
+        if holds_only(block, names, _NORMS):
+            norms = (w for name, w in block.named_parameters() if name.startswith(_NORMS))
+            if any(weight.shape != (block.head_dim,) for weight in norms):
+                return _normed_across_heads if config.model_type == "olmoe" else None
+            return rule if _is_vouched_for(config, f"{path}.{names[-1]}") else None
+    return None
