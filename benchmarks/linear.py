@@ -1,7 +1,7 @@
 """The linear kernel against its roofline and against PyTorch.
 
 The roofline is the larger of the time to read the weights and the time for the multiply-adds,
-both measured here by roofline.cpp, with the kernels' own threads and instructions.
+both measured here, with the kernels' own threads and instructions.
 """
 
 import argparse
@@ -14,6 +14,7 @@ import torch
 import torch.nn.functional as F
 
 import specfx
+from specfx.bench.reading import read
 from specfx.bench.timing import median_milliseconds
 from specfx.lowering.cpu.build import SOURCES, compiler_command
 
@@ -26,7 +27,6 @@ def load_roofline() -> ctypes.CDLL:
         source = Path(__file__).with_name("roofline.cpp")
         subprocess.run([*compiler_command(), f"-I{SOURCES}", source, "-o", library], check=True)
         roofline = ctypes.CDLL(str(library))
-    roofline.read_bytes.argtypes = [ctypes.c_void_p, ctypes.c_int64, ctypes.c_int]
     roofline.multiply_add.argtypes = [ctypes.c_int64, ctypes.c_bool, ctypes.c_int]
     return roofline
 
@@ -39,7 +39,7 @@ def measure(roofline, compiled, weights, rows):
     x = torch.randn(rows, weights[0].shape[1]).to(weights[0].dtype)
     threads, products = torch.get_num_threads(), rows * sum(w.numel() for w in weights)
     runs = [
-        lambda: [roofline.read_bytes(w.data_ptr(), w.nbytes, threads) for w in weights],
+        read(weights),
         lambda: roofline.multiply_add(products, x.dtype == torch.bfloat16, threads),
         lambda: compiled(x, weights),
         lambda: project(x, weights),
@@ -63,11 +63,10 @@ def main():
     print("| Rows | Reading, ms | Multiply-adds, ms | specfx, ms | Of roofline | PyTorch, ms |")
     print("|---|---|---|---|---|---|")
     for rows in arguments.rows:
-        read, arithmetic, ours, theirs = measure(roofline, compiled, weights, rows)
-        ratio = ours / max(read, arithmetic)
-        print(
-            f"| {rows} | {read:.2f} | {arithmetic:.2f} | {ours:.2f} | {ratio:.2f}x | {theirs:.2f} |"
-        )
+        reading, arithmetic, ours, theirs = measure(roofline, compiled, weights, rows)
+        ratio = ours / max(reading, arithmetic)
+        times = f"{reading:.2f} | {arithmetic:.2f} | {ours:.2f}"
+        print(f"| {rows} | {times} | {ratio:.2f}x | {theirs:.2f} |")
 
 
 if __name__ == "__main__":

@@ -52,6 +52,7 @@ class Results:
     lossless: bool
     memory: Memory
     notes: list[str]
+    reading_ms: dict[int, float]
 
 
 def run_benchmark(
@@ -86,15 +87,17 @@ def run_benchmark(
     decoded = decoding.compare(
         speculator, target, draft, prompts, workload.max_new_tokens, progress
     )
-    step_ms, notes = steps.compare(runners[0], prompts[0], with_inductor, progress)
+    (answer,) = speculator.generate(prompts[:1], max(steps.STEP_TOKENS), eos_token_id=None).tokens
+    stepped = steps.compare(runners[0], prompts[0], answer, with_inductor, progress)
     return Results(
         _describe_machine(target),
-        step_ms,
+        stepped.step_ms,
         decoded.tokens_per_second,
         decoded.mean_acceptance_length,
         decoded.lossless,
         memory,
-        [*decoded.notes, *notes],
+        [*decoded.notes, *stepped.notes],
+        stepped.reading_ms,
     )
 
 

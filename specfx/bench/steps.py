@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -9,9 +10,11 @@ import torch
 from transformers import StaticCache
 
 from specfx import dynamo
+from specfx.bench.reading import read, weights_used
 from specfx.bench.timing import median_milliseconds
 from specfx.decode.runner import ModelRunner
 from specfx.ir.errors import summarise
+from specfx.lowering.cpu import BuildError
 
 STEP_TOKENS = (1, 5)
 _REPEATS = 15
@@ -20,53 +23,76 @@ EXTRA_POSITIONS = max(STEP_TOKENS) * (_REPEATS + 2)  # a peer's cache does not r
 Step = Callable[[], torch.Tensor]
 
 
+@dataclass(frozen=True)
+class Comparison:
+    """Medians, by the tokens in the step. Reading is timed only on a CPU."""
+
+    step_ms: dict[str, dict[int, float]]
+    reading_ms: dict[int, float]
+    notes: list[str]  # on any system that failed
+
+
 @torch.no_grad()
 def compare(
-    runner: ModelRunner, prompt: list[int], with_inductor: bool, progress: Callable[[str], object]
-) -> tuple[dict[str, dict[int, float]], list[str]]:
-    """Each system's median milliseconds by tokens in the step, and notes on any that failed."""
+    runner: ModelRunner,
+    prompt: list[int],
+    answer: list[int],
+    with_inductor: bool,
+    progress: Callable[[str], object],
+) -> Comparison:
+    """Steps hold the first tokens of `answer`. Copies of one would choose the same experts."""
     model, notes = runner.model, []
+    tokens = {count: answer[:count] for count in STEP_TOKENS}
     peers: dict[str, Any] = {"eager": model}
     if with_inductor:
         # Inductor at its best: a graph for each exact shape, with and without repacked weights.
         peers["Inductor"] = torch.compile(model, dynamic=False)
         peers["Inductor, frozen"] = dynamo.frozen_inductor(model)
 
-    steps = {"specfx": {count: _our_step(runner, prompt, count) for count in STEP_TOKENS}}
+    steps = {"specfx": [_our_step(runner, prompt, ids) for ids in tokens.values()]}
     for name, forward in peers.items():
         progress(f"Preparing the step of: {name}")
         try:
-            steps[name] = {
-                count: _their_step(model, forward, prompt, count) for count in STEP_TOKENS
-            }
+            steps[name] = [_their_step(model, forward, prompt, ids) for ids in tokens.values()]
         except Exception as error:  # a peer's failure is a result too
             notes.append(f"{name} did not run ({summarise(error)})")
 
+    runs: list[Callable[[], object]] = [
+        partial(_finish, s) for each in steps.values() for s in each
+    ]
+    if model.device.type == "cpu":
+        try:
+            runs += [read(weights_used(model, prompt, ids)) for ids in tokens.values()]
+        except BuildError as error:
+            notes.append(f"reading the weights was not timed ({error})")
     progress("Timing steps")
-    runs = [partial(_finish, step) for each in steps.values() for step in each.values()]
     times = iter(median_milliseconds(runs, _REPEATS))
-    return {name: {count: next(times) for count in each} for name, each in steps.items()}, notes
+    step_ms = {name: {count: next(times) for count in tokens} for name in steps}
+    return Comparison(step_ms, dict(zip(tokens, times, strict=False)), notes)
 
 
 def _finish(step: Step) -> None:
     step().argmax(-1).tolist()  # waits for the device, as decoding would
 
 
-def _our_step(runner: ModelRunner, prompt: list[int], count: int) -> Step:
+def _our_step(runner: ModelRunner, prompt: list[int], tokens: list[int]) -> Step:
+    count = len(tokens)
     cache = runner.new_cache([len(prompt) + count])
     ids = cache.lengths.new_tensor(prompt)
     runner.run(cache, [0], [len(prompt)], ids, keep=[0])
 
     def step() -> torch.Tensor:
         cache.roll_back([0], [len(prompt)])
-        return runner.run(cache, [0], [count], ids[:1].repeat(count), list(range(count))).logits
+        return runner.run(cache, [0], [count], ids.new_tensor(tokens), list(range(count))).logits
 
     return step
 
 
-def _their_step(model: Any, forward: Any, prompt: list[int], count: int) -> Step:
+def _their_step(model: Any, forward: Any, prompt: list[int], tokens: list[int]) -> Step:
     # Just large enough for every repeat, since attention reads all of a static cache.
-    cache = StaticCache(config=model.config, max_cache_len=len(prompt) + count * (_REPEATS + 2))
+    cache = StaticCache(
+        config=model.config, max_cache_len=len(prompt) + len(tokens) * (_REPEATS + 2)
+    )
     ids = torch.tensor([prompt], device=model.device)
     # transformers renamed the argument.
     parameters = inspect.signature(model.forward).parameters
@@ -74,7 +100,7 @@ def _their_step(model: Any, forward: Any, prompt: list[int], count: int) -> Step
     model(ids, **with_cache)
 
     def step() -> torch.Tensor:
-        logits: torch.Tensor = forward(ids[:, :1].repeat(1, count), **with_cache).logits
+        logits: torch.Tensor = forward(ids.new_tensor([tokens]), **with_cache).logits
         return logits
 
     step()  # compiles

@@ -66,7 +66,8 @@ def _print(results: "Results") -> None:
 
     ours = results.step_ms["specfx"]
     steps = Table("Step", *(f"{n}-token, ms" for n in ours), "Over specfx's", box=box.MARKDOWN)
-    for name, times in results.step_ms.items():
+    limit = {"Reading the weights used": results.reading_ms} if results.reading_ms else {}
+    for name, times in (results.step_ms | limit).items():
         ratios = ", ".join(f"{times[n] / ours[n]:.2f}x" for n in ours)
         steps.add_row(name, *(f"{ms:.1f}" for ms in times.values()), ratios)
     console.print(steps)
