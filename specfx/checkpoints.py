@@ -29,7 +29,8 @@ from specfx.options import suggest
 from specfx.parallel.plans import CannotShard
 from specfx.parallel.replication import sharding_group
 from specfx.parallel.sharding import shard_over
-from specfx.sliced_loading import NeedsWholeLoad, load_slices
+from specfx.sliced_loading import load_slices
+from specfx.stored_weights import NeedsWholeLoad
 
 DTYPES = ("bfloat16", "float16", "float32", "float64")
 _TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json", "tokenizer.model", "vocab.json")

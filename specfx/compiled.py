@@ -42,6 +42,10 @@ class CompiledCall:
             None if options.eager else dynamo.compile_apart(function, self._compiler, whole)
         )
 
+    @property
+    def is_traced(self) -> bool:
+        return self._compiled is not None
+
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if self._compiled is None or is_rehearsing():
             return self._eager(*args, **kwargs)

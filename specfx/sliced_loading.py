@@ -1,27 +1,19 @@
 """Load one rank's part of a checkpoint, without ever holding the rest."""
 
-import json
+import re
 from collections import defaultdict
-from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import safe_open
 from torch import Tensor
 from transformers import AutoModelForCausalLM, GenerationConfig, PreTrainedModel
 from transformers.initialization import no_init_weights
-from transformers.utils.hub import cached_file
 
 from specfx.ir.errors import ArgumentError
 from specfx.ir.groups import Group
 from specfx.parallel.edits import Cut
 from specfx.parallel.sharding import cut_from, shard_over
-
-_OLDER_NAMES = {"lm_head.weight": "embed_out.weight"}  # GPT-NeoX
-
-
-class NeedsWholeLoad(Exception):
-    """Only transformers can read this checkpoint. The message says why."""
+from specfx.stored_weights import NeedsWholeLoad, Stacked, StoredWeights, file_of
 
 
 def load_slices(
@@ -29,7 +21,7 @@ def load_slices(
 ) -> PreTrainedModel:
     if getattr(config, "quantization_config", None):
         raise NeedsWholeLoad("it is quantised")
-    stored = _Stored(name)
+    stored = StoredWeights(name)
     # Memory that is never written to is never resident, so the whole model costs nothing here.
     with no_init_weights():
         model: PreTrainedModel = AutoModelForCausalLM.from_config(
@@ -39,12 +31,13 @@ def load_slices(
             trust_remote_code=trust_remote_code,
         )
     model.tie_weights()
-    if model._keep_in_fp32_modules or model._keep_in_fp32_modules_strict:
-        raise NeedsWholeLoad("transformers keeps some of its weights in another dtype")
+    _keep_in_float32(model)
     unread = _match_weights(model, stored)
 
     def fetch(parameter: Tensor, cut: Cut | None) -> Tensor:
-        whole = stored.mapped(unread.pop(parameter))
+        if isinstance(source := unread.pop(parameter), Stacked):
+            return _stack(stored, source, parameter, cut)
+        whole = stored.mapped(source)
         return (
             cut_from(whole, cut, parameter.dtype) if cut else whole.to(parameter.dtype, copy=True)
         )
@@ -52,62 +45,45 @@ def load_slices(
     shard_over(model, group, fetch)
     for tensor in list(unread):
         tensor.data = fetch(tensor, None)
-    if _file(name, "generation_config.json"):
+    if file_of(name, "generation_config.json"):
         model.generation_config = GenerationConfig.from_pretrained(name)
     model.eval()
     return model
 
 
-def _file(name: str, file: str) -> str | None:
-    return cached_file(name, file, _raise_exceptions_for_missing_entries=False)
+def _keep_in_float32(model: PreTrainedModel) -> None:
+    """As transformers does, for the weights that a model says are too fine for 16 bits."""
+    strict, lenient = model._keep_in_fp32_modules_strict or (), model._keep_in_fp32_modules or ()
+    globs = {torch.float16: (*strict, *lenient), torch.bfloat16: strict}.get(model.dtype, ())
+    for name, tensor in model.state_dict(keep_vars=True).items():
+        if any(re.search(glob.replace("*", ".*"), name) for glob in globs):
+            tensor.data = torch.empty_like(tensor, dtype=torch.float32)
 
 
-class _Stored:
-    """The tensors in a checkpoint's safetensors files."""
-
-    def __init__(self, name: str) -> None:
-        files = ["model.safetensors"]
-        if not _file(name, files[0]):
-            if not (index := _file(name, "model.safetensors.index.json")):
-                raise NeedsWholeLoad("its weights are not in safetensors files")
-            files = sorted(set(json.loads(Path(index).read_bytes())["weight_map"].values()))
-        self._paths: dict[str, str] = {}
-        self.shapes: dict[str, list[int]] = {}
-        for path in (str(cached_file(name, file)) for file in files):
-            with _open(path) as tensors:
-                for key in tensors.keys():  # noqa: SIM118
-                    self._paths[key], self.shapes[key] = path, tensors.get_slice(key).get_shape()
-
-    def mapped(self, key: str) -> Tensor:
-        """A view of the file. It is opened anew each time, so that pages once read can go."""
-        with _open(self._paths[key]) as tensors:
-            tensor: Tensor = tensors.get_tensor(key)
-        return tensor
-
-    def first_float_dtype(self) -> torch.dtype:
-        dtypes = (self.mapped(key).dtype for key in self.shapes)
-        return next((dtype for dtype in dtypes if dtype.is_floating_point), torch.float32)
+def _stack(stored: StoredWeights, source: Stacked, like: Tensor, cut: Cut | None) -> Tensor:
+    """Only the experts that this rank keeps are read."""
+    kept = [source.keys[e] for span in cut.ranges for e in span] if cut else source.keys
+    stacked = like.new_empty((len(kept), *like.shape[1:]))
+    for expert, keys in zip(stacked, kept, strict=True):
+        for part, key in zip(expert.chunk(len(keys)), keys, strict=True):
+            part.copy_(stored.mapped(key))
+    return stacked
 
 
-def _open(path: str) -> Any:
-    opener: Any = safe_open
-    return opener(path, framework="pt")
-
-
-def _match_weights(model: PreTrainedModel, stored: _Stored) -> dict[Tensor, str]:
-    """For each weight and saved buffer, its key in the checkpoint."""
+def _match_weights(model: PreTrainedModel, stored: StoredWeights) -> dict[Tensor, str | Stacked]:
+    """For each weight and saved buffer, where the checkpoint has it."""
     names: defaultdict[Tensor, list[str]] = defaultdict(list)
     for name, tensor in model.state_dict(keep_vars=True).items():
-        names[tensor].append(name)
-    prefix, matched = f"{model.base_model_prefix}.", {}
+        names[tensor] += name, name.removeprefix(f"{model.base_model_prefix}.")
+    matched: dict[Tensor, str | Stacked] = {}
     for tensor, aliases in names.items():
-        spellings = (s for a in aliases for s in (a, a.removeprefix(prefix), _OLDER_NAMES.get(a)))
-        keys = list(dict.fromkeys(key for key in spellings if key and key in stored.shapes))
-        if not keys:
+        keys = stored.keys_for(aliases)
+        experts = len(tensor) if tensor.ndim == 3 else 0
+        if (source := keys[0] if keys else stored.stacked_for(aliases, experts)) is None:
             raise NeedsWholeLoad(f"it does not store {aliases[0]} under that name")
-        if stored.shapes[keys[0]] != list(tensor.shape):
+        if not stored.fits(source, tensor.shape):
             raise ArgumentError(f"missing or misshapen weights: {aliases[0]}")
         if not all(torch.equal(stored.mapped(keys[0]), stored.mapped(key)) for key in keys[1:]):
             raise NeedsWholeLoad(f"its config ties {' to '.join(keys)}, which differ")
-        matched[tensor] = keys[0]
+        matched[tensor] = source
     return matched

@@ -123,6 +123,7 @@ def test_bench(run):
     results = json.loads(out)
     assert (code, results["format_version"], results["lossless"]) == (0, 1, True)
     assert len(results["tokens_per_second"]) == 4
+    assert list(results["reading_ms"]) == ["1", "5"]
     assert {name: list(ms) for name, ms in results["step_ms"].items()} == {
         "specfx": ["1", "5"],
         "eager": ["1", "5"],

@@ -16,13 +16,7 @@ TAPS = (0, 1, 2)
 
 
 def mixture():
-    return tiny(
-        "qwen3_moe",
-        num_key_value_heads=2,
-        num_experts=4,
-        num_experts_per_tok=2,
-        moe_intermediate_size=32,
-    )
+    return tiny("qwen3_moe", num_experts=4, moe_intermediate_size=32)
 
 
 class Head(nn.Module):

@@ -7,6 +7,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from torch.fx import Graph, GraphModule
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import specfx
 from specfx.ir import ops, references
@@ -46,7 +47,7 @@ def kernel(op, *arguments):
             argument.meta["val"] = tensors[-1]
         operands.append(argument)
     result = graph.call_function(op, tuple(operands))
-    if op is ops.add_rms_norm:
+    if op in (ops.add_rms_norm, ops.moe_route):
         result = [graph.call_function(operator.getitem, (result, i)) for i in (0, 1)]
     graph.output(result)
     record = cpu.lower(graph)
@@ -247,3 +248,126 @@ def test_a_token_attends_alike_alone_and_among_drafts(dtype, window):
         assert torch.equal(
             kernel(ops.cached_attention, *own, 0.25, window, 0.0)[0], together[token]
         )
+
+
+@st.composite
+def routings(draw):
+    groups, size = draw(st.integers(1, 8)), draw(st.sampled_from([2, 3, 16, 40]))
+    top_groups = draw(st.integers(1, groups))
+    top_k = draw(st.integers(1, min(20, top_groups * size)))
+    scoring = draw(st.sampled_from(list(references.SCORINGS)))
+    ending = draw(st.sampled_from([None, 0.0, 1e-20])), draw(st.sampled_from([1.0, 2.5]))
+    return groups * size, (scoring, top_k, groups, top_groups, *ending, draw(dtypes))
+
+
+@given(dtypes, leading, routings(), st.booleans(), st.booleans(), layouts, seeds)
+def test_moe_route_chooses_as_the_reference_even_among_ties(
+    dtype, rows, routing, has_bias, is_coarse, layout, seed
+):
+    torch.manual_seed(seed)
+    experts, settings = routing
+    logits = random([*rows, experts], dtype, layout)
+    if is_coarse:
+        logits.round_()
+    bias = random([experts], torch.float32, layout) if has_bias else None
+    weights, ids = kernel(ops.moe_route, logits, bias, *settings)
+    exact, expected = ops.moe_route(logits, bias, *settings[:-1], torch.float64)
+    assert torch.equal(ids, expected)
+    assert weights.dtype == settings[-1]
+    assert_rounded(weights, exact)
+
+
+@pytest.mark.parametrize("scoring", references.SCORINGS)
+def test_logits_that_are_not_finite_still_name_experts(scoring):
+    logits = torch.randn(4, 8)
+    logits[0], logits[1, ::2], logits[2] = torch.nan, torch.inf, -torch.inf
+    settings = None, scoring, 3, 4, 2, 0.0, 1.0, torch.float32
+    weights, ids = kernel(ops.moe_route, logits, *settings)
+    assert all(len(set(row) & set(range(8))) == 3 for row in ids.tolist())
+    torch.testing.assert_close(weights, ops.moe_route(logits, *settings)[0], equal_nan=True)
+
+
+def expert_inputs(dtype, tokens, top_k, held, depth, width, layout="dense", first=0, spare=0):
+    """Ids run from `spare` before the experts that are held to `spare` after them."""
+    ids = torch.randint(first - spare, first + max(held + spare, 1), (top_k, tokens)).t()
+    stacked = [
+        random([held * rows, columns], dtype, "padded", columns**-0.5).unflatten(0, (held, rows))
+        for rows, columns in ((2 * width, depth), (depth, width))
+    ]
+    if layout == "transposed":
+        stacked = [weight.mT.contiguous().mT for weight in stacked]
+    weights = torch.rand(tokens, top_k).div(top_k)
+    return [random([tokens, depth], dtype, layout), weights, ids, *stacked]
+
+
+@given(
+    dtypes,
+    st.integers(0, 7) | st.sampled_from([40, 300]),
+    st.tuples(st.integers(1, 4), st.integers(0, 6), st.integers(1, 80), st.integers(1, 70)),
+    weight_layouts,
+    st.sampled_from(list(references.ACTIVATIONS)),
+    st.tuples(st.integers(0, 3), st.integers(0, 2)),
+    st.booleans(),
+    seeds,
+)
+def test_moe_experts(dtype, tokens, sizes, layout, activation, place, is_narrow, seed):
+    torch.manual_seed(seed)
+    x, weights, ids, gate_up, down = expert_inputs(dtype, tokens, *sizes, layout, *place)
+    weights = weights.to(dtype) if is_narrow else weights
+    actual = kernel(ops.moe_experts, x, weights, ids, gate_up, down, activation, place[0], 9)
+
+    # Each expert by the dense kernels, which round where eager mode does.
+    results = x.new_zeros((*ids.shape, x.shape[1]))
+    for expert, ((gate, up), last) in enumerate(
+        zip((w.chunk(2) for w in gate_up), down, strict=True)
+    ):
+        rows, slots = (ids == place[0] + expert).nonzero(as_tuple=True)
+        hidden = kernel(ops.gated_mlp, x[rows], gate, None, up, None, activation)
+        results[rows, slots] = kernel(ops.linear, hidden, last, None)
+    assert_rounded(actual, (results * weights[..., None]).double().sum(1))
+    if dtype == torch.float32:
+        arguments = x, weights, ids, gate_up, down, activation, place[0], 9
+        assert_rounded(actual, exactly(ops.moe_experts, *arguments))
+
+
+@pytest.mark.parametrize("run", [kernel, lambda op, *arguments: op(*arguments)])
+def test_idle_experts_and_rows_without_one_play_no_part(run):
+    inputs = x, weights, ids, gate_up, down = expert_inputs(torch.float32, 9, 2, 6, 16, 24)
+    ids[ids % 2 == 0], ids[-2:] = 1, -1
+    expected = run(ops.moe_experts, *inputs, "silu", 0, 6)
+    for unused in (gate_up[::2], down[::2], x[-2:], weights[-2:]):
+        unused.fill_(torch.nan)
+    assert torch.equal(run(ops.moe_experts, *inputs, "silu", 0, 6), expected)
+    assert expected[:-2].all()
+    assert not expected[-2:].any()
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_a_tokens_experts_do_not_depend_on_its_batch_or_the_threads(dtype):
+    inputs, settings = expert_inputs(dtype, 300, 3, 5, 100, 70), ("silu", 0, 5)
+    whole, threads = kernel(ops.moe_experts, *inputs, *settings), torch.get_num_threads()
+    try:
+        for rows in range(1, 14):
+            torch.set_num_threads(1 + rows % 7)
+            last = [table[-rows:] for table in inputs[:3]]
+            assert torch.equal(
+                kernel(ops.moe_experts, *last, *inputs[3:], *settings), whole[-rows:]
+            )
+    finally:
+        torch.set_num_threads(threads)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_arithmetic_between_kernels_joins_their_program_and_rounds_as_eager_mode(dtype):
+    def glued(x, gate, wide, linear=ops.linear):
+        opened = torch.sigmoid(linear(x, gate, None))
+        return linear((opened * x + x * opened * 0.22).float(), wide, None)
+
+    inputs = random([5, 37], dtype), random([1, 37], dtype), torch.eye(37)
+    module = make_fx(lambda *tensors: glued(*tensors), tracing_mode="fake")(*inputs)
+    assert cpu.lower(module.graph).changed == {"linear": 2}
+    module.recompile()
+    calls = [node.target for node in module.graph.nodes if node.op == "call_function"]
+    assert [call.__name__ for call in calls] == ["cpu_program", "getitem"]
+    expected = glued(*inputs, linear=lambda *arguments: kernel(ops.linear, *arguments))
+    torch.testing.assert_close(module(*inputs), expected, rtol=1e-6, atol=0)

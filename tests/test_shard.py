@@ -1,6 +1,7 @@
 """`specfx.shard`, loading slices, and the collectives under them."""
 
 import copy
+import re
 import tempfile
 from pathlib import Path
 
@@ -9,7 +10,7 @@ import torch
 import torch.distributed as dist
 from blocks import assert_close
 from cluster import on_ranks, same_everywhere, shared_folder
-from models import FAMILIES, VOCAB, tiny
+from models import FAMILIES, MIXTURES, VOCAB, tiny
 from safetensors.torch import load_file, save_file
 from torch.distributed.device_mesh import init_device_mesh
 
@@ -31,15 +32,16 @@ def weights(model):
 @on_ranks(2, 4)
 def test_a_sharded_model_gives_the_whole_ones_logits():
     ids = torch.randint(VOCAB, (2, 9))
-    for family in FAMILIES:
-        whole = tiny(family, intermediate_size=70)
+    for family in FAMILIES | MIXTURES:
+        whole = tiny(family, intermediate_size=70 if family in FAMILIES else 72)
         sharded = specfx.shard(copy.deepcopy(whole), dist.group.WORLD)
         assert_close(sharded(ids).logits, whole(ids).logits)
         assert_close(copy.deepcopy(sharded)(ids).logits, whole(ids).logits)
         assert list(sharded.state_dict()) == list(whole.state_dict())
         # Norms are whole, and so is a key/value head that several ranks need.
-        positions = sum(p.nbytes for name, p in whole.named_parameters() if "wpe" in name)
-        share = (weights(sharded) - positions) / (weights(whole) - positions)
+        shared = {"gpt2": "wpe", "olmoe": "[qk]_proj", "deepseek_v3": "_a_proj"}.get(family, "^$")
+        kept = sum(p.nbytes for name, p in whole.named_parameters() if re.search(shared, name))
+        share = (weights(sharded) - kept) / (weights(whole) - kept)
         assert share < 1 / dist.get_world_size() + 0.08, family
 
 
@@ -123,6 +125,20 @@ def test_a_rank_loads_exactly_its_slices():
 
 
 @on_ranks(2)
+def test_a_rank_loads_only_its_experts_however_they_are_stored():
+    for family in MIXTURES:
+        with tempfile.TemporaryDirectory() as name:
+            tiny(family).save_pretrained(name)
+            folder = shared_folder(name)
+            assert not any("gate_up" in key for key in load_file(Path(folder, "model.safetensors")))
+            loaded = load_part(folder, torch.bfloat16)
+            whole = Checkpoint(folder, "target", Loading(dtype=torch.bfloat16)).load()
+            dist.barrier()
+        expected = specfx.shard(whole, dist.group.WORLD)
+        torch.testing.assert_close(loaded.state_dict(), expected.state_dict(), rtol=0, atol=0)
+
+
+@on_ranks(2)
 def test_other_checkpoints_are_loaded_whole_or_refused():
     whole = tiny()
     with tempfile.TemporaryDirectory() as name:
@@ -158,6 +174,13 @@ def test_both_transports_move_every_row_count():
             assert_close(transport.all_gather(shard, count, group), total)
             assert_close(transport.all_reduce(own, group), total)
             assert torch.equal(own, terms[group.rank])
+
+        # Each rank sends as many rows to a peer as that peer's number.
+        sent, received = list(range(group.size)), [group.rank] * group.size
+        arrived = transport.all_to_all(
+            torch.full((sum(sent), 2), group.rank), sent, received, group
+        )
+        assert arrived[:, 0].tolist() == [rank for rank in sent for _ in range(group.rank)]
 
 
 @on_ranks(3)

@@ -8,7 +8,6 @@ from torch.fx import Node
 
 from specfx.ir import ops
 from specfx.ir.graph import aten, static_int, value_of
-from specfx.ir.references import accumulation_dtype
 from specfx.passes.editing import insert, replace
 from specfx.passes.locality import is_pointwise, is_reshape
 from specfx.passes.patterns import (
@@ -49,7 +48,7 @@ def _view(source: Pattern, name: str) -> Pattern:
     return Call(views, source, Name(f"{name}_shape")).named(name)
 
 
-_any_top = _top(tensor("scores"), Name("top_k"), "top", Name("dim"))
+_any_top = Call(aten.topk.default, *map(Name, ("scores", "top_k", "dim", "largest", "sorted")))
 TELLTALE = Item(_any_top, 1) & Name("ids", _reaches_experts)
 REQUIREMENTS = (
     "the op takes the top k of a softmax or a sigmoid, or a softmax of the top k, in float32"
@@ -130,7 +129,7 @@ def _is_routing(node: Node, found: Bindings) -> bool:
     shapes = {"bias": [experts], "grouped": by_group, "spread": logits.shape}
     return (
         all(same_shape(value_of(found[n]).shape, shapes[n]) for n in shapes.keys() & found.keys())
-        and wide.dtype == accumulation_dtype(logits.dtype)
+        and wide.dtype == torch.float32
         and (bias is None or bias.dtype == wide.dtype)
         and value_of(node).dtype.is_floating_point
         and is_contiguous(node)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 from weakref import WeakKeyDictionary
 
+import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 
@@ -117,10 +118,26 @@ class Borrowed:
         self._modules = list(model.modules())
         self._config = model.get_decoder().config if model.config.sub_configs else model.config
         self._lock = _locks.setdefault(model, threading.RLock())
+        self._has_experts = any(hasattr(module, "_apply_gate") for module in self._modules)
+        self._is_float64 = model.dtype == torch.float64
 
     @contextmanager
-    def for_a_step(self) -> Iterator[None]:
-        with self._lock:
+    def _usable_experts(self, traced: bool) -> Iterator[None]:
+        """transformers' loop over experts does not trace, and only that loop runs in float64."""
+        own = self._config._experts_implementation if self._has_experts else None
+        if traced and own == "eager":
+            self._config._experts_implementation = "grouped_mm"
+        elif not traced and own in ("auto", "grouped_mm") and self._is_float64:
+            self._config._experts_implementation = "eager"
+        try:
+            yield
+        finally:
+            if own and own != self._config._experts_implementation:
+                self._config._experts_implementation = own
+
+    @contextmanager
+    def for_a_step(self, traced: bool) -> Iterator[None]:
+        with self._lock, self._usable_experts(traced):
             # set_attn_implementation does the same, but skips classes whose source it cannot read.
             implementation = self._config._attn_implementation
             training = [module for module in self._modules if module.training]

@@ -44,7 +44,7 @@ class ModelRunner:
         trial = partial(probe, model, with_states=bool(taps))
         self._compiled = CompiledCall(self._forward, options, model, whole=True, trial=trial)
         in_context = self._compiled.eager_scope(lambda: PROBE_TOKENS, trial)
-        with torch.no_grad(), self._borrowed.for_a_step(), in_context:
+        with torch.no_grad(), self._borrowed.for_a_step(traced=False), in_context:
             self.anatomy = trial()
         self.is_warm = options.eager
         self._probed, self._traced_hooks = self._weight_kinds(), list[Any]()
@@ -90,7 +90,8 @@ class ModelRunner:
             inputs.append(tokens.new_tensor(kept or [0]))
             for tensor in inputs:
                 dynamo.mark_dynamic(tensor, [0])
-            with self._borrowed.for_a_step(), dynamo.without_special_case_for_one():
+            borrowed = self._borrowed.for_a_step(self._compiled.is_traced)
+            with borrowed, dynamo.without_special_case_for_one():
                 piece, tapped = self._compiled(*inputs, cache.keys, cache.values)
             logits.append(piece[: len(kept)])
             states.append(tapped)

@@ -143,7 +143,7 @@ def moe_route(
     `groups` of experts, only the `top_groups` with the best two scores can be chosen from. Weights
     are divided by their sum plus `norm_eps`, unless that is None.
     """
-    scores = SCORINGS[scoring](logits.to(accumulation_dtype(logits.dtype)))
+    scores = SCORINGS[scoring](logits.float())  # as models do, even in float64
     merits = scores if choice_bias is None else scores + choice_bias
     if top_groups < groups:
         grouped = merits.unflatten(-1, (groups, -1))

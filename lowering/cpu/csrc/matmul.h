@@ -142,7 +142,8 @@ template <class T, int M>
 __attribute__((noinline)) void dot_panel(float* out, int64_t out_stride, const Vec* x,
                                          const T* const* w, int64_t depth, Prefetcher& shared) {
   using D = Dot<T>;
-  constexpr int N = 4 * M + 5 <= kRegisters ? 4 : 2;
+  // With 16 registers, one or two rows would fit four wide too, but read memory 7% slower.
+  constexpr int N = kRegisters < 32 ? 2 : 4;
   // Narrow tiles read x faster than L2 delivers it, so they take it in blocks that stay in L1.
   constexpr int64_t kBlockSteps =
       kRegisters < 32 ? 16384 / (M * D::kParts * sizeof(Vec)) : INT64_MAX;

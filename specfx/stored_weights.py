@@ -1,0 +1,93 @@
+"""Find a model's weights in a checkpoint's safetensors files, without reading them."""
+
+import json
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import safe_open
+from torch import Tensor
+from transformers.utils.hub import cached_file
+
+# How published checkpoints spell a part of a name that transformers has since changed.
+_OLDER_SPELLINGS = (
+    ("lm_head.weight", "embed_out.weight"),  # GPT-NeoX
+    (".mlp.", ".block_sparse_moe."),  # Mixtral
+    ("_moe.experts.gate_up_proj", "_moe.input_linear.weight"),  # GraniteMoE
+    ("_moe.experts.down_proj", "_moe.output_linear.weight"),
+    ("_moe.router.weight", "_moe.router.layer.weight"),
+)
+# The projections that each expert's part of a stacked weight is joined from.
+_PER_EXPERT = {
+    "gate_up_proj": (("gate_proj", "up_proj"), ("w1", "w3")),
+    "down_proj": (("down_proj",), ("w2",)),
+}
+
+
+class NeedsWholeLoad(Exception):
+    """Only transformers can read this checkpoint. The message says why."""
+
+
+def file_of(name: str, file: str) -> str | None:
+    return cached_file(name, file, _raise_exceptions_for_missing_entries=False)
+
+
+@dataclass(frozen=True)
+class Stacked:
+    """A weight that is stored expert by expert: the keys of each one's parts."""
+
+    keys: Sequence[Sequence[str]]
+
+
+class StoredWeights:
+    def __init__(self, name: str) -> None:
+        files = ["model.safetensors"]
+        if not file_of(name, files[0]):
+            if not (index := file_of(name, "model.safetensors.index.json")):
+                raise NeedsWholeLoad("its weights are not in safetensors files")
+            files = sorted(set(json.loads(Path(index).read_bytes())["weight_map"].values()))
+        self._paths: dict[str, str] = {}
+        self._shapes: dict[str, list[int]] = {}
+        for path in (str(cached_file(name, file)) for file in files):
+            with _open(path) as tensors:
+                for key in tensors.keys():  # noqa: SIM118
+                    self._paths[key], self._shapes[key] = path, tensors.get_slice(key).get_shape()
+
+    def mapped(self, key: str) -> Tensor:
+        """A view of the file. It is opened anew each time, so that pages once read can go."""
+        with _open(self._paths[key]) as tensors:
+            tensor: Tensor = tensors.get_tensor(key)
+        return tensor
+
+    def first_float_dtype(self) -> torch.dtype:
+        dtypes = (self.mapped(key).dtype for key in self._shapes)
+        return next((dtype for dtype in dtypes if dtype.is_floating_point), torch.float32)
+
+    def keys_for(self, names: Sequence[str]) -> list[str]:
+        return list(dict.fromkeys(key for key in _spellings(names) if key in self._shapes))
+
+    def stacked_for(self, names: Sequence[str], experts: int) -> Stacked | None:
+        for owner, _, weight in (name.rpartition(".") for name in _spellings(names)):
+            for parts in _PER_EXPERT.get(weight, ()):
+                keys = [[f"{owner}.{e}.{part}.weight" for part in parts] for e in range(experts)]
+                if keys and all(key in self._shapes for each in keys for key in each):
+                    return Stacked(keys)
+        return None
+
+    def fits(self, source: str | Stacked, shape: Sequence[int]) -> bool:
+        if isinstance(source, str):
+            return self._shapes[source] == list(shape)
+        part = [shape[1] / len(source.keys[0]), *shape[2:]]
+        return all(self._shapes[key] == part for each in source.keys for key in each)
+
+
+def _spellings(names: Sequence[str]) -> Iterator[str]:
+    yield from names
+    yield from (name.replace(new, old) for name in names for new, old in _OLDER_SPELLINGS)
+
+
+def _open(path: str) -> Any:
+    opener: Any = safe_open
+    return opener(path, framework="pt")
