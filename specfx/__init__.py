@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from specfx.ir.report import Declined, Report
     from specfx.parallel.sharding import shard
     from specfx.parallel.tokens import gather_tokens, split_tokens
+    from specfx.sampler import filter_logits, sample
     from specfx.speculator import Speculator
     from specfx.verifier import verify
 
@@ -44,9 +45,11 @@ __all__ = [
     "Stats",
     "VerificationError",
     "compile",
+    "filter_logits",
     "forward_context",
     "gather_tokens",
     "reports",
+    "sample",
     "shard",
     "split_tokens",
     "verify",
@@ -69,6 +72,7 @@ _HOMES = {
     "ir.report": ["Declined", "Report"],
     "parallel.sharding": ["shard"],
     "parallel.tokens": ["gather_tokens", "split_tokens"],
+    "sampler": ["filter_logits", "sample"],
     "speculator": ["Speculator"],
     "verifier": ["verify"],
 }

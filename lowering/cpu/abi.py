@@ -8,8 +8,9 @@ from enum import IntEnum
 import torch
 from torch import Tensor
 
-MAX_DIMS, MAX_OPERANDS, MAX_SCALARS = 5, 7, 6
+MAX_DIMS, MAX_OPERANDS, MAX_SCALARS = 5, 8, 6
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+LOGITS_DTYPES = (*DTYPES, torch.float64)
 ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "relu")
 SCORINGS = ("softmax", "sigmoid", "chosen_softmax")
 POINTWISE = ("cast", "add", "mul", "sigmoid")
@@ -32,12 +33,15 @@ class Kernel(IntEnum):
     EXPERTS_DOWN = 9
     MIX_EXPERTS = 10
     POINTWISE = 11
+    FILTER_LOGITS = 12
+    SAMPLE = 13
 
 
 class Status(IntEnum):
     OK = 0
     OUT_OF_MEMORY = 1
     BAD_SLOT = 2
+    BAD_SETTING = 3  # and up, one for each of a sampler's settings
 
 
 @dataclass(frozen=True)
@@ -68,6 +72,6 @@ def encode(call: Call, locate: Callable[[Tensor], tuple[int, int]]) -> bytes:
         # Any stride is valid for a size of 1. The kernels expect the one that looks contiguous.
         strides = [s if n > 1 else 1 for n, s in zip(operand.shape, operand.stride(), strict=True)]
         layout = *padding, *operand.shape, *padding, *strides
-        dtype = DTYPES.index(operand.dtype) if operand.is_floating_point() else -1
+        dtype = LOGITS_DTYPES.index(operand.dtype) if operand.is_floating_point() else -1
         parts.append(_OPERAND.pack(base, offset, dtype, *layout))
     return b"".join(parts) + _ABSENT * (MAX_OPERANDS - len(call.operands))

@@ -13,11 +13,21 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from specfx.ir import ops
 from specfx.ir.graph import static_int
-from specfx.lowering.cpu.abi import ACTIVATIONS, DTYPES, MAX_DIMS, SCORINGS, Call, Kernel
+from specfx.ir.sampling import MAX_VOCABULARY
+from specfx.lowering.cpu.abi import (
+    ACTIVATIONS,
+    DTYPES,
+    LOGITS_DTYPES,
+    MAX_DIMS,
+    SCORINGS,
+    Call,
+    Kernel,
+)
 
 _MISFIT = "the operands' shapes do not fit together"
 _STRIDED = "weights must be contiguous along their rows, or along their columns"
-_INDEX = (torch.int64,)
+_INDEX, _REAL = (torch.int64,), (torch.float64,)
+_SAMPLING = {0: LOGITS_DTYPES, 1: _REAL, 2: _INDEX, 3: _REAL, 4: _REAL}
 
 
 def _misfit(operand: Tensor | None, *shape: Any) -> bool:
@@ -110,6 +120,14 @@ def _refuse_experts(x: Tensor, weights: Tensor, ids: Tensor, *rest: Any) -> str 
     return None if activation in ACTIVATIONS else f"no {activation}"
 
 
+def _refuse_sampling(logits: Tensor, *rest: Any) -> str | None:
+    if logits.ndim != 2 or any(_misfit(s, logits.shape[0]) for s in rest if isinstance(s, Tensor)):
+        return _MISFIT
+    is_empty, is_vast = logits.shape[1] == 0, logits.shape[1] > MAX_VOCABULARY
+    fits = not (statically_known_true(is_empty) or statically_known_true(is_vast))
+    return None if fits else f"the kernel takes 1 to {MAX_VOCABULARY} tokens"
+
+
 def _call_gated_mlp(out: Tensor, *operands: Any) -> list[Call]:
     return [Call(Kernel.GATED_MLP, out, operands[:-1], [ACTIVATIONS.index(operands[-1])])]
 
@@ -152,6 +170,14 @@ def _call_experts(out: Tensor, x: Tensor, weights: Tensor, ids: Tensor, *rest: A
     ]
 
 
+def _call_filter(out: Tensor, logits: Tensor, *rest: Any) -> list[Call]:
+    return [Call(Kernel.FILTER_LOGITS, logits, [out, *rest[:4]], rest[4:])]
+
+
+def _call_sample(out: Tensor, logits: Tensor, *rest: Any) -> list[Call]:
+    return [Call(Kernel.SAMPLE, logits, [out, *rest[:6]], rest[6:])]
+
+
 class Rule(NamedTuple):
     refuse: Callable[..., str | None]  # of the op's arguments
     calls: Callable[..., list[Call]]  # of its results, then its arguments
@@ -172,13 +198,15 @@ RULES: dict[Any, Rule] = {
     ops.cached_attention: Rule(_refuse_attention, _call_attention, {5: _INDEX, 6: _INDEX}),
     ops.moe_route: Rule(_refuse_route, _call_route, {1: (torch.float32,)}),
     ops.moe_experts: Rule(_refuse_experts, _call_experts, {1: DTYPES, 2: _INDEX}),
+    ops.filter_logits: Rule(_refuse_sampling, _call_filter, _SAMPLING),
+    ops.sample: Rule(_refuse_sampling, _call_sample, _SAMPLING | {5: _INDEX, 6: _INDEX}),
 }
 
 
 def refusal(op: Any, arguments: Sequence[Any], device: str) -> str | None:
     """Why the kernel does not take these arguments, or None if it does."""
     rule, dtype = RULES[op], arguments[0].dtype
-    if dtype not in DTYPES:
+    if dtype not in rule.dtypes.get(0, DTYPES):
         return f"there is no kernel for {dtype}"
     for index, tensor in enumerate(arguments):
         if not isinstance(tensor, Tensor):

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.fx import Graph
 
 from specfx.ir.errors import ArgumentError
+from specfx.ir.sampling import RANGES, out_of_range
 from specfx.lowering.cpu.abi import Status
 from specfx.lowering.cpu.plan import Plan, make_plan
 
@@ -39,6 +40,8 @@ class Program:
             raise MemoryError("a specfx kernel could not allocate its working memory")
         if status == Status.BAD_SLOT:
             raise ArgumentError("cached_attention was given a position outside its cache")
+        if status >= Status.BAD_SETTING:
+            raise out_of_range(list(RANGES)[status - Status.BAD_SETTING])
         return outputs
 
     def _plan_for(self, tensors: Sequence[Tensor], numbers: Sequence[int]) -> Plan:

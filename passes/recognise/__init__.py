@@ -10,7 +10,7 @@ from specfx.ir.graph import source_line
 from specfx.ir.report import Declined, StageRecord
 from specfx.passes.editing import replace
 from specfx.passes.patterns import Pattern
-from specfx.passes.recognise import copies, experts, linear, mlp, norm, rope, routing
+from specfx.passes.recognise import copies, experts, filters, linear, mlp, norm, rope, routing
 
 # A rule returns a node that equals the given one, or None and leaves the graph as it was.
 # The later rules build on the earlier ones' ops.
@@ -24,6 +24,7 @@ RULES: dict[str, Callable[[Node], Node | None]] = {
     "gated_mlp": mlp.gated_mlp,
     "moe_experts": experts.moe_experts,
     "moe_route": routing.moe_route,
+    "filter_logits": filters.filter_logits,
 }
 
 # The telltale part of an op. One that outlives the rules is a near miss, and is reported.
@@ -33,6 +34,7 @@ NEAR_MISSES: dict[str, tuple[Pattern, str]] = {
     "gated_mlp": (mlp.TELLTALE, mlp.REQUIREMENTS),
     "moe_experts": (experts.TELLTALE, experts.REQUIREMENTS),
     "moe_route": (routing.TELLTALE, routing.REQUIREMENTS),
+    "filter_logits": (filters.TELLTALE, filters.REQUIREMENTS),
 }
 
 

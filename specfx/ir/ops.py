@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from specfx.ir import references
+from specfx.ir import references, sampling
 
 Op = Callable[..., Any]
 
@@ -55,11 +55,13 @@ cached_attention = define(
 )
 moe_route = define(references.moe_route, _routed)
 moe_experts = define(references.moe_experts, _mixed)
+filter_logits = define(sampling.filter_logits, _same_shape)
+sample = define(sampling.sample, lambda x, *_: x.new_empty(x.shape[:1], dtype=torch.int64))
 
 NAMES: dict[Any, str] = {
     op: op.__name__.removesuffix(".default")
     for op in (
         *(linear, gated_mlp, rms_norm, add_rms_norm, rope, cached_attention),
-        *(moe_route, moe_experts),
+        *(moe_route, moe_experts, filter_logits, sample),
     )
 }

@@ -9,7 +9,10 @@
 
 namespace specfx {
 
-constexpr int kMaxDims = 5, kMaxOperands = 7, kMaxScalars = 6;
+constexpr int kMaxDims = 5, kMaxOperands = 8, kMaxScalars = 6;
+
+// In the order of LOGITS_DTYPES in abi.py. Only the samplers take the last.
+enum Dtype { kFloat32, kBFloat16, kFloat16, kFloat64 };
 
 // A strided tensor at `offset` bytes from one of the program's base addresses.
 // Dimensions are right-aligned, with sizes of 1 in front.
@@ -106,10 +109,10 @@ struct Task {
   // Calls body(tensor) for a floating-point operand that need not have the kernel's own dtype.
   template <class Body>
   void with_tensor(int index, Body body) const {
-    switch (call.operands[index].dtype) {  // in the order of DTYPES in abi.py
-      case 0:
+    switch (call.operands[index].dtype) {
+      case kFloat32:
         return body(tensor<float>(index));
-      case 1:
+      case kBFloat16:
         return body(tensor<BF16>(index));
       default:
         return body(tensor<F16>(index));

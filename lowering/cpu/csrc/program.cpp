@@ -9,20 +9,23 @@
 #include "pointwise.h"
 #include "routing.h"
 #include "rowwise.h"
+#include "sampling.h"
 
 namespace specfx {
 namespace {
 
 using Kernel = void (*)(const Task&);
 
-// In the order of Kernel and DTYPES in abi.py.
+// In the order of Kernel in abi.py, and of Dtype. The samplers look at the dtype themselves.
 template <class T>
 constexpr Kernel kKernels[] = {linear<T>,     gated_mlp<T>,    rms_norm<T>,    add_rms_norm<T>,
                                rope<T>,       write_cache<T>,  attend<T>,      route<T>,
-                               experts_up<T>, experts_down<T>, mix_experts<T>, pointwise<T>};
-constexpr const Kernel* kByDtype[] = {kKernels<float>, kKernels<BF16>, kKernels<F16>};
+                               experts_up<T>, experts_down<T>, mix_experts<T>, pointwise<T>,
+                               filter_logits, sample};
+constexpr const Kernel* kByDtype[] = {kKernels<float>, kKernels<BF16>, kKernels<F16>,
+                                      kKernels<float>};
 
-enum Status { kOk, kOutOfMemory, kBadSlot };
+enum Status { kOk, kOutOfMemory, kBadSlot, kBadSetting };
 
 constexpr int kReadAhead = 16384;  // the hardware's own prefetching stops at each page
 
@@ -50,6 +53,8 @@ extern "C" __attribute__((visibility("default"))) int specfx_run(const specfx::C
         status = kOutOfMemory;
       } catch (const std::out_of_range&) {
         status = kBadSlot;
+      } catch (const BadSetting& setting) {
+        status = kBadSetting + setting.index;
       }
     }
   }
