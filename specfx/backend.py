@@ -12,7 +12,7 @@ from torch.fx import Graph, GraphModule
 from specfx import dynamo
 from specfx.agreement import Agreement, PeerFailed
 from specfx.capture import Capture
-from specfx.context import ModelContexts, scope, tokens_in
+from specfx.context import scope, tokens_in
 from specfx.dispatch import Dispatcher, Lowered, token_counter
 from specfx.ir import collectives, ops
 from specfx.ir.errors import (
@@ -25,6 +25,7 @@ from specfx.ir.errors import (
 from specfx.ir.graph import is_plain_view, schema_of
 from specfx.ir.report import Declined, Report, StageRecord
 from specfx.lowering import lower
+from specfx.model_contexts import ModelContexts
 from specfx.options import Options, parse_options
 from specfx.parallel.replication import group_among
 from specfx.passes import main_group, recognise, restore_cache_writes

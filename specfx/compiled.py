@@ -12,11 +12,12 @@ from specfx import dynamo
 from specfx.agreement import Agreement
 from specfx.backend import Compiler
 from specfx.context import scope, token_dims, tokens_in
+from specfx.ir.context import ForwardContext
 from specfx.ir.errors import ArgumentError, SpecfxError
 from specfx.options import Options, parse_options
 from specfx.parallel.layers import spreads_experts
 from specfx.parallel.replication import sharding_group
-from specfx.rehearsal import is_rehearsing
+from specfx.rehearsal import stand_in_for
 
 
 class CompiledCall:
@@ -47,15 +48,17 @@ class CompiledCall:
         return self._compiled is not None
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if self._compiled is None or is_rehearsing():
+        on_whole_tensors = partial(self._describe, args, kwargs)
+        if stand_in := stand_in_for(self._function):
+            with scope(on_whole_tensors):
+                return _untraced(stand_in, None)(*args, **kwargs)
+        if self._compiled is None:
             return self._eager(*args, **kwargs)
-        breaks, contexts = dynamo.graph_break_counts(), self._compiler.contexts
+        breaks = dynamo.graph_break_counts()
         run = self._eager if dynamo.is_switched_off() else self._compiled
         try:
             # Each graph sets a context of its own. This one is for the code between them.
-            with scope(
-                lambda: contexts.of_eager_code(tokens_in(args, kwargs), self._agreement.group)
-            ):
+            with scope(on_whole_tensors):
                 result = run(*args, **kwargs)
         except dynamo.TracingError as error:
             cause = dynamo.root_cause(error)
@@ -71,6 +74,9 @@ class CompiledCall:
             self._compiler.report_skipped(dynamo.graph_breaks_since(breaks))
         return result
 
+    def _describe(self, args: Any, kwargs: Any) -> ForwardContext:
+        return self._compiler.contexts.of_eager_code(tokens_in(args, kwargs), self._agreement.group)
+
     def eager_scope(
         self, tokens: Callable[[], int], trial: partial[Any]
     ) -> AbstractContextManager[None]:
@@ -79,6 +85,7 @@ class CompiledCall:
 
     def _eager(self, /, *args: Any, **kwargs: Any) -> Any:
         trial = self._trial or partial(self._function, *args, **kwargs)
+        self._compiler.contexts.before_eager_call(partial(self._describe, args, kwargs), trial)
         with self.eager_scope(partial(tokens_in, args, kwargs), trial):
             return self._untraced(*args, **kwargs)
 

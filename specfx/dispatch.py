@@ -11,11 +11,12 @@ from torch.fx import Graph, Node
 
 from specfx import dynamo
 from specfx.agreement import Agreement, Claim
-from specfx.context import ModelContexts, scope, tokens_in
+from specfx.context import scope, tokens_in
 from specfx.ir import ops
 from specfx.ir.graph import aten
 from specfx.ir.layouts import TokenSplit, expression_of
 from specfx.ir.report import Report
+from specfx.model_contexts import ModelContexts
 from specfx.passes.sequence_parallel.sizes import can_build, symbol_sources
 from specfx.passes.shapes import first_result
 

@@ -37,13 +37,17 @@ class Parallelised:
     claim: Claim
     records: list[StageRecord]
 
+    def _moe_methods(self) -> dict[str, int]:
+        """Each method that some call uses, and the fewest tokens for which it does."""
+        choices = [(variant.moe_comm, variant.min_tokens) for variant in self.variants]
+        if not choices or choices[0][1] > 1:
+            choices.insert(0, (self.plain_moe_comm, 0))
+        return {
+            method: min(n for m, n in choices if m == method) for method, _ in choices if method
+        }
+
     def report_fields(self) -> dict[str, Any]:
-        methods = {variant.moe_comm: variant.min_tokens for variant in self.variants}
-        if self.plain_moe_comm and (not self.variants or self.variants[0].min_tokens > 1):
-            methods = {self.plain_moe_comm: 0} | {
-                m: n for m, n in methods.items() if m != "all_reduce"
-            }
-        fields: dict[str, Any] = {"moe_comm": {m: n for m, n in methods.items() if m}}
+        fields: dict[str, Any] = {"moe_comm": self._moe_methods()}
         if not self.variants:
             return fields
         return fields | {

@@ -189,6 +189,7 @@ def test_classifying_an_eager_model_leaves_no_trace():
         def forward(self, x, log):
             self.calls += 1
             self.total += 1
+            self.total.data = self.total + 1
             log.append(specfx.forward_context().is_moe)
             return self.mixture(x.mul_(2) + torch.rand(()))
 
@@ -197,8 +198,31 @@ def test_classifying_an_eager_model_leaves_no_trace():
     torch.manual_seed(1)
     expected = model.mixture.forward(2 * x + torch.rand(()))
     torch.manual_seed(1)
-    assert torch.equal(specfx.compile(lambda x: model(x, log), eager=True)(x), expected)
-    assert (model.calls, model.total, log, hooked) == (1, 1, [True], [1])
+    step = torch.no_grad()(lambda x: model(x, log))
+    assert torch.equal(specfx.compile(step, eager=True)(x), expected)
+    assert (model.calls, model.total, log, hooked) == (1, 2, [True], [1])
+
+
+def test_a_trial_that_reaches_the_real_model_stops_before_it_changes_a_cache():
+    class Caching(Peeking):
+        def forward(self, x):
+            self.cache.append(super().forward(x))
+            return self.cache[-1]
+
+    model = Caching(Mixture(in_a_loop))
+    model.cache, model.forward = [], torch.no_grad()(model.forward)
+    with pytest.warns(specfx.SpecfxWarning, match="cannot be copied"):
+        specfx.compile(model, eager=True)(tokens(3))
+    assert len(model.cache) == 1
+
+
+def test_a_trial_that_came_too_late_is_repeated_before_the_next_call():
+    mixture = Mixture(in_a_loop)
+    step = specfx.compile(lambda queue: peek(mixture(queue.pop())), eager=True)
+    with pytest.warns(specfx.SpecfxWarning, match="counts as dense"):
+        step([tokens(3)])
+    step([tokens(3)])
+    assert seen[-1].is_moe
 
 
 def test_an_eager_model_runs_once_if_nobody_asks():

@@ -130,6 +130,19 @@ def test_a_spelling_is_rewritten_and_a_near_miss_reported(spelling):
     assert missed == (BOTH - expected if expected else EXPERTS_ONLY)
 
 
+def test_an_unsorted_top_k_keeps_its_values_paired_with_its_ids():
+    block = block_of("mixtral", num_experts_per_tok=5)
+
+    def routed(x):
+        best, ids = (
+            torch.nn.functional.linear(x, block.gate.weight).softmax(-1).topk(5, sorted=False)
+        )
+        return block.experts(x, ids, best + best / best.sum(-1, keepdim=True))
+
+    report = compile_and_compare(routed, torch.randn(9, 48), rtol=1e-4, atol=1e-4)
+    assert moe_ops(report.kernels) == BOTH
+
+
 def test_a_graph_is_moe_by_what_it_computes():
     x = torch.randn(7, HIDDEN)
     unrecognised = compile_and_compare(Mixture(all_of_them), x)

@@ -56,8 +56,8 @@ def gated_mlp(node: Node) -> Node | None:
                 and up is not None
                 and _same_value(gate.linear.args[0], up.linear.args[0])
                 and same_shape(value_of(found["gate"]).shape, value_of(found["up"]).shape)
-                and _feeds_only(gate.linear, node)
-                and _feeds_only(up.linear, node)
+                and feeds_only(gate.linear, node)
+                and feeds_only(up.linear, node)
                 and is_contiguous(node)
             ):
                 operands = *gate.operands(node), *up.operands(node)
@@ -77,6 +77,6 @@ def _projection(node: Node) -> _Projection | None:
     return _Projection(source, part) if source.target is ops.linear else None
 
 
-def _feeds_only(node: Node, sink: Node) -> bool:
+def feeds_only(node: Node, sink: Node) -> bool:
     """Whether every use of `node` ends in `sink`. If not, fusing would compute it twice."""
-    return node is sink or (node < sink and all(_feeds_only(user, sink) for user in node.users))
+    return node is sink or (node < sink and all(feeds_only(user, sink) for user in node.users))

@@ -21,6 +21,7 @@ from specfx.passes.patterns import (
     number,
     tensor,
 )
+from specfx.passes.recognise.mlp import feeds_only
 from specfx.passes.shapes import is_contiguous, same_shape, width_of
 
 
@@ -125,6 +126,7 @@ def _is_routing(node: Node, found: Bindings) -> bool:
     experts, groups = width_of(found["logits"]), _groups(found)
     if not (logits.ndim == 2 and logits.dtype.is_floating_point and experts and groups):
         return False
+    values = [item for item in found["choice"].users if item.args[1] == 0]
     by_group = [logits.shape[0], groups, experts // groups]
     shapes = {"bias": [experts], "grouped": by_group, "spread": logits.shape}
     return (
@@ -133,4 +135,6 @@ def _is_routing(node: Node, found: Bindings) -> bool:
         and (bias is None or bias.dtype == wide.dtype)
         and value_of(node).dtype.is_floating_point
         and is_contiguous(node)
+        # The op sorts, so no value that stays behind may be in an unsorted top k's order.
+        and (found["choice_sorted"] or all(feeds_only(item, node) for item in values))
     )

@@ -24,7 +24,8 @@ class ForwardContext:
         return None if self.group_name is None else Group(self.group_name).handle
 
     def __str__(self) -> str:
-        parts = [self.role, "MoE" if self.is_moe else "dense", f"{self.num_tokens} tokens"]
+        tokens = "1 token" if self.num_tokens == 1 else f"{self.num_tokens} tokens"
+        parts = [self.role, "MoE" if self.is_moe else "dense", tokens]
         if self.sequence_parallel:
             parts[-1] += f" padded to {self.num_padded_tokens}"
         parts.append(f"sequence parallel {'on' if self.sequence_parallel else 'off'}")

@@ -124,7 +124,8 @@ def attention_rule(block: Any, path: str, config: Any) -> Rule | None:
     if getattr(block, "config", config) is not config:  # a vision tower's, say
         return None
     if holds_only(block, _LATENT, _BESIDE_LATENT) and _is_vouched_for(config, f"{path}.o_proj"):
-        return _latent_attention if hasattr(block, "q_a_proj") else None
+        is_deepseeks = all(hasattr(block, name) for name in _BESIDE_LATENT)
+        return _latent_attention if is_deepseeks else None
     for names, rule in ATTENTION.items():
         if holds_only(block, names, _NORMS):
             norms = (w for name, w in block.named_parameters() if name.startswith(_NORMS))
