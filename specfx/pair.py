@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any, Literal
 
 from specfx.checkpoints import Checkpoint
+from specfx.decode.acceptance import Acceptance
 from specfx.decode.draft_length import AutoLength, DraftLength, FixedLength
 from specfx.decode.drafter import Drafter
 from specfx.decode.loop import Loop
@@ -29,6 +30,7 @@ class Recipe:
     progress: Callable[[str], object]
     placement: Placement
     ranks: Ranks
+    acceptance: Acceptance
 
 
 class Pair:
@@ -36,6 +38,7 @@ class Pair:
 
     def __init__(self, recipe: Recipe) -> None:
         self._progress, self._ranks = recipe.progress, recipe.ranks
+        self._acceptance = recipe.acceptance
         self._progress("Loading the target")
         self.target = self._runner(
             lambda: recipe.target.load(recipe.placement.target), recipe.target_options
@@ -55,7 +58,7 @@ class Pair:
             max_length = min(context, recipe.draft_max_len or context)
             # A decoding step takes about as long as reading the weights.
             cost = runner.weight_bytes / self.target.weight_bytes
-            self.drafter = ModelDrafter(runner, max_length, vocabulary, cost)
+            self.drafter = ModelDrafter(runner, max_length, vocabulary, cost, recipe.acceptance)
         elif recipe.draft:
             self.drafter = NgramDrafter(recipe.draft_max_len)
         self._auto = AutoLength(self.drafter.relative_cost if self.drafter else 0.0)
@@ -83,7 +86,8 @@ class Pair:
     def new_loop(self, num_draft_tokens: int | Literal["auto"]) -> Loop:
         count = num_draft_tokens if self._drafts(num_draft_tokens) else 0
         length: DraftLength = self._auto if count == "auto" else FixedLength(count)
-        return Loop(self.target, self.drafter if count else None, length, ranks=self._ranks)
+        drafter = self.drafter if count else None
+        return Loop(self.target, drafter, length, ranks=self._ranks, acceptance=self._acceptance)
 
     def _drafts(self, num_draft_tokens: int | Literal["auto"]) -> bool:
         return not any_rank(self._ranks, self.drafter is None or num_draft_tokens == 0)

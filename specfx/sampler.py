@@ -129,12 +129,14 @@ def _per_row(logits: Tensor, **settings: Any) -> list[Tensor]:
 
 def _column(name: str, value: Any, logits: Tensor) -> Tensor:
     rows, dtype = logits.shape[0], torch.int64 if name in _INTEGERS else torch.float64
+    if not isinstance(value, int | float | Tensor) and hasattr(value, "tolist"):  # as NumPy's have
+        value = value.tolist()
     if isinstance(value, Tensor):
         is_fractional = name in _INTEGERS and value.is_floating_point()
         if is_fractional or value.is_complex() or value.dtype == torch.bool:
             raise ArgumentError(f"{name} cannot be a tensor of {value.dtype}")
         column = value.detach().to(logits.device, dtype)
-    elif isinstance(value, list | tuple | range) or getattr(value, "ndim", None):
+    elif isinstance(value, list | tuple | range):
         numbers = [checked_setting(name, each) for each in value]
         column = torch.tensor(numbers, dtype=dtype, device=logits.device)
     else:

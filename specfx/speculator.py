@@ -12,14 +12,16 @@ import torch
 
 from specfx.checkpoints import Checkpoint, check_same_tokens, parse_loading
 from specfx.compiled import unwrapped
+from specfx.decode.acceptance import RULES
 from specfx.decode.answer import Answer
 from specfx.decode.loop import Loop
 from specfx.decode.ranks import OneRank, Ranks, any_rank, require_equal, together
 from specfx.decode.results import Chunk, Generation
 from specfx.decode.sequence import Sequence
+from specfx.decode.settings import parse_sampling
 from specfx.ir.errors import ArgumentError, RankError, SpecfxError, SpecfxWarning
 from specfx.ir.groups import Group
-from specfx.options import Options, parse_options
+from specfx.options import Options, parse_options, suggest
 from specfx.pair import Pair, Recipe
 from specfx.parallel.meshes import device_of, group_name
 from specfx.parallel.ranks import GroupRanks
@@ -31,7 +33,7 @@ MAX_DRAFT_TOKENS = 64
 
 
 class Speculator:
-    """Greedy decoding of `target`, sped up by `draft`, with exactly plain decoding's output.
+    """Decoding of `target`, sped up by `draft`, which leaves the output as it would be without.
 
     `target` is a transformers model, a folder or a Hub name. `draft` is the same, "ngram" or None.
     `options` go to the backend for both models, and `draft_options` for the drafter alone.
@@ -45,6 +47,7 @@ class Speculator:
         draft: Any = None,
         num_draft_tokens: int | Literal["auto"] = "auto",
         *,
+        acceptance: str = "match",
         tokenizer: Any = None,
         device: str | torch.device | None = None,
         dtype: str | torch.dtype | None = None,
@@ -64,6 +67,9 @@ class Speculator:
         with together(ranks):
             target_options, own_options = _split_options(options, draft_options or {}, draft_eager)
             self.num_draft_tokens = num_draft_tokens
+            if not isinstance(acceptance, str) or acceptance not in RULES:
+                advice = suggest(acceptance, tuple(RULES))
+                raise ArgumentError(f"acceptance cannot be {acceptance!r}; {advice}")
             self._max_batch_size = _integer("max_batch_size", max_batch_size, least=1)
             if draft_max_len is not None:
                 _integer("draft_max_len", draft_max_len, least=1)
@@ -82,6 +88,7 @@ class Speculator:
                 "kind of drafter": type(draft).__name__,
                 "draft_tp": placement.draft is None,
                 "max_batch_size": self._max_batch_size,
+                "acceptance": acceptance,
                 "dtype": str(loading.dtype),
             },
         )
@@ -97,6 +104,7 @@ class Speculator:
             progress,
             placement,
             ranks,
+            RULES[acceptance],
         )
         self._pair = Pair(self._recipe)
         self._lock, self._busy = threading.RLock(), False
@@ -126,31 +134,46 @@ class Speculator:
         self,
         prompts: Any,
         max_new_tokens: int = 64,
-        temperature: float = 0.0,
+        temperature: Any = 0.0,
+        top_k: Any = 0,
+        top_p: Any = 1.0,
+        seed: Any = None,
         *,
+        min_p: Any = 0.0,
+        repetition_penalty: Any = 1.0,
+        logit_bias: Any = None,
         eos_token_id: Any = ...,
         chat: bool | None = False,
         on_chunk: Callable[[Chunk], object] | None = None,
     ) -> Generation:
         """Continue each prompt: a string, a list of token ids or a list of chat messages.
 
-        `eos_token_id` is one id or several; the model's by default, and None for no stop. With
-        `chat`, strings are user messages (None: if the target has a chat template). `on_chunk`
-        gets new tokens as soon as they are final.
+        The settings from `temperature` to `logit_bias` are one value, or a list with one for each
+        prompt. `eos_token_id` is one id or several; the model's by default, and None for no stop.
+        With `chat`, strings are user messages (None: if the target has a chat template).
+        `on_chunk` gets new tokens as soon as they are final.
         """
+        given = {
+            "temperature": temperature,
+            "top_k": top_k,
+            "top_p": top_p,
+            "min_p": min_p,
+            "repetition_penalty": repetition_penalty,
+            "logit_bias": logit_bias,
+            "seed": seed,
+        }
         with self._exclusive() as pair:
             with together(self._ranks):
-                if temperature != 0:
-                    raise ArgumentError(
-                        f"temperature must be 0, not {temperature!r}: decoding is greedy"
-                    )
                 _integer("max_new_tokens", max_new_tokens, least=0)
                 stops, context = _stop_tokens(eos_token_id, pair), pair.encoder.context
                 encoded = pair.encoder.encode_all(prompts, chat)
+                settings = parse_sampling(given, len(encoded), pair.encoder.vocabulary)
             request = {"prompts": encoded, "max_new_tokens": max_new_tokens, "eos_token_id": stops}
+            request |= {name: [getattr(each, name) for each in settings] for name in given}
             require_equal(self._ranks, request)
+            settings = self._ranks.everyones([each.seeded() for each in settings])[0]
             answers = [
-                Answer(index, prompt, max_new_tokens, self.tokenizer)
+                Answer(index, prompt, max_new_tokens, settings[index], self.tokenizer)
                 for index, prompt in enumerate(encoded)
             ]
             pair.warm_up(self.num_draft_tokens)
@@ -169,7 +192,8 @@ class Speculator:
             message = f"generation stopped at the target's context of {pair.encoder.context_words}"
             warnings.warn(message, SpecfxWarning, stacklevel=2)
         texts = None if self.tokenizer is None else [answer.text for answer in answers]
-        return Generation([answer.tokens for answer in answers], texts, reasons, loop.stats)
+        tokens, seeds = [answer.tokens for answer in answers], [each.seed for each in settings]
+        return Generation(tokens, texts, reasons, loop.stats, seeds)
 
     def _rounds(
         self, loop: Loop, answers: list[Answer], context: int, stops: frozenset[int]
@@ -177,7 +201,9 @@ class Speculator:
         for first in range(0, len(answers), self._max_batch_size):
             batch = answers[first : first + self._max_batch_size]
             sequences = [
-                Sequence(row, list(answer.prompt), min(answer.wanted, context), stops)
+                Sequence(
+                    row, list(answer.prompt), min(answer.wanted, context), stops, answer.sampling
+                )
                 for row, answer in enumerate(batch)
             ]
             self._is_mid_round = True

@@ -142,3 +142,31 @@ def test_bench_goes_on_without_a_peer_that_refuses_the_pair(run, tmp_path):
     code, out, _ = run("bench", "target", "--draft", tmp_path, *arguments)
     assert code == 0
     assert json.loads(out)["notes"][0].startswith("transformers, assisted did not run")
+
+
+def test_a_seed_gives_the_same_text_with_and_without_a_drafter(run):
+    request = ["generate", "target", "--prompt", "one", "--prompt", "two", "--json", *EAGER]
+    request += ["--max-new-tokens", 12, "--temperature", 0.9, "--top-k", 50, "--top-p", 0.95]
+    request += ["--min-p", 0.01, "--repetition-penalty", 1.2, "--logit-bias", "7=-inf"]
+    code, out, err = run(*request)
+    outputs = json.loads(out)["outputs"]
+    seeds = [word for output in outputs for word in ("--seed", str(output["seed"]))]
+    assert (code, " ".join(seeds) in err) == (0, True)
+    _, out, _ = run(*request, *seeds, "--draft", "draft", "--num-draft-tokens", 3)
+    assert json.loads(out)["outputs"] == outputs
+    _, out, _ = run(*request, "--logit-bias", "9=1e9", "--draft", "draft", "--acceptance", "block")
+    assert json.loads(out)["outputs"][0]["tokens"] == [9] * 12
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--top-p", 2], "top_p must be from 0 to 1"),
+        (["--logit-bias", "the=1"], "takes ID=BIAS"),
+        (["--seed", 1, "--seed", 2], "one for each of the 1 prompts"),
+        (["--acceptance", "blok"], "did you mean 'block'"),
+    ],
+)
+def test_bad_sampling_is_refused_before_a_model_is_looked_for(run, flags, message):
+    code, _, err = run("generate", "./absent", "--prompt", "one", *flags)
+    assert (code, message in err) == (2, True)

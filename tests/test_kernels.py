@@ -371,3 +371,42 @@ def test_arithmetic_between_kernels_joins_their_program_and_rounds_as_eager_mode
     assert [call.__name__ for call in calls] == ["cpu_program", "getitem"]
     expected = glued(*inputs, linear=lambda *arguments: kernel(ops.linear, *arguments))
     torch.testing.assert_close(module(*inputs), expected, rtol=1e-6, atol=0)
+
+
+def some_logits(rows, size, dtype, layout, kind):
+    logits = random([rows, size], dtype, layout, scale={"flat": 0.01, "steep": 30}.get(kind, 3))
+    if kind == "tied":
+        logits.round_()
+    if kind == "masked":
+        logits[:, 1:].masked_fill_(torch.rand(rows, size - 1) < 0.9, -torch.inf)
+    if kind == "rising":
+        logits.copy_(logits.sort().values)
+    return logits
+
+
+def pick(rows, *choices, dtype=torch.float64):
+    return torch.tensor(choices, dtype=dtype)[torch.randint(len(choices), (rows,))]
+
+
+@given(
+    st.sampled_from([*DTYPES, torch.float64]),
+    st.integers(1, 300) | st.sampled_from([1024, 4099]),
+    layouts,
+    st.sampled_from(["plain", "flat", "steep", "tied", "masked", "rising"]),
+    st.tuples(st.booleans(), st.booleans()),
+    seeds,
+)
+def test_the_samplers_keep_and_draw_what_the_sort_does(dtype, size, layout, kind, ties, seed):
+    torch.manual_seed(seed)
+    rows = 24
+    logits = some_logits(rows, size, dtype, layout, kind)
+    settings = [
+        pick(rows, 0, 1e-3, 0.7, 1, 1, 50),
+        pick(rows, -1, 0, 0, 1, 2, 7, 50, size - 1, size, dtype=torch.int64),
+        pick(rows, 0, 1e-9, 0.31, 0.913, 0.9999999, 1, 1),
+        pick(rows, 0, 0, 0, 1e-6, 0.1, 1),
+    ]
+    before, noise = logits.clone(), torch.randint(-(2**63), 2**63 - 1, (2, rows))
+    for op, rest in ((ops.filter_logits, ties), (ops.sample, (*noise, seed))):
+        assert torch.equal(kernel(op, logits, *settings, *rest), op(logits, *settings, *rest))
+    assert torch.equal(logits, before)

@@ -3,9 +3,9 @@
 import torch
 
 
-def per_row(logits, k, p, restore="scatter"):
+def per_row(logits, k, p, restore="scatter", **sorting):
     """The steps of vLLM's PyTorch path: one ascending sort serves both filters."""
-    ranked, ids = logits.sort(dim=-1, descending=False)
+    ranked, ids = logits.sort(dim=-1, descending=False, **sorting)
     if k is not None:
         lowest = ranked.gather(1, (ranked.size(1) - k.to(torch.long)).unsqueeze(dim=1))
         ranked.masked_fill_(ranked < lowest, -torch.inf)
@@ -28,8 +28,8 @@ def shifted(logits, p, dim=-1):
     return logits.masked_fill(is_cut.scatter(dim, ids, is_cut), -torch.inf)
 
 
-def subtracted(logits, p):
-    ranked, ids = logits.sort(-1, descending=True)
+def subtracted(logits, p, **sorting):
+    ranked, ids = logits.sort(dim=-1, descending=True, **sorting)
     chances = ranked.softmax(-1)
     ranked = ranked.masked_fill(chances.cumsum(-1) - chances > p, -torch.inf)
     return torch.empty_like(ranked).scatter(-1, ids, ranked)

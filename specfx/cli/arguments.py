@@ -26,6 +26,26 @@ Chat = Annotated[
 MaxNewTokens = Annotated[int, Option(min=1, help="The most tokens to generate for each prompt.")]
 NumDraftTokens = Annotated[str, Option(help='Tokens to draft in each round, or "auto".')]
 DraftEager = Annotated[bool, Option("--draft-eager", help="Do not compile the drafter.")]
+Temperature = Annotated[float, Option(help="0 is greedy.")]
+TopK = Annotated[int, Option(help="Draw from this many best tokens; 0 for all.")]
+TopP = Annotated[
+    float, Option(help="Then from the fewest of them that have this much probability.")
+]
+MinP = Annotated[float, Option(help="Then from those at least this likely, relative to the best.")]
+RepetitionPenalty = Annotated[float, Option(help="Above 1, it holds back tokens already seen.")]
+LogitBias = Annotated[
+    list[str] | None,
+    Option(metavar="ID=BIAS", help="Add to a token's logit; -inf bans it. May be repeated."),
+]
+Seed = Annotated[
+    list[int] | None, Option(help="One for all prompts, or repeated for each. By default, random.")
+]
+Acceptance = Annotated[
+    str,
+    Option(
+        help='"match" keeps a seed\'s text with any drafter; "rejection" and "block" accept more.'
+    ),
+]
 Tp = Annotated[
     int, Option("--tp", min=1, max=MAX_RANKS, help="Shard the target over this many processes.")
 ]
@@ -60,6 +80,17 @@ def backend_options(pairs: list[str] | None) -> dict[str, Any]:
         options[key] = literal(value)
     parse_options(options)
     return options
+
+
+def logit_biases(pairs: list[str] | None) -> dict[int, float]:
+    biases = {}
+    for pair in pairs or []:
+        token, _, bias = pair.partition("=")
+        try:
+            biases[int(token)] = float(bias)
+        except ValueError:
+            raise ArgumentError(f"--logit-bias takes ID=BIAS, as in 42=-5, not {pair!r}") from None
+    return biases
 
 
 def literal(text: str) -> Any:

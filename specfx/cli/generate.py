@@ -26,6 +26,14 @@ def generate(
     prompts: arguments.PromptFile = None,
     chat: arguments.Chat = None,
     max_new_tokens: arguments.MaxNewTokens = 256,
+    temperature: arguments.Temperature = 0.0,
+    top_k: arguments.TopK = 0,
+    top_p: arguments.TopP = 1.0,
+    min_p: arguments.MinP = 0.0,
+    repetition_penalty: arguments.RepetitionPenalty = 1.0,
+    logit_bias: arguments.LogitBias = None,
+    seed: arguments.Seed = None,
+    acceptance: arguments.Acceptance = "match",
     num_draft_tokens: arguments.NumDraftTokens = "auto",
     draft_eager: arguments.DraftEager = False,
     device: arguments.Device = None,
@@ -38,11 +46,24 @@ def generate(
     draft_tp: arguments.DraftTp = None,
     timeout: arguments.Timeout = 120,
 ) -> None:
-    """Stream the target's greedy answer to each prompt."""
+    """Stream the target's answer to each prompt."""
     given, options = arguments.gather_prompts(prompt, prompts), arguments.backend_options(option)
     if not given:
         raise ArgumentError("give --prompt TEXT or --prompts FILE")
+    sampling = {
+        "temperature": temperature,
+        "top_k": top_k,
+        "top_p": top_p,
+        "min_p": min_p,
+        "repetition_penalty": repetition_penalty,
+        "logit_bias": arguments.logit_biases(logit_bias),
+        "seed": seed[0] if seed and len(seed) == 1 else seed or None,
+    }
+    from specfx.decode.settings import parse_sampling
+
+    parse_sampling(sampling, len(given), vocabulary=None)  # before any model is loaded
     settings = {
+        "acceptance": acceptance,
         "target": target,
         "draft": draft,
         "num_draft_tokens": arguments.literal(num_draft_tokens),
@@ -51,7 +72,7 @@ def generate(
         "draft_eager": draft_eager,
         "trust_remote_code": trust_remote_code,
     }
-    request = {"prompts": given, "max_new_tokens": max_new_tokens, "chat": chat}
+    request = {"prompts": given, "max_new_tokens": max_new_tokens, "chat": chat, **sampling}
     job = partial(_answer, settings | options, request, report, as_json)
     if tp == 1:
         job(device=device)
@@ -85,6 +106,8 @@ def _answer(
         print(json.dumps(_document(result)))
     for line in [*map(str, specfx.reports() if report else []), *_summary(result.stats)]:
         terminal.say(line)
+    if request["seed"] is None and request["temperature"]:
+        terminal.say("drawn with " + " ".join(f"--seed {seed}" for seed in result.seeds))
 
 
 class _InOrder:
@@ -136,9 +159,9 @@ def _document(result: Generation) -> dict[str, Any]:
         "format": "specfx.generate",
         "format_version": FORMAT_VERSION,
         "outputs": [
-            {"text": text, "tokens": tokens, "finish_reason": reason}
-            for text, tokens, reason in zip(
-                texts, result.tokens, result.finish_reasons, strict=True
+            {"text": text, "tokens": tokens, "finish_reason": reason, "seed": seed}
+            for text, tokens, reason, seed in zip(
+                texts, result.tokens, result.finish_reasons, result.seeds, strict=True
             )
         ],
         "stats": asdict(result.stats)

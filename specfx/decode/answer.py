@@ -4,6 +4,7 @@ from typing import Any
 
 from specfx.decode.results import Chunk
 from specfx.decode.sequence import Sequence
+from specfx.decode.settings import Sampling
 
 _CONTEXT_TOKENS = range(4, 8)  # one of these starts between characters, which take up to 4 bytes
 _INCOMPLETE = "\ufffd"
@@ -37,7 +38,10 @@ class TextStream:
 class Answer:
     """Collects one prompt's tokens and text."""
 
-    def __init__(self, index: int, prompt: list[int], max_new_tokens: int, tokenizer: Any) -> None:
+    def __init__(
+        self, index: int, prompt: list[int], max_new_tokens: int, sampling: Sampling, tokenizer: Any
+    ) -> None:
+        self.sampling = sampling
         self.index, self.prompt, self.wanted = index, prompt, len(prompt) + max_new_tokens
         self.tokens: list[int] = []
         self.text, self.finish_reason = "", "length"

@@ -1,20 +1,24 @@
-"""Greedy speculative decoding: draft, verify in one target step, keep what matches."""
+"""Speculative decoding: draft, verify in one target step, keep what is accepted."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
-from itertools import accumulate, takewhile
+from itertools import accumulate
 from time import perf_counter
 
 import torch
 from torch import Tensor
 
+from specfx.decode.acceptance import Acceptance, Match
 from specfx.decode.cache import KVCache
+from specfx.decode.choices import Choices, Slot
 from specfx.decode.draft_length import DraftLength, Outcome, Outlook
 from specfx.decode.drafter import Drafter, Proposal
 from specfx.decode.ranks import OneRank, Ranks
 from specfx.decode.results import Stats
 from specfx.decode.runner import ModelRunner
 from specfx.decode.sequence import Sequence
+from specfx.ir.errors import SpecfxError
+from specfx.ir.sampling import BAD_ROW
 
 Progress = list[tuple[Sequence, list[int]]]  # the tokens that each sequence has just gained
 
@@ -28,6 +32,7 @@ class Loop:
     length: DraftLength
     stats: Stats = field(default_factory=Stats)
     ranks: Ranks = field(default_factory=OneRank)
+    acceptance: Acceptance = field(default_factory=Match)
     clock: Callable[[], float] = perf_counter
     _rounds_off: int = 0
     _why_off: str = ""
@@ -61,9 +66,9 @@ class Loop:
         tokens = cache.lengths.new_tensor([t for sequence in active for t in sequence.tokens])
         last = [end - 1 for end in accumulate(counts)]
         step = self.target.run(cache, [s.row for s in active], counts, tokens, keep=last)
-        chosen = self.ranks.leaders(step.logits.argmax(-1).tolist())
+        gained = self._accept(step.logits, active, self._no_drafts(active))
         states = None if step.states is None else list(step.states.split(counts))
-        progress = self._commit(active, [[token] for token in chosen], states)
+        progress = self._commit(active, gained, states)
         self.stats.prefill_seconds += self.clock() - started
         return progress
 
@@ -95,8 +100,12 @@ class Loop:
                 counts = self.ranks.least(own.counts)
                 # A sharded target would blend the ranks' tokens if theirs differed at a near tie.
                 tokens = self.ranks.leaders_tensor(own.tokens[:, : max(counts)])
-                return replace(own, counts=counts, tokens=tokens)
-        return Proposal([0] * len(active), torch.empty(len(active), 0, dtype=torch.int64))
+                return replace(own, counts=counts, tokens=tokens.to(self.target.device))
+        return self._no_drafts(active)
+
+    def _no_drafts(self, active: list[Sequence]) -> Proposal:
+        tokens = torch.empty(len(active), 0, dtype=torch.int64, device=self.target.device)
+        return Proposal([0] * len(active), tokens)
 
     def _limit(self, sequence: Sequence, length: int) -> int:
         if self.drafter is None:
@@ -113,20 +122,39 @@ class Loop:
         """Each sequence's accepted drafts and the target's next token, and their tapped states."""
         counts = [count + 1 for count in proposal.counts]
         last = cache.lengths.new_tensor([[sequence.tokens[-1]] for sequence in active])
-        padded = torch.cat([last, proposal.tokens.to(last.device)], dim=1)
+        padded = torch.cat([last, proposal.tokens], dim=1)
         tokens = torch.cat([row[:count] for row, count in zip(padded, counts, strict=True)])
-        total = len(tokens)
-        step = self.target.run(cache, [s.row for s in active], counts, tokens, list(range(total)))
-
-        # The round's one transfer to the host.
-        both = self.ranks.leaders(torch.cat([tokens, step.logits.argmax(-1)]).tolist())
-        fed, chosen = both[:total], both[total:]
-        spans = [(end - n, end) for end, n in zip(accumulate(counts), counts, strict=True)]
-        gained = [accept_matching(fed[begin + 1 : end], chosen[begin:end]) for begin, end in spans]
+        rows = [sequence.row for sequence in active]
+        step = self.target.run(cache, rows, counts, tokens, list(range(len(tokens))))
+        gained = self._accept(step.logits, active, proposal)
         if step.states is None:
             return gained, None
         by_row = step.states.split(counts)
         return gained, [states[: len(new)] for states, new in zip(by_row, gained, strict=True)]
+
+    def _accept(
+        self, logits: Tensor, active: list[Sequence], proposal: Proposal
+    ) -> list[list[int]]:
+        slots = [
+            Slot(sequence, drafts[:offset])
+            for sequence, drafts, count in zip(
+                active, proposal.tokens, proposal.counts, strict=True
+            )
+            for offset in range(count + 1)
+        ]
+        verdicts = self.acceptance.verify(Choices(logits, slots), proposal)
+        table = torch.cat([verdicts, proposal.tokens], dim=1)
+        # The round's one transfer to the host.
+        numbers, width = self.ranks.leaders(table.flatten().tolist()), table.shape[1]
+        rows = (numbers[start : start + width] for start in range(0, len(numbers), width))
+        gained = [[*drafts[:kept], following] for kept, following, *drafts in rows]
+        for sequence, tokens in zip(active, gained, strict=True):
+            if tokens[-1] == BAD_ROW and sequence.stop_tokens.isdisjoint(tokens):
+                raise SpecfxError(
+                    f"the target's logits after {len(sequence.tokens) + len(tokens) - 1} tokens "
+                    "have a NaN or no finite value; in float16, try bfloat16 or float32"
+                )
+        return gained
 
     def _commit(
         self, active: list[Sequence], gained: list[list[int]], states: list[Tensor] | None
@@ -148,9 +176,3 @@ class Loop:
         if self.length.why_off:
             self._rounds_off += 1
             self._why_off = self.length.why_off
-
-
-def accept_matching(drafts: list[int], chosen: list[int]) -> list[int]:
-    """The target's choices, up to and including the first that differs from its draft."""
-    matches = takewhile(lambda pair: pair[0] == pair[1], zip(drafts, chosen, strict=False))
-    return chosen[: len(list(matches)) + 1]

@@ -49,9 +49,13 @@ class Chunk:
 
 @dataclass(frozen=True)
 class Generation:
-    """One entry per prompt in each list. `texts` is None without a tokenizer."""
+    """One entry per prompt in each list. `texts` is None without a tokenizer.
+
+    `seeds` has the seed that each prompt was given or drew, or None for a greedy one without.
+    """
 
     tokens: list[list[int]]
     texts: list[str] | None
     finish_reasons: list[str]
     stats: Stats
+    seeds: list[int | None]

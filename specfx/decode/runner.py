@@ -36,7 +36,7 @@ class ModelRunner:
     def __init__(
         self, model: PreTrainedModel, options: Options, taps: tuple[int, ...] = ()
     ) -> None:
-        self.model, self._taps = model, taps
+        self.model, self.device, self._taps = model, model.device, taps
         self._borrowed = Borrowed(model)
         self._step_tokens = MAX_SHARDED_STEP_TOKENS if sharding_group(model) else MAX_STEP_TOKENS
         # The loop gives every rank the same of these.
@@ -62,7 +62,7 @@ class ModelRunner:
         return sum(parameter.nbytes for parameter in self.model.parameters())
 
     def new_cache(self, capacities: list[int]) -> KVCache:
-        return KVCache(self.anatomy.layers, capacities, self.model.device)
+        return KVCache(self.anatomy.layers, capacities, self.device)
 
     @torch.inference_mode()
     def warm_up(self) -> None:

@@ -1,7 +1,9 @@
 """One prompt and what has been generated for it."""
 
 from collections.abc import Set
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+
+from specfx.decode.settings import Sampling
 
 
 @dataclass
@@ -10,6 +12,7 @@ class Sequence:
     tokens: list[int]
     max_length: int
     stop_tokens: Set[int] = frozenset()
+    sampling: Sampling = field(default_factory=Sampling)
     stopped: bool = False
 
     @property

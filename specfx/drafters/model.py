@@ -2,8 +2,12 @@
 
 from itertools import accumulate
 
+import torch
+import torch.nn.functional as F
 from torch import Tensor
 
+from specfx.decode.acceptance import RULES, Acceptance
+from specfx.decode.choices import Choices, Slot
 from specfx.decode.drafter import Drafter, Proposal
 from specfx.decode.runner import ModelRunner
 from specfx.decode.sequence import Sequence
@@ -16,11 +20,17 @@ class ModelDrafter(Drafter):
     """Reads a sequence only when asked to propose, so rounds without drafts cost nothing."""
 
     def __init__(
-        self, runner: ModelRunner, max_length: int, target_vocabulary: int, relative_cost: float
+        self,
+        runner: ModelRunner,
+        max_length: int,
+        target_vocabulary: int,
+        relative_cost: float,
+        acceptance: Acceptance = RULES["match"],
     ) -> None:
         self.max_length: int = max_length
         self.relative_cost = relative_cost
         self._runner, self._target_vocabulary = runner, target_vocabulary
+        self._acceptance = acceptance
         self.start([])
 
     def start(self, sequences: list[Sequence]) -> None:
@@ -31,6 +41,7 @@ class ModelDrafter(Drafter):
 
     def propose(self, sequences: list[Sequence], limits: list[int]) -> Proposal:
         drafts = self._cache.lengths.new_zeros((len(sequences), max(limits)))
+        probabilities, vocabulary = None, self._target_vocabulary
         for position in range(max(limits)):
             places = [place for place, limit in enumerate(limits) if limit > position]
             drafting = [sequences[place] for place in places]
@@ -41,8 +52,16 @@ class ModelDrafter(Drafter):
                     drafting, [1] * len(places), drafts[places, position - 1]
                 )
             # Models of one family pad their vocabularies to different sizes.
-            drafts[places, position] = logits[:, : self._target_vocabulary].argmax(-1)
-        return Proposal(limits, drafts)
+            logits = F.pad(logits, (0, vocabulary - logits.shape[1]), value=-torch.inf)
+            slots = [Slot(sequences[place], drafts[place, :position]) for place in places]
+            tokens, chances = self._acceptance.draft(Choices(logits, slots))
+            drafts[places, position] = tokens
+            if chances is not None and probabilities is None:
+                probabilities = chances.new_empty((*drafts.shape, vocabulary))
+            if probabilities is not None:  # greedy rows may outlast the others
+                certain = chances if chances is not None else F.one_hot(tokens, vocabulary)
+                probabilities[places, position] = certain.to(probabilities.dtype)
+        return Proposal(limits, drafts, probabilities)
 
     def observe(self, sequences: list[Sequence], states: list[Tensor] | None) -> None:
         for sequence in sequences:  # its last token is the target's, in place of any rejected draft
@@ -59,7 +78,6 @@ class ModelDrafter(Drafter):
         self._cache.roll_back(rows, [self._read[row] for row in rows])
         unread = [sequence.tokens[self._read[sequence.row] :] for sequence in sequences]
         tokens = self._cache.lengths.new_tensor([token for row in unread for token in row])
-        tokens = tokens.clamp(max=self._runner.anatomy.vocabulary - 1)
         return self._read_tokens(sequences, [len(row) for row in unread], tokens)
 
     def _read_tokens(self, sequences: list[Sequence], counts: list[int], tokens: Tensor) -> Tensor:
@@ -67,5 +85,6 @@ class ModelDrafter(Drafter):
         rows = [sequence.row for sequence in sequences]
         for row, count in zip(rows, counts, strict=True):
             self._read[row] += count
+        tokens = tokens.clamp(max=self._runner.anatomy.vocabulary - 1)
         last = [end - 1 for end in accumulate(counts)]
         return self._runner.run(self._cache, rows, counts, tokens, keep=last).logits

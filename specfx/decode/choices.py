@@ -1,0 +1,86 @@
+"""The choice of a next token. Drafter and target share it, so their filters cannot drift apart."""
+
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from specfx.decode.sequence import Sequence
+from specfx.ir.references import accumulation_dtype
+from specfx.ir.sampling import BAD_ROW
+from specfx.sampler import filter_logits, sample
+
+_FILTERS = ("temperature", "top_k", "top_p", "min_p")
+
+
+class Stream(IntEnum):
+    SHARED = 0  # by drafter and target, which is sound only if a draft must match
+    DRAFT = 1
+    ACCEPT = 2
+    RESIDUAL = 3
+
+
+@dataclass(frozen=True)
+class Slot:
+    """The place after a sequence's tokens and some drafts, which stay on their device."""
+
+    sequence: Sequence
+    drafts: Tensor
+
+    def noise_position(self, stream: Stream) -> int:
+        """Other noise than the shared is new in each round, since a rejection has looked at it."""
+        start, offset = len(self.sequence.tokens), len(self.drafts)
+        return start + offset if stream is Stream.SHARED else start | offset << 32
+
+
+def draw(logits: Tensor, slots: list[Slot], stream: Stream, **filters: Any) -> Tensor:
+    """A token for each row, by the noise of its slot."""
+    seeds = [slot.sequence.sampling.seed or 0 for slot in slots]
+    positions = [slot.noise_position(stream) for slot in slots]
+    return sample(logits, **filters, seed=seeds, position=positions, stream=stream.value)
+
+
+class Choices:
+    """A row of logits for each slot, with its sequence's bias and penalty applied."""
+
+    def __init__(self, logits: Tensor, slots: list[Slot]) -> None:
+        self.slots, self._logits = slots, _adjusted(logits, slots)
+        self._filters: dict[str, Any] = {
+            name: [getattr(slot.sequence.sampling, name) for slot in slots] for name in _FILTERS
+        }
+
+    @property
+    def are_greedy(self) -> bool:
+        return not any(self._filters["temperature"])
+
+    def tokens(self, stream: Stream) -> Tensor:
+        if not self.are_greedy:
+            return draw(self._logits, self.slots, stream, **self._filters)
+        best, tokens = self._logits.max(-1)
+        return tokens.where(best > -torch.inf, BAD_ROW)
+
+    def probabilities(self) -> Tensor:
+        """Those with which `tokens` draws, in float64. A bad row has NaN."""
+        kept = filter_logits(self._logits, **self._filters).double()
+        best = kept.amax(-1, keepdim=True)
+        temperatures = kept.new_tensor([[t or 1.0] for t in self._filters["temperature"]])
+        is_best = (kept == best) & (best > -torch.inf)
+        return ((kept - best) / temperatures).masked_fill_(is_best, 0).softmax(-1)
+
+
+def _adjusted(logits: Tensor, slots: list[Slot]) -> Tensor:
+    settings = [slot.sequence.sampling for slot in slots]
+    if not any(each.logit_bias or each.repetition_penalty != 1 for each in settings):
+        return logits
+    logits = logits.to(accumulation_dtype(logits.dtype), copy=True)
+    for row, slot, each in zip(logits, slots, settings, strict=True):
+        if each.logit_bias:
+            ids = slot.drafts.new_tensor(list(each.logit_bias))
+            row[ids] += row.new_tensor(list(each.logit_bias.values()))
+        if (penalty := each.repetition_penalty) != 1:
+            seen = torch.cat([slot.drafts.new_tensor(slot.sequence.tokens), slot.drafts])
+            before = row[seen]
+            row[seen] = torch.where(before < 0, before * penalty, before / penalty)
+    return logits

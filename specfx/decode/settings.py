@@ -1,0 +1,86 @@
+"""How one prompt's tokens are chosen, checked."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from numbers import Integral, Real
+from typing import Any
+
+import torch
+
+from specfx.ir.errors import ArgumentError
+from specfx.sampler import checked_setting
+
+_MOST_BIAS = 1e30  # with any logit added, it stays finite in float32
+
+
+@dataclass(frozen=True)
+class Sampling:
+    temperature: float = 0.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    seed: int | None = None
+
+    def seeded(self) -> "Sampling":
+        """With a seed from torch's generator, if it needs one and has none."""
+        if self.seed is not None or not self.temperature:
+            return self
+        return replace(self, seed=int(torch.randint(2**63 - 1, (), device="cpu")))
+
+
+def parse_sampling(
+    given: Mapping[str, Any], prompts: int, vocabulary: int | None
+) -> list[Sampling]:
+    """Each setting is one value for all prompts, or a list with one for each."""
+    columns = {name: _per_prompt(name, value, prompts) for name, value in given.items()}
+    return [
+        Sampling(**{n: _checked(n, column[index], vocabulary) for n, column in columns.items()})
+        for index in range(prompts)
+    ]
+
+
+def _per_prompt(name: str, value: Any, prompts: int) -> list[Any]:
+    value = value.tolist() if hasattr(value, "tolist") else value
+    if not isinstance(value, list | tuple | range):
+        return [value] * prompts
+    if len(value) != prompts:
+        raise ArgumentError(
+            f"{name} must be one value, or one for each of the {prompts} prompts, "
+            f"not {len(value)} values"
+        )
+    return list(value)
+
+
+def _checked(name: str, value: Any, vocabulary: int | None) -> Any:
+    if name == "logit_bias":
+        return _logit_bias({} if value is None else value, vocabulary)
+    if name == "repetition_penalty":
+        if not _is_real(value) or not 0 < value < math.inf:
+            raise ArgumentError(f"repetition_penalty must be finite and above 0, not {value!r}")
+        return float(value)
+    return None if name == "seed" and value is None else checked_setting(name, value)
+
+
+def _logit_bias(given: Any, vocabulary: int | None) -> dict[int, float]:
+    if not isinstance(given, Mapping):
+        raise ArgumentError(f"logit_bias must map token ids to numbers, not {given!r}")
+    biases = {}
+    for token, bias in given.items():
+        if not _is_real(token, Integral) or not 0 <= token < (vocabulary or math.inf):
+            raise ArgumentError(f"logit_bias has {token!r}, which is not one of the target's ids")
+        if not _is_real(bias) or not bias <= _MOST_BIAS:
+            raise ArgumentError(
+                f"the logit_bias of token {token} must be a number from -inf to {_MOST_BIAS:g}, "
+                f"not {bias!r}"
+            )
+        biases[int(token)] = float(bias) if bias >= -_MOST_BIAS else -math.inf
+    if sum(bias == -math.inf for bias in biases.values()) == vocabulary:
+        raise ArgumentError("logit_bias bans every token")
+    return biases
+
+
+def _is_real(value: Any, kind: Any = Real) -> bool:
+    return isinstance(value, kind) and not isinstance(value, bool)
