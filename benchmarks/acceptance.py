@@ -15,7 +15,7 @@ def main():
     parser.add_argument("--draft", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--temperature", type=float, default=1.0)
     parser.add_argument("--num-draft-tokens", type=int, default=5)
-    parser.add_argument("--seeds", type=int, default=4, help="answers to each prompt")
+    parser.add_argument("--seeds", type=int, default=3, help="answers to each prompt")
     parser.add_argument("--max-new-tokens", type=int, default=64)
     given = parser.parse_args()
 

@@ -303,7 +303,7 @@ def expert_inputs(dtype, tokens, top_k, held, depth, width, layout="dense", firs
 @given(
     dtypes,
     st.integers(0, 7) | st.sampled_from([40, 300]),
-    st.tuples(st.integers(1, 4), st.integers(0, 6), st.integers(1, 80), st.integers(1, 70)),
+    st.tuples(st.integers(1, 4), st.integers(0, 6), *[st.integers(1, 80) | st.just(300)] * 2),
     weight_layouts,
     st.sampled_from(list(references.ACTIVATIONS)),
     st.tuples(st.integers(0, 3), st.integers(0, 2)),

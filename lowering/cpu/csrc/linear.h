@@ -33,7 +33,8 @@ void project_rows(Workspace& workspace, const Tensor<T>& x, int64_t rows, RowAt 
   bool by_rows = true;
   for (const Matrix<T>& w : weights) by_rows &= w.depth_stride == 1;
   const int64_t block_rows = round_up(ceil_div(rows, ceil_div(rows, kBlockRows)), kTileRows);
-  const int64_t chunk = by_rows ? 4 * kPanel : rows <= 2 * kTileRows ? 2048 : 256;
+  const int64_t panels = reads_in_streams(rows, depth) ? 64 : 4;
+  const int64_t chunk = by_rows ? panels * kPanel : rows <= 2 * kTileRows ? 2048 : 256;
   const int64_t x_stride =
       by_rows ? packed_vectors<T>(depth) * kLanes : round_up(depth, kLanes) + kLanes;
   const int64_t sums_stride =

@@ -85,25 +85,39 @@ void pack_rows(Vec* packed, int64_t rows, int64_t depth, int64_t stride, RowAt r
 }
 
 // Walks ahead of the tiles through memory that is needed next, so that reading overlaps arithmetic.
-struct Prefetcher {
+struct NextPanel {
   const char* at;
   int64_t bytes_per_line;  // under a full line where several row tiles share the work
 
-  template <int Lines>
-  SPECFX_INLINE void advance() {
+  template <class T, int N>
+  SPECFX_INLINE void advance(const T* const (&)[N], int64_t) {
+    constexpr int kLines = ceil_div(N * Dot<T>::kStep * sizeof(T), kCacheLine);
     SPECFX_UNROLL
-    for (int line = 0; line < Lines; ++line) {
+    for (int line = 0; line < kLines; ++line) {
       __builtin_prefetch(at, 0, 2);
       at += bytes_per_line;
     }
   }
 };
 
+// Stays 2 KB ahead in a tile's rows together.
+struct AlongRows {
+  template <class T, int N>
+  SPECFX_INLINE void advance(const T* const (&rows)[N], int64_t k) {
+    if (k * sizeof(T) % kCacheLine) return;
+    SPECFX_UNROLL
+    for (int n = 0; n < N; ++n) __builtin_prefetch(rows[n] + k + 2048 / N / sizeof(T), 0, 2);
+  }
+};
+
+// The rows of the right-hand matrix that a tile of M left-hand rows takes at once.
+constexpr int tile_width(int rows) { return 4 * rows + 5 <= kRegisters ? 4 : 2; }
+
 // A panel is kPanel rows of the right-hand matrix: one vector of results for each left-hand row.
 constexpr int kPanel = kLanes;
 
 // sums[m][n] += x[m] * w[n] lane by lane, over `steps` steps.
-template <class T, int M, int N>
+template <class T, int M, int N, class Prefetcher>
 SPECFX_INLINE void dot_tile(Vec* sums, bool fresh, const Vec* x, const T* const* w, int64_t from,
                             int64_t steps, Prefetcher& prefetcher) {
   using D = Dot<T>;
@@ -116,7 +130,7 @@ SPECFX_INLINE void dot_tile(Vec* sums, bool fresh, const Vec* x, const T* const*
     for (int m = 0; m < M; ++m) total[m][n] = fresh ? Vec{} : sums[m * kPanel + n];
   }
   for (int64_t k = from; k < from + steps * D::kStep; k += D::kStep) {
-    prefetcher.advance<ceil_div(N * D::kStep * sizeof(T), kCacheLine)>();
+    prefetcher.advance(rows, k);
     SPECFX_UNROLL
     for (int p = 0; p < D::kParts; ++p, x += M) {
       Vec weights[N];
@@ -138,15 +152,15 @@ SPECFX_INLINE void dot_tile(Vec* sums, bool fresh, const Vec* x, const T* const*
 }
 
 // One tile of packed rows against one panel.
-template <class T, int M>
+template <class T, int M, class Prefetcher>
 __attribute__((noinline)) void dot_panel(float* out, int64_t out_stride, const Vec* x,
                                          const T* const* w, int64_t depth, Prefetcher& shared) {
   using D = Dot<T>;
-  // With 16 registers, one or two rows would fit four wide too, but read memory 7% slower.
-  constexpr int N = kRegisters < 32 ? 2 : 4;
+  constexpr int N = tile_width(M);
   // Narrow tiles read x faster than L2 delivers it, so they take it in blocks that stay in L1.
-  constexpr int64_t kBlockSteps =
-      kRegisters < 32 ? 16384 / (M * D::kParts * sizeof(Vec)) : INT64_MAX;
+  // Blocks would break up streams, which costs more.
+  constexpr bool kInBlocks = kRegisters < 32 && std::is_same_v<Prefetcher, NextPanel>;
+  constexpr int64_t kBlockSteps = kInBlocks ? 16384 / (M * D::kParts * sizeof(Vec)) : INT64_MAX;
   Prefetcher prefetcher = shared;
   Vec sums[M * kPanel];
   const int64_t steps = depth / D::kStep, rest = depth % D::kStep;
@@ -169,16 +183,45 @@ __attribute__((noinline)) void dot_panel(float* out, int64_t out_stride, const V
   shared = prefetcher;
 }
 
+// A product of one tile of long rows waits on memory, which a core reads a third faster as several
+// long streams than as one. That was measured with AVX2, so wider registers do without.
+constexpr bool reads_in_streams(int64_t rows, int64_t depth) {
+  return kRegisters < 32 && rows <= kTileRows && depth >= 256;
+}
+
+// Each column of the tile walks through its own run of w's rows.
+template <class T, int M>
+void times_in_streams(float* out, int64_t out_stride, const Vec* packed, const T* w,
+                      int64_t w_stride, int64_t count, int64_t depth) {
+  constexpr int kStreams = tile_width(M), kEach = kPanel / kStreams;
+  const int64_t run = ceil_div(count, kPanel) * kEach;
+  for (int64_t n = 0; n < run; n += kEach) {
+    const auto row_of = [&](int i) { return i % kStreams * run + n + i / kStreams; };
+    const T* panel[kPanel];
+    for (int i = 0; i < kPanel; ++i) panel[i] = w + std::min(row_of(i), count - 1) * w_stride;
+    float sums[M * kPanel];
+    AlongRows prefetcher;
+    dot_panel<T, M>(sums, kPanel, packed, panel, depth, prefetcher);
+    for (int m = 0; m < M; ++m)
+      for (int i = 0; i < kPanel; ++i) out[m * out_stride + row_of(i)] = sums[m * kPanel + i];
+  }
+}
+
 // out[m][n] = x[m] . w[n], for `count` rows of w. Writes whole vectors, up to a multiple of kPanel.
 template <class T>
 void times_transposed(float* out, int64_t out_stride, const Vec* packed, int64_t rows, const T* w,
                       int64_t w_stride, int64_t count, int64_t depth) {
+  if (reads_in_streams(rows, depth)) {
+    return with_constant(rows, [&](auto m) {
+      times_in_streams<T, m()>(out, out_stride, packed, w, w_stride, count, depth);
+    });
+  }
   const int64_t tiles = ceil_div(rows, kTileRows);
   for (int64_t n = 0; n < count; n += kPanel) {
     const T* panel[kPanel];
     for (int i = 0; i < kPanel; ++i) panel[i] = w + std::min(n + i, count - 1) * w_stride;
-    Prefetcher next{reinterpret_cast<const char*>(w + (n + kPanel) * w_stride),
-                    ceil_div(kCacheLine, tiles)};
+    NextPanel next{reinterpret_cast<const char*>(w + (n + kPanel) * w_stride),
+                   ceil_div(kCacheLine, tiles)};
     for_row_tiles(rows, [&](int64_t first, int height) {
       with_constant(height, [&](auto m) {
         dot_panel<T, m()>(out + first * out_stride + n, out_stride,

@@ -66,16 +66,20 @@ extern "C" __attribute__((visibility("default"))) float specfx_read(const char* 
                                                                     const int64_t* bytes,
                                                                     int64_t count, int threads) {
   using namespace specfx;
+  constexpr int kStreams = reads_in_streams(1, INT64_MAX) ? tile_width(1) : 1;
   float total = 0;
 #pragma omp parallel num_threads(threads) reduction(+ : total)
   {
     Bits seen{};
     for (int64_t i = 0; i < count; ++i) {
-      const int64_t length = bytes[i] / omp_get_num_threads();
-      const char* begin = begins[i] + omp_get_thread_num() * length;
+      const int64_t length = bytes[i] / (omp_get_num_threads() * kStreams);
+      const char* begin = begins[i] + omp_get_thread_num() * kStreams * length;
       for (int64_t at = 0; at + kCacheLine <= length; at += kCacheLine) {
-        if (at + kReadAhead < length) __builtin_prefetch(begin + at + kReadAhead, 0, 2);
-        seen ^= read<Bits>(begin + at);
+        if (kStreams == 1 && at + kReadAhead < length)
+          __builtin_prefetch(begin + at + kReadAhead, 0, 2);
+        for (int stream = 0; stream < kStreams; ++stream)
+          for (int part = 0; part < kCacheLine; part += sizeof(Bits))
+            seen ^= read<Bits>(begin + stream * length + at + part);
       }
     }
     total += sum((Vec)seen);
