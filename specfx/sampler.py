@@ -10,7 +10,7 @@ from torch import Tensor
 from specfx.ir import ops
 from specfx.ir.errors import ArgumentError
 from specfx.ir.sampling import BAD_ROW, MAX_VOCABULARY, RANGES
-from specfx.lowering.direct import on_kernel
+from specfx.lowering.direct import ON_KERNEL
 from specfx.options import CHECKS
 
 MAX_STREAM = 2**31 - 1
@@ -88,20 +88,17 @@ def filter_logits(
 
 
 def _run(op: Any, tensors: list[Tensor], constants: tuple[Any, ...], lowering: str) -> Tensor:
-    # In traced code, the graph's own lowering applies.
-    if (
-        torch.compiler.is_dynamo_compiling()
-        or CHECKS["lowering"]("lowering", lowering) == "reference"
-    ):
-        result: Tensor = op(*tensors, *constants)
-        return result
-    return on_kernel(op, tensors, constants)
+    is_reference = CHECKS["lowering"]("lowering", lowering) == "reference"
+    result: Tensor = (op if is_reference else ON_KERNEL[op])(*tensors, *constants)
+    return result
 
 
 def _checked(logits: Any) -> Tensor:
     if not isinstance(logits, Tensor) or not logits.is_floating_point():
         kind = getattr(logits, "dtype", type(logits).__name__)
         raise ArgumentError(f"logits must be a floating-point tensor, not {kind}")
+    if hasattr(logits, "placements"):
+        raise ArgumentError("logits must be whole, and not a DTensor; pass logits.full_tensor()")
     if logits.ndim != 2 or not 1 <= logits.shape[1] <= MAX_VOCABULARY:
         raise ArgumentError(
             f"logits must be [rows, vocabulary], of 1 to {MAX_VOCABULARY} tokens, "
@@ -139,6 +136,8 @@ def _column(name: str, value: Any, logits: Tensor) -> Tensor:
     elif isinstance(value, list | tuple | range):
         numbers = [checked_setting(name, each) for each in value]
         column = torch.tensor(numbers, dtype=dtype, device=logits.device)
+    elif name not in _INTEGERS:  # as a sum, since Dynamo would compile `full` anew for each float
+        column = torch.zeros((), dtype=dtype, device=logits.device) + checked_setting(name, value)
     else:
         return torch.full((rows,), checked_setting(name, value), dtype=dtype, device=logits.device)
     if column.ndim > 1 or (column.ndim and column.shape[0] != rows):

@@ -186,6 +186,8 @@ class Speculator:
                         if on_chunk:
                             on_chunk(chunk)
         loop.stats.notes += loop.notes()
+        if any(each.filters_in_vain for each in settings):
+            loop.stats.notes.append("top-k, top-p and min-p need a temperature; at 0 it is greedy")
 
         reasons = [answer.finish_reason for answer in answers]
         if "context" in reasons:

@@ -179,3 +179,15 @@ def test_a_match_that_keeps_a_wrong_draft_would_show():
             return verdicts
 
     assert fit(Lenient(), *PAIRS[3], new_tokens=1, length=1) < UNLIKELY
+
+
+@pytest.mark.parametrize("name", ["rejection", "block"])
+def test_a_drafter_that_overflows_does_not_bias_the_text(name):
+    target, draft = always(0.25, 0.25, 0.25, 0.25), always(0, math.inf, 0, 0)
+    assert fit(RULES[name], target, draft, seeds=400, new_tokens=1, length=1) > UNLIKELY
+
+
+def test_a_nan_after_a_draft_is_not_taken_for_a_rejection():
+    target = always(0.5, 0.5)
+    target[1] = math.nan
+    assert decode(RULES["block"], target, always(0, 1), 50, 1, 2).keys() <= {(-1,), (1,)}

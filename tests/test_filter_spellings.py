@@ -66,6 +66,11 @@ def test_after_a_stable_sort_the_same_tied_tokens_are_kept():
     assert compile_and_compare(both, dynamic=True, is_stable=True).kernels == {"filter_logits": 2}
 
 
+def test_assigning_through_masks():
+    report = compile_and_compare(lambda x, k, p: warpers.in_place(x, 20, 0.8))
+    assert report.kernels == {"filter_logits": 2}
+
+
 def test_warpers_in_a_row():
     report = compile_and_compare(warped(TopKLogitsWarper(20), TopPLogitsWarper(0.8)), torch.float64)
     assert report.kernels == {"filter_logits": 2}
@@ -81,6 +86,7 @@ def test_a_share_that_is_met_exactly_is_cut_as_each_spelling_does():
 
 NEAR_MISSES = {
     "sums in 16 bits": (warped(TopPLogitsWarper(0.8)), torch.bfloat16),
+    "sorted probabilities": (lambda x, *_: x.softmax(-1).sort().values.cumsum(-1), torch.float32),
     "keeps two": (warped(TopPLogitsWarper(0.01, min_tokens_to_keep=2)), torch.float32),
     "another filler": (warped(TopPLogitsWarper(0.8, filter_value=-1e4)), torch.float32),
     "across rows": (lambda x, k, p: warpers.shifted(x, 0.8, dim=0), torch.float32),

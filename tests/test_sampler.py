@@ -6,6 +6,8 @@ from functools import partial
 import pytest
 import torch
 from statistics_of import UNLIKELY, p_value
+from torch.distributed._functional_collectives import AsyncCollectiveTensor
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import specfx
 from specfx.ir import noise
@@ -56,6 +58,8 @@ def test_each_filter_at_its_edges(lowering):
     assert keep(logits, min_p=0.7, temperature=0.5) == [1]
     assert keep([0.0, -2000.0], top_p=1) == [0, 1]
     assert keep([1.0, math.inf, 2.0, math.inf], top_p=0.9) == [1, 3]
+    assert keep([math.inf, 1.0, math.inf], min_p=0.01, temperature=1e308) == [0, 2]
+    assert not specfx.sample(torch.randn(50, 1), -0.0, top_p=0.9, lowering=lowering).any()
     assert keep([3e38, -3e38, 2.9e38], top_p=0.9, temperature=1e-300) == [0]
 
 
@@ -76,8 +80,7 @@ def test_bad_rows_are_flagged_and_harm_no_others(lowering):
 def test_off_the_cpu_nothing_waits_for_a_value():
     """Meta tensors have none."""
     logits, top_p = torch.empty(3, 9, device="meta"), torch.empty(3, device="meta")
-    with pytest.warns(specfx.SpecfxWarning, match="no kernel for meta"):
-        assert specfx.sample(logits, top_p=top_p, seed=1).shape == (3,)
+    assert specfx.sample(logits, top_p=top_p, seed=1).shape == (3,)
     one = torch.ones(3, device="meta")
     settings = one, one.long(), top_p, one, one.long(), one.long(), 0
     assert specfx.ir.sampling.sample(logits, *settings).dtype == torch.int64
@@ -195,7 +198,21 @@ def test_in_a_compiled_graph_it_is_one_op_with_a_kernel(new_reports):
         return specfx.sample(filtered, 0.8, top_p=top_p, seed=seed, position=3)
 
     compiled = torch.compile(step, backend="specfx", fullgraph=True, dynamic=True)
-    for rows, top_p in ((3, 0.9), (5, 0.9)):
+    for rows, top_p in ((3, 0.9), (5, 0.8), (4, 0.35)):
         inputs = torch.randn(rows, 200), torch.arange(rows), top_p
         assert torch.equal(compiled(*inputs), step(*inputs))
     assert [report.kernels for report in new_reports()] == [{"filter_logits": 1, "sample": 1}]
+
+
+def test_wrapped_tensors_tracers_and_other_backends_reach_the_kernel_too():
+    def step(logits):
+        return specfx.sample(logits, top_p=0.9, seed=1)
+
+    logits = torch.randn(3, 200)
+    expected, traced = step(logits), make_fx(step)(torch.randn(3, 200))
+    compiled = torch.compile(step, backend="aot_eager", fullgraph=True)
+    compiled(logits)
+    with torch.profiler.profile() as recording:
+        results = traced(logits), compiled(logits), step(AsyncCollectiveTensor(logits))
+    assert [result.tolist() for result in results] == [expected.tolist()] * 3
+    assert "aten::sort" not in {event.name for event in recording.events()}

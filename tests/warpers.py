@@ -35,6 +35,15 @@ def subtracted(logits, p, **sorting):
     return torch.empty_like(ranked).scatter(-1, ids, ranked)
 
 
+def in_place(logits, k, p):
+    logits[logits < logits.topk(k).values[:, [-1]]] = -torch.inf
+    ranked, ids = logits.sort(-1, descending=True)
+    chances = ranked.softmax(-1)
+    is_cut = chances.cumsum(-1) - chances > p
+    logits[is_cut.scatter(1, ids, is_cut)] = -torch.inf
+    return logits
+
+
 def below_the_kth(logits, k):
     lowest = logits.topk(k).values.select(-1, -1).unsqueeze(-1)
     return torch.where(logits < lowest, -torch.inf, logits)

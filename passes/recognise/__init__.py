@@ -25,6 +25,7 @@ RULES: dict[str, Callable[[Node], Node | None]] = {
     "moe_experts": experts.moe_experts,
     "moe_route": routing.moe_route,
     "filter_logits": filters.filter_logits,
+    "a sampler's twin": filters.plain_sampler,
 }
 
 # The telltale part of an op. One that outlives the rules is a near miss, and is reported.

@@ -1,6 +1,7 @@
 """Top-k and top-p masks that are spelled with a sort or a top k. Their ways with ties are kept."""
 
 import math
+import operator
 import sys
 from typing import Any
 
@@ -8,7 +9,7 @@ import torch
 from torch.fx import Node
 
 from specfx.ir import ops
-from specfx.ir.graph import aten, value_of
+from specfx.ir.graph import aten, name_of, value_of
 from specfx.passes.editing import insert, insert_typed
 from specfx.passes.patterns import Bindings, Call, Item, Name, Pattern, tensor
 from specfx.passes.shapes import is_contiguous, same_shape, same_size
@@ -21,7 +22,7 @@ def _last(name: str) -> Pattern:
     return Name(f"{name}_dim", lambda dim: dim in (1, -1))
 
 
-def _is_constant(node: Any, number: float) -> bool:
+def _is_constant(node: Any, number: Any) -> bool:
     if not isinstance(node, Node):
         return bool(node == number)
     if node.target in (aten.lift_fresh_copy.default, aten.scalar_tensor.default):
@@ -30,14 +31,18 @@ def _is_constant(node: Any, number: float) -> bool:
     return node.op == "get_attr" and getattr(owner, str(node.target)).tolist() == number
 
 
-def _constant(number: float, name: str) -> Pattern:
+def _constant(number: Any, name: str) -> Pattern:
     return Name(name, lambda node: _is_constant(node, number))
 
 
 def _without(values: Pattern, is_cut: Pattern, name: str) -> Pattern:
     filler = _constant(-math.inf, f"{name}_filler")
     fills = (aten.masked_fill.Scalar, aten.masked_fill.Tensor)
-    return Call(fills, values, is_cut, filler) | Call(aten.where.self, is_cut, filler, values)
+    return (
+        Call(fills, values, is_cut, filler)
+        | Call(aten.where.self, is_cut, filler, values)
+        | Call(aten.index_put.default, values, [is_cut], filler)
+    )
 
 
 def _columns(whole: Pattern, start: int, end: int, name: str) -> Pattern:
@@ -112,8 +117,10 @@ _past_head = _sparing(
 
 _best_k = Item(Call(aten.topk.default, _logits, Name("k"), _last("topk")), 0)
 _last_of_k = Call(aten.select.int, _all_rows(_best_k), _last("select"), -1)
-_kth_best = Call(aten.unsqueeze.default, _last_of_k, _last("unsqueeze")) | _columns(
-    _best_k, -1, _END, "select"
+_kth_best = (
+    Call(aten.unsqueeze.default, _last_of_k, _last("unsqueeze"))
+    | _columns(_best_k, -1, _END, "select")
+    | Call(aten.index.Tensor, _all_rows(_best_k), [None, _constant([-1], "_place")])
 )
 
 _FILTER = (
@@ -126,23 +133,27 @@ _FILTER = (
 
 
 def _comes_from_a_sort(node: Any) -> bool:
-    """Directly, or through a mask."""
-    if node.target is aten.masked_fill.Scalar:
+    """Directly, or through masks, casts and a softmax."""
+    if node.target in (aten.masked_fill.Scalar, aten._to_copy.default, aten._softmax.default):
         return _comes_from_a_sort(node.args[0])
     sorts = (aten.sort.default, aten.sort.stable)
-    return any(source.target in sorts for source in node.all_input_nodes)
+    is_sorted = node.target is operator.getitem and node.args[0].target in sorts
+    return bool(is_sorted and node.args[1] == 0 and value_of(node).is_floating_point())
 
 
-TELLTALE = Call(
-    aten.cumsum.default,
-    Call(aten._softmax.default, Name("ranked", _comes_from_a_sort), Name("_"), Name("_half")),
-    Name("_dim"),
-    Name("_dtype"),
-)
+TELLTALE = Call(aten.cumsum.default, Name("_", _comes_from_a_sort), Name("_dim"), Name("_dtype"))
 REQUIREMENTS = (
-    "the op sets the cut logits of a [rows, vocabulary] tensor to -inf, keeps at least one, "
-    "and sums its probabilities in 32 or 64 bits"
+    "the op sorts [rows, vocabulary] logits of 32 or 64 bits on a CPU, "
+    "sets those that it cuts to -inf, and keeps at least one"
 )
+
+
+def plain_sampler(node: Node) -> Node | None:
+    """`specfx.sample` and `specfx.filter_logits`, whose kernel this graph's lowering picks."""
+    for op in (ops.filter_logits, ops.sample):
+        if name_of(node) == ops.NAMES[op] + ops.ON_KERNEL_SUFFIX:
+            return insert(node, op, *node.args)
+    return None
 
 
 def filter_logits(node: Node) -> Node | None:
@@ -162,6 +173,7 @@ def _keeps_its_meaning(node: Node, found: Bindings) -> bool:
 
     return (
         logits.dtype.is_floating_point
+        and logits.is_cpu  # elsewhere the op's reference would run, which is slower than these
         and result.dtype == logits.dtype
         and same_shape(result.shape, logits.shape)
         and ("blank" not in found or same_shape(value_of(found["blank"]).shape, logits.shape))

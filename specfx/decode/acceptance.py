@@ -64,8 +64,9 @@ class Coupling:
         if choices.are_greedy:
             return tokens.clamp(min=0), None
         # A drafter that has broken down proposes token 0 for certain.
-        probabilities = choices.probabilities().nan_to_num_(0)
-        probabilities[:, 0] += tokens == BAD_ROW
+        is_bad = tokens == BAD_ROW
+        probabilities = choices.probabilities().masked_fill_(is_bad[:, None], 0)
+        probabilities[:, 0] += is_bad
         return tokens.clamp(min=0), probabilities
 
     def verify(self, choices: Choices, proposal: Proposal) -> Tensor:
@@ -78,7 +79,9 @@ class Coupling:
             if proposal.probabilities is None:
                 drafted.scatter_(1, drafts[:, None], 1.0)
             else:
-                drafted[:count] = proposal.probabilities[row, :count]
+                drafted[:count, : proposal.probabilities.shape[2]] = proposal.probabilities[
+                    row, :count
+                ]
             verdicts.append(self._verdict(targets[own], drafted, drafts, choices.slots[own]))
         return torch.stack(verdicts)
 
@@ -91,7 +94,9 @@ class Coupling:
         kept = self.count(draw(odds, slots[:-1], Stream.ACCEPT) == 1)
         # Only rounding can reject where the two models agree, and then nothing is left over.
         weights = residuals[kept].where(residuals[kept].sum() > 0, target[kept])
-        return torch.cat([kept, draw(weights.log(), slots[:1], Stream.RESIDUAL)])
+        following = draw(weights.log(), slots[:1], Stream.RESIDUAL)
+        # A NaN at a later slot fails the tests before it, which would pass for a rejection.
+        return torch.cat([kept, following.masked_fill(target[:, 0].isnan().any(), BAD_ROW)])
 
 
 def _ratios(target: Tensor, drafted: Tensor, drafts: Tensor) -> Tensor:

@@ -6,6 +6,7 @@ from itertools import accumulate
 from time import perf_counter
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from specfx.decode.acceptance import Acceptance, Match
@@ -142,6 +143,8 @@ class Loop:
             )
             for offset in range(count + 1)
         ]
+        if (missing := self.target.anatomy.vocabulary - logits.shape[1]) > 0:
+            logits = F.pad(logits, (0, missing), value=-torch.inf)  # ids that it only reads
         verdicts = self.acceptance.verify(Choices(logits, slots), proposal)
         table = torch.cat([verdicts, proposal.tokens], dim=1)
         # The round's one transfer to the host.

@@ -24,6 +24,10 @@ class Sampling:
     logit_bias: Mapping[int, float] = field(default_factory=dict)
     seed: int | None = None
 
+    @property
+    def filters_in_vain(self) -> bool:
+        return not self.temperature and (self.top_k > 1 or self.top_p < 1 or self.min_p > 0)
+
     def seeded(self) -> "Sampling":
         """With a seed from torch's generator, if it needs one and has none."""
         if self.seed is not None or not self.temperature:
@@ -61,7 +65,10 @@ def _checked(name: str, value: Any, vocabulary: int | None) -> Any:
         if not _is_real(value) or not 0 < value < math.inf:
             raise ArgumentError(f"repetition_penalty must be finite and above 0, not {value!r}")
         return float(value)
-    return None if name == "seed" and value is None else checked_setting(name, value)
+    if name == "seed" and value is None:
+        return None
+    checked = checked_setting(name, value)
+    return int(value) if name == "seed" else checked
 
 
 def _logit_bias(given: Any, vocabulary: int | None) -> dict[int, float]:
@@ -69,7 +76,9 @@ def _logit_bias(given: Any, vocabulary: int | None) -> dict[int, float]:
         raise ArgumentError(f"logit_bias must map token ids to numbers, not {given!r}")
     biases = {}
     for token, bias in given.items():
-        if not _is_real(token, Integral) or not 0 <= token < (vocabulary or math.inf):
+        if not _is_real(token, Integral):
+            raise ArgumentError(f"logit_bias needs token ids as integers, not {token!r}")
+        if not 0 <= token < (vocabulary or math.inf):
             raise ArgumentError(f"logit_bias has {token!r}, which is not one of the target's ids")
         if not _is_real(bias) or not bias <= _MOST_BIAS:
             raise ArgumentError(

@@ -58,6 +58,9 @@ moe_experts = define(references.moe_experts, _mixed)
 filter_logits = define(sampling.filter_logits, _same_shape)
 sample = define(sampling.sample, lambda x, *_: x.new_empty(x.shape[:1], dtype=torch.int64))
 
+# Marks the twin of an op that runs its kernel without a lowering.
+ON_KERNEL_SUFFIX = "_on_kernel"
+
 NAMES: dict[Any, str] = {
     op: op.__name__.removesuffix(".default")
     for op in (

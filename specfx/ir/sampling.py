@@ -60,7 +60,7 @@ def sample(
 def _gaps(logits: Tensor, temperature: Tensor) -> Tensor:
     """How far each scaled logit lies below its row's best. Infinite ones share all the chance."""
     best = logits.amax(-1, keepdim=True)
-    return ((best - logits) / temperature[:, None]).masked_fill(logits == best, 0)
+    return ((best - logits) / temperature[:, None].abs()).masked_fill(logits == best, 0)
 
 
 def _kept(
@@ -80,7 +80,8 @@ def _kept(
     weights = (-_gaps(ranked, temperature)).exp() * is_kept
     sums = weights.cumsum(-1)
     is_kept &= (sums.roll(1, -1) < top_p[:, None] * sums[:, -1:]) | (top_p[:, None] == 1)
-    least = ranked[:, :1] + (temperature * min_p.log())[:, None]
+    best = ranked[:, :1]
+    least = best.where(best.isinf(), best + (temperature * min_p.log())[:, None])
     is_kept &= (ranked >= least) | (min_p[:, None] == 0)
     is_kept |= places == 0
     return torch.zeros_like(is_kept).scatter(1, ids, is_kept)

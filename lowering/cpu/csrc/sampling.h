@@ -31,13 +31,14 @@ void for_cut_rows(const Task& task, const Tensor<T>& logits, bool keeps_ties, bo
     for (int i = 0; i < 4; ++i)
       if (!in_range[i]) throw BadSetting{i};
 
-    Logits<T> row(logits, r, temperature, task.workspace.inputs);
+    Logits<T> row(logits, r, std::abs(temperature), task.workspace.inputs);
     Cut<T> cut(row, favours_high_ids);
     if (!row.is_bad) {
       const int64_t k = temperature == 0 ? 1 : top_k;
       if (k > 0 && k < row.size) cut.top_k(k, keeps_ties);
       if (top_p < 1) cut.top_p(top_p);
-      if (min_p > 0) cut.at_least(row.best + temperature * std::log(min_p));
+      const double below = std::isinf(row.best) ? 0 : temperature * std::log(min_p);
+      if (min_p > 0) cut.at_least(row.best + below);
     }
     body(r, row, cut);
   }
