@@ -112,7 +112,6 @@ def _open(command: tuple[str, ...], path: Path) -> ctypes.CDLL:
         _build(command, path)
     library = ctypes.CDLL(str(path))
     library.specfx_run.argtypes = [ctypes.c_char_p, ctypes.c_int64, ctypes.c_void_p, ctypes.c_int]
-    library.specfx_read.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int]
     return library
 
 

@@ -1,5 +1,6 @@
 """The least that a step on a CPU can take: the time to read the weights that it uses."""
 
+import ctypes
 from array import array
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
@@ -14,6 +15,7 @@ from specfx.lowering.cpu.build import load_library
 def read(tensors: Sequence[Tensor]) -> Callable[[], object]:
     """A function that passes over dense tensors' memory once, on the kernels' own threads."""
     library, begins = load_library(), array("Q", (tensor.data_ptr() for tensor in tensors))
+    library.specfx_read.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int]
     sizes = array("q", (tensor.nbytes for tensor in tensors))
     return lambda: library.specfx_read(
         begins.buffer_info()[0], sizes.buffer_info()[0], len(tensors), torch.get_num_threads()
