@@ -2,6 +2,7 @@
 
 import copy
 
+import pytest
 import tokenizers
 import torch
 import transformers
@@ -61,6 +62,11 @@ MIXTURES = {
         "v_head_dim": 8,
     },
 }
+
+
+def slow_but(families, *quick):
+    """Test parameters, of which only the quick ones run with `make test`."""
+    return [pytest.param(f, marks=[pytest.mark.slow] * (f not in quick)) for f in families]
 
 
 def tiny(family="llama", dtype=torch.float32, seed=0, **overrides):

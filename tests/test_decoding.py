@@ -6,7 +6,16 @@ import warnings
 import pytest
 import torch
 import transformers
-from models import FAMILIES, VOCAB, byte_tokenizer, noisy_copy, plain_decoding, random_prompt, tiny
+from models import (
+    FAMILIES,
+    VOCAB,
+    byte_tokenizer,
+    noisy_copy,
+    plain_decoding,
+    random_prompt,
+    slow_but,
+    tiny,
+)
 from test_recognise import KERNELS
 from torch._dynamo.utils import counters
 
@@ -27,7 +36,7 @@ def target():
     return tiny(dtype=torch.float64)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", slow_but(FAMILIES, "llama", "gemma2"))
 def test_each_family_as_one_compiled_graph(family, new_reports):
     model = tiny(family)
     speculator = specfx.Speculator(model, noisy_copy(model), 3, draft_eager=True)
@@ -74,6 +83,7 @@ def test_one_graph_for_each_model_serves_every_request(new_reports):
     assert_plain(speculator, model)
 
 
+@pytest.mark.slow
 def test_bfloat16_tokens_do_not_depend_on_the_drafter_or_the_batch():
     model = tiny(dtype=torch.bfloat16)
     speculator = specfx.Speculator(model, noisy_copy(model), 0, draft_eager=True)
@@ -237,6 +247,7 @@ def test_an_answer_in_bytes_after_a_prompt_in_bytes(prompt):
     assert "".join(stream.push([token], last=False) for token in tokens) == "世界 a"
 
 
+@pytest.mark.slow
 def test_a_model_that_changes_is_compiled_again(new_reports):
     model = tiny(dtype=torch.bfloat16, num_hidden_layers=1)
     speculator = specfx.Speculator(model, "ngram", 3)

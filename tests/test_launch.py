@@ -37,6 +37,7 @@ def alone(checkpoints):
     return document(*PYTHON, *generate(checkpoints, *EAGER))
 
 
+@pytest.mark.slow
 def test_it_launches_its_own_ranks(checkpoints, alone):
     more = "--tp", "2", "--option", "sequence_parallel=true", "--draft-eager"
     sharded = document(*PYTHON, *generate(checkpoints, *more))

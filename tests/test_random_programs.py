@@ -161,6 +161,7 @@ def judge_mutants(steps, trials):
     return verdicts
 
 
+@pytest.mark.slow
 def test_the_verifier_refuses_every_harmful_mutation_and_no_other():
     steps = [
         "residual",
