@@ -52,7 +52,9 @@ def check_every_method(family):
     for method in METHODS:
         earlier, runner = len(specfx.reports()), runner_of(whole, moe_comm=method)
         assert_whole(runner, whole)
-        (report,) = specfx.reports()[earlier:]
+        report, *others = specfx.reports()[earlier:]
+        assert len(others) == (family == "deepseek_v3")  # whose attention guards on a single token
+        assert all(other.forward_context.moe_comm == method for other in others)
         assert (report.sp_min_tokens, report.moe_comm, report.declined) == (1, {method: 1}, ())
         assert report.calls["plain"] == 0
         assert report.collectives.get("all_to_all", 0) == (0 if method == "all_gather" else 2)

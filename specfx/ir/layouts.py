@@ -8,13 +8,18 @@ from typing import Any
 
 import sympy
 import torch
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.utils._sympy.functions import FloorDiv
 
 from specfx.ir.graph import example_of
 
 
 def expression_of(size: Any) -> sympy.Expr:
-    return size.node.expr if isinstance(size, torch.SymInt) else sympy.Integer(size)
+    if not isinstance(size, torch.SymInt):
+        return sympy.Integer(size)
+    # A model's own guard can pin a size to 1 and still leave it a symbol.
+    is_one = example_of(size) == 1 and statically_known_true(size == 1)
+    return sympy.Integer(1) if is_one else size.node.expr
 
 
 @dataclass(frozen=True)
