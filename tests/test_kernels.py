@@ -1,12 +1,30 @@
 """Each C++ kernel against its op's reference, for every instruction set that this machine has."""
 
-import operator
+from functools import partial
 
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from torch.fx import Graph, GraphModule
+from operands import (
+    DTYPES,
+    assert_rounded,
+    attention_inputs,
+    depths,
+    dtypes,
+    exactly,
+    expert_inputs,
+    layouts,
+    leading,
+    lowered,
+    norm_settings,
+    random,
+    routings,
+    sampler_settings,
+    seeds,
+    some_logits,
+    weight_layouts,
+)
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import specfx
@@ -14,10 +32,7 @@ from specfx.ir import ops, references
 from specfx.lowering import cpu
 from specfx.lowering.cpu import build
 
-DTYPES = [torch.float32, torch.bfloat16, torch.float16]
-dtypes, seeds = st.sampled_from(DTYPES), st.integers(0, 2**16)
-layouts = st.sampled_from(["dense", "padded", "stepped", "transposed"])
-leading = st.lists(st.integers(0, 5), max_size=3) | st.tuples(st.integers(1, 135)).map(list)
+kernel = partial(lowered, cpu.lower)
 
 _HAS = torch.cpu.get_capabilities()
 INSTRUCTION_SETS = {
@@ -36,51 +51,6 @@ def instruction_set(request):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(build, "_instruction_set_flags", lambda: flags)
         yield
-
-
-def kernel(op, *arguments):
-    graph, tensors, operands = Graph(), [], []
-    for argument in arguments:
-        if isinstance(argument, torch.Tensor):
-            tensors.append(argument)
-            argument = graph.placeholder(f"input{len(tensors)}")
-            argument.meta["val"] = tensors[-1]
-        operands.append(argument)
-    result = graph.call_function(op, tuple(operands))
-    if op in (ops.add_rms_norm, ops.moe_route):
-        result = [graph.call_function(operator.getitem, (result, i)) for i in (0, 1)]
-    graph.output(result)
-    record = cpu.lower(graph)
-    assert (record.changed, record.declined) == ({ops.NAMES[op]: 1}, [])
-    assert not graph.find_nodes(op="call_function", target=op)
-    return GraphModule({}, graph)(*tensors)
-
-
-def random(shape, dtype, layout="dense", scale=1.0):
-    *rows, width = shape
-    if layout == "transposed":
-        return (scale * torch.randn(shape[::-1])).to(dtype).permute(*reversed(range(len(shape))))
-    whole = (scale * torch.randn(*rows, 2 * width + 3)).to(dtype)
-    if layout == "stepped":
-        return whole[..., : 2 * width : 2]
-    return whole[..., 3 : 3 + width] if layout == "padded" else whole[..., :width].contiguous()
-
-
-def exactly(op, *arguments):
-    """The reference in float64."""
-    is_float = [isinstance(a, torch.Tensor) and a.is_floating_point() for a in arguments]
-    return op(*(a.double() if wide else a for a, wide in zip(arguments, is_float, strict=True)))
-
-
-def assert_rounded(actual, exact, roundings=1):
-    """Within that many roundings to its dtype, and float32's error in a sum of values near 1."""
-    assert actual.is_contiguous()
-    tolerance = roundings * torch.finfo(actual.dtype).eps / 2 + 1e-5
-    torch.testing.assert_close(actual.double(), exact, rtol=tolerance, atol=2e-5)
-
-
-depths = st.integers(0, 100) | st.sampled_from([576, 1500, 4099])
-weight_layouts = st.sampled_from(["dense", "padded", "transposed"])
 
 
 @given(dtypes, leading, depths, st.integers(0, 300), layouts, weight_layouts, st.booleans(), seeds)
@@ -137,11 +107,6 @@ def test_every_16_bit_value_converts_as_in_pytorch(dtype):
         torch.testing.assert_close(total, x + other, rtol=0, atol=0, equal_nan=True)
 
 
-norm_settings = st.tuples(
-    st.sampled_from([1e-8, 1e-5, 0.5]), st.sampled_from([0.0, 1.0]), st.booleans()
-)
-
-
 @given(dtypes, leading, st.integers(1, 300), layouts, st.booleans(), norm_settings, seeds)
 def test_rms_norm(dtype, rows, width, layout, has_weight, scalars, seed):
     torch.manual_seed(seed)
@@ -167,26 +132,6 @@ def test_rope_is_bitwise_the_reference(dtype, rows, half, kept, layout, shared_d
     x = random([*rows, 2 * half + kept], dtype, layout)
     cos, sin = (random([*rows[shared_dims:], 2 * half], dtype, layout) for _ in range(2))
     assert torch.equal(kernel(ops.rope, x, cos, sin), ops.rope(x, cos, sin))
-
-
-def attention_inputs(dtype, spans, cache_heads=2, group=2, depth=16, width=16, layout="dense"):
-    """`spans` gives each sequence's cached and new tokens. Slots that nobody may read hold NaN."""
-    capacity = max(old + new for old, new in spans) + 3
-    starts = torch.tensor(
-        [row * capacity for row, (_, new) in enumerate(spans) for _ in range(new)]
-    )
-    positions = torch.tensor([old + i for old, new in spans for i in range(new)])
-    caches = [random([cache_heads, len(spans) * capacity, size], dtype) for size in (depth, width)]
-    for cache in caches:
-        for row, (old, _) in enumerate(spans):
-            cache[:, row * capacity + old : (row + 1) * capacity] = torch.nan
-    shapes = (cache_heads * group, depth), (cache_heads, depth), (cache_heads, width)
-    return [
-        *(random([len(starts), *shape], dtype, layout) for shape in shapes),
-        *caches,
-        starts,
-        positions,
-    ]
 
 
 @given(
@@ -250,16 +195,6 @@ def test_a_token_attends_alike_alone_and_among_drafts(dtype, window):
         )
 
 
-@st.composite
-def routings(draw):
-    groups, size = draw(st.integers(1, 8)), draw(st.sampled_from([2, 3, 16, 40]))
-    top_groups = draw(st.integers(1, groups))
-    top_k = draw(st.integers(1, min(20, top_groups * size)))
-    scoring = draw(st.sampled_from(list(references.SCORINGS)))
-    ending = draw(st.sampled_from([None, 0.0, 1e-20])), draw(st.sampled_from([1.0, 2.5]))
-    return groups * size, (scoring, top_k, groups, top_groups, *ending, draw(dtypes))
-
-
 @given(dtypes, leading, routings(), st.booleans(), st.booleans(), layouts, seeds)
 def test_moe_route_chooses_as_the_reference_even_among_ties(
     dtype, rows, routing, has_bias, is_coarse, layout, seed
@@ -285,19 +220,6 @@ def test_logits_that_are_not_finite_still_name_experts(scoring):
     weights, ids = kernel(ops.moe_route, logits, *settings)
     assert all(len(set(row) & set(range(8))) == 3 for row in ids.tolist())
     torch.testing.assert_close(weights, ops.moe_route(logits, *settings)[0], equal_nan=True)
-
-
-def expert_inputs(dtype, tokens, top_k, held, depth, width, layout="dense", first=0, spare=0):
-    """Ids run from `spare` before the experts that are held to `spare` after them."""
-    ids = torch.randint(first - spare, first + max(held + spare, 1), (top_k, tokens)).t()
-    stacked = [
-        random([held * rows, columns], dtype, "padded", columns**-0.5).unflatten(0, (held, rows))
-        for rows, columns in ((2 * width, depth), (depth, width))
-    ]
-    if layout == "transposed":
-        stacked = [weight.mT.contiguous().mT for weight in stacked]
-    weights = torch.rand(tokens, top_k).div(top_k)
-    return [random([tokens, depth], dtype, layout), weights, ids, *stacked]
 
 
 @given(
@@ -373,21 +295,6 @@ def test_arithmetic_between_kernels_joins_their_program_and_rounds_as_eager_mode
     torch.testing.assert_close(module(*inputs), expected, rtol=1e-6, atol=0)
 
 
-def some_logits(rows, size, dtype, layout, kind):
-    logits = random([rows, size], dtype, layout, scale={"flat": 0.01, "steep": 30}.get(kind, 3))
-    if kind == "tied":
-        logits.round_()
-    if kind == "masked":
-        logits[:, 1:].masked_fill_(torch.rand(rows, size - 1) < 0.9, -torch.inf)
-    if kind == "rising":
-        logits.copy_(logits.sort().values)
-    return logits
-
-
-def pick(rows, *choices, dtype=torch.float64):
-    return torch.tensor(choices, dtype=dtype)[torch.randint(len(choices), (rows,))]
-
-
 @given(
     st.sampled_from([*DTYPES, torch.float64]),
     st.integers(1, 300) | st.sampled_from([1024, 4099]),
@@ -400,12 +307,7 @@ def test_the_samplers_keep_and_draw_what_the_sort_does(dtype, size, layout, kind
     torch.manual_seed(seed)
     rows = 24
     logits = some_logits(rows, size, dtype, layout, kind)
-    settings = [
-        pick(rows, 0, 1e-3, 0.7, 1, 1, 50),
-        pick(rows, -1, 0, 0, 1, 2, 7, 50, size - 1, size, dtype=torch.int64),
-        pick(rows, 0, 1e-9, 0.31, 0.913, 0.9999999, 1, 1),
-        pick(rows, 0, 0, 0, 1e-6, 0.1, 1),
-    ]
+    settings = sampler_settings(rows, size)
     before, noise = logits.clone(), torch.randint(-(2**63), 2**63 - 1, (2, rows))
     for op, rest in ((ops.filter_logits, ties), (ops.sample, (*noise, seed))):
         assert torch.equal(kernel(op, logits, *settings, *rest), op(logits, *settings, *rest))

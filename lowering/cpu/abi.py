@@ -9,8 +9,7 @@ import torch
 from torch import Tensor
 
 MAX_DIMS, MAX_OPERANDS, MAX_SCALARS = 5, 8, 6
-DTYPES = (torch.float32, torch.bfloat16, torch.float16)
-LOGITS_DTYPES = (*DTYPES, torch.float64)
+_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "relu")
 SCORINGS = ("softmax", "sigmoid", "chosen_softmax")
 POINTWISE = ("cast", "add", "mul", "sigmoid")
@@ -72,6 +71,6 @@ def encode(call: Call, locate: Callable[[Tensor], tuple[int, int]]) -> bytes:
         # Any stride is valid for a size of 1. The kernels expect the one that looks contiguous.
         strides = [s if n > 1 else 1 for n, s in zip(operand.shape, operand.stride(), strict=True)]
         layout = *padding, *operand.shape, *padding, *strides
-        dtype = LOGITS_DTYPES.index(operand.dtype) if operand.is_floating_point() else -1
+        dtype = _DTYPES.index(operand.dtype) if operand.is_floating_point() else -1
         parts.append(_OPERAND.pack(base, offset, dtype, *layout))
     return b"".join(parts) + _ABSENT * (MAX_OPERANDS - len(call.operands))

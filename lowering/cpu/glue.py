@@ -1,6 +1,5 @@
 """Small ATen ops between two kernels, which would cut a segment in two at every layer."""
 
-import math
 import operator
 from collections.abc import Mapping, Sequence, Set
 from typing import Any
@@ -8,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.fx import Graph, Node
-from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from specfx.ir.graph import aten, is_plain_view, value_of
-from specfx.lowering.cpu.abi import DTYPES, MAX_DIMS, POINTWISE, Call, Kernel
+from specfx.ir.graph import aten, is_contiguous, is_plain_view, value_of
+from specfx.lowering.cpu.abi import MAX_DIMS, POINTWISE, Call, Kernel
+from specfx.lowering.operands import DTYPES, oddity
 
 KINDS: dict[Any, str] = {
     aten._to_copy.default: "cast",
@@ -51,27 +50,12 @@ def _fits(node: Node) -> bool:
         and (is_cast or all(value.dtype == result.dtype for value in operands))
         and isinstance(node.args[0], Node)
         and (isinstance(node.args[-1], Node) or KINDS[node.target] == "mul")
-        and _is_contiguous(result)
-    )
-
-
-def _is_contiguous(value: Tensor) -> bool:
-    steps = (math.prod(value.shape[dim + 1 :]) for dim in range(value.ndim))
-    return all(
-        statically_known_true(size == 1) or statically_known_true(stride == step)
-        for size, stride, step in zip(value.shape, value.stride(), steps, strict=True)
+        and is_contiguous(result)
     )
 
 
 def _is_plain(value: Any) -> bool:
-    return (
-        isinstance(value, Tensor)
-        and value.is_cpu
-        and value.dtype in DTYPES
-        and value.layout == torch.strided
-        and not value.is_neg()
-        and 1 <= value.ndim <= MAX_DIMS
-    )
+    return isinstance(value, Tensor) and not oddity(value, DTYPES, "cpu") and value.ndim <= MAX_DIMS
 
 
 def plan(op: Any, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> tuple[Tensor, Call]:

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch.fx import Graph, Node
 
-from specfx.ir.graph import is_number, is_plain_view, schema_of
+from specfx.ir.graph import is_number, is_plain_view, mutates, schema_of
 
 Members = dict[Node, None]  # a set that keeps graph order
 
@@ -23,7 +23,7 @@ def fuse_segments(graph: Graph, kernels: set[Node], build: Callable[[Graph], Any
     for node in list(graph.nodes):
         if node in kernels or is_plain_view(node) or _is_result(node, kernels):
             members[node] = None
-            mutating |= _mutates(node)
+            mutating |= mutates(node)
         elif members and not _can_run_first(node, members, mutating):
             _fuse(graph, members, node, build)
             members, mutating = {}, False
@@ -31,11 +31,6 @@ def fuse_segments(graph: Graph, kernels: set[Node], build: Callable[[Graph], Any
 
 def _is_result(node: Node, kernels: set[Node]) -> bool:
     return node.target is operator.getitem and node.args[0] in kernels
-
-
-def _mutates(node: Node) -> bool:
-    schema = schema_of(node)
-    return schema is not None and bool(schema.is_mutable)
 
 
 def _can_run_first(node: Node, members: Members, mutating: bool) -> bool:
