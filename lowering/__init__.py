@@ -3,13 +3,12 @@
 from collections import Counter
 from collections.abc import Callable
 
-import torch
 from torch.fx import Graph
 
 from specfx.ir import ops
-from specfx.ir.graph import value_of
+from specfx.ir.graph import devices_of
 from specfx.ir.report import Declined, StageRecord
-from specfx.lowering import cpu
+from specfx.lowering import cpu, triton
 
 
 def _reference(graph: Graph) -> StageRecord:
@@ -18,21 +17,26 @@ def _reference(graph: Graph) -> StageRecord:
     return StageRecord("reference", Counter(names))
 
 
-LOWERINGS: dict[str, Callable[[Graph], StageRecord]] = {"cpu": cpu.lower, "reference": _reference}
+LOWERINGS: dict[str, Callable[[Graph], StageRecord]] = {
+    "cpu": cpu.lower,
+    "triton": triton.lower,
+    "reference": _reference,
+}
 
 
 def lower(graph: Graph, lowering: str) -> StageRecord:
     """Lower in place. The record is named for the lowering that was in fact used."""
     if lowering == "auto":
-        values = (value_of(node) for node in graph.nodes)
-        devices = {value.device.type for value in values if isinstance(value, torch.Tensor)}
-        if others := sorted(devices - {"cpu"}):
+        devices = {device.type for device in devices_of(graph)}
+        if others := sorted(devices - {"cpu", "cuda"}):
             return _fall_back(graph, Declined("kernels", f"specfx has none for {others[0]}"))
-        lowering = "cpu"
+        lowering = "triton" if "cuda" in devices else "cpu"
     try:
         return LOWERINGS[lowering](graph)
     except cpu.BuildError as error:
         return _fall_back(graph, Declined("CPU kernels", str(error)))
+    except triton.Unavailable as error:
+        return _fall_back(graph, Declined("Triton kernels", str(error)))
 
 
 def _fall_back(graph: Graph, cause: Declined) -> StageRecord:

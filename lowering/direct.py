@@ -1,8 +1,9 @@
-"""Twins of the sampling ops that find their kernel themselves, for use outside a specfx graph."""
+"""Run the sampling ops on their kernels outside a specfx graph."""
 
+import inspect
 import warnings
 from collections.abc import Callable
-from functools import lru_cache, wraps
+from functools import lru_cache
 from typing import Any
 
 from torch import Tensor
@@ -10,24 +11,49 @@ from torch.fx import Graph
 
 from specfx.ir import ops, sampling
 from specfx.ir.errors import SpecfxWarning
+from specfx.lowering import triton
 from specfx.lowering.cpu.build import BuildError, load_library
 from specfx.lowering.cpu.program import Program
 
 
 def _on_kernel(op: Any, reference: Callable[..., Tensor]) -> Any:
-    """An op like `op`. Being one, it works with tensor subclasses, tracers and other backends."""
+    """A twin of `op` that takes a lowering last.
 
-    @wraps(reference)
-    def run(*arguments: Any) -> Tensor:
+    Being an op, it works with tensor subclasses, tracers and other backends.
+    """
+
+    def run(*given: Any) -> Tensor:
+        *arguments, lowering = given
         tensors = [argument for argument in arguments if isinstance(argument, Tensor)]
+        if lowering == "triton" or (lowering == "auto" and tensors[0].is_cuda):
+            return _on_triton(op, *arguments)
         if not tensors[0].is_cpu:
             _warn(op, f"there is no kernel for {tensors[0].device.type}")
-        elif program := _program(op, len(tensors), arguments[len(tensors) :]):
+        elif program := _program(op, len(tensors), tuple(arguments[len(tensors) :])):
             return program(tensors, ())[0]
         return reference(*arguments)
 
-    run.__name__ += ops.ON_KERNEL_SUFFIX
-    return ops.define(run, lambda *arguments: op(*arguments))
+    own = inspect.signature(reference)
+    last = inspect.Parameter("lowering", inspect.Parameter.POSITIONAL_OR_KEYWORD, annotation=str)
+    vars(run)["__signature__"] = own.replace(parameters=[*own.parameters.values(), last])
+    run.__name__ = reference.__name__
+    return ops.define(run, lambda *given: op(*given[:-1]), suffix=ops.ON_KERNEL_SUFFIX)
+
+
+def accept_drafts(chosen: Tensor, drafts: Tensor, counts: Tensor) -> Tensor:
+    """Only on a GPU, where each of the reference's steps is a launch, is a kernel worth having."""
+    if chosen.is_cuda:
+        return _on_triton(ops.accept_drafts, chosen, drafts, counts)
+    return sampling.accept_drafts(chosen, drafts, counts)
+
+
+def _on_triton(op: Any, *arguments: Any) -> Tensor:
+    try:
+        op = triton.load_kernels(arguments[0].device).TWINS[op]
+    except triton.Unavailable as error:
+        _warn(op, f"the Triton kernels are missing, since {error}")
+    result: Tensor = op(*arguments)
+    return result
 
 
 @lru_cache(maxsize=64)

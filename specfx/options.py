@@ -19,6 +19,7 @@ class Options:
     moe_comm: str = "auto"
     replicated: tuple[str, ...] = ()
     moe: bool | None = None
+    replay: bool | Literal["auto"] = "auto"
     eager: bool = False
     on_error: str = "raise"
 
@@ -66,12 +67,13 @@ def _moe_comm(name: str, value: Any) -> Any:
 
 CHECKS: dict[str, Check] = {
     "role": _one_of("target", "draft"),
-    "lowering": _one_of("auto", "cpu", "reference"),
+    "lowering": _one_of("auto", "cpu", "triton", "reference"),
     "sequence_parallel": _one_of("auto", True, False),
     "sp_min_tokens": _token_count,
     "moe_comm": _moe_comm,
     "replicated": _globs,
     "moe": _one_of(None, True, False),
+    "replay": _one_of("auto", True, False),
     "eager": _one_of(False, True),
     "on_error": _one_of("raise", "eager"),
 }

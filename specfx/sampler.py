@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from specfx.ir import ops
+from specfx.ir.devices import upload
 from specfx.ir.errors import ArgumentError
 from specfx.ir.sampling import BAD_ROW, MAX_VOCABULARY, RANGES
 from specfx.lowering.direct import ON_KERNEL
@@ -88,8 +89,10 @@ def filter_logits(
 
 
 def _run(op: Any, tensors: list[Tensor], constants: tuple[Any, ...], lowering: str) -> Tensor:
-    is_reference = CHECKS["lowering"]("lowering", lowering) == "reference"
-    result: Tensor = (op if is_reference else ON_KERNEL[op])(*tensors, *constants)
+    if CHECKS["lowering"]("lowering", lowering) == "reference":
+        result: Tensor = op(*tensors, *constants)
+    else:
+        result = ON_KERNEL[op](*tensors, *constants, lowering)
     return result
 
 
@@ -135,7 +138,7 @@ def _column(name: str, value: Any, logits: Tensor) -> Tensor:
         column = value.detach().to(logits.device, dtype)
     elif isinstance(value, list | tuple | range):
         numbers = [checked_setting(name, each) for each in value]
-        column = torch.tensor(numbers, dtype=dtype, device=logits.device)
+        column = upload(numbers, logits.device, dtype)
     elif name not in _INTEGERS:  # as a sum, since Dynamo would compile `full` anew for each float
         column = torch.zeros((), dtype=dtype, device=logits.device) + checked_setting(name, value)
     else:

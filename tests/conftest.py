@@ -1,10 +1,15 @@
+import os
+
 import pytest
 import torch
 from cluster import close_all
 from hypothesis import HealthCheck, settings
-from models import byte_tokenizer, noisy_copy, tiny
 
 import specfx
+
+# Triton reads this when it is imported, and ranks inherit it.
+if not torch.cuda.is_available():
+    os.environ.setdefault("TRITON_INTERPRET", "1")
 
 settings.register_profile(
     "seeded",
@@ -51,6 +56,8 @@ def new_reports():
 @pytest.fixture(scope="session")
 def checkpoints(tmp_path_factory):
     """Folders of a tiny target and of its drafter, with a tokenizer and a chat template."""
+    from models import byte_tokenizer, noisy_copy, tiny  # transformers would import Triton
+
     root, tokenizer = tmp_path_factory.mktemp("checkpoints"), byte_tokenizer()
     target = tiny(vocab_size=len(tokenizer), num_hidden_layers=1)
     for name, model in {"target": target, "draft": noisy_copy(target)}.items():

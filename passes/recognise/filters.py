@@ -152,7 +152,7 @@ def plain_sampler(node: Node) -> Node | None:
     """`specfx.sample` and `specfx.filter_logits`, whose kernel this graph's lowering picks."""
     for op in (ops.filter_logits, ops.sample):
         if name_of(node) == ops.NAMES[op] + ops.ON_KERNEL_SUFFIX:
-            return insert(node, op, *node.args)
+            return insert(node, op, *node.args[:-1])
     return None
 
 
@@ -173,7 +173,7 @@ def _keeps_its_meaning(node: Node, found: Bindings) -> bool:
 
     return (
         logits.dtype.is_floating_point
-        and logits.is_cpu  # elsewhere the op's reference would run, which is slower than these
+        and (logits.is_cpu or logits.is_cuda)  # elsewhere the slower reference would run
         and result.dtype == logits.dtype
         and same_shape(result.shape, logits.shape)
         and ("blank" not in found or same_shape(value_of(found["blank"]).shape, logits.shape))

@@ -1,5 +1,6 @@
 """Questions about the nodes of an ATen graph. None of them adds a guard."""
 
+import math
 import operator
 import os
 import re
@@ -7,6 +8,7 @@ from typing import Any
 
 import torch
 from torch.fx import Graph, Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.fx.node import map_arg
 
 aten = torch.ops.aten
@@ -55,12 +57,25 @@ def example_of(number: Any) -> int | None:
     return example
 
 
+def is_contiguous(value: torch.Tensor) -> bool:
+    steps = (math.prod(value.shape[dim + 1 :]) for dim in range(value.ndim))
+    return all(
+        statically_known_true(size == 1) or statically_known_true(stride == step)
+        for size, stride, step in zip(value.shape, value.stride(), steps, strict=True)
+    )
+
+
 def is_number(node: Node) -> bool:
     return isinstance(value_of(node), int | float | torch.SymInt | torch.SymFloat | torch.SymBool)
 
 
 def schema_of(node: Node) -> Any:
     return getattr(node.target, "_schema", None)
+
+
+def mutates(node: Node) -> bool:
+    schema = schema_of(node)
+    return schema is not None and bool(schema.is_mutable)
 
 
 def name_of(node: Node) -> str:
@@ -93,6 +108,11 @@ def is_plain_view(node: Node) -> bool:
 def base_of(node: Node) -> Node:
     """The value whose memory a view shows."""
     return base_of(node.all_input_nodes[0]) if is_plain_view(node) else node
+
+
+def devices_of(graph: Graph) -> set[torch.device]:
+    values = (value_of(node) for node in graph.nodes)
+    return {value.device for value in values if isinstance(value, torch.Tensor)}
 
 
 def copy_of(graph: Graph) -> Graph:

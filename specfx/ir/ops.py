@@ -14,8 +14,8 @@ Op = Callable[..., Any]
 _library = torch.library.Library("specfx", "DEF")
 
 
-def define(reference: Op, fake: Op, mutates: tuple[str, ...] = ()) -> Op:
-    name = reference.__name__.removeprefix("_")
+def define(reference: Op, fake: Op, mutates: tuple[str, ...] = (), suffix: str = "") -> Op:
+    name = reference.__name__.removeprefix("_") + suffix
     schema = torch.library.infer_schema(reference, mutates_args=mutates, op_name=name)
     _library.define(schema)
     _library.impl(name, reference, "CompositeExplicitAutograd")
@@ -57,6 +57,9 @@ moe_route = define(references.moe_route, _routed)
 moe_experts = define(references.moe_experts, _mixed)
 filter_logits = define(sampling.filter_logits, _same_shape)
 sample = define(sampling.sample, lambda x, *_: x.new_empty(x.shape[:1], dtype=torch.int64))
+accept_drafts = define(
+    sampling.accept_drafts, lambda chosen, drafts, _: chosen.new_empty((drafts.shape[0], 2))
+)
 
 # Marks the twin of an op that runs its kernel without a lowering.
 ON_KERNEL_SUFFIX = "_on_kernel"

@@ -50,6 +50,7 @@ class Report:
     is_moe: bool = False
     moe_comm: Mapping[str, int] = field(default_factory=dict)  # each from a token count up
     forward_context: ForwardContext | None = field(default=None, compare=False)  # the last call's
+    replays: dict[str, int] = field(default_factory=dict, compare=False)  # empty: never replayed
 
     def note_call(self, context: ForwardContext) -> None:
         object.__setattr__(self, "forward_context", context)
@@ -60,6 +61,7 @@ class Report:
         counts = {
             "collectives": self.collectives,
             "calls": self.calls,
+            "CUDA graphs": self.replays,
             "kernels": self.kernels,
             "left to ATen": self.aten_ops,
         }

@@ -57,6 +57,19 @@ def sample(
     return finishes.argmin(-1).masked_fill(_is_bad(wide, *settings), BAD_ROW)
 
 
+def accept_drafts(chosen: Tensor, drafts: Tensor, counts: Tensor) -> Tensor:
+    """For each sequence, how many of its first drafts equal the target's tokens, and the next.
+
+    A row of `drafts` holds `counts[row]` of them. `chosen` has the target's token before each
+    draft and after the last, sequence after sequence.
+    """
+    firsts = (counts + 1).cumsum(0) - (counts + 1)
+    places = torch.arange(drafts.shape[1], device=drafts.device)
+    theirs = chosen[firsts[:, None] + places.minimum(counts[:, None])]
+    kept = ((drafts == theirs) & (places < counts[:, None])).cumprod(1).sum(1)
+    return torch.stack([kept, chosen[firsts + kept]], dim=1)
+
+
 def _gaps(logits: Tensor, temperature: Tensor) -> Tensor:
     """How far each scaled logit lies below its row's best. Infinite ones share all the chance."""
     best = logits.amax(-1, keepdim=True)

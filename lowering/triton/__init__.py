@@ -1,0 +1,54 @@
+"""The Triton lowering: each op becomes its twin that launches kernels.
+
+Only `kernels` and what it imports need Triton, so it is imported when first used.
+"""
+
+from functools import partial
+from importlib.util import find_spec
+from types import ModuleType
+
+import torch
+from torch.fx import Graph
+
+from specfx.ir import collectives
+from specfx.ir.errors import SpecfxError
+from specfx.ir.fused import unfuse
+from specfx.ir.graph import devices_of, value_of
+from specfx.ir.report import StageRecord
+from specfx.lowering import operands
+from specfx.lowering.triton import fusion
+from specfx.lowering.triton.limits import refusal
+
+
+class Unavailable(SpecfxError):
+    """Triton's kernels cannot run here."""
+
+
+def load_kernels(device: torch.device) -> ModuleType:
+    if find_spec("triton") is None:
+        raise Unavailable("the triton package is not installed")
+    from specfx.lowering.triton import kernels, launching
+
+    if launching.IS_INTERPRETED and device.type == "cpu":
+        return kernels
+    if device.type != "cuda":
+        raise Unavailable(f"they need a GPU, or TRITON_INTERPRET=1 on a CPU; this is {device.type}")
+    if not torch.version.hip and torch.cuda.get_device_capability(device) < (8, 0):
+        raise Unavailable("they need a GPU of compute capability 8.0 or later")
+    return kernels
+
+
+def lower(graph: Graph) -> StageRecord:
+    device = max(devices_of(graph), key=lambda d: d.type != "cpu", default=torch.device("cpu"))
+    kernels, record = load_kernels(device), StageRecord("triton")
+    unfuse(graph)
+    accepted = operands.accepted_ops(graph, record, partial(refusal, device=device.type))
+    fusion.join_linears(graph, set(accepted), kernels.linears)
+    fusion.rotate_while_caching(graph, set(accepted), kernels.rotary_attention)
+    for node in graph.find_nodes(op="call_function", target=collectives.split_tokens):
+        if not operands.oddity(value_of(node.args[0]), kernels.SPLIT_DTYPES, device.type):
+            accepted.append(node)
+            record.changed["split_tokens"] += 1
+    for node in set(accepted).intersection(graph.nodes):
+        node.target = kernels.TWINS.get(node.target, node.target)
+    return record

@@ -1,0 +1,223 @@
+"""Attention over the cache. No launch depends on a sequence's length, so a step can be replayed.
+
+A program takes one key head, for all its query heads and a run of one sequence's tokens, so drafts
+share the reading of the cache. In a small step, blocks of the context are dealt out in turn to
+several programs. Which one gets a block depends on its position alone.
+"""
+
+import math
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from specfx.lowering.triton.elements import (
+    INF,
+    LAST,
+    Strided,
+    add_product,
+    at,
+    begin,
+    narrowed,
+    write,
+)
+from specfx.lowering.triton.launching import (
+    Chip,
+    blocks,
+    chip_of,
+    constants,
+    launch,
+    power_of_two,
+    strided,
+)
+from specfx.lowering.triton.rope import is_in_cache, store_step
+
+_LOG2_E = tl.constexpr(math.log2(math.e))
+_SMALL_STEP = 16  # tokens; all such steps are tiled alike, and so give a token the same bits
+
+
+class Tiling(NamedTuple):
+    rows: int  # of queries: tokens times heads
+    keys: int
+    splits: int
+    warps: int
+    stages: int
+
+
+def tiling_for(chip: Chip, query: Tensor, key_heads: int, width: int) -> Tiling:
+    tokens, heads, depth = query.shape
+    row_bytes = (power_of_two(depth, 16) + power_of_two(width, 16)) * query.itemsize
+    is_wide = row_bytes > 512 or query.itemsize > 2
+    rows, keys = (16, 32) if is_wide else (32 if tokens <= _SMALL_STEP else 64, 64)
+    rows = power_of_two(heads // key_heads, rows)
+    programs = key_heads * blocks(tokens, _SMALL_STEP)
+    splits = min(32, power_of_two(2 * chip.processors // programs + 1) // 2) or 1
+    return Tiling(rows, keys, splits, 4, chip.stages(3, keys * row_bytes, rows * row_bytes))
+
+
+@triton.jit(do_not_specialize=["count"])
+def _attend(
+    query: Strided,
+    caches: tl.tuple,
+    places: tl.tuple,
+    out: Strided,
+    statistics: Strided,
+    count: tl.tensor,
+    slots: tl.tensor,
+    scale: tl.tensor,
+    WINDOW: tl.constexpr,
+    SOFTCAP: tl.constexpr,
+    GROUP: tl.constexpr,
+    FEATURES: tl.constexpr,
+    PADDED: tl.constexpr,
+    ROWS: tl.constexpr,
+    KEYS: tl.constexpr,
+    SPLITS: tl.constexpr,
+    OVERLAPS: tl.constexpr,
+) -> None:
+    """There is a program for every token, but only those at the head of a run have work."""
+    begin(OVERLAPS)
+    run: tl.constexpr = ROWS // GROUP
+    first = count - 1 - tl.program_id(0)  # in a prompt, the longest runs start first
+    key_head, split = tl.program_id(1), tl.program_id(2)
+    tokens = first + tl.arange(0, ROWS) // GROUP
+    heads = key_head * GROUP + tl.arange(0, ROWS) % GROUP
+    is_near = tokens < tl.minimum(count, (first // run + 1) * run)
+    start = tl.load(at(places[0], (first,)))
+    earlier_start = tl.load(at(places[0], (first - 1,)), first > 0)
+    starts = tl.load(at(places[0], (tokens,)), is_near)
+    positions = tl.load(at(places[1], (tokens,)), is_near)
+    if (first % run != 0) & (earlier_start == start):
+        return
+    is_own = tokens < tl.min(tl.where(is_near & (starts == start), LAST, tokens))
+    sees = is_own & is_in_cache(start, positions, slots)
+    positions = tl.where(sees, positions, -1).to(tl.int32)
+    low, end = 0, tl.max(positions) + 1
+    if WINDOW:
+        low = tl.maximum(0, tl.min(tl.where(sees, positions, end)) + 1 - WINDOW)
+
+    depth, width = tl.arange(0, PADDED[0])[None, :], tl.arange(0, PADDED[1])[None, :]
+    is_depth, is_width = depth < FEATURES[0], width < FEATURES[1]
+    row = (tokens[:, None], heads[:, None])
+    queries = tl.load(at(query, (row[0], row[1], depth)), is_own[:, None] & is_depth, 0.0)
+    best, weight = tl.full([ROWS], -INF, tl.float32), tl.zeros([ROWS], tl.float32)
+    total = tl.zeros([ROWS, PADDED[1]], tl.float32)
+    own_first = low // KEYS + (split + SPLITS - low // KEYS % SPLITS) % SPLITS
+    for block in range(own_first, tl.cdiv(end, KEYS), SPLITS):
+        seen = block * KEYS + tl.arange(0, KEYS)
+        slot, is_filled = start + seen[:, None], ((seen >= low) & (seen < end))[:, None]
+        keys = tl.load(at(caches[0], (key_head, slot, depth)), is_filled & is_depth, 0.0)
+        values = tl.load(at(caches[1], (key_head, slot, width)), is_filled & is_width, 0.0)
+        scores = add_product(tl.zeros([ROWS, KEYS], tl.float32), queries, keys.T)
+        if SOFTCAP != 0:
+            scores = (2 * tl.sigmoid(scores * (2 * scale / SOFTCAP)) - 1) * (SOFTCAP * _LOG2_E)
+        else:
+            scores *= scale * _LOG2_E
+        is_visible = seen[None, :] <= positions[:, None]
+        if WINDOW:
+            is_visible &= positions[:, None] - seen[None, :] < WINDOW
+        scores = tl.where(is_visible, scores, -INF)
+        new_best = tl.maximum(best, tl.max(scores, 1))
+        shift = tl.where(new_best == -INF, 0.0, new_best)
+        weights, decay = tl.exp2(scores - shift[:, None]), tl.exp2(best - shift)
+        best, weight = new_best, weight * decay + tl.sum(weights, 1)
+        total = add_product(total * decay[:, None], narrowed(weights, values.dtype), values)
+
+    mask = is_own[:, None] & is_width
+    if SPLITS == 1:
+        write(out, (row[0], row[1], width), total / weight[:, None], mask)
+    else:
+        write(out, (row[0], row[1], split, width), total, mask & (weight != 0)[:, None])
+        write(statistics, (tokens, heads, 0, split), best, is_own)
+        write(statistics, (tokens, heads, 1, split), weight, is_own)
+
+
+@triton.jit
+def _join_splits(
+    totals: Strided,
+    statistics: Strided,
+    out: Strided,
+    FEATURES: tl.constexpr,
+    PADDED: tl.constexpr,
+    SPLITS: tl.constexpr,
+    OVERLAPS: tl.constexpr,
+) -> None:
+    begin(OVERLAPS)
+    token, head = tl.program_id(0), tl.program_id(1)
+    splits, width = tl.arange(0, SPLITS)[:, None], tl.arange(0, PADDED)[None, :]
+    best = tl.load(at(statistics, (token, head, 0, splits)))
+    weight = tl.load(at(statistics, (token, head, 1, splits)))
+    total = tl.load(at(totals, (token, head, splits, width)), width < FEATURES)
+    decay = tl.exp2(best - tl.max(best))
+    # A split that saw nothing wrote no total.
+    total = tl.sum(tl.where(weight != 0, total * decay, 0.0), 0, keep_dims=True)
+    write(out, (token, head, width), total / tl.sum(weight * decay), width < FEATURES)
+
+
+def rotary_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    starts: Tensor,
+    positions: Tensor,
+    scale: float,
+    window: int,
+    softcap: float,
+    cos: Tensor | None = None,
+    sin: Tensor | None = None,
+) -> Tensor:
+    """`cached_attention`, after `rope` of the query and the key if there are angles.
+
+    A token whose slot is outside the cache writes nothing, and its result is NaN.
+    """
+    caches, places = (key_cache, value_cache), (starts, positions)
+    angles = () if cos is None or sin is None else (cos, sin)
+    query = store_step((query, key, value), angles, caches, places)
+
+    (tokens, heads, depth), (key_heads, slots, width) = query.shape, value_cache.shape
+    out = totals = query.new_empty((tokens, heads, width))
+    if not out.numel():
+        return out
+    tiling, statistics = tiling_for(chip_of(out.device), query, key_heads, width), None
+    if tiling.splits > 1:
+        totals = out.new_empty((tokens, heads, tiling.splits, width), dtype=torch.float32)
+        statistics = totals.new_empty((tokens, heads, 2, tiling.splits))
+    padded = constants(power_of_two(depth, 16), power_of_two(width, 16))
+    launch(
+        _attend,
+        out.device,
+        (tokens, key_heads, tiling.splits),
+        strided(query),
+        tuple(map(strided, caches)),
+        tuple(map(strided, places)),
+        strided(totals),
+        strided(statistics),
+        tokens,
+        slots,
+        scale,
+        WINDOW=window if window < LAST.value else 0,
+        SOFTCAP=softcap,
+        GROUP=heads // key_heads,
+        FEATURES=(depth, width),
+        PADDED=padded,
+        ROWS=tiling.rows,
+        KEYS=tiling.keys,
+        SPLITS=tiling.splits,
+        num_warps=tiling.warps,
+        num_stages=tiling.stages,
+    )
+    if tiling.splits > 1:
+        launch(
+            _join_splits,
+            out.device,
+            (tokens, heads),
+            *map(strided, (totals, statistics, out)),
+            FEATURES=width,
+            PADDED=padded[1],
+            SPLITS=tiling.splits,
+        )
+    return out

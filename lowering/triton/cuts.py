@@ -1,0 +1,232 @@
+"""Each row's cut under top-k, top-p and min-p, without sorting and without waiting for the device.
+
+A row is split into parts, each a program's. A survey notes the maxima of 1,024 groups of tokens.
+Those give a floor below which no token can be kept, and the tokens above it go on a shortlist.
+One program then finds the cut in that.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from specfx.ir.references import accumulation_dtype
+from specfx.lowering.triton.elements import INF, LAST, Strided, at, begin
+from specfx.lowering.triton.launching import blocks, chip_of, launch, power_of_two, strided
+from specfx.lowering.triton.selection import cut_at, is_ahead, weight_within, weights
+
+TILE = tl.constexpr(1024)
+_GROUPS = TILE
+_BISECTIONS = tl.constexpr(10)
+_PARTS = (8, 32, 128)  # few choices, since each is compiled
+
+
+@dataclass(frozen=True)
+class Cuts:
+    bounds: Tensor  # [rows, 2]: the best logit, which is NaN in a bad row, and the cut's
+    tallies: Tensor  # [rows, 3]: the shortlist's length, the cut's order, and a spare zero
+    parts: int
+
+
+@triton.jit
+def own_span(size: tl.tensor, PARTS: tl.constexpr) -> tl.tuple:
+    span = ((size - 1) // (PARTS * TILE) + 1) * TILE
+    start = tl.program_id(1).to(tl.int64) * span
+    return start, tl.minimum(start + span, size)
+
+
+@triton.jit
+def logits_at(logits: Strided, ids: tl.tensor, end: tl.tensor) -> tl.tensor:
+    values = tl.load(at(logits, (tl.program_id(0), ids)), ids < end)
+    if values.dtype != tl.float64:
+        values = values.to(tl.float32)
+    return tl.where(ids < end, values, -INF)
+
+
+@triton.jit
+def order_of(ids: tl.tensor, size: tl.tensor, FAVOURS_HIGH_IDS: tl.constexpr) -> tl.tensor:
+    return (size - 1 - ids if FAVOURS_HIGH_IDS else ids).to(tl.int32)
+
+
+@triton.jit
+def _survey(
+    logits: Strided,
+    maxima: Strided,
+    notes: Strided,
+    tallies: Strided,
+    size: tl.tensor,
+    PARTS: tl.constexpr,
+    OVERLAPS: tl.constexpr,
+) -> None:
+    """A part's first note is 2 if it has a NaN, and else whether it has a finite logit."""
+    begin(OVERLAPS)
+    row, part = tl.program_id(0), tl.program_id(1)
+    start, end = own_span(size, PARTS)
+    best, health = tl.full([TILE], -INF, maxima[0].dtype.element_ty), tl.zeros([TILE], tl.int32)
+    for offset in tl.range(start, end, TILE, loop_unroll_factor=2):
+        values = logits_at(logits, offset + tl.arange(0, TILE), end)
+        best = tl.where(values > best, values, best)
+        health = tl.maximum(health, tl.where(values == values, tl.abs(values) < INF, 2))
+    groups: tl.constexpr = _GROUPS // PARTS
+    best = tl.max(tl.reshape(best, [PARTS, groups]), 0)
+    tl.store(at(maxima, (row, part * groups + tl.arange(0, groups))), best)
+    tl.store(at(notes, (row, 0, part)), tl.max(health))
+    tl.store(at(tallies, (row, tl.arange(0, 4))), 0, (tl.arange(0, 4) < 3) & (part == 0))
+
+
+@triton.jit
+def _surveyed(
+    settings: tl.tuple, maxima: Strided, notes: Strided, size: tl.tensor, PARTS: tl.constexpr
+) -> tl.tuple:
+    """The row's maxima, whether it is sound, and its settings, with a top-k of 0 for none."""
+    row = tl.program_id(0)
+    temperature, top_k = tl.load(at(settings[0], (row,))), tl.load(at(settings[1], (row,)))
+    top_p, min_p = tl.load(at(settings[2], (row,))), tl.load(at(settings[3], (row,)))
+    tops = tl.load(at(maxima, (row, tl.arange(0, _GROUPS))))
+    is_sound = tl.max(tl.load(at(notes, (row, 0, tl.arange(0, PARTS))))) == 1
+    is_sound &= (temperature >= 0) & (temperature < INF) & (top_k >= -1)
+    is_sound &= (top_p >= 0) & (top_p <= 1) & (min_p >= 0) & (min_p <= 1)
+    top_k = tl.where(temperature > 0, top_k, 1)
+    top_k = tl.where((top_k > 0) & (top_k < size), top_k, 0)
+    return tops, is_sound, tl.abs(temperature), top_k, top_p, min_p
+
+
+@triton.jit
+def _logit_of_weight(weight: tl.tensor, best: tl.tensor, temperature: tl.tensor) -> tl.tensor:
+    return tl.where(best == INF, best, best + temperature * tl.log(weight))
+
+
+@triton.jit
+def _reached_by(tops: tl.tensor, count: tl.tensor) -> tl.tensor:
+    """Nearly the highest value that `count` of `tops` reach."""
+    is_finite = tl.abs(tops) < INF
+    low, high = tl.min(tl.where(is_finite, tops, INF)), tl.max(tl.where(is_finite, tops, -INF))
+    low = tl.where(tl.sum((tops >= low).to(tl.int32)) >= count, low, -INF)
+    for _ in range(_BISECTIONS):
+        middle = low / 2 + high / 2
+        is_reached = tl.sum((tops >= middle).to(tl.int32)) >= count
+        low, high = tl.where(is_reached, middle, low), tl.where(is_reached, high, middle)
+    return low.to(tl.float64)
+
+
+@triton.jit
+def _shortlist(
+    logits: Strided,
+    lists: tl.tuple,
+    settings: tl.tuple,
+    maxima: Strided,
+    notes: Strided,
+    tallies: Strided,
+    size: tl.tensor,
+    FAVOURS_HIGH_IDS: tl.constexpr,
+    PARTS: tl.constexpr,
+    OVERLAPS: tl.constexpr,
+) -> None:
+    """Without top-k, a part's second note is its weight."""
+    begin(OVERLAPS)
+    row, part = tl.program_id(0), tl.program_id(1)
+    tops, is_sound, temperature, top_k, top_p, _ = _surveyed(settings, maxima, notes, size, PARTS)
+    if ~is_sound | (top_k == 0) & (top_p == 1):
+        return
+    scaling = (tl.max(tops).to(tl.float64), 1 / temperature)
+    if top_k > 0:
+        floor = _reached_by(tops, top_k)
+    else:  # lighter tokens hold less than 1 - top_p, even if all tokens are such
+        least = 0.99 * (1 - top_p) * tl.sum(weights(tops, scaling)) / size
+        floor = _logit_of_weight(least, scaling[0], temperature)
+
+    start, end = own_span(size, PARTS)
+    total = tl.zeros([TILE], tl.float64)
+    for offset in range(start, end, TILE):
+        ids = offset + tl.arange(0, TILE)
+        values = logits_at(logits, ids, end)
+        if top_k == 0:
+            total += weights(values, scaling)
+        is_listed = (values >= floor) & (values > -INF)
+        count = tl.sum(is_listed.to(tl.int32))
+        if count > 0:
+            first = tl.atomic_add(at(tallies, (row, 0)), count, sem="relaxed")
+            index = (row, 0, first + tl.cumsum(is_listed.to(tl.int32)) - 1)
+            tl.store(at(lists[0], index), values, is_listed)
+            tl.store(at(lists[1], index), order_of(ids, size, FAVOURS_HIGH_IDS), is_listed)
+    tl.store(at(notes, (row, 1, part)), tl.sum(total))
+
+
+@triton.jit
+def _stricter(logit: tl.tensor, order: tl.tensor, other: tl.tuple) -> tl.tuple:
+    is_stricter = is_ahead(other, (logit, order))
+    return tl.where(is_stricter, other[0], logit), tl.where(is_stricter, other[1], order)
+
+
+@triton.jit
+def _find_cut(
+    bounds: Strided,
+    lists: tl.tuple,
+    settings: tl.tuple,
+    maxima: Strided,
+    notes: Strided,
+    tallies: Strided,
+    size: tl.tensor,
+    KEEPS_TIES: tl.constexpr,
+    PARTS: tl.constexpr,
+    OVERLAPS: tl.constexpr,
+) -> None:
+    begin(OVERLAPS)
+    row = tl.program_id(0)
+    count = tl.load(at(tallies, (row, 0)))
+    tops, is_sound, temperature, top_k, top_p, min_p = _surveyed(
+        settings, maxima, notes, size, PARTS
+    )
+    scaling = (tl.max(tops).to(tl.float64), 1 / temperature)
+    listed = (at(lists[0], (row, 0)), at(lists[1], (row, 0)))
+    spare = (at(lists[0], (row, 1)), at(lists[1], (row, 1)))
+    logit, order = tl.full((), -INF, tl.float64), tl.full((), LAST, tl.int32)
+    if is_sound & (top_k > 0):
+        cut = cut_at(listed, spare, count, top_k.to(tl.float64), None)
+        logit, order = _stricter(logit, order, (cut[0], order if KEEPS_TIES else cut[1]))
+    if is_sound & (top_p < 1):
+        if top_k > 0:
+            total = weight_within(listed, count, (logit, order), scaling)
+        else:
+            total = tl.sum(tl.load(at(notes, (row, 1, tl.arange(0, PARTS)))))
+        goal = tl.maximum(top_p * total, 0.5)  # the best token weighs 1, and is always kept
+        logit, order = _stricter(logit, order, cut_at(listed, spare, count, goal, scaling))
+    if is_sound & (min_p > 0):
+        least = _logit_of_weight(min_p, scaling[0], temperature)
+        logit, order = _stricter(logit, order, (least, LAST))
+    tl.store(at(bounds, (row, 0)), tl.where(is_sound, scaling[0], float("nan")))
+    tl.store(at(bounds, (row, 1)), logit)
+    tl.store(at(tallies, (row, 1)), order)
+
+
+def parts_for(logits: Tensor) -> int:
+    """Enough to fill the chip, however few the rows."""
+    wanted = 8 * chip_of(logits.device).processors / len(logits)
+    parts = next((parts for parts in _PARTS if parts >= wanted), _PARTS[-1])
+    return min(parts, power_of_two(blocks(logits.shape[1], TILE.value)))
+
+
+def find_cuts(
+    logits: Tensor, settings: tuple[Tensor, ...], keeps_ties: bool, favours_high_ids: bool
+) -> Cuts:
+    """`settings` are temperature, top-k, top-p and min-p."""
+    (rows, size), device, parts = logits.shape, logits.device, parts_for(logits)
+
+    def table(dtype: torch.dtype, *shape: int) -> Tensor:
+        return torch.empty((rows, *shape), dtype=dtype, device=device)
+
+    cuts = Cuts(table(torch.float64, 2), table(torch.int32, 3), parts)
+    wide = accumulation_dtype(logits.dtype)
+    survey = table(wide, _GROUPS.value), table(torch.float64, 2, parts), cuts.tallies
+    surveyed: tuple[Any, ...] = *map(strided, survey), size
+    lists = strided(table(wide, 2, size)), strided(table(torch.int32, 2, size))
+    shared = lists, tuple(map(strided, settings)), *surveyed
+    launch(_survey, device, (rows, parts), strided(logits), *surveyed, parts)
+    launch(_shortlist, device, (rows, parts), strided(logits), *shared, favours_high_ids, parts)
+    launch(
+        _find_cut, device, (rows,), strided(cuts.bounds), *shared, keeps_ties, parts, num_warps=16
+    )
+    return cuts

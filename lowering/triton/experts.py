@@ -1,0 +1,199 @@
+"""A mixture's experts: sort the choices into tiles of one expert, multiply twice, and mix.
+
+A choice is a token's row times top-k, plus its place. Rows are read from where they lie.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from specfx.lowering.triton.elements import Strided, at, begin, gated, read, rounded, write
+from specfx.lowering.triton.launching import blocks, chip_of, launch, power_of_two, strided
+from specfx.lowering.triton.matmul import Tiling, products
+
+_MIX_TILE = 512
+
+
+def tiling_for(choices: int, num_experts: int, weights: int) -> Tiling:
+    if choices <= 8 * num_experts:
+        return Tiling(16, 32, 128, 4, 4)
+    return Tiling(64 if choices <= 64 * num_experts else 128, 128 // weights, 64, 8, 3)
+
+
+@triton.jit
+def _held_experts(
+    ids: Strided,
+    choices: tl.tensor,
+    count: tl.tensor,
+    first: tl.tensor,
+    held: tl.tensor,
+    TOP_K: tl.constexpr,
+) -> tl.tensor:
+    """Each choice's place among this rank's experts, or -1."""
+    places = tl.load(at(ids, (choices // TOP_K, choices % TOP_K)), choices < count) - first
+    return tl.where((choices < count) & (places >= 0) & (places < held), places, -1).to(tl.int32)
+
+
+@triton.jit(do_not_specialize=["count", "first", "held", "room"])
+def _permute(
+    ids: Strided,
+    order: tl.tensor,
+    owners: tl.tensor,
+    count: tl.tensor,
+    first: tl.tensor,
+    held: tl.tensor,
+    room: tl.tensor,
+    TOP_K: tl.constexpr,
+    EXPERTS: tl.constexpr,
+    ROWS: tl.constexpr,
+    SCAN: tl.constexpr,
+    OVERLAPS: tl.constexpr,
+) -> None:
+    """One program for each expert lists its choices in `order`, and its tiles in `owners`.
+
+    `owners` has `room` tiles. Unused ones, and the rest of an expert's last tile, hold -1.
+    """
+    begin(OVERLAPS)
+    own, lanes, experts = tl.program_id(0), tl.arange(0, SCAN), tl.arange(0, EXPERTS)
+    sizes = tl.zeros([EXPERTS], tl.int32)
+    for offset in range(0, count, SCAN):
+        chosen = _held_experts(ids, offset + lanes, count, first, held, TOP_K)
+        sizes += tl.histogram(chosen, EXPERTS, chosen >= 0)
+    tiles = (sizes + ROWS - 1) // ROWS
+    start = tl.sum(tl.where(experts < own, tiles, 0))
+    end = tl.sum(tl.where(experts <= own, tiles, 0))
+    for offset in range(start, tl.where(own == held - 1, room, end), SCAN):
+        tile = offset + lanes
+        is_own = tile < end
+        tl.store(
+            owners + tile, tl.where(is_own, own, -1), is_own | (own == held - 1) & (tile < room)
+        )
+    if start == end:
+        return
+    filled = start * ROWS
+    for offset in range(0, count, SCAN):
+        is_own = _held_experts(ids, offset + lanes, count, first, held, TOP_K) == own
+        tl.store(order + filled + tl.cumsum(is_own.to(tl.int32)) - 1, offset + lanes, is_own)
+        filled += tl.sum(is_own.to(tl.int32))
+    rest = filled + tl.arange(0, ROWS)
+    tl.store(order + rest, -1, rest < end * ROWS)
+
+
+@triton.jit
+def _multiply(
+    x: Strided,
+    weights: Strided,
+    order: tl.tensor,
+    owners: tl.tensor,
+    out: Strided,
+    width: tl.tensor,
+    depth: tl.tensor,
+    CHOICES_PER_ROW: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    ROWS: tl.constexpr,
+    FEATURES: tl.constexpr,
+    DEPTH: tl.constexpr,
+    AHEAD: tl.constexpr,
+    OVERLAPS: tl.constexpr,
+) -> None:
+    """A row of `out` for each choice. With an activation, the weights are gate, then up."""
+    begin(OVERLAPS)
+    strips = (width + FEATURES - 1) // FEATURES
+    tile, strip = tl.program_id(0) // strips, tl.program_id(0) % strips
+    expert = tl.load(owners + tile)
+    choices = tl.load(order + tile * ROWS + tl.arange(0, ROWS)[:, None])
+    if expert < 0:
+        return
+    features = strip * FEATURES + tl.arange(0, FEATURES)[None, :]
+    rows, is_row, is_feature = choices // CHOICES_PER_ROW, choices >= 0, features < width
+    own = (at(weights, (expert,)), weights[2], weights[3])
+    if ACTIVATION is None:
+        total, _ = products(x, rows, is_row, own, None, features, is_feature, 0, depth, DEPTH)
+    else:
+        second = (at(weights, (expert, width)), weights[2], weights[3])
+        gate, up = products(x, rows, is_row, own, second, features, is_feature, 0, depth, DEPTH)
+        total = gated(gate, up, out, ACTIVATION)
+    write(out, (choices, features), total, is_row & is_feature)
+
+
+@triton.jit(do_not_specialize=["first", "held"])
+def _mix(
+    results: Strided,
+    weights: Strided,
+    ids: Strided,
+    out: Strided,
+    width: tl.tensor,
+    first: tl.tensor,
+    held: tl.tensor,
+    TOP_K: tl.constexpr,
+    PADDED: tl.constexpr,
+    TILE: tl.constexpr,
+    OVERLAPS: tl.constexpr,
+) -> None:
+    begin(OVERLAPS)
+    token, places = tl.program_id(0), tl.arange(0, PADDED)[:, None]
+    columns = tl.program_id(1) * TILE + tl.arange(0, TILE)[None, :]
+    choices, is_place = token * TOP_K + places, places < TOP_K
+    terms = read(results, (choices, columns), is_place & (columns < width))
+    terms *= read(weights, (token, places), is_place)
+    if weights[0].dtype == out[0].dtype:
+        terms = rounded(terms, out)
+    is_held = _held_experts(ids, choices, (token + 1) * TOP_K, first, held, TOP_K) >= 0
+    total = tl.sum(tl.where(is_held, terms, 0.0), 0, keep_dims=True)
+    write(out, (token, columns), total, columns < width)
+
+
+def moe_experts(
+    x: Tensor,
+    weights: Tensor,
+    ids: Tensor,
+    gate_up: Tensor,
+    down: Tensor,
+    activation: str,
+    first_expert: int,
+    num_experts: int,
+) -> Tensor:
+    (tokens, top_k), (held, features, hidden), count = ids.shape, down.shape, ids.numel()
+    if not (count and held):
+        return x.new_zeros((tokens, features))
+    rows = tiling_for(count, num_experts, 1).rows
+    room = min(count, count // rows + held)
+    order, owners = (ids.new_empty(size, dtype=torch.int32) for size in (room * rows, room))
+    launch(
+        _permute,
+        x.device,
+        (held,),
+        *(strided(ids), order, owners, count, first_expert, held, room, top_k),
+        EXPERTS=power_of_two(held, 64),
+        ROWS=rows,
+        SCAN=128 if count <= 256 else 1024,
+    )
+
+    def multiply(x: Tensor, stacked: Tensor, width: int, per_row: int, gate: str | None) -> Tensor:
+        out, depth, halves = x.new_empty((count, width)), x.shape[1], 2 if gate else 1
+        tiling = tiling_for(count, num_experts, halves)
+        tiling = tiling.fitted(chip_of(x.device), depth, x.itemsize, halves)
+        launch(
+            _multiply,
+            x.device,
+            (room * blocks(width, tiling.features),),
+            *(strided(x), strided(stacked), order, owners, strided(out)),
+            *(width, depth, per_row, gate),
+            **tiling.settings(),
+        )
+        return out
+
+    results = multiply(multiply(x, gate_up, hidden, top_k, activation), down, features, 1, None)
+    out = x.new_empty((tokens, features))
+    launch(
+        _mix,
+        x.device,
+        (tokens, blocks(features, _MIX_TILE)),
+        *map(strided, (results, weights, ids, out)),
+        *(features, first_expert, held, top_k),
+        PADDED=power_of_two(top_k),
+        TILE=_MIX_TILE,
+        num_warps=2,
+    )
+    return out

@@ -1,0 +1,87 @@
+"""Join ops whose kernels are so short that a launch of their own would count."""
+
+import operator
+from collections import defaultdict
+from collections.abc import Set
+from typing import Any
+
+from torch.fx import Graph, Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
+
+from specfx.ir import ops
+from specfx.ir.graph import aten, is_contiguous, is_plain_view, mutates, tensors_among, value_of
+
+_MOST_JOINED = 4  # each adds a copy of the kernel's loop
+
+
+def join_linears(graph: Graph, accepted: Set[Node], linears: Any) -> None:
+    """Layers that read one input, such as query, key and value, run where the first of them did."""
+    siblings: defaultdict[tuple[Any, int], list[Node]] = defaultdict(list)
+    writes = 0
+    for node in graph.nodes:
+        writes += mutates(node)
+        if node.target is ops.linear and node in accepted:
+            group = siblings[node.args[0], writes]
+            if not group or all(each < group[0] for each in tensors_among(node.args)):
+                group.append(node)
+    for group in (group[:_MOST_JOINED] for group in siblings.values() if len(group) > 1):
+        inputs, weights, biases = zip(*(node.args for node in group), strict=True)
+        with graph.inserting_before(group[0]):
+            call = graph.call_function(linears, (inputs[0], list(weights), list(biases)))
+            call.meta = {**group[0].meta, "val": list(value_of(group))}
+            items = [graph.call_function(operator.getitem, (call, i)) for i in range(len(group))]
+        for node, item in zip(group, items, strict=True):
+            node.replace_all_uses_with(item, propagate_meta=True)
+            graph.erase_node(node)
+
+
+def rotate_while_caching(graph: Graph, accepted: Set[Node], rotary_attention: Any) -> None:
+    """The RoPE of a query and its key moves into the kernel that writes the cache."""
+    for node in graph.find_nodes(op="call_function", target=ops.cached_attention):
+        paths = [_path_to_rope(operand, node) for operand in tensors_among(node.args[:2])]
+        if node not in accepted or not all(path and path[-1] in accepted for path in paths):
+            continue
+        query, key = (tensors_among(path[-1].args) for path in paths)
+        if not all(map(_is_same_view, query[1:], key[1:])):
+            continue
+        with graph.inserting_before(node):
+            own = [
+                graph.call_function(aten.select.int, (each, 0, 0))
+                for each in (query[0], key[0], *query[1:])
+            ]
+        node.target, node.args = rotary_attention, (*own[:2], *node.args[2:], *own[2:])
+        for path in paths:
+            for step in path:
+                graph.erase_node(step)
+
+
+def _path_to_rope(operand: Node, attention: Node) -> list[Node]:
+    """The views that make `operand` of `rope(...)[0]`, then that rope, if they serve it alone."""
+    path = [operand]
+    while is_plain_view(path[-1]) and len(path[-1].users) == 1:
+        path.append(path[-1].all_input_nodes[0])
+    rope = path[-1]
+    if rope.target is not ops.rope or len(rope.users) > 1 or attention.args.count(operand) > 1:
+        return []
+    between = rope
+    while (between := between.next) is not attention:
+        if mutates(between):
+            return []
+    # A contiguous view of all of a contiguous tensor can only be its reshape.
+    value, shape = value_of(operand), tuple(value_of(rope).shape)
+    fits = len(shape) == 4 and statically_known_true(sym_eq(shape, (1, *value.shape)))
+    has_all_dims = all(value_of(each).ndim == 4 for each in rope.args)
+    is_shared = has_all_dims and all(
+        statically_known_true(value_of(each).shape[2] == 1) for each in rope.args[1:]
+    )
+    return path if fits and is_shared and is_contiguous(value) else []
+
+
+def _is_same_view(left: Node, right: Node) -> bool:
+    if left is right:
+        return True
+    is_alike = is_plain_view(left) and (left.target, left.args[1:]) == (
+        right.target,
+        right.args[1:],
+    )
+    return is_alike and _is_same_view(left.all_input_nodes[0], right.all_input_nodes[0])

@@ -1,0 +1,67 @@
+"""The launchers as opaque ops, which Inductor and CUDA graphs take like any other.
+
+Being opaque, they choose tiles and splits by the sizes of each call, and add no guard.
+"""
+
+from functools import wraps
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from specfx.ir import collectives, ops
+from specfx.lowering.operands import LOGITS_DTYPES
+from specfx.lowering.triton import (
+    acceptance,
+    attention,
+    experts,
+    linear,
+    norm,
+    rope,
+    routing,
+    sampling,
+    tokens,
+)
+
+SPLIT_DTYPES = (*LOGITS_DTYPES, torch.int64, torch.int32, torch.uint8, torch.bool)
+
+
+def _define(launcher: ops.Op, fake: ops.Op, mutates: tuple[str, ...] = ()) -> Any:
+    @wraps(launcher)
+    def run(first: Tensor, *rest: Any) -> Any:
+        if first.is_cuda and first.device.index != torch.cuda.current_device():
+            with torch.cuda.device(first.device):  # Triton launches on the current one
+                return launcher(first, *rest)
+        return launcher(first, *rest)
+
+    return ops.define(run, fake, mutates, suffix="_triton")
+
+
+def _fake_linears(x: Tensor, weights: list[Tensor], _: Any) -> list[Tensor]:
+    return [ops.linear(x, weight, None) for weight in weights]
+
+
+linears = _define(linear.linears, _fake_linears)
+rotary_attention = _define(
+    attention.rotary_attention,
+    lambda *arguments: ops.cached_attention(*arguments[:10]),
+    mutates=("key_cache", "value_cache"),
+)
+
+_LAUNCHERS: dict[Any, ops.Op] = {
+    ops.linear: linear.linear,
+    ops.gated_mlp: linear.gated_mlp,
+    ops.rms_norm: norm.rms_norm,
+    ops.add_rms_norm: norm.add_rms_norm,
+    ops.rope: rope.rope,
+    ops.moe_route: routing.moe_route,
+    ops.moe_experts: experts.moe_experts,
+    ops.filter_logits: sampling.filter_logits,
+    ops.sample: sampling.sample,
+    ops.accept_drafts: acceptance.accept_drafts,
+    collectives.split_tokens: tokens.split_tokens,
+}
+TWINS: dict[Any, Any] = {
+    ops.cached_attention: rotary_attention,
+    **{op: _define(launcher, op) for op, launcher in _LAUNCHERS.items()},
+}

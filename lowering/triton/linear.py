@@ -1,0 +1,228 @@
+"""Linear layers and gated MLPs. Few rows stream the weights once; many go to the vendor's BLAS."""
+
+from collections.abc import Sequence
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from specfx.ir import references
+from specfx.ir.errors import ArgumentError
+from specfx.lowering.triton.elements import Strided, at, begin, gated, read, write
+from specfx.lowering.triton.launching import (
+    Chip,
+    as_rows,
+    blocks,
+    chip_of,
+    launch,
+    power_of_two,
+    strided,
+)
+from specfx.lowering.triton.matmul import Tiling, prefetch, products
+
+FEW_ROWS = 32
+_TILE = 1024
+_LEAST_SPLIT_DEPTH = 1024
+
+
+def tiling_for(chip: Chip, rows: int, features: int, weights: int) -> Tiling:
+    rows = power_of_two(rows, 16)
+    if features * weights >= 128 * chip.processors:
+        return Tiling(rows, 64 // weights, 128, 4, 4)
+    return Tiling(rows, 32 if features >= 24 * chip.processors else 16, 256, 4, 5)
+
+
+def splits_for(chip: Chip, programs: int, depth: int) -> int:
+    """Split-K costs a second launch, which only pays where long strips leave the chip idle."""
+    splits = min(chip.processors // max(programs, 1), depth // _LEAST_SPLIT_DEPTH)
+    return power_of_two(splits + 1) // 2 if splits >= 3 else 1
+
+
+@triton.jit
+def _biased(total: tl.tensor, bias: Strided, features: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    if bias is not None:
+        total += read(bias, (features,), mask)
+    return total
+
+
+@triton.jit(do_not_specialize=["count"])
+def _project(
+    x: Strided,
+    weights: tl.tuple,
+    biases: tl.tuple,
+    outs: tl.tuple,
+    widths: tl.tuple,
+    count: tl.tensor,
+    depth: tl.tensor,
+    span: tl.tensor,
+    ROWS: tl.constexpr,
+    FEATURES: tl.constexpr,
+    DEPTH: tl.constexpr,
+    AHEAD: tl.constexpr,
+    OVERLAPS: tl.constexpr,
+) -> None:
+    """Each result is [splits, rows, features], and a split covers `span` of the depth."""
+    strip, split, rows = tl.program_id(0), tl.program_id(1), tl.arange(0, ROWS)[:, None]
+    start, end = split * span, tl.minimum(depth, (split + 1) * span)
+    for layer in tl.static_range(len(weights)):
+        strips = (widths[layer] + FEATURES - 1) // FEATURES
+        if (strip >= 0) & (strip < strips):
+            features = strip * FEATURES + tl.arange(0, FEATURES)[None, :]
+            is_row, is_feature = rows < count, features < widths[layer]
+            prefetch(weights[layer], features, widths[layer], start, end, AHEAD * OVERLAPS)
+            begin(OVERLAPS)
+            total, _ = products(
+                x, rows, is_row, weights[layer], None, features, is_feature, start, end, DEPTH
+            )
+            total = _biased(total, biases[layer], features, is_feature & (split == 0))
+            write(outs[layer], (split, rows, features), total, is_row & is_feature)
+        strip -= strips
+
+
+@triton.jit
+def _add_splits(
+    parts: Strided,
+    out: Strided,
+    size: tl.tensor,
+    SPLITS: tl.constexpr,
+    TILE: tl.constexpr,
+    OVERLAPS: tl.constexpr,
+) -> None:
+    begin(OVERLAPS)
+    places = tl.program_id(0) * TILE + tl.arange(0, TILE)
+    total = tl.zeros([TILE], tl.float32)
+    for split in tl.static_range(SPLITS):  # in order, where atomics would make runs differ
+        total += tl.load(at(parts, (split, places)), places < size)
+    write(out, (places,), total, places < size)
+
+
+def _rows_for(x: Tensor, weights: Sequence[Tensor]) -> Tensor:
+    # Guards can miss `weight.data = ...`, and some hosts drop them.
+    if any(weight.shape[1] != x.shape[-1] for weight in weights):
+        raise ArgumentError(f"a weight does not take the {x.shape[-1]} features of its input")
+    return as_rows(x)
+
+
+def linears(x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor | None]) -> list[Tensor]:
+    """`linear` for several layers that read the same input, in one launch."""
+    rows = _rows_for(x, weights)
+    (count, depth), widths = rows.shape, tuple(len(weight) for weight in weights)
+    if count > FEW_ROWS:
+        layers = zip(weights, biases, strict=True)
+        return [references.linear(rows, *layer).unflatten(0, x.shape[:-1]) for layer in layers]
+    outs = [x.new_empty((*x.shape[:-1], width)) for width in widths]
+    chip = chip_of(x.device)
+    tiling = tiling_for(chip, count, sum(widths), 1).fitted(chip, depth, x.itemsize, 1)
+    strips = sum(blocks(width, tiling.features) for width in widths) if count else 0
+    splits = splits_for(chip, strips, depth)
+    parts = [
+        x.new_empty((splits, count, width), dtype=torch.float32)
+        if splits > 1
+        else out.view(1, count, width)
+        for out, width in zip(outs, widths, strict=True)
+    ]
+    launch(
+        _project,
+        x.device,
+        (strips, splits),
+        strided(rows),
+        *(tuple(map(strided, each)) for each in (weights, biases, parts)),
+        widths,
+        count,
+        depth,
+        blocks(depth, splits * tiling.depth) * tiling.depth,
+        **tiling.settings(),
+    )
+    for part, out in zip(parts, outs if splits > 1 else (), strict=False):
+        operands = strided(part.flatten(1)), strided(out.view(-1)), out.numel()
+        launch(_add_splits, x.device, (blocks(out.numel(), 256),), *operands, splits, TILE=256)
+    return outs
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return linears(x, [weight], [bias])[0]
+
+
+@triton.jit(do_not_specialize=["count"])
+def _project_gated(
+    x: Strided,
+    weights: tl.tuple,
+    biases: tl.tuple,
+    out: Strided,
+    count: tl.tensor,
+    width: tl.tensor,
+    depth: tl.tensor,
+    ACTIVATION: tl.constexpr,
+    ROWS: tl.constexpr,
+    FEATURES: tl.constexpr,
+    DEPTH: tl.constexpr,
+    AHEAD: tl.constexpr,
+    OVERLAPS: tl.constexpr,
+) -> None:
+    rows = tl.arange(0, ROWS)[:, None]
+    features = tl.program_id(0) * FEATURES + tl.arange(0, FEATURES)[None, :]
+    is_row, is_feature = rows < count, features < width
+    for half in tl.static_range(2):
+        prefetch(weights[half], features, width, 0, depth, AHEAD * OVERLAPS)
+    begin(OVERLAPS)
+    gate, up = products(
+        x, rows, is_row, weights[0], weights[1], features, is_feature, 0, depth, DEPTH
+    )
+    gate = _biased(gate, biases[0], features, is_feature)
+    up = _biased(up, biases[1], features, is_feature)
+    write(out, (rows, features), gated(gate, up, out, ACTIVATION), is_row & is_feature)
+
+
+@triton.jit
+def _activate(
+    gate: Strided,
+    up: Strided,
+    size: tl.tensor,
+    ACTIVATION: tl.constexpr,
+    TILE: tl.constexpr,
+    OVERLAPS: tl.constexpr,
+) -> None:
+    begin(OVERLAPS)
+    places = tl.program_id(0).to(tl.int64) * TILE + tl.arange(0, TILE)
+    mask = places < size
+    result = gated(read(gate, (places,), mask), read(up, (places,), mask), gate, ACTIVATION)
+    write(gate, (places,), result, mask)
+
+
+def activate_in_place(gate: Tensor, up: Tensor, activation: str) -> Tensor:
+    operands = strided(gate.view(-1)), strided(up.view(-1)), gate.numel(), activation
+    launch(_activate, gate.device, (blocks(gate.numel(), _TILE),), *operands, TILE=_TILE)
+    return gate
+
+
+def gated_mlp(
+    x: Tensor,
+    gate_weight: Tensor,
+    gate_bias: Tensor | None,
+    up_weight: Tensor,
+    up_bias: Tensor | None,
+    activation: str,
+) -> Tensor:
+    weights, biases = (gate_weight, up_weight), (gate_bias, up_bias)
+    rows = _rows_for(x, weights)
+    (count, depth), width = rows.shape, len(gate_weight)
+    if not 0 < count <= FEW_ROWS:
+        gate, up = linears(x, weights, biases)
+        return activate_in_place(gate, up, activation)
+    out, chip = x.new_empty((*x.shape[:-1], width)), chip_of(x.device)
+    tiling = tiling_for(chip, count, width, 2).fitted(chip, depth, x.itemsize, 2)
+    launch(
+        _project_gated,
+        x.device,
+        (blocks(width, tiling.features),),
+        strided(rows),
+        *(tuple(map(strided, each)) for each in (weights, biases)),
+        strided(as_rows(out)),
+        count,
+        width,
+        depth,
+        activation,
+        **tiling.settings(),
+    )
+    return out

@@ -1,0 +1,85 @@
+"""A tile of rows times a strip of weights, which linear layers and experts are built from."""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from specfx.lowering.triton.elements import Strided, add_product, at
+from specfx.lowering.triton.launching import Chip, power_of_two
+
+
+class Tiling(NamedTuple):
+    rows: int
+    features: int
+    depth: int
+    warps: int
+    stages: int
+    ahead: int = 0  # cache lines of each feature that are fetched before the last kernel has ended
+
+    def fitted(self, chip: Chip, depth: int, itemsize: int, weights: int) -> "Tiling":
+        """No deeper than the operands, and within the chip's shared memory."""
+        line = (self.rows + weights * self.features) * itemsize
+        most = power_of_two(chip.shared_bytes // (3 * line) + 1) // 2
+        own = max(16, min(self.depth if itemsize == 2 else 32, power_of_two(depth), most))
+        return self._replace(depth=own, stages=chip.stages(self.stages, line * own))
+
+    def settings(self) -> dict[str, Any]:
+        return {
+            "ROWS": self.rows,
+            "FEATURES": self.features,
+            "DEPTH": self.depth,
+            "AHEAD": self.ahead,
+            "num_warps": self.warps,
+            "num_stages": self.stages,
+        }
+
+
+@triton.jit
+def prefetch(
+    weight: Strided,
+    features: tl.tensor,
+    width: tl.tensor,
+    start: tl.tensor,
+    end: tl.tensor,
+    AHEAD: tl.constexpr,
+) -> None:
+    """Keeps memory busy between kernels. L2 is coherent, so the weight may yet be written."""
+    if AHEAD:
+        line: tl.constexpr = 1024 // weight[0].dtype.element_ty.primitive_bitwidth
+        depths = tl.minimum(start + tl.arange(0, AHEAD)[None, :] * line, end - 1)
+        addresses = at(weight, (tl.minimum(features.T, width - 1), depths))
+        tl.inline_asm_elementwise(
+            "prefetch.global.L2 [$1]; mov.u32 $0, 0;", "=r,l", [addresses], tl.int32, False, 1
+        )
+
+
+@triton.jit
+def products(
+    x: Strided,
+    rows: tl.tensor,
+    is_row: tl.tensor,
+    weight: Strided,
+    second_weight: Strided,
+    features: tl.tensor,
+    is_feature: tl.tensor,
+    start: tl.tensor,
+    end: tl.tensor,
+    DEPTH: tl.constexpr,
+) -> tl.tuple:
+    """`x[rows, start:end] @ w[features, start:end].T` for one weight or two, in float32.
+
+    `rows` is a column, and `features` a row.
+    """
+    total = tl.zeros([rows.shape[0], features.shape[1]], tl.float32)
+    second_total = total
+    for offset in range(start, end, DEPTH):
+        depths = tl.multiple_of(offset, DEPTH) + tl.arange(0, DEPTH)
+        along, down = depths[None, :], depths[:, None]
+        inputs = tl.load(at(x, (rows, along)), is_row & (along < end), 0.0)
+        index, mask = (features, down), is_feature & (down < end)
+        total = add_product(total, inputs, tl.load(at(weight, index), mask, 0.0))
+        if second_weight is not None:
+            second = tl.load(at(second_weight, index), mask, 0.0)
+            second_total = add_product(second_total, inputs, second)
+    return total, second_total

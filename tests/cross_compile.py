@@ -1,0 +1,127 @@
+"""Compile every Triton kernel for a GPU that is not here, and print what each one needs as JSON.
+
+The launchers run on meta tensors, with the shapes of Llama-3-8B and Qwen3-30B-A3B.
+"""
+
+import json
+import re
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from types import SimpleNamespace
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from specfx.lowering.triton import (
+    acceptance,
+    attention,
+    experts,
+    launching,
+    linear,
+    norm,
+    rope,
+    routing,
+    sampling,
+)
+from specfx.lowering.triton.tokens import shard_of
+
+CHIPS = {
+    "sm_80": (GPUTarget("cuda", 80, 32), launching.Chip(108, 166_912, False)),
+    "sm_90": (GPUTarget("cuda", 90, 32), launching.Chip(132, 232_448, True)),
+    "gfx942": (GPUTarget("hip", "gfx942", 64), launching.Chip(304, 65_536, False)),
+}
+
+
+def empty(*shape, dtype=torch.bfloat16):
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+
+def layer(tokens, hidden, key_heads):
+    x, scalars = empty(tokens, hidden), (1e-5, 0.0, True)
+    query, key = empty(tokens, 32, 128), empty(tokens, key_heads, 128)
+    cache, angles = empty(key_heads, 8192, 128), empty(tokens, 1, 128)
+    places = empty(tokens, dtype=torch.int64)
+    projections = [empty(heads * 128, hidden) for heads in (32, key_heads, key_heads)]
+    norm.add_rms_norm(x, x, empty(hidden), *scalars)
+    norm.rms_norm(query, empty(128), *scalars)
+    linear.linears(x, projections, [None] * 3)
+    rope.rope(query, angles, angles)
+    attention.rotary_attention(
+        query, key, key, cache, cache, places, places, 0.1, 0, 0.0, angles, angles
+    )
+    shard_of(x, 1, 1, 4)
+    return x
+
+
+def llama(tokens):
+    x, up = layer(tokens, 4096, 8), empty(14336, 4096)
+    hidden = linear.gated_mlp(x, up, None, up, None, "silu")
+    linear.linear(hidden, empty(4096, 14336), None)
+    linear.linear(x, empty(128_256, 4096), None)
+    linear.linear(x, empty(256, 4096), None)  # the keys at TP 4, which are split
+
+
+def qwen(tokens):
+    x = layer(tokens, 2048, 4)
+    scores = linear.linear(x, empty(128, 2048), None)
+    choices = routing.moe_route(scores, None, "softmax", 8, 1, 1, 0.0, 1.0, x.dtype)
+    stacked = empty(128, 1536, 2048), empty(128, 2048, 768)
+    experts.moe_experts(x, *choices, *stacked, "silu", 0, 128)
+
+
+def sampler(rows, vocabulary):
+    real, whole = empty(rows, dtype=torch.float64), empty(rows, dtype=torch.int64)
+    operands = empty(rows, vocabulary), real, whole, real, real
+    sampling.filter_logits(*operands, False, False)
+    sampling.sample(*operands, whole, whole, 0)
+    acceptance.accept_drafts(whole, empty(rows, 4, dtype=torch.int64), whole)
+
+
+def spilled_bytes(cubin):
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "kernel.cubin").write_bytes(cubin)
+        command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", f"{folder}/kernel.cubin"]
+        usage = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    return int(re.search(r"STACK:(\d+)", usage)[1])
+
+
+def main(name):
+    target, chip = CHIPS[name]
+    driver = SimpleNamespace(
+        get_current_target=lambda: target,
+        get_current_device=lambda: 0,
+        get_current_stream=lambda _: 0,
+    )
+    triton.runtime.driver.set_active(driver)
+    compiled, defined = set(), set()
+
+    def compile_only(kernel, grid):
+        return lambda *given, **named: compiled.add(kernel.warmup(*given, grid=grid, **named))
+
+    triton.runtime.JITFunction.__getitem__ = compile_only
+    for module in [m for key, m in sys.modules.items() if key.startswith("specfx.lowering.triton")]:
+        module.chip_of = lambda _: chip
+        functions = [f for f in vars(module).values() if isinstance(f, triton.runtime.JITFunction)]
+        defined |= {f.__name__ for f in functions if f.arg_names[1:][-1:] == ["OVERLAPS"]}
+
+    for tokens in (5, 2048):
+        llama(tokens)
+        qwen(tokens)
+    sampler(5, 128_256)
+    sampler(200, 151_936)
+    needs = [
+        {
+            "name": each.name,
+            "fits": each.metadata.shared <= chip.shared_bytes,
+            "spilled": spilled_bytes(each.asm["cubin"]) if target.backend == "cuda" else None,
+        }
+        for each in compiled
+    ]
+    print(json.dumps({"defined": sorted(defined), "compiled": needs}))
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])
