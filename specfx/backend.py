@@ -22,7 +22,7 @@ from specfx.ir.errors import (
     VerificationError,
     summarise,
 )
-from specfx.ir.graph import is_plain_view, schema_of
+from specfx.ir.graph import devices_of, is_plain_view, schema_of
 from specfx.ir.report import Declined, Report, StageRecord
 from specfx.lowering import lower
 from specfx.model_contexts import ModelContexts
@@ -31,6 +31,7 @@ from specfx.parallel.replication import group_among
 from specfx.passes import main_group, recognise, restore_cache_writes
 from specfx.passes.mixtures import computes_experts
 from specfx.passes.verify import guards_of, verify_no_new_guards
+from specfx.replay import Recordings, obstacle_to_replay, replayed
 from specfx.variants import count_collectives, parallelise
 
 _NEEDS_NO_GRAD = Declined(
@@ -38,7 +39,10 @@ _NEEDS_NO_GRAD = Declined(
     "the fast path needs torch.no_grad() or torch.inference_mode(); "
     "with gradients on, the model runs as in eager mode",
 )
+_NOT_ON_A_GPU = Declined("CUDA graphs", "the graph does not run on a GPU")
 _TANGENTS = Declined("forward-mode gradients", "with them on, the model runs as in eager mode")
+
+GraphCall = tuple[Report, Sequence[Any]]
 
 _reports: list[Report] = []
 
@@ -49,11 +53,20 @@ def reports() -> list[Report]:
 
 
 class Compiler:
-    """Compiles the graphs of one model, and gives each of its warnings once."""
+    """Compiles the graphs of one model, and gives each of its warnings once.
+
+    With `caller_replays`, a report says whether its graph can be replayed, and the caller does it.
+    """
 
     def __init__(
-        self, options: Options, agreement: Agreement | None = None, spreads_experts: bool = False
+        self,
+        options: Options,
+        agreement: Agreement | None = None,
+        spreads_experts: bool = False,
+        caller_replays: bool = False,
     ) -> None:
+        self.graph_calls: list[GraphCall] | None = None  # a list, while somebody watches
+        self._caller_replays = caller_replays
         self.options, self.contexts = options, ModelContexts(options, spreads_experts)
         self.reports: list[Report] = []
         self._warned: set[str] = set()
@@ -127,15 +140,19 @@ class Compiler:
             **(parallel.report_fields() if parallel else {}),
         }
         plain, lowered = self._lowered(module)
-        sharded = [
-            Lowered(
-                self._lowered(GraphModule(module, each.graph))[0], each.moe_comm, each.min_tokens
+        sharded = []
+        for variant in parallel.variants if parallel else ():
+            function, record = self._lowered(GraphModule(module, variant.graph))
+            sharded.append(Lowered(function, variant.moe_comm, variant.min_tokens))
+            lowered.changed.update(
+                {op: n for op, n in record.changed.items() if op not in lowered.changed}
             )
-            for each in (parallel.variants if parallel else ())
-        ]
-        report = self._publish(
-            lowered.name, [tracing, *records, lowered], kernels=dict(lowered.changed), **fields
-        )
+        replay, replays = self._plan_replay(graph)
+        if replays and not self._caller_replays:
+            recordings = Recordings(self.decline_replay)
+            plain = replayed(plain, graph, dynamo.static_inputs(), recordings, replays)
+        fields |= {"kernels": dict(lowered.changed), "replays": replays}
+        report = self._publish(lowered.name, [tracing, *records, lowered, replay], **fields)
         return Dispatcher(
             Lowered(plain, parallel.plain_moe_comm if parallel else None),
             sharded,
@@ -145,7 +162,28 @@ class Compiler:
             self._agreement,
             parallel.claim if parallel else None,
             self._report_objection,
+            self._note_call,
         )
+
+    def _note_call(self, report: Report, inputs: Sequence[Any]) -> None:
+        if self.graph_calls is not None:
+            self.graph_calls.append((report, inputs))
+
+    def _plan_replay(self, graph: Graph) -> tuple[StageRecord, dict[str, int]]:
+        """The counts are empty unless the graph is to be replayed."""
+        record, is_asked = StageRecord("replay"), self.options.replay is True
+        is_on_gpu = any(device.type == "cuda" for device in devices_of(graph))
+        if is_asked or (self.options.replay and self._caller_replays and is_on_gpu):
+            obstacle = obstacle_to_replay(graph) if is_on_gpu else _NOT_ON_A_GPU
+            if obstacle is None:
+                return record, {"captured": 0, "replayed": 0}
+            (record.decline_loudly if is_asked else record.declined.append)(obstacle)
+        return record, {}
+
+    def decline_replay(self, reason: str) -> None:
+        record = StageRecord("replay")
+        record.decline_loudly(Declined("CUDA graphs", reason))
+        self._publish(self.reports[-1].lowering, [record])
 
     def _lowered(self, module: GraphModule) -> tuple[dynamo.Function, StageRecord]:
         record = lower(module.graph, self.options.lowering)
@@ -258,9 +296,9 @@ def backend(
     mode: str | None = None,
 ) -> dynamo.Function:
     """What `torch.compile(model, backend="specfx", options=...)` calls for each graph."""
-    if mode is not None:
-        raise ArgumentError(f"specfx has no mode {mode!r}; leave `mode` out")
-    compiler = Compiler(parse_options(options or {}))
+    if mode not in (None, "reduce-overhead"):
+        raise ArgumentError(f"specfx has no mode {mode!r}; its only one is 'reduce-overhead'")
+    compiler = Compiler(parse_options({"replay": True} if mode else options or {}))
     if compiler.options.eager:
         raise ArgumentError(
             "eager=True cannot work under torch.compile, which has already traced the model; "

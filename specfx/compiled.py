@@ -1,7 +1,7 @@
 """`specfx.compile`: the backend, with dynamic token dimensions and an explicit eager fallback."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -10,7 +10,7 @@ from torch import nn
 
 from specfx import dynamo
 from specfx.agreement import Agreement
-from specfx.backend import Compiler
+from specfx.backend import Compiler, GraphCall
 from specfx.context import scope, token_dims, tokens_in
 from specfx.ir.context import ForwardContext
 from specfx.ir.errors import ArgumentError, SpecfxError
@@ -24,6 +24,7 @@ class CompiledCall:
     """One function's compiled form.
 
     With `whole`, it must be one graph on every rank, and a graph break is a failure to compile.
+    Replaying it is then left to the caller.
     `trial` is a call to classify the model by if it runs eagerly, in place of the real one.
     """
 
@@ -37,7 +38,7 @@ class CompiledCall:
     ) -> None:
         self._function, self._trial = function, trial
         self._agreement = Agreement(sharding_group(owner), all_compile=whole)
-        self._compiler = Compiler(options, self._agreement, spreads_experts(owner))
+        self._compiler = Compiler(options, self._agreement, spreads_experts(owner), whole)
         self._untraced = _untraced(function, owner)
         self._compiled = (
             None if options.eager else dynamo.compile_apart(function, self._compiler, whole)
@@ -73,6 +74,18 @@ class CompiledCall:
         else:
             self._compiler.report_skipped(dynamo.graph_breaks_since(breaks))
         return result
+
+    @contextmanager
+    def watching(self) -> Iterator[list[GraphCall]]:
+        """Collects the report and the inputs of each compiled graph that runs meanwhile."""
+        self._compiler.graph_calls = []
+        try:
+            yield self._compiler.graph_calls
+        finally:
+            self._compiler.graph_calls = None
+
+    def decline_replay(self, reason: str) -> None:
+        self._compiler.decline_replay(reason)
 
     def _describe(self, args: Any, kwargs: Any) -> ForwardContext:
         return self._compiler.contexts.of_eager_code(tokens_in(args, kwargs), self._agreement.group)

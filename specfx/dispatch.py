@@ -70,9 +70,11 @@ class Dispatcher:
     agreement: Agreement
     claim: Claim | None  # None for a graph without collectives
     on_objection: Callable[[Report, str], None]
+    on_call: Callable[[Report, Sequence[Any]], None]
     _has_run: bool = False
 
     def __call__(self, *inputs: Any) -> Any:
+        self.on_call(self.report, inputs)
         tokens = self.count_tokens(inputs)
         if self.claim is None:
             return self._run(inputs, tokens)

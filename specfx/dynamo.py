@@ -113,6 +113,12 @@ def through_aten(
     return compiled
 
 
+def static_inputs() -> set[int]:
+    """The places of the weights and buffers among the inputs of the ATen graph being compiled."""
+    context = TracingContext.try_get()
+    return set(context.fw_metadata.static_input_indices if context and context.fw_metadata else ())
+
+
 def _fix_epsilons(captured: GraphModule) -> None:
     """Guard on the floats that are added under a root, so that they reach ATen as constants.
 

@@ -44,7 +44,9 @@ def compare(
     model, notes = runner.model, []
     tokens = {count: answer[:count] for count in STEP_TOKENS}
     peers: dict[str, Any] = {"eager": model}
-    if with_inductor:
+    if with_inductor and model.device.type == "cuda":
+        peers["Inductor"] = torch.compile(model, dynamic=False, mode="reduce-overhead")
+    elif with_inductor:
         # Inductor at its best: a graph for each exact shape, with and without repacked weights.
         peers["Inductor"] = torch.compile(model, dynamic=False)
         peers["Inductor, frozen"] = dynamo.frozen_inductor(model)

@@ -10,7 +10,9 @@ from torch import Tensor
 
 from specfx.decode.choices import Choices, Slot, Stream, draw
 from specfx.decode.drafter import Proposal
+from specfx.ir.devices import upload
 from specfx.ir.sampling import BAD_ROW
+from specfx.lowering.direct import accept_drafts
 
 
 class Acceptance(Protocol):
@@ -31,12 +33,8 @@ class Match:
         return choices.tokens(Stream.SHARED).clamp(min=0), None
 
     def verify(self, choices: Choices, proposal: Proposal) -> Tensor:
-        chosen = choices.tokens(Stream.SHARED).split([count + 1 for count in proposal.counts])
-        verdicts = []
-        for own, drafts in zip(chosen, proposal.tokens, strict=True):
-            kept = _until_a_failure(own[:-1] == drafts[: len(own) - 1])
-            verdicts.append(torch.cat([kept, own[kept]]))
-        return torch.stack(verdicts)
+        chosen = choices.tokens(Stream.SHARED)
+        return accept_drafts(chosen, proposal.tokens, upload(proposal.counts, chosen.device))
 
 
 def _until_a_failure(passes: Tensor) -> Tensor:

@@ -7,10 +7,13 @@ import torch
 from torch import Tensor
 
 from specfx import dynamo
+from specfx.ir.devices import upload
 from specfx.ir.errors import ArgumentError
 
 # Sizes are rounded up so that requests of similar length reuse the kernels' plans.
 _SLOT_MULTIPLE = 1024
+
+Memory = tuple[list[Tensor], list[Tensor]]  # each layer's keys, and its values
 
 
 @dataclass(frozen=True)
@@ -29,11 +32,16 @@ class KVCache:
     """Each layer's keys and values are [heads, slots, features]; each row owns a run of slots.
 
     Slots past a row's length are never read, so they are neither cleared nor, until used, resident.
+    The last of `spare`, the memory of dead caches, is taken if it fits, and the rest is freed.
     """
 
     @torch.inference_mode()
     def __init__(
-        self, layers: list[LayerShape], capacities: list[int], device: torch.device
+        self,
+        layers: list[LayerShape],
+        capacities: list[int],
+        device: torch.device,
+        spare: list[Memory],
     ) -> None:
         *starts, needed = accumulate(capacities, initial=0)
         slots = (needed // _SLOT_MULTIPLE + 1) * _SLOT_MULTIPLE
@@ -50,9 +58,14 @@ class KVCache:
             dynamo.mark_dynamic(tensor, [1])
             return tensor
 
-        self.keys = [allocate(layer, layer.key_features) for layer in layers]
-        self.values = [allocate(layer, layer.value_features) for layer in layers]
-        self.starts = torch.tensor(starts, dtype=torch.int64, device=device)
+        self.keys, self.values = (
+            spare[-1] if spare and spare[-1][0][0].shape[1] >= slots else ([], [])
+        )
+        spare.clear()
+        if not self.keys:
+            self.keys = [allocate(layer, layer.key_features) for layer in layers]
+            self.values = [allocate(layer, layer.value_features) for layer in layers]
+        self.starts = upload(starts, device)
         self.lengths = torch.zeros_like(self.starts)
 
     @torch.inference_mode()
@@ -60,11 +73,12 @@ class KVCache:
         """Lengthen `rows`, and return each new token's row start and position."""
         owners = [row for row, count in zip(rows, counts, strict=True) for _ in range(count)]
         offsets = [offset for count in counts for offset in range(count)]
-        index = self.lengths.new_tensor(owners)
-        positions = self.lengths[index] + self.lengths.new_tensor(offsets)
+        index, added = upload([owners, offsets], self.lengths.device)
+        positions = self.lengths[index] + added
         self.lengths.index_add_(0, index, torch.ones_like(index))
         return self.starts[index], positions
 
     @torch.inference_mode()
     def roll_back(self, rows: list[int], lengths: list[int]) -> None:
-        self.lengths[rows] = self.lengths.new_tensor(lengths)
+        index, values = upload([rows, lengths], self.lengths.device)
+        self.lengths.index_copy_(0, index, values)

@@ -5,9 +5,11 @@ from enum import IntEnum
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from specfx.decode.sequence import Sequence
+from specfx.ir.devices import upload
 from specfx.ir.references import accumulation_dtype
 from specfx.ir.sampling import BAD_ROW
 from specfx.sampler import filter_logits, sample
@@ -43,9 +45,14 @@ def draw(logits: Tensor, slots: list[Slot], stream: Stream, **filters: Any) -> T
 
 
 class Choices:
-    """A row of logits for each slot, with its sequence's bias and penalty applied."""
+    """A row of logits for each slot, with its sequence's bias and penalty applied.
 
-    def __init__(self, logits: Tensor, slots: list[Slot]) -> None:
+    Rows are cut or padded to `vocabulary`: models of one family round theirs up differently.
+    """
+
+    def __init__(self, logits: Tensor, slots: list[Slot], vocabulary: int | None = None) -> None:
+        if vocabulary and vocabulary != logits.shape[1]:
+            logits = F.pad(logits, (0, vocabulary - logits.shape[1]), value=-torch.inf)
         self.slots, self._logits = slots, _adjusted(logits, slots)
         self._filters: dict[str, Any] = {
             name: [getattr(slot.sequence.sampling, name) for slot in slots] for name in _FILTERS
@@ -65,7 +72,9 @@ class Choices:
         """Those with which `tokens` draws, in float64. A bad row has NaN."""
         kept = filter_logits(self._logits, **self._filters).double()
         best = kept.amax(-1, keepdim=True)
-        temperatures = kept.new_tensor([[t or 1.0] for t in self._filters["temperature"]])
+        temperatures = upload(
+            [[t or 1.0] for t in self._filters["temperature"]], kept.device, kept.dtype
+        )
         is_best = (kept == best) & (best > -torch.inf)
         return ((kept - best) / temperatures).masked_fill_(is_best, 0).softmax(-1)
 
@@ -77,10 +86,10 @@ def _adjusted(logits: Tensor, slots: list[Slot]) -> Tensor:
     logits = logits.to(accumulation_dtype(logits.dtype), copy=True)
     for row, slot, each in zip(logits, slots, settings, strict=True):
         if each.logit_bias:
-            ids = slot.drafts.new_tensor(list(each.logit_bias))
-            row[ids] += row.new_tensor(list(each.logit_bias.values()))
+            ids = upload(list(each.logit_bias), row.device)
+            row[ids] += upload(list(each.logit_bias.values()), row.device, row.dtype)
         if (penalty := each.repetition_penalty) != 1:
-            seen = torch.cat([slot.drafts.new_tensor(slot.sequence.tokens), slot.drafts])
+            seen = torch.cat([upload(slot.sequence.tokens, row.device), slot.drafts])
             before = row[seen]
             row[seen] = torch.where(before < 0, before * penalty, before / penalty)
     return logits

@@ -6,7 +6,6 @@ from itertools import accumulate
 from time import perf_counter
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from specfx.decode.acceptance import Acceptance, Match
@@ -18,6 +17,7 @@ from specfx.decode.ranks import OneRank, Ranks
 from specfx.decode.results import Stats
 from specfx.decode.runner import ModelRunner
 from specfx.decode.sequence import Sequence
+from specfx.ir.devices import upload
 from specfx.ir.errors import SpecfxError
 from specfx.ir.sampling import BAD_ROW
 
@@ -64,7 +64,7 @@ class Loop:
     def _prefill(self, cache: KVCache, active: list[Sequence]) -> Progress:
         started = self.clock()
         counts = [len(sequence.tokens) for sequence in active]
-        tokens = cache.lengths.new_tensor([t for sequence in active for t in sequence.tokens])
+        tokens = upload([t for sequence in active for t in sequence.tokens], self.target.device)
         last = [end - 1 for end in accumulate(counts)]
         step = self.target.run(cache, [s.row for s in active], counts, tokens, keep=last)
         gained = self._accept(step.logits, active, self._no_drafts(active))
@@ -101,7 +101,11 @@ class Loop:
                 counts = self.ranks.least(own.counts)
                 # A sharded target would blend the ranks' tokens if theirs differed at a near tie.
                 tokens = self.ranks.leaders_tensor(own.tokens[:, : max(counts)])
-                return replace(own, counts=counts, tokens=tokens.to(self.target.device))
+                return replace(
+                    own,
+                    counts=counts,
+                    tokens=tokens.to(self.target.device, non_blocking=tokens.is_cpu),
+                )
         return self._no_drafts(active)
 
     def _no_drafts(self, active: list[Sequence]) -> Proposal:
@@ -122,7 +126,7 @@ class Loop:
     ) -> tuple[list[list[int]], list[Tensor] | None]:
         """Each sequence's accepted drafts and the target's next token, and their tapped states."""
         counts = [count + 1 for count in proposal.counts]
-        last = cache.lengths.new_tensor([[sequence.tokens[-1]] for sequence in active])
+        last = upload([[sequence.tokens[-1]] for sequence in active], self.target.device)
         padded = torch.cat([last, proposal.tokens], dim=1)
         tokens = torch.cat([row[:count] for row, count in zip(padded, counts, strict=True)])
         rows = [sequence.row for sequence in active]
@@ -143,9 +147,8 @@ class Loop:
             )
             for offset in range(count + 1)
         ]
-        if (missing := self.target.anatomy.vocabulary - logits.shape[1]) > 0:
-            logits = F.pad(logits, (0, missing), value=-torch.inf)  # ids that it only reads
-        verdicts = self.acceptance.verify(Choices(logits, slots), proposal)
+        vocabulary = max(self.target.anatomy.vocabulary, logits.shape[1])  # some ids it only reads
+        verdicts = self.acceptance.verify(Choices(logits, slots, vocabulary), proposal)
         table = torch.cat([verdicts, proposal.tokens], dim=1)
         # The round's one transfer to the host.
         numbers, width = self.ranks.leaders(table.flatten().tolist()), table.shape[1]

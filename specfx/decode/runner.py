@@ -1,6 +1,7 @@
 """Run an unmodified transformers model over a cache, as one graph for every step."""
 
 import warnings
+import weakref
 from bisect import bisect_left
 from dataclasses import dataclass, replace
 from functools import partial
@@ -13,15 +14,17 @@ from transformers import PreTrainedModel
 from specfx import dynamo
 from specfx.compiled import CompiledCall
 from specfx.decode.attention import Borrowed, CachedAttention, call_packed
-from specfx.decode.cache import KVCache
+from specfx.decode.cache import KVCache, Memory
 from specfx.decode.probe import PROBE_TOKENS, probe
+from specfx.decode.replays import StepReplays
+from specfx.ir.devices import upload
 from specfx.options import Options
 from specfx.parallel.replication import sharding_group
 
 # A long prompt goes through in pieces, which bounds the memory for activations.
 MAX_STEP_TOKENS = 480
-# Those of a sharded model are long enough to run sequence parallel by default.
-MAX_SHARDED_STEP_TOKENS = 2048
+# Those of a sharded model are long enough to run sequence parallel by default, or to fill a GPU.
+MAX_LONG_STEP_TOKENS = 2048
 
 
 @dataclass(frozen=True)
@@ -38,11 +41,16 @@ class ModelRunner:
     ) -> None:
         self.model, self.device, self._taps = model, model.device, taps
         self._borrowed = Borrowed(model)
-        self._step_tokens = MAX_SHARDED_STEP_TOKENS if sharding_group(model) else MAX_STEP_TOKENS
+        is_on_gpu = self.device.type == "cuda"
+        has_long_steps = is_on_gpu or sharding_group(model)
+        self._step_tokens = MAX_LONG_STEP_TOKENS if has_long_steps else MAX_STEP_TOKENS
         # The loop gives every rank the same of these.
         options = replace(options, replicated=(*options.replicated, "tokens", "positions", "keep"))
         trial = partial(probe, model, with_states=bool(taps))
         self._compiled = CompiledCall(self._forward, options, model, whole=True, trial=trial)
+        is_replayed = is_on_gpu and options.replay and not options.eager
+        self._replays = StepReplays(self._compiled) if is_replayed else None
+        self._spare_memory: list[Memory] = []
         in_context = self._compiled.eager_scope(lambda: PROBE_TOKENS, trial)
         with torch.no_grad(), self._borrowed.for_a_step(traced=False), in_context:
             self.anatomy = trial()
@@ -62,7 +70,10 @@ class ModelRunner:
         return sum(parameter.nbytes for parameter in self.model.parameters())
 
     def new_cache(self, capacities: list[int]) -> KVCache:
-        return KVCache(self.anatomy.layers, capacities, self.device)
+        cache = KVCache(self.anatomy.layers, capacities, self.device, self._spare_memory)
+        if self._replays:  # recordings hold addresses, so the next cache should lie at the same
+            weakref.finalize(cache, self._spare_memory.append, (cache.keys, cache.values))
+        return cache
 
     @torch.inference_mode()
     def warm_up(self) -> None:
@@ -87,15 +98,21 @@ class ModelRunner:
             kept = [i - begin for i in keep[bisect_left(keep, begin) : bisect_left(keep, end)]]
             # Copies, because Dynamo would guard on whether each one is a view.
             inputs = [tensor[begin:end].clone() for tensor in (tokens, starts, positions)]
-            inputs.append(tokens.new_tensor(kept or [0]))
-            for tensor in inputs:
-                dynamo.mark_dynamic(tensor, [0])
-            borrowed = self._borrowed.for_a_step(self._compiled.is_traced)
-            with borrowed, dynamo.without_special_case_for_one():
-                piece, tapped = self._compiled(*inputs, cache.keys, cache.values)
+            inputs.append(upload(kept or [0], self.device))
+            step = partial(self._step, cache)
+            piece, tapped = (
+                self._replays.run(step, inputs, cache) if self._replays else step(*inputs)
+            )
             logits.append(piece[: len(kept)])
             states.append(tapped)
         return Step(_joined(logits), _joined(states) if self._taps else None)
+
+    def _step(self, cache: KVCache, *inputs: Tensor) -> Any:
+        for tensor in inputs:
+            dynamo.mark_dynamic(tensor, [0])
+        borrowed = self._borrowed.for_a_step(self._compiled.is_traced)
+        with borrowed, dynamo.without_special_case_for_one():
+            return self._compiled(*inputs, cache.keys, cache.values)
 
     def _forward(
         self,

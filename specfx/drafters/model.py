@@ -2,7 +2,6 @@
 
 from itertools import accumulate
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -11,6 +10,7 @@ from specfx.decode.choices import Choices, Slot
 from specfx.decode.drafter import Drafter, Proposal
 from specfx.decode.runner import ModelRunner
 from specfx.decode.sequence import Sequence
+from specfx.ir.devices import upload
 
 # After a fully accepted draft, the drafter has read neither its last token nor the target's.
 _USUAL_UNREAD = 2
@@ -31,9 +31,10 @@ class ModelDrafter(Drafter):
         self.relative_cost = relative_cost
         self._runner, self._target_vocabulary = runner, target_vocabulary
         self._acceptance = acceptance
-        self.start([])
+        self._cache, self._read = runner.new_cache([]), list[int]()
 
     def start(self, sequences: list[Sequence]) -> None:
+        vars(self).pop("_cache", None)  # first, so that the next can have its memory
         self._cache = self._runner.new_cache(
             [min(s.max_length, self.max_length) for s in sequences]
         )
@@ -45,22 +46,20 @@ class ModelDrafter(Drafter):
         for position in range(max(limits)):
             places = [place for place, limit in enumerate(limits) if limit > position]
             drafting = [sequences[place] for place in places]
+            is_whole = len(places) == len(sequences)
+            index = slice(None) if is_whole else upload(places, drafts.device)
             if position == 0:
                 logits = self._catch_up(drafting)
             else:
-                logits = self._read_tokens(
-                    drafting, [1] * len(places), drafts[places, position - 1]
-                )
-            # Models of one family pad their vocabularies to different sizes.
-            logits = F.pad(logits, (0, vocabulary - logits.shape[1]), value=-torch.inf)
+                logits = self._read_tokens(drafting, [1] * len(places), drafts[index, position - 1])
             slots = [Slot(sequences[place], drafts[place, :position]) for place in places]
-            tokens, chances = self._acceptance.draft(Choices(logits, slots))
-            drafts[places, position] = tokens
+            tokens, chances = self._acceptance.draft(Choices(logits, slots, vocabulary))
+            drafts[index, position] = tokens
             if chances is not None and probabilities is None:
                 probabilities = chances.new_empty((*drafts.shape, vocabulary))
             if probabilities is not None:  # greedy rows may outlast the others
                 certain = chances if chances is not None else F.one_hot(tokens, vocabulary)
-                probabilities[places, position] = certain.to(probabilities.dtype)
+                probabilities[index, position] = certain.to(probabilities.dtype)
         return Proposal(limits, drafts, probabilities)
 
     def observe(self, sequences: list[Sequence], states: list[Tensor] | None) -> None:
@@ -77,7 +76,7 @@ class ModelDrafter(Drafter):
         rows = [sequence.row for sequence in sequences]
         self._cache.roll_back(rows, [self._read[row] for row in rows])
         unread = [sequence.tokens[self._read[sequence.row] :] for sequence in sequences]
-        tokens = self._cache.lengths.new_tensor([token for row in unread for token in row])
+        tokens = upload([token for row in unread for token in row], self._runner.device)
         return self._read_tokens(sequences, [len(row) for row in unread], tokens)
 
     def _read_tokens(self, sequences: list[Sequence], counts: list[int], tokens: Tensor) -> Tensor:
