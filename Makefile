@@ -2,6 +2,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 TARGET := HuggingFaceTB/SmolLM2-1.7B-Instruct
 DRAFT := HuggingFaceTB/SmolLM2-135M-Instruct
+# Two files at a time. Idle threads must sleep, or they would spin on the other file's core.
+PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest -n 2 --dist loadfile
 
 .PHONY: demo test test-slow lint bench
 
@@ -10,10 +12,10 @@ demo: .venv/.installed
 		--prompt "Write a Python function that checks whether a number is prime."
 
 test: .venv/.installed-dev
-	$(BIN)/pytest
+	$(PYTEST)
 
 test-slow: .venv/.installed-dev
-	$(BIN)/pytest -m slow
+	$(PYTEST) -m slow
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .
