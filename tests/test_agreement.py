@@ -102,6 +102,19 @@ def test_ranks_with_different_thresholds_run_plain():
     assert_close(result, whole(x))
 
 
+@on_ranks(2)
+def test_ranks_that_each_return_to_options_that_all_once_had_run_plain():
+    whole, sliced = whole_and_sliced(Stack(1))
+    thresholds, x = (2, 101), tokens(5)
+    for threshold in thresholds:
+        specfx.compile(sliced, replicated=DECLARED, sp_min_tokens=threshold)(x)
+    compiled = specfx.compile(
+        sliced, replicated=DECLARED, sp_min_tokens=thresholds[dist.get_rank()]
+    )
+    with pytest.warns(specfx.SpecfxWarning, match="give them the same options"):
+        assert_close(compiled(x), whole(x))
+
+
 @pytest.mark.parametrize("failing", [(1,), (0, 1, 2)])
 @on_ranks(3)
 def test_a_failure_to_compile_is_shared(failing):

@@ -84,19 +84,31 @@ class Meeting:
         visits = store.add(f"{key}/visits/{self._me}", 1)
         if not self._has(key, self._me):
             return False
-        found = False
+        store.set(f"back/{self._me}", key)
+        found = are_all_here = False
         for _ in _ticks(self._patience):
-            if found := any(map(self._unanswered, ranks)):
+            # In this order: a rank that has been here may be back at its next graph by now.
+            has_strayed = any(self._is_back_elsewhere(rank, key) for rank in ranks)
+            are_all_here = all(store.add(f"{key}/visits/{rank}", 0) >= visits for rank in ranks)
+            found = any(map(self._unanswered, ranks)) or (has_strayed and not are_all_here)
+            if found or are_all_here:
                 break
-            if all(store.add(f"{key}/visits/{rank}", 0) >= visits for rank in ranks):
-                return False
-        store.add(f"{key}/visits/{self._me}", -1)
+        store.set(f"back/{self._me}", "")
+        if found or not are_all_here:
+            store.add(f"{key}/visits/{self._me}", -1)
         return found
+
+    def _is_back_elsewhere(self, rank: int, key: str) -> bool:
+        """Each may be back at another key, where the old entries would agree with it."""
+        return self._note(f"back/{rank}") not in ("", key)
+
+    def _note(self, name: str) -> str:
+        note: str = self._store.get(name).decode() if self._store.check([name]) else ""
+        return note
 
     def _unanswered(self, rank: int) -> str | None:
         """The key at which a rank is waiting for this one."""
-        name = f"waiting/{rank}"
-        key: str = self._store.get(name).decode() if self._store.check([name]) else ""
+        key = self._note(f"waiting/{rank}")
         return key if key and not self._has(key, self._me) else None
 
     def _has(self, key: str, rank: int) -> bool:
