@@ -59,10 +59,13 @@ def _refuse_rope(x: Tensor, cos: Tensor, sin: Tensor) -> str | None:
 
 
 def _refuse_attention(query: Tensor, key: Tensor, value: Tensor, *rest: Any) -> str | None:
-    key_cache, value_cache, starts, positions = rest[:4]
+    key_cache, value_cache, starts, positions, *reads = (t for t in rest if isinstance(t, Tensor))
     if any(tensor.ndim != 3 for tensor in (query, key, value, key_cache)):
         return _MISFIT
     (tokens, heads, depth), (cache_heads, slots, _) = query.shape, key_cache.shape
+    if any(_misfit(each, tokens) for each in reads):
+        return _MISFIT
+    tokens = key.shape[0] if reads else tokens
     if (
         _misfit(key, tokens, cache_heads, depth)
         or _misfit(value, tokens, cache_heads, value.shape[-1])
@@ -122,6 +125,7 @@ RULES: dict[Any, Rule] = {
     ops.add_rms_norm: Rule(_refuse_add_rms_norm),
     ops.rope: Rule(_refuse_rope),
     ops.cached_attention: Rule(_refuse_attention, {5: _INDEX, 6: _INDEX}),
+    ops.block_attention: Rule(_refuse_attention, dict.fromkeys(range(5, 9), _INDEX)),
     ops.moe_route: Rule(_refuse_route, {1: (torch.float32,)}),
     ops.moe_experts: Rule(_refuse_experts, {1: DTYPES, 2: _INDEX}),
     ops.filter_logits: Rule(_refuse_sampling, _SAMPLING),

@@ -12,6 +12,8 @@ if TYPE_CHECKING:
     from specfx.compiled import compile
     from specfx.context import forward_context
     from specfx.decode.results import Chunk, Generation, Stats
+    from specfx.drafters.contracts import Binding, Contract, bind_weights
+    from specfx.drafters.wiring import Wiring
     from specfx.ir.context import ForwardContext
     from specfx.ir.errors import (
         ArgumentError,
@@ -32,8 +34,10 @@ __version__ = "0.1.0"
 
 __all__ = [
     "ArgumentError",
+    "Binding",
     "Chunk",
     "CompileError",
+    "Contract",
     "Declined",
     "ForwardContext",
     "Generation",
@@ -44,6 +48,8 @@ __all__ = [
     "Speculator",
     "Stats",
     "VerificationError",
+    "Wiring",
+    "bind_weights",
     "compile",
     "filter_logits",
     "forward_context",
@@ -60,6 +66,8 @@ _HOMES = {
     "compiled": ["compile"],
     "context": ["forward_context"],
     "decode.results": ["Chunk", "Generation", "Stats"],
+    "drafters.contracts": ["Binding", "Contract", "bind_weights"],
+    "drafters.wiring": ["Wiring"],
     "ir.context": ["ForwardContext"],
     "ir.errors": [
         "ArgumentError",

@@ -4,7 +4,7 @@ import inspect
 import itertools
 import re
 import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from types import SimpleNamespace
 from typing import Any
@@ -35,6 +35,7 @@ Restart = exc.RestartAnalysis
 TracingError = exc.TorchDynamoException
 
 _entry_numbers = itertools.count()
+_HOOK_KEY = -1  # torch counts up from 0
 
 
 class RecordsGradients(Exception):
@@ -63,6 +64,18 @@ def is_switched_off() -> bool:
 def hooks_of(model: nn.Module) -> list[Any]:
     """Dynamo traces forward hooks, but does not notice later ones."""
     return [(*module._forward_pre_hooks, *module._forward_hooks) for module in model.modules()]
+
+
+@contextmanager
+def forward_hooks(hooks: Mapping[nn.Module, Function]) -> Iterator[None]:
+    """Under the same key each time. Dynamo guards on keys, and registering makes a new one."""
+    for module, hook in hooks.items():
+        module._forward_hooks[_HOOK_KEY] = hook
+    try:
+        yield
+    finally:
+        for module in hooks:
+            module._forward_hooks.pop(_HOOK_KEY, None)
 
 
 def remove_hooks(module: nn.Module) -> None:

@@ -5,16 +5,29 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Literal
 
+import torch
+from torch import Tensor, nn
+
 from specfx.checkpoints import Checkpoint
 from specfx.decode.acceptance import Acceptance
+from specfx.decode.compiled_model import CompiledModel
 from specfx.decode.draft_length import AutoLength, DraftLength, FixedLength
 from specfx.decode.drafter import Drafter
 from specfx.decode.loop import Loop
 from specfx.decode.ranks import Ranks, any_rank, together
 from specfx.decode.runner import ModelRunner
+from specfx.decode.sequence import Sequence
 from specfx.drafters import ModelDrafter, NgramDrafter
+from specfx.drafters.block import BlockDrafter, BlockRunner
+from specfx.drafters.chain import ChainDrafter, Link
+from specfx.drafters.contracts import Binding, bind_weights
+from specfx.drafters.tapped import Terms
+from specfx.drafters.wiring import Wiring
+from specfx.head_files import HeadCheckpoint
+from specfx.ir.devices import upload
 from specfx.options import Options
 from specfx.parallel.plans import CannotShard
+from specfx.parallel.replication import Slices
 from specfx.placement import Placement
 from specfx.prompts import PromptEncoder
 
@@ -23,7 +36,7 @@ from specfx.prompts import PromptEncoder
 class Recipe:
     target: Checkpoint
     target_options: Options
-    draft: Checkpoint | Literal["ngram"] | None
+    draft: Checkpoint | HeadCheckpoint | Literal["ngram"] | None
     draft_options: Options
     draft_max_len: int | None
     tokenizer: Any
@@ -37,48 +50,98 @@ class Pair:
     """All that follows from the models as they are now. If one changes, a new Pair is made."""
 
     def __init__(self, recipe: Recipe) -> None:
-        self._progress, self._ranks = recipe.progress, recipe.ranks
-        self._acceptance = recipe.acceptance
+        self._recipe, self._progress, self._ranks = recipe, recipe.progress, recipe.ranks
+        draft = recipe.draft
         self._progress("Loading the target")
-        self.target = self._runner(
-            lambda: recipe.target.load(recipe.placement.target), recipe.target_options
-        )
-        self.runners = [self.target]
+        with together(self._ranks):
+            model = recipe.target.load(recipe.placement.target)
+        taps = draft.plan.taps if isinstance(draft, HeadCheckpoint) else ()
+        self.target = self._probed(partial(ModelRunner, model, taps=taps), recipe.target_options)
+        self.runners: list[CompiledModel] = [self.target]
         vocabulary = self.target.anatomy.vocabulary
         self.encoder = PromptEncoder(recipe.tokenizer, vocabulary, *recipe.target.context())
 
         self.drafter: Drafter | None = None
-        if isinstance(recipe.draft, Checkpoint):
-            self._progress("Loading the drafter")
-            runner = self._runner(
-                partial(_load_drafter, recipe.draft, recipe.placement), recipe.draft_options
-            )
-            self.runners.append(runner)
-            context, _ = recipe.draft.context()
-            max_length = min(context, recipe.draft_max_len or context)
-            # A decoding step takes about as long as reading the weights.
-            cost = runner.weight_bytes / self.target.weight_bytes
-            self.drafter = ModelDrafter(runner, max_length, vocabulary, cost, recipe.acceptance)
-        elif recipe.draft:
+        self.draft_model: nn.Module | None = None
+        self.wiring: Wiring | None = None
+        if isinstance(draft, Checkpoint):
+            self.drafter = self._model_drafter(draft)
+        elif isinstance(draft, HeadCheckpoint):
+            self.drafter = self._head_drafter(draft)
+        elif draft:
             self.drafter = NgramDrafter(recipe.draft_max_len)
-        self._auto = AutoLength(self.drafter.relative_cost if self.drafter else 0.0)
+        drafter = self.drafter
+        self._auto = AutoLength(drafter.relative_cost, drafter.block) if drafter else AutoLength(0)
 
-    def _runner(self, load: Callable[[], Any], options: Options) -> ModelRunner:
-        with together(self._ranks):
-            model = load()
+    def _probed(self, make: Callable[[Options], Any], options: Options) -> Any:
         if any_rank(self._ranks, options.eager):
             options = replace(options, eager=True)
         with together(self._ranks):  # apart from loading, since the probe runs collectives
-            return ModelRunner(model, options)
+            return make(options)
+
+    def _load_drafter(self, load: Callable[..., Any]) -> Any:
+        self._progress("Loading the drafter")
+        with together(self._ranks):
+            try:
+                return load(self._recipe.placement.draft)
+            except CannotShard:
+                if self._recipe.placement.draft_must_shard:
+                    raise
+                return load(None)
+
+    def _max_length(self, draft: Checkpoint | HeadCheckpoint) -> int:
+        context, _ = draft.context()
+        return min(context, self._recipe.draft_max_len or context)
+
+    def _model_drafter(self, draft: Checkpoint) -> Drafter:
+        self.draft_model = self._load_drafter(draft.load)
+        runner = self._probed(partial(ModelRunner, self.draft_model), self._recipe.draft_options)
+        self.runners.append(runner)
+        # A decoding step takes about as long as reading the weights.
+        cost = runner.weight_bytes / self.target.weight_bytes
+        vocabulary, acceptance = self.target.anatomy.vocabulary, self._recipe.acceptance
+        return ModelDrafter(runner, self._max_length(draft), vocabulary, cost, acceptance)
+
+    def _head_drafter(self, draft: HeadCheckpoint) -> Drafter:
+        plan, options = draft.plan, self._recipe.draft_options
+        heads = self._load_drafter(partial(draft.load, self.target.model.dtype))
+        bindings = [binding for head in heads for binding in self._bind(head, plan.kind)]
+        self.draft_model = nn.ModuleList(heads) if heads[1:] else heads[0]
+        guesses = tuple(plan.guesses.values())
+        self.wiring = Wiring(plan.kind, plan.layout, plan.taps, plan.flags, guesses, (*bindings,))
+
+        read = (
+            p
+            for name, p in heads[0].named_parameters(remove_duplicate=False)
+            if "embed_tokens" not in name
+        )
+        cost = sum(parameter.nbytes for parameter in read) / self.target.weight_bytes
+        vocabulary, acceptance = self.target.anatomy.vocabulary, self._recipe.acceptance
+        terms = Terms(plan.taps, self._max_length(draft), vocabulary, cost, acceptance)
+        if plan.kind == "dflash":
+            self.runners.append(runner := self._probed(partial(BlockRunner, heads[0]), options))
+            return BlockDrafter(runner, terms)
+        links = [self._probed(partial(Link.of, head), options) for head in heads]
+        self.runners += dict.fromkeys(r for link in links for r in (link.reader, link.follower))
+        return ChainDrafter(links, terms)
+
+    def _bind(self, head: nn.Module, kind: str) -> list[Binding]:
+        """Before the head moves to the device, which so never holds a second copy."""
+        if group := self._recipe.placement.target:  # a whole head may borrow a sharded part
+            for module in (module for module in head.modules() if not Slices.of(module)):
+                Slices(group, {}).mark(module)
+        bindings = bind_weights(head, self.target.model, kind)
+        with together(self._ranks):
+            head.to(self.target.device)
+        return bindings
 
     def is_stale(self) -> bool:
         return any_rank(self._ranks, any(runner.is_stale() for runner in self.runners))
 
     def warm_up(self, num_draft_tokens: int | Literal["auto"]) -> None:
-        runners = self.runners if self._drafts(num_draft_tokens) else [self.target]
-        for name, runner in zip(("target", "drafter"), runners, strict=False):
+        for runner in self.runners if self._drafts(num_draft_tokens) else [self.target]:
             if not runner.is_warm:
-                self._progress(f"Compiling the {name}")
+                self._progress(f"Compiling the {'target' if runner is self.target else 'drafter'}")
                 self._ranks.start_compiling()
                 with together(self._ranks):
                     runner.warm_up()
@@ -86,17 +149,18 @@ class Pair:
     def new_loop(self, num_draft_tokens: int | Literal["auto"]) -> Loop:
         count = num_draft_tokens if self._drafts(num_draft_tokens) else 0
         length: DraftLength = self._auto if count == "auto" else FixedLength(count)
-        drafter = self.drafter if count else None
-        return Loop(self.target, drafter, length, ranks=self._ranks, acceptance=self._acceptance)
+        drafter, acceptance = self.drafter if count else None, self._recipe.acceptance
+        return Loop(self.target, drafter, length, ranks=self._ranks, acceptance=acceptance)
 
     def _drafts(self, num_draft_tokens: int | Literal["auto"]) -> bool:
         return not any_rank(self._ranks, self.drafter is None or num_draft_tokens == 0)
 
-
-def _load_drafter(draft: Checkpoint, placement: Placement) -> Any:
-    try:
-        return draft.load(placement.draft)
-    except CannotShard:
-        if placement.draft_must_shard:
-            raise
-        return draft.load()
+    @torch.inference_mode()
+    def draft_logits(self, drafter: Drafter, tokens: list[int], steps: int) -> Tensor:
+        """As in a round that starts when the target has just chosen the last of `tokens`."""
+        sequence, count = Sequence(0, tokens, len(tokens) + steps + 1), len(tokens) - 1
+        ids = upload(tokens[:-1], self.target.device)
+        states = self.target.run(self.target.new_cache([count]), [0], [count], ids, [0]).states
+        drafter.start([sequence])
+        drafter.observe([sequence], None if states is None else [states])
+        return torch.cat(drafter.propose([sequence], [steps]).logits)[:steps]

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from specfx.checkpoints import Checkpoint
+from specfx.head_files import HeadCheckpoint
 from specfx.ir.errors import ArgumentError
 from specfx.ir.groups import Group
 from specfx.parallel.shares import check_heads, heads_divide
@@ -33,7 +34,7 @@ def place(target: Checkpoint, draft: Any, group: Group | None, draft_tp: int | N
 
     if not target.sharded_over:
         check_heads(target.config.get_text_config(), size, "the target")
-    if not isinstance(draft, Checkpoint):
+    if not isinstance(draft, Checkpoint | HeadCheckpoint):
         return Placement(group)
     if draft_group or draft.is_same_object(target):
         if draft_tp == 1:

@@ -5,7 +5,7 @@ from collections import defaultdict
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, GenerationConfig, PreTrainedModel
 from transformers.initialization import no_init_weights
 
@@ -31,10 +31,26 @@ def load_slices(
             trust_remote_code=trust_remote_code,
         )
     model.tie_weights()
-    _keep_in_float32(model)
-    unread = _match_weights(model, stored)
+    keep_in_float32(model)
+    fill(model, stored, _match_weights(model, stored), group)
+    if file_of(name, "generation_config.json"):
+        model.generation_config = GenerationConfig.from_pretrained(name)
+    model.eval()
+    return model
+
+
+def fill(
+    model: nn.Module,
+    stored: StoredWeights,
+    unread: dict[Tensor, str | Stacked],
+    group: Group | None,
+    warns: bool = True,
+) -> None:
+    """Shard the model, and read this rank's part of each weight. Meta weights stay so."""
 
     def fetch(parameter: Tensor, cut: Cut | None) -> Tensor:
+        if cut and parameter.is_meta:
+            return cut_from(parameter, cut)
         if isinstance(source := unread.pop(parameter), Stacked):
             return _stack(stored, source, parameter, cut)
         whole = stored.mapped(source)
@@ -42,16 +58,13 @@ def load_slices(
             cut_from(whole, cut, parameter.dtype) if cut else whole.to(parameter.dtype, copy=True)
         )
 
-    shard_over(model, group, fetch)
+    if group:
+        shard_over(model, group, fetch, warns)
     for tensor in list(unread):
         tensor.data = fetch(tensor, None)
-    if file_of(name, "generation_config.json"):
-        model.generation_config = GenerationConfig.from_pretrained(name)
-    model.eval()
-    return model
 
 
-def _keep_in_float32(model: PreTrainedModel) -> None:
+def keep_in_float32(model: PreTrainedModel) -> None:
     """As transformers does, for the weights that a model says are too fine for 16 bits."""
     strict, lenient = model._keep_in_fp32_modules_strict or (), model._keep_in_fp32_modules or ()
     globs = {torch.float16: (*strict, *lenient), torch.bfloat16: strict}.get(model.dtype, ())
@@ -81,7 +94,7 @@ def _match_weights(model: PreTrainedModel, stored: StoredWeights) -> dict[Tensor
         experts = len(tensor) if tensor.ndim == 3 else 0
         if (source := keys[0] if keys else stored.stacked_for(aliases, experts)) is None:
             raise NeedsWholeLoad(f"it does not store {aliases[0]} under that name")
-        if not stored.fits(source, tensor.shape):
+        if stored.misfit(source, tensor.shape):
             raise ArgumentError(f"missing or misshapen weights: {aliases[0]}")
         if not all(torch.equal(stored.mapped(keys[0]), stored.mapped(key)) for key in keys[1:]):
             raise NeedsWholeLoad(f"its config ties {' to '.join(keys)}, which differ")

@@ -19,6 +19,8 @@ from specfx.decode.ranks import OneRank, Ranks, any_rank, require_equal, togethe
 from specfx.decode.results import Chunk, Generation
 from specfx.decode.sequence import Sequence
 from specfx.decode.settings import parse_sampling
+from specfx.drafters.wiring import Wiring
+from specfx.head_files import HeadCheckpoint, open_head
 from specfx.ir.errors import ArgumentError, RankError, SpecfxError, SpecfxWarning
 from specfx.ir.groups import Group
 from specfx.options import Options, parse_options, suggest
@@ -35,7 +37,8 @@ MAX_DRAFT_TOKENS = 64
 class Speculator:
     """Decoding of `target`, sped up by `draft`, which leaves the output as it would be without.
 
-    `target` is a transformers model, a folder or a Hub name. `draft` is the same, "ngram" or None.
+    `target` is a transformers model, a folder or a Hub name. `draft` is the same, the checkpoint
+    of an EAGLE, EAGLE-3, MTP or DFlash head, "mtp" for the target's own, "ngram" or None.
     `options` go to the backend for both models, and `draft_options` for the drafter alone.
     With a `mesh`, every rank makes one and calls it alike. docs/decoding.md describes
     each argument.
@@ -54,6 +57,8 @@ class Speculator:
         mesh: Any = None,
         draft_tp: int | None = None,
         draft_max_len: int | None = None,
+        draft_taps: list[int | str] | None = None,
+        draft_flags: Mapping[str, bool] | None = None,
         draft_eager: bool = False,
         draft_options: Mapping[str, Any] | None = None,
         max_batch_size: int = 16,
@@ -78,7 +83,17 @@ class Speculator:
             loading = parse_loading(device or device_of(mesh), dtype, trust_remote_code)
             checkpoint = Checkpoint(target, "target", loading)
             tokenizer = checkpoint.tokenizer() if tokenizer is None else tokenizer
-            if draft is not None and draft != "ngram":
+            head = (
+                None if draft == "ngram" else open_head(draft, checkpoint, draft_taps, draft_flags)
+            )
+            if head:
+                draft = head
+                _announce_guesses(head)
+            elif draft_taps is not None or draft_flags:
+                raise ArgumentError(
+                    "draft_taps and draft_flags are for EAGLE, MTP and DFlash heads"
+                )
+            elif draft is not None and draft != "ngram":
                 draft = Checkpoint(draft, "draft", loading)
                 check_same_tokens(checkpoint, tokenizer, draft)
             placement = place(checkpoint, draft, group, draft_tp)
@@ -86,6 +101,7 @@ class Speculator:
             ranks,
             {
                 "kind of drafter": type(draft).__name__,
+                "taps and flags": head and (head.plan.kind, head.plan.taps, head.plan.flags),
                 "draft_tp": placement.draft is None,
                 "max_batch_size": self._max_batch_size,
                 "acceptance": acceptance,
@@ -113,6 +129,16 @@ class Speculator:
     @property
     def tokenizer(self) -> Any:
         return self._recipe.tokenizer
+
+    @property
+    def draft_model(self) -> torch.nn.Module | None:
+        """The drafter's module as it runs: sharded, and with the weights that it borrowed."""
+        return self._pair.draft_model
+
+    @property
+    def wiring(self) -> Wiring | None:
+        """The taps, flags and borrowed weights of a drafter that is a head."""
+        return self._pair.wiring
 
     @property
     def num_draft_tokens(self) -> int | Literal["auto"]:
@@ -197,6 +223,26 @@ class Speculator:
         tokens, seeds = [answer.tokens for answer in answers], [each.seed for each in settings]
         return Generation(tokens, texts, reasons, loop.stats, seeds)
 
+    def draft_logits(self, prompt: Any, steps: int = 3) -> torch.Tensor:
+        """The drafter's logits for `steps` greedy drafts after a prompt: [steps, vocabulary].
+
+        The text cannot show a miswired drafter, since the target corrects it. These can.
+        """
+        with self._exclusive() as pair:
+            with together(self._ranks):
+                if pair.drafter is None or pair.draft_model is None:
+                    raise ArgumentError("only a drafter that is a model or a head has logits")
+                _integer("steps", steps, least=1, most=pair.drafter.block or MAX_DRAFT_TOKENS)
+                (tokens,) = pair.encoder.encode_all([prompt], False)
+                longest = (pair.drafter.max_length or sys.maxsize) - steps
+                if not 2 <= len(tokens) <= longest:
+                    raise ArgumentError(
+                        f"the prompt must have 2 to {longest} tokens, not {len(tokens)}"
+                    )
+            require_equal(self._ranks, {"prompt": tokens, "steps": steps})
+            pair.warm_up(steps)
+            return pair.draft_logits(pair.drafter, tokens, steps)
+
     def _rounds(
         self, loop: Loop, answers: list[Answer], context: int, stops: frozenset[int]
     ) -> Iterator[list[Chunk]]:
@@ -233,6 +279,15 @@ class Speculator:
                 yield self._pair
             finally:
                 self._busy = False
+
+
+def _announce_guesses(head: HeadCheckpoint) -> None:
+    for subject, guess in head.plan.guesses.items():
+        argument = (
+            "draft_taps (--draft-taps)" if subject == "taps" else "draft_flags (--draft-flag)"
+        )
+        message = f"the drafter {head.name!r}: {guess}. To settle it, pass {argument}"
+        warnings.warn(message, SpecfxWarning, stacklevel=3)
 
 
 def _stop_tokens(given: Any, pair: Pair) -> frozenset[int]:

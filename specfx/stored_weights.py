@@ -7,9 +7,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import safe_open
+from safetensors import SafetensorError, safe_open
 from torch import Tensor
 from transformers.utils.hub import cached_file
+
+from specfx.ir.errors import ArgumentError
 
 # How published checkpoints spell a part of a name that transformers has since changed.
 _OLDER_SPELLINGS = (
@@ -49,11 +51,11 @@ class StoredWeights:
                 raise NeedsWholeLoad("its weights are not in safetensors files")
             files = sorted(set(json.loads(Path(index).read_bytes())["weight_map"].values()))
         self._paths: dict[str, str] = {}
-        self._shapes: dict[str, list[int]] = {}
+        self.shapes: dict[str, list[int]] = {}
         for path in (str(cached_file(name, file)) for file in files):
             with _open(path) as tensors:
                 for key in tensors.keys():  # noqa: SIM118
-                    self._paths[key], self._shapes[key] = path, tensors.get_slice(key).get_shape()
+                    self._paths[key], self.shapes[key] = path, tensors.get_slice(key).get_shape()
 
     def mapped(self, key: str) -> Tensor:
         """A view of the file. It is opened anew each time, so that pages once read can go."""
@@ -62,25 +64,36 @@ class StoredWeights:
         return tensor
 
     def first_float_dtype(self) -> torch.dtype:
-        dtypes = (self.mapped(key).dtype for key in self._shapes)
+        dtypes = (self.mapped(key).dtype for key in self.shapes)
         return next((dtype for dtype in dtypes if dtype.is_floating_point), torch.float32)
 
     def keys_for(self, names: Sequence[str]) -> list[str]:
-        return list(dict.fromkeys(key for key in _spellings(names) if key in self._shapes))
+        return list(dict.fromkeys(key for key in _spellings(names) if key in self.shapes))
 
     def stacked_for(self, names: Sequence[str], experts: int) -> Stacked | None:
         for owner, _, weight in (name.rpartition(".") for name in _spellings(names)):
             for parts in _PER_EXPERT.get(weight, ()):
                 keys = [[f"{owner}.{e}.{part}.weight" for part in parts] for e in range(experts)]
-                if keys and all(key in self._shapes for each in keys for key in each):
+                if keys and all(key in self.shapes for each in keys for key in each):
                     return Stacked(keys)
         return None
 
-    def fits(self, source: str | Stacked, shape: Sequence[int]) -> bool:
-        if isinstance(source, str):
-            return self._shapes[source] == list(shape)
-        part = [shape[1] / len(source.keys[0]), *shape[2:]]
-        return all(self._shapes[key] == part for each in source.keys for key in each)
+    def first_gap(self, name: str, experts: int) -> str:
+        """`name`, or the part of it that is lacking if others are stored expert by expert."""
+        owner, _, weight = name.rpartition(".")
+        for parts in _PER_EXPERT.get(weight, ()):
+            keys = [f"{owner}.{e}.{part}.weight" for e in range(experts) for part in parts]
+            if any(key in self.shapes for key in keys):
+                return next((key for key in keys if key not in self.shapes), name)
+        return name
+
+    def misfit(self, source: str | Stacked, shape: Sequence[int]) -> str | None:
+        keys, shape = [source], list(shape)
+        if isinstance(source, Stacked):
+            keys = [key for each in source.keys for key in each]
+            shape = [shape[1] // len(source.keys[0]), *shape[2:]]
+        wrong = next((key for key in map(str, keys) if self.shapes[key] != shape), None)
+        return wrong and f"the tensor {wrong} is {self.shapes[wrong]}, and should be {shape}"
 
 
 def _spellings(names: Sequence[str]) -> Iterator[str]:
@@ -90,4 +103,7 @@ def _spellings(names: Sequence[str]) -> Iterator[str]:
 
 def _open(path: str) -> Any:
     opener: Any = safe_open
-    return opener(path, framework="pt")
+    try:
+        return opener(path, framework="pt")
+    except SafetensorError as error:
+        raise ArgumentError(f"{Path(path).name} is truncated or damaged ({error})") from error

@@ -95,6 +95,22 @@ def routings(draw):
     return groups * size, (scoring, top_k, groups, top_groups, *ending, draw(dtypes))
 
 
+def block_inputs(dtype, spans, *sizes):
+    """A few of each sequence's new tokens are queries, and see from some slot to its last."""
+    query, *rest, starts, positions = attention_inputs(dtype, spans, *sizes)
+    ends = torch.tensor([old + new - 1 for old, new in spans for _ in range(new)])
+    asking = positions >= ends - 3
+    skipped = (positions * (starts > 0) // 2)[asking]
+    return [
+        query[asking],
+        *rest,
+        starts,
+        positions,
+        starts[asking] + skipped,
+        ends[asking] - skipped,
+    ]
+
+
 def expert_inputs(dtype, tokens, top_k, held, depth, width, layout="dense", first=0, spare=0):
     """Ids run from `spare` before the experts that are held to `spare` after them."""
     ids = torch.randint(first - spare, first + max(held + spare, 1), (top_k, tokens)).t()

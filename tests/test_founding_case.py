@@ -12,7 +12,7 @@ import specfx
 from specfx.decode.runner import ModelRunner
 from specfx.options import parse_options
 
-TAPS = (0, 1, 2)
+TAPS = (0, 1, "final")
 
 
 def mixture():

@@ -10,6 +10,7 @@ from operands import (
     DTYPES,
     assert_rounded,
     attention_inputs,
+    block_inputs,
     depths,
     dtypes,
     exactly,
@@ -162,8 +163,19 @@ def test_cached_attention(dtype, spans, sizes, window, softcap, seed):
         )
 
 
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_block_attention(dtype):
+    ours = block_inputs(dtype, [(70, 6), (0, 9), (3, 1)])
+    theirs = [t.double() if t.is_floating_point() else t for t in ours]
+    assert_rounded(kernel(ops.block_attention, *ours, 0.25), ops.block_attention(*theirs, 0.25))
+
+
 @pytest.mark.parametrize("position", [-1, 7, 2**62])
 def test_attention_refuses_a_position_outside_the_cache(position):
+    block = block_inputs(torch.float32, [(3, 1)])
+    block[-1][0] = position
+    with pytest.raises(specfx.ArgumentError, match="outside its cache"):
+        kernel(ops.block_attention, *block, 1.0)
     inputs = attention_inputs(torch.float32, [(3, 1)])
     inputs[-1][0] = position
     with pytest.raises(specfx.ArgumentError, match="outside its cache"):

@@ -5,6 +5,7 @@ import warnings
 import pytest
 import torch
 from devices import needs_gpu
+from heads import DFlash, Eagle3, checking_every_round
 from models import noisy_copy, random_prompt, tiny
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
@@ -97,6 +98,17 @@ def test_a_speculator_replays_its_steps_until_a_weight_moves(family, new_reports
     old = target.lm_head.weight.data
     target.lm_head.weight.data = old.roll(1, 0)
     assert captures()[0] > first[0]
+
+
+@needs_gpu
+@pytest.mark.parametrize("kind", [Eagle3, DFlash])
+def test_a_head_is_replayed_and_drafts_as_on_a_cpu(kind, tmp_path, new_reports):
+    target, head = tiny(), kind("speculators").reduce_vocabulary(range(0, 97, 2))
+    speculator = specfx.Speculator(tiny().cuda(), head.save(tmp_path), 3)
+    rounds = checking_every_round(speculator, head, target)
+    speculator.generate(PROMPTS, 12)
+    assert len(rounds) > 5
+    assert all(r.lowering == "triton" and r.replays["replayed"] > 3 for r in new_reports())
 
 
 @needs_gpu

@@ -11,6 +11,7 @@ from operands import (
     DTYPES,
     assert_rounded,
     attention_inputs,
+    block_inputs,
     dtypes,
     exactly,
     expert_inputs,
@@ -150,11 +151,11 @@ def test_rope_is_bitwise_the_reference(dtype, rows, half, kept, layout, shared_d
     assert torch.equal(kernel(ops.rope, x, cos, sin), ops.rope(x, cos, sin))
 
 
-def assert_attended(actual, ours, theirs, scalars):
+def assert_attended(actual, ours, theirs, scalars, op=ops.cached_attention):
     """Tensor cores take the weights in the values' dtype, which rounds each term of the sum."""
     theirs = [t.double() if t.is_floating_point() else t for t in theirs]
     magnitudes = [t.abs() if place in (2, 4) else t.clone() for place, t in enumerate(theirs)]
-    exact, terms = (ops.cached_attention(*each, *scalars) for each in (theirs, magnitudes))
+    exact, terms = (op(*each, *scalars) for each in (theirs, magnitudes))
     allowed = torch.finfo(actual.dtype).eps / 2 * (exact.abs() + terms) + 2e-5
     assert ((actual - exact).abs() <= allowed).all()
     for cache in (3, 4):
@@ -192,6 +193,14 @@ def test_cached_attention_with_and_without_rope(dtype, spans, sizes, window, sof
     else:
         actual = kernel(ops.cached_attention, *ours, *scalars)
     assert_attended(actual, ours, theirs, scalars)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_block_attention(dtype):
+    ours = block_inputs(dtype, [(70, 6), (0, 9), (3, 1)])
+    theirs = [t.clone() for t in ours]
+    actual = kernel(ops.block_attention, *ours, 0.25)
+    assert_attended(actual, ours, theirs, [0.25], ops.block_attention)
 
 
 def test_a_prompt_attends_without_splitting_its_context():

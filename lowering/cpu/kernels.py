@@ -55,6 +55,15 @@ def _call_attention(
     ]
 
 
+def _call_block_attention(
+    out: Tensor, query: Tensor, key: Tensor, value: Tensor, *rest: Any
+) -> list[Call]:
+    return [
+        Call(Kernel.WRITE_CACHE, key, [value, *rest[:4]]),
+        Call(Kernel.ATTEND, out, [query, *rest[:2], *rest[4:6]], [rest[6], 0, 0.0]),
+    ]
+
+
 def _call_route(weights: Tensor, ids: Tensor, logits: Tensor, *rest: Any) -> list[Call]:
     bias, scoring, _, groups, top_groups, norm_eps, scale, _ = rest
     scalars = (
@@ -99,6 +108,7 @@ RULES: dict[Any, Rule] = {
     ops.add_rms_norm: Rule(lambda out, *rest: [Call(Kernel.ADD_RMS_NORM, out, rest[:4], rest[4:])]),
     ops.rope: Rule(_call_rope),
     ops.cached_attention: Rule(_call_attention, _limit_attention),
+    ops.block_attention: Rule(_call_block_attention, _limit_attention),
     ops.moe_route: Rule(_call_route),
     ops.moe_experts: Rule(_call_experts, _limit_experts),
     ops.filter_logits: Rule(_call_filter),

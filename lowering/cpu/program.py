@@ -39,7 +39,7 @@ class Program:
         if status == Status.OUT_OF_MEMORY:
             raise MemoryError("a specfx kernel could not allocate its working memory")
         if status == Status.BAD_SLOT:
-            raise ArgumentError("cached_attention was given a position outside its cache")
+            raise ArgumentError("attention was given a position outside its cache")
         if status >= Status.BAD_SETTING:
             raise out_of_range(list(RANGES)[status - Status.BAD_SETTING])
         return outputs

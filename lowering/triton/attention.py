@@ -177,8 +177,35 @@ def rotary_attention(
     caches, places = (key_cache, value_cache), (starts, positions)
     angles = () if cos is None or sin is None else (cos, sin)
     query = store_step((query, key, value), angles, caches, places)
+    return _attend_to(query, caches, places, scale, window, softcap)
 
-    (tokens, heads, depth), (key_heads, slots, width) = query.shape, value_cache.shape
+
+def block_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    starts: Tensor,
+    positions: Tensor,
+    first_slots: Tensor,
+    reaches: Tensor,
+    scale: float,
+) -> Tensor:
+    caches = key_cache, value_cache
+    store_step((key, key, value), (), caches, (starts, positions))
+    return _attend_to(query, caches, (first_slots, reaches), scale, 0, 0.0)
+
+
+def _attend_to(
+    query: Tensor,
+    caches: tuple[Tensor, Tensor],
+    places: tuple[Tensor, Tensor],
+    scale: float,
+    window: int,
+    softcap: float,
+) -> Tensor:
+    (tokens, heads, depth), (key_heads, slots, width) = query.shape, caches[1].shape
     out = totals = query.new_empty((tokens, heads, width))
     if not out.numel():
         return out

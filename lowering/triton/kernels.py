@@ -45,7 +45,7 @@ linears = _define(linear.linears, _fake_linears)
 rotary_attention = _define(
     attention.rotary_attention,
     lambda *arguments: ops.cached_attention(*arguments[:10]),
-    mutates=("key_cache", "value_cache"),
+    mutates=ops.CACHES,
 )
 
 _LAUNCHERS: dict[Any, ops.Op] = {
@@ -63,5 +63,6 @@ _LAUNCHERS: dict[Any, ops.Op] = {
 }
 TWINS: dict[Any, Any] = {
     ops.cached_attention: rotary_attention,
+    ops.block_attention: _define(attention.block_attention, ops.block_attention, ops.CACHES),
     **{op: _define(launcher, op) for op, launcher in _LAUNCHERS.items()},
 }

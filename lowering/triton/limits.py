@@ -46,6 +46,7 @@ LIMITS: dict[Any, Callable[..., str | None]] = {
     ops.add_rms_norm: _limit_row,
     ops.rope: _limit_row,
     ops.cached_attention: _limit_attention,
+    ops.block_attention: _limit_attention,
     ops.moe_route: _limit_route,
     ops.moe_experts: _limit_experts,
 }

@@ -27,7 +27,7 @@ _MERGES = (
 )
 _NEED_WHOLE = (
     *(ops.rms_norm, ops.add_rms_norm, ops.gated_mlp, ops.cached_attention),
-    *(ops.moe_route, ops.moe_experts),
+    *(ops.block_attention, ops.moe_route, ops.moe_experts),
     *(aten.native_layer_norm.default, aten._softmax.default, aten._log_softmax.default),
     *(aten.argmax.default, aten.topk.default),
 )

@@ -62,7 +62,8 @@ def run_benchmark(
     progress: Callable[[str], object],
 ) -> Results:
     speculator = Speculator(workload.target, workload.draft, on_progress=progress, **settings)
-    encoder, runners = speculator._pair.encoder, speculator._pair.runners
+    pair = speculator._pair
+    encoder, by_model = pair.encoder, {runner.model: runner for runner in pair.runners}
     prompts = encoder.encode_all(workload.prompts or PROMPTS, workload.chat)
     longest = max(map(len, prompts)) + workload.max_new_tokens
     needed = max(longest, len(prompts[0]) + steps.EXTRA_POSITIONS)
@@ -76,19 +77,19 @@ def run_benchmark(
     speculator.generate([max(prompts, key=len)], workload.max_new_tokens, eos_token_id=None)
     memory = Memory(
         _peak_resident_bytes(),
-        weights=sum(runner.weight_bytes for runner in runners),
-        cache=longest * sum(layer.bytes_per_token for r in runners for layer in r.anatomy.layers),
+        weights=sum(p.nbytes for p in {p for model in by_model for p in model.parameters()}),
+        cache=longest * sum(layer.bytes_per_token for r in by_model.values() for layer in r.layers),
     )
 
-    for runner in runners:  # the peers get the attention that transformers would have chosen
-        runner.model.set_attn_implementation(runner.model.get_correct_attn_implementation(None))
-    target = runners[0].model
-    draft = runners[1].model if len(runners) > 1 else workload.draft
+    for model in by_model:  # the peers get the attention that transformers would have chosen
+        if isinstance(model, transformers.PreTrainedModel):
+            model.set_attn_implementation(model.get_correct_attn_implementation(None))
+    target, draft = pair.target.model, speculator.draft_model or workload.draft
     decoded = decoding.compare(
         speculator, target, draft, prompts, workload.max_new_tokens, progress
     )
     (answer,) = speculator.generate(prompts[:1], max(steps.STEP_TOKENS), eos_token_id=None).tokens
-    stepped = steps.compare(runners[0], prompts[0], answer, with_inductor, progress)
+    stepped = steps.compare(pair.target, prompts[0], answer, with_inductor, progress)
     return Results(
         _describe_machine(target),
         stepped.step_ms,

@@ -46,12 +46,16 @@ def compare(
         return decode
 
     decoders = {"transformers, plain": _theirs(target), "specfx, plain": ours(0)}
-    if draft is not None:
+    notes = []
+    if speculator.wiring:
+        notes.append(
+            f"transformers has no peer for {speculator.wiring.kind} heads in this benchmark"
+        )
+    elif draft is not None:
         helper = {"prompt_lookup_num_tokens": 5} if draft == "ngram" else {"assistant_model": draft}
         decoders[_ASSISTED] = _theirs(target, **helper)
+    if draft is not None:
         decoders["specfx, speculative"] = ours(speculator.num_draft_tokens)
-
-    notes = []
 
     def attempt(name: str, prompt: list[int], count: int) -> list[int]:
         try:

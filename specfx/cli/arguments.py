@@ -13,7 +13,20 @@ from specfx.options import parse_options
 MAX_RANKS = 128
 
 Target = Annotated[str, Argument(help="A model's Hub name or folder.", show_default=False)]
-Draft = Annotated[str | None, Option(help='A smaller model with the same tokenizer, or "ngram".')]
+Draft = Annotated[
+    str | None,
+    Option(help='A smaller model; an EAGLE, MTP or DFlash head; "mtp"; or "ngram".'),
+]
+DraftTaps = Annotated[
+    str | None,
+    Option(
+        metavar="2,16,29", help='The states that a head reads: after this many layers, or "final".'
+    ),
+]
+DraftFlags = Annotated[
+    list[str] | None,
+    Option("--draft-flag", metavar="NAME=BOOL", help="Override a head's flag. May be repeated."),
+]
 Prompt = Annotated[list[str] | None, Option("--prompt", help="A prompt. May be repeated.")]
 PromptFile = Annotated[
     Path | None,
@@ -72,14 +85,24 @@ Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 
 
 def backend_options(pairs: list[str] | None) -> dict[str, Any]:
-    options = {}
+    options = _by_key("--option", pairs)
+    parse_options(options)
+    return options
+
+
+def head_settings(taps: str | None, flags: list[str] | None) -> dict[str, Any]:
+    listed = None if taps is None else [literal(tap.strip()) for tap in taps.split(",")]
+    return {"draft_taps": listed, "draft_flags": _by_key("--draft-flag", flags)}
+
+
+def _by_key(flag: str, pairs: list[str] | None) -> dict[str, Any]:
+    values = {}
     for pair in pairs or []:
         key, equals, value = pair.partition("=")
         if not equals:
-            raise ArgumentError(f"--option takes KEY=VALUE, not {pair!r}")
-        options[key] = literal(value)
-    parse_options(options)
-    return options
+            raise ArgumentError(f"{flag} takes KEY=VALUE, not {pair!r}")
+        values[key] = literal(value)
+    return values
 
 
 def logit_biases(pairs: list[str] | None) -> dict[int, float]:

@@ -26,6 +26,8 @@ def bench(
     chat: arguments.Chat = None,
     max_new_tokens: arguments.MaxNewTokens = 64,
     num_draft_tokens: arguments.NumDraftTokens = "auto",
+    draft_taps: arguments.DraftTaps = None,
+    draft_flag: arguments.DraftFlags = None,
     draft_eager: arguments.DraftEager = False,
     device: arguments.Device = None,
     dtype: arguments.Dtype = None,
@@ -46,6 +48,7 @@ def bench(
         "device": device,
         "dtype": dtype,
         "trust_remote_code": trust_remote_code,
+        **arguments.head_settings(draft_taps, draft_flag),
     }
     workload = Workload(target, draft, given, chat, max_new_tokens)
     with closing(terminal.Activity()) as activity:

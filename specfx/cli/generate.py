@@ -35,6 +35,8 @@ def generate(
     seed: arguments.Seed = None,
     acceptance: arguments.Acceptance = "match",
     num_draft_tokens: arguments.NumDraftTokens = "auto",
+    draft_taps: arguments.DraftTaps = None,
+    draft_flag: arguments.DraftFlags = None,
     draft_eager: arguments.DraftEager = False,
     device: arguments.Device = None,
     dtype: arguments.Dtype = None,
@@ -71,6 +73,7 @@ def generate(
         "draft_tp": draft_tp,
         "draft_eager": draft_eager,
         "trust_remote_code": trust_remote_code,
+        **arguments.head_settings(draft_taps, draft_flag),
     }
     request = {"prompts": given, "max_new_tokens": max_new_tokens, "chat": chat, **sampling}
     job = partial(_answer, settings | options, request, report, as_json)
@@ -103,8 +106,9 @@ def _answer(
         result = speculator.generate(**request, on_chunk=show)
 
     if as_json:
-        print(json.dumps(_document(result)))
-    for line in [*map(str, specfx.reports() if report else []), *_summary(result.stats)]:
+        print(json.dumps(_document(result, speculator.wiring)))
+    reports = filter(None, [speculator.wiring, *specfx.reports()] if report else [])
+    for line in [*map(str, reports), *_summary(result.stats)]:
         terminal.say(line)
     if request["seed"] is None and request["temperature"]:
         terminal.say("drawn with " + " ".join(f"--seed {seed}" for seed in result.seeds))
@@ -152,7 +156,7 @@ def _summary(stats: Stats) -> list[str]:
     return [*lines, *stats.notes]
 
 
-def _document(result: Generation) -> dict[str, Any]:
+def _document(result: Generation, wiring: Any) -> dict[str, Any]:
     derived = "num_accepted_tokens mean_acceptance_length acceptance_by_position tokens_per_second"
     texts: Sequence[str | None] = result.texts or [None for _ in result.tokens]
     return {
@@ -167,4 +171,5 @@ def _document(result: Generation) -> dict[str, Any]:
         "stats": asdict(result.stats)
         | {name: getattr(result.stats, name) for name in derived.split()},
         "reports": [asdict(report) for report in specfx.reports()],
+        "wiring": wiring and asdict(wiring),
     }

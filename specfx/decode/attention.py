@@ -69,9 +69,12 @@ def call_packed(
     tokens: Tensor,
     positions: Tensor,
     keep: Tensor,
-    with_states: bool,
+    states: Tensor | None,
 ) -> Any:
-    """Run the tokens of several sequences as one row. Only `attention` knows which is whose."""
+    """Run the tokens of several sequences as one row. Only `attention` knows which is whose.
+
+    `states` are for a head.
+    """
     return model(
         input_ids=tokens[None],
         position_ids=positions[None],
@@ -81,8 +84,9 @@ def call_packed(
         return_dict=True,
         specfx_attention=attention,
         logits_to_keep=keep,
-        output_hidden_states=with_states,
+        output_hidden_states=False,
         output_attentions=False,
+        **({} if states is None else {"states": states}),
     )
 
 

@@ -80,15 +80,15 @@ class AutoLength:
     """Picks the length with the best predicted speed, from measured acceptance and step times.
 
     Where none beats plain decoding it picks 0, and tries one token again whenever a small share
-    of the time since has paid for the try.
+    of the time since has paid for the try. With a `block`, one draft step gives up to that many.
     """
 
-    def __init__(self, relative_cost: float) -> None:
+    def __init__(self, relative_cost: float, block: int | None = None) -> None:
         self.why_off: str | None = None
-        self._relative_cost = relative_cost
+        self._relative_cost, self._block = relative_cost, block
         self._round = 0
         self._steps: dict[int, _Timing] = {}  # the target's, by the tokens in the step
-        # Of one draft token, in plain steps. A ratio does not drift as times do.
+        # Of one draft step, in plain steps. A ratio does not drift as times do.
         self._draft_cost = _Timing(stale_after=math.inf)
         self._accepted, self._tried = 1.4, 2.0  # hopeful, and soon outweighed
         self._allowance = 0.0  # in seconds
@@ -103,22 +103,24 @@ class AutoLength:
         rate = self._accepted / self._tried
 
         def seconds(length: int) -> float:
-            return length * draft + max(plain, _interpolate(times, outlook.rows * (length + 1)))
+            verify = max(plain, _interpolate(times, outlook.rows * (length + 1)))
+            return self._draft_steps(length) * draft + verify
 
         def speed_up(length: int, catch_up: float = catch_up) -> float:
             tokens = sum(rate**position for position in range(length + 1))
             return plain / (seconds(length) / tokens + catch_up / outlook.room)
 
         # Step times are taken to be flat beyond those measured, so go only a little beyond.
-        longest = min(MAX_AUTO_LENGTH, max(times) // outlook.rows + 1)
+        longest = min(self._block or MAX_AUTO_LENGTH, max(times) // outlook.rows + 1)
         best = max(range(1, longest + 1), key=speed_up)
         if speed_up(best) >= _WORTHWHILE:
             return best
         if self._allowance >= seconds(1) - plain + catch_up:
             return 1
         steady = max(speed_up(length, catch_up=0) for length in range(1, longest + 1))
+        costing = "a block costing" if self._block else "each costing"
         self.why_off = (
-            f"with about {rate:.0%} of draft tokens accepted, each costing {draft / plain:.0%} "
+            f"with about {rate:.0%} of draft tokens accepted, {costing} {draft / plain:.0%} "
             f"of a target step, it would run at {steady:.2f}x plain speed"
         )
         if steady >= _WORTHWHILE:
@@ -142,12 +144,15 @@ class AutoLength:
         self._allowance = min(self._allowance, _MAX_SAVED_STEPS * plain)
 
     def _record_drafts(self, outlook: Outlook, outcome: Outcome, plain: float) -> None:
-        steps = max(outcome.drafted) + outlook.backlog * _CATCH_UP_SHARE
+        steps = self._draft_steps(max(outcome.drafted)) + outlook.backlog * _CATCH_UP_SHARE
         self._draft_cost.add(outcome.draft_seconds / steps / plain, self._round)
         # Tokens after a rejected one were never put to the test.
         rejections = sum(a < d for a, d in zip(outcome.accepted, outcome.drafted, strict=True))
         self._accepted += sum(outcome.accepted)
         self._tried += sum(outcome.accepted) + rejections
+
+    def _draft_steps(self, length: int) -> int:
+        return 1 if self._block else length
 
     def _step_times(self) -> dict[int, float]:
         readings = {tokens: timing.read(self._round) for tokens, timing in self._steps.items()}

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from specfx.decode.sequence import Sequence
+from specfx.decode.taps import Tap
 
 
 @dataclass(frozen=True)
@@ -19,14 +20,16 @@ class Proposal:
     counts: list[int]
     tokens: Tensor  # [sequences, max(counts)]; a row's entries past its count are ignored
     probabilities: Tensor | None = None  # [sequences, max(counts), vocabulary]; None: certain
+    logits: tuple[Tensor, ...] = ()  # of each of the drafter's steps, for inspection
 
 
 class Drafter(ABC):
     """Whatever a drafter proposes, the output stays the target's own. Only the speed can suffer."""
 
-    taps: tuple[int, ...] = ()  # which of the target's hidden states `observe` receives
+    taps: tuple[Tap, ...] = ()  # which of the target's hidden states `observe` receives
     relative_cost: float = 0.0  # a first guess at one draft token's cost, in target steps
     max_length: int | None = None  # longer sequences get no drafts
+    block: int | None = None  # if it drafts this many tokens in one step, and no more
 
     @abstractmethod
     def start(self, sequences: list[Sequence]) -> None:

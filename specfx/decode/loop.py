@@ -21,6 +21,9 @@ from specfx.ir.devices import upload
 from specfx.ir.errors import SpecfxError
 from specfx.ir.sampling import BAD_ROW
 
+# A head that fits its target has most first drafts accepted, and one that does not has almost none.
+_COLLAPSED, _ENOUGH_DRAFTS = 0.2, 4
+
 Progress = list[tuple[Sequence, list[int]]]  # the tokens that each sequence has just gained
 
 
@@ -38,6 +41,7 @@ class Loop:
     _rounds_off: int = 0
     _why_off: str = ""
     _outgrown: bool = False
+    _is_clipped: bool = False
 
     def run(self, sequences: list[Sequence]) -> Iterator[Progress]:
         cache = self.target.new_cache([sequence.max_length for sequence in sequences])
@@ -58,6 +62,16 @@ class Loop:
             notes.append(
                 f"no drafts beyond the drafter's limit of {self.drafter.max_length} tokens"
             )
+        if self.drafter and self._is_clipped:
+            notes.append(f"the drafter's block holds {self.drafter.block} draft tokens")
+        if self.drafter and self.drafter.taps and self.stats.num_drafts >= _ENOUGH_DRAFTS:
+            accepted, drafts = self.stats.num_accepted_by_position[0], self.stats.num_drafts
+            if accepted < _COLLAPSED * drafts:
+                notes.append(
+                    f"acceptance has collapsed: {accepted} of {drafts} first drafts. Check the "
+                    "head's taps and flags, and that it was trained for this very target; rotating "
+                    "or requantising a target changes the states that the head reads"
+                )
         return notes
 
     @torch.inference_mode()
@@ -116,6 +130,8 @@ class Loop:
         if self.drafter is None:
             return 0
         limit = min(length, sequence.room - 1)  # the target adds a token of its own
+        if self.drafter.block and limit > self.drafter.block:
+            limit, self._is_clipped = self.drafter.block, True
         if limit and self.drafter.max_length is not None:
             limit = max(0, min(limit, self.drafter.max_length - len(sequence.tokens)))
             self._outgrown |= not limit

@@ -25,14 +25,14 @@ class Anatomy:
     selects_logits: bool
 
 
-def probe(model: PreTrainedModel, with_states: bool) -> Anatomy:
+def probe(model: PreTrainedModel, fed: tuple[int, ...] | None) -> Anatomy:
     """Raises, naming the model and the cause, if speculation could change its output.
 
-    transformers must have returned hidden states once, eagerly, before that can be traced.
+    `fed` is the shape of the state that a head takes with each token.
     """
     try:
         _check_config(model.config)
-        return _run(model, with_states)
+        return _run(model, fed)
     except RankError:
         raise
     except SpecfxError as error:
@@ -49,16 +49,17 @@ def _check_config(config: Any) -> None:
         raise SpecfxError(f"the state of its {' and '.join(stateful)} layers {_ROLLBACK}")
 
 
-def _run(model: PreTrainedModel, with_states: bool) -> Anatomy:
+def _run(model: PreTrainedModel, fed: tuple[int, ...] | None) -> Anatomy:
     # Two sequences that differ in their first token only. The recorder lets no token see another,
     # so their second tokens must come out equal, unless something else carries state along.
     embedding: Any = model.get_input_embeddings()
     vocabulary: int = getattr(embedding, "num_embeddings", None) or embedding.weight.shape[0]
     tokens = torch.tensor([1, 3, 2, 3], device=model.device) % vocabulary
     positions, second_tokens = tokens.new_tensor([0, 1, 0, 1]), tokens.new_tensor([1, 3])
+    states = None if fed is None else tokens.new_ones((PROBE_TOKENS, *fed), dtype=model.dtype)
     recorder = _Recorder()
     try:
-        logits = call_packed(model, recorder, tokens, positions, second_tokens, with_states).logits
+        logits = call_packed(model, recorder, tokens, positions, second_tokens, states).logits
     except SpecfxError:
         raise
     except Exception as error:

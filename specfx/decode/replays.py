@@ -46,7 +46,7 @@ class StepReplays:
             if footing != self._footing:
                 self._recordings.clear()
             self._cache, self._footing = weakref.ref(cache), footing
-        elif key[0] <= MAX_REPLAYED_TOKENS:
+        elif max(key) <= MAX_REPLAYED_TOKENS:
             report.replays["captured"] += self._recordings.record(
                 key, lambda *own: (call(*own), report, report.forward_context), inputs, device
             )

@@ -1,22 +1,18 @@
-"""Run an unmodified transformers model over a cache, as one graph for every step."""
+"""Run an unmodified transformers model over a cache."""
 
-import warnings
-import weakref
 from bisect import bisect_left
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import PreTrainedModel
 
-from specfx import dynamo
-from specfx.compiled import CompiledCall
-from specfx.decode.attention import Borrowed, CachedAttention, call_packed
-from specfx.decode.cache import KVCache, Memory
-from specfx.decode.probe import PROBE_TOKENS, probe
-from specfx.decode.replays import StepReplays
+from specfx.decode.attention import CachedAttention, call_packed
+from specfx.decode.cache import KVCache
+from specfx.decode.compiled_model import CompiledModel
+from specfx.decode.probe import Anatomy, probe
+from specfx.decode.taps import Tap, Taps
 from specfx.ir.devices import upload
 from specfx.options import Options
 from specfx.parallel.replication import sharding_group
@@ -33,102 +29,76 @@ class Step:
     states: Tensor | None  # [all tokens, taps, features]
 
 
-class ModelRunner:
-    """Sequences are packed end to end, so a batch needs no padding and no graph of its own."""
+class ModelRunner(CompiledModel):
+    """Sequences are packed end to end, so a batch needs no padding and no graph of its own.
+
+    `fed` is the shape of the state that a head takes with each token.
+    """
 
     def __init__(
-        self, model: PreTrainedModel, options: Options, taps: tuple[int, ...] = ()
+        self,
+        model: Any,
+        options: Options,
+        taps: tuple[Tap, ...] = (),
+        fed: tuple[int, ...] | None = None,
     ) -> None:
-        self.model, self.device, self._taps = model, model.device, taps
-        self._borrowed = Borrowed(model)
-        is_on_gpu = self.device.type == "cuda"
-        has_long_steps = is_on_gpu or sharding_group(model)
+        self._taps, self._fed = Taps(model, taps), fed
+        super().__init__(model, options, partial(probe, model, fed))
+        self.anatomy: Anatomy = self._tried
+        self.layers = self.anatomy.layers
+        has_long_steps = self.device.type == "cuda" or sharding_group(model)
         self._step_tokens = MAX_LONG_STEP_TOKENS if has_long_steps else MAX_STEP_TOKENS
-        # The loop gives every rank the same of these.
-        options = replace(options, replicated=(*options.replicated, "tokens", "positions", "keep"))
-        trial = partial(probe, model, with_states=bool(taps))
-        self._compiled = CompiledCall(self._forward, options, model, whole=True, trial=trial)
-        is_replayed = is_on_gpu and options.replay and not options.eager
-        self._replays = StepReplays(self._compiled) if is_replayed else None
-        self._spare_memory: list[Memory] = []
-        in_context = self._compiled.eager_scope(lambda: PROBE_TOKENS, trial)
-        with torch.no_grad(), self._borrowed.for_a_step(traced=False), in_context:
-            self.anatomy = trial()
-        self.is_warm = options.eager
-        self._probed, self._traced_hooks = self._weight_kinds(), list[Any]()
-
-    def is_stale(self) -> bool:
-        """Whether the model has changed in more than its weights' values."""
-        hooks_changed = self._traced_hooks and self._traced_hooks != dynamo.hooks_of(self.model)
-        return bool(hooks_changed) or self._probed != self._weight_kinds()
-
-    def _weight_kinds(self) -> list[Any]:
-        return [(weight.shape, weight.dtype, weight.device) for weight in self.model.parameters()]
-
-    @property
-    def weight_bytes(self) -> int:
-        return sum(parameter.nbytes for parameter in self.model.parameters())
-
-    def new_cache(self, capacities: list[int]) -> KVCache:
-        cache = KVCache(self.anatomy.layers, capacities, self.device, self._spare_memory)
-        if self._replays:  # recordings hold addresses, so the next cache should lie at the same
-            weakref.finalize(cache, self._spare_memory.append, (cache.keys, cache.values))
-        return cache
-
-    @torch.inference_mode()
-    def warm_up(self) -> None:
-        """Compile, on sizes that are unlike each other and 1, so that none is tied to another."""
-        if not self.is_warm:
-            cache = self.new_cache([3, 2])
-            with warnings.catch_warnings():
-                # transformers' experts look up torch's version in a way that Dynamo warns of.
-                warnings.filterwarnings("ignore", "Dynamo detected .*lru_cache.*'moe.py")
-                self.run(cache, [0, 1], [3, 2], cache.lengths.new_zeros(5), keep=[1, 2, 4])
-            self.is_warm, self._traced_hooks = True, dynamo.hooks_of(self.model)
 
     @torch.inference_mode()
     def run(
-        self, cache: KVCache, rows: list[int], counts: list[int], tokens: Tensor, keep: list[int]
+        self,
+        cache: KVCache,
+        rows: list[int],
+        counts: list[int],
+        tokens: Tensor,
+        keep: list[int],
+        states: Tensor | None = None,
     ) -> Step:
         """Append `counts[i]` of `tokens` to `rows[i]`. `keep` lists whose logits are wanted."""
-        starts, positions = cache.append(rows, counts)
-        logits, states = [], []
+        by_token = tokens, *cache.append(rows, counts), *(() if states is None else (states,))
+        logits, tapped = [], []
         for begin in range(0, len(tokens), self._step_tokens):
             end = begin + self._step_tokens
             kept = [i - begin for i in keep[bisect_left(keep, begin) : bisect_left(keep, end)]]
-            # Copies, because Dynamo would guard on whether each one is a view.
-            inputs = [tensor[begin:end].clone() for tensor in (tokens, starts, positions)]
-            inputs.append(upload(kept or [0], self.device))
-            step = partial(self._step, cache)
-            piece, tapped = (
-                self._replays.run(step, inputs, cache) if self._replays else step(*inputs)
-            )
+            inputs = [upload(kept or [0], self.device), *(each[begin:end] for each in by_token)]
+            piece, own = self._launch(cache, inputs)
             logits.append(piece[: len(kept)])
-            states.append(tapped)
-        return Step(_joined(logits), _joined(states) if self._taps else None)
+            tapped.append(own)
+        return Step(_joined(logits), None if tapped[0] is None else _joined(tapped))
 
-    def _step(self, cache: KVCache, *inputs: Tensor) -> Any:
-        for tensor in inputs:
-            dynamo.mark_dynamic(tensor, [0])
-        borrowed = self._borrowed.for_a_step(self._compiled.is_traced)
-        with borrowed, dynamo.without_special_case_for_one():
-            return self._compiled(*inputs, cache.keys, cache.values)
+    def _first_step(self) -> None:
+        cache = self.new_cache([3, 2])
+        tokens, dtype = cache.lengths.new_zeros(5), self.model.dtype
+        states = None if self._fed is None else tokens.new_zeros((5, *self._fed), dtype=dtype)
+        self.run(cache, [0, 1], [3, 2], tokens, [1, 2, 4], states)
+
+    def _call(self, *arguments: Any) -> Any:
+        with self._taps.attached():
+            return super()._call(*arguments)
 
     def _forward(
         self,
+        keys: list[Tensor],
+        values: list[Tensor],
+        keep: Tensor,
         tokens: Tensor,
         starts: Tensor,
         positions: Tensor,
-        keep: Tensor,
-        keys: list[Tensor],
-        values: list[Tensor],
+        states: Tensor | None = None,
     ) -> tuple[Tensor, Tensor | None]:
         attention = CachedAttention(self.anatomy.places, keys, values, starts, positions)
-        out = call_packed(self.model, attention, tokens, positions, keep, bool(self._taps))
+        return self._results(
+            call_packed(self.model, attention, tokens, positions, keep, states), keep
+        )
+
+    def _results(self, out: Any, keep: Tensor) -> tuple[Tensor, Tensor | None]:
         logits = out.logits[0] if self.anatomy.selects_logits else out.logits[0, keep]
-        if not self._taps:
-            return logits, None
-        return logits, torch.stack([out.hidden_states[tap][0] for tap in self._taps], dim=1)
+        return logits, self._taps.take()
 
 
 def _joined(pieces: list[Tensor]) -> Tensor:

@@ -2,14 +2,13 @@
 
 from itertools import accumulate
 
-import torch.nn.functional as F
 from torch import Tensor
 
 from specfx.decode.acceptance import RULES, Acceptance
-from specfx.decode.choices import Choices, Slot
 from specfx.decode.drafter import Drafter, Proposal
 from specfx.decode.runner import ModelRunner
 from specfx.decode.sequence import Sequence
+from specfx.drafters.drafts import Drafts
 from specfx.ir.devices import upload
 
 # After a fully accepted draft, the drafter has read neither its last token nor the target's.
@@ -41,26 +40,18 @@ class ModelDrafter(Drafter):
         self._read = [0] * len(sequences)
 
     def propose(self, sequences: list[Sequence], limits: list[int]) -> Proposal:
-        drafts = self._cache.lengths.new_zeros((len(sequences), max(limits)))
-        probabilities, vocabulary = None, self._target_vocabulary
+        vocabulary, device = self._target_vocabulary, self._runner.device
+        drafts = Drafts(sequences, max(limits), vocabulary, self._acceptance, device)
         for position in range(max(limits)):
             places = [place for place, limit in enumerate(limits) if limit > position]
             drafting = [sequences[place] for place in places]
-            is_whole = len(places) == len(sequences)
-            index = slice(None) if is_whole else upload(places, drafts.device)
             if position == 0:
                 logits = self._catch_up(drafting)
             else:
-                logits = self._read_tokens(drafting, [1] * len(places), drafts[index, position - 1])
-            slots = [Slot(sequences[place], drafts[place, :position]) for place in places]
-            tokens, chances = self._acceptance.draft(Choices(logits, slots, vocabulary))
-            drafts[index, position] = tokens
-            if chances is not None and probabilities is None:
-                probabilities = chances.new_empty((*drafts.shape, vocabulary))
-            if probabilities is not None:  # greedy rows may outlast the others
-                certain = chances if chances is not None else F.one_hot(tokens, vocabulary)
-                probabilities[index, position] = certain.to(probabilities.dtype)
-        return Proposal(limits, drafts, probabilities)
+                last = drafts.column(places, position - 1)
+                logits = self._read_tokens(drafting, [1] * len(places), last)
+            drafts.choose(logits, [(place, position) for place in places])
+        return drafts.proposal(limits)
 
     def observe(self, sequences: list[Sequence], states: list[Tensor] | None) -> None:
         for sequence in sequences:  # its last token is the target's, in place of any rejected draft

@@ -10,6 +10,8 @@ from specfx.ir import references, sampling
 
 Op = Callable[..., Any]
 
+CACHES = ("key_cache", "value_cache")
+
 # Library.define costs a quarter of torch.library.custom_op's time per call.
 _library = torch.library.Library("specfx", "DEF")
 
@@ -50,9 +52,8 @@ gated_mlp = define(references.gated_mlp, _projected)
 rms_norm = define(references.rms_norm, _same_shape)
 add_rms_norm = define(references.add_rms_norm, lambda x, *_: (_same_shape(x), _same_shape(x)))
 rope = define(references.rope, _same_shape)
-cached_attention = define(
-    references.cached_attention, _attended, mutates=("key_cache", "value_cache")
-)
+cached_attention = define(references.cached_attention, _attended, mutates=CACHES)
+block_attention = define(references.block_attention, _attended, mutates=CACHES)
 moe_route = define(references.moe_route, _routed)
 moe_experts = define(references.moe_experts, _mixed)
 filter_logits = define(sampling.filter_logits, _same_shape)
@@ -67,7 +68,7 @@ ON_KERNEL_SUFFIX = "_on_kernel"
 NAMES: dict[Any, str] = {
     op: op.__name__.removesuffix(".default")
     for op in (
-        *(linear, gated_mlp, rms_norm, add_rms_norm, rope, cached_attention),
+        *(linear, gated_mlp, rms_norm, add_rms_norm, rope, cached_attention, block_attention),
         *(moe_route, moe_experts, filter_logits, sample),
     )
 }

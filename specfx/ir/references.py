@@ -99,9 +99,47 @@ def cached_attention(
     `starts[t] + positions[t]` and sees the slots from `starts[t]` to its own, or the last `window`
     of them. A `window` or `softcap` of 0 is none.
     """
-    key_cache.index_copy_(1, starts + positions, key.transpose(0, 1).to(key_cache.dtype))
-    value_cache.index_copy_(1, starts + positions, value.transpose(0, 1).to(value_cache.dtype))
+    _write(key, value, key_cache, value_cache, starts + positions)
+    return _attend(query, key_cache, value_cache, starts, positions, scale, window, softcap)
 
+
+def block_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    starts: Tensor,
+    positions: Tensor,
+    first_slots: Tensor,
+    reaches: Tensor,
+    scale: float,
+) -> Tensor:
+    """As `cached_attention`, but the queries need not be the keys' tokens, and may look ahead.
+
+    Query `q` sees the slots from `first_slots[q]` to `first_slots[q] + reaches[q]`.
+    """
+    _write(key, value, key_cache, value_cache, starts + positions)
+    return _attend(query, key_cache, value_cache, first_slots, reaches, scale, 0, 0.0)
+
+
+def _write(
+    key: Tensor, value: Tensor, key_cache: Tensor, value_cache: Tensor, slots: Tensor
+) -> None:
+    key_cache.index_copy_(1, slots, key.transpose(0, 1).to(key_cache.dtype))
+    value_cache.index_copy_(1, slots, value.transpose(0, 1).to(value_cache.dtype))
+
+
+def _attend(
+    query: Tensor,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    starts: Tensor,
+    positions: Tensor,
+    scale: float,
+    window: int,
+    softcap: float,
+) -> Tensor:
     wide = accumulation_dtype(query.dtype)
     grouped = query.to(wide).unflatten(1, (key_cache.shape[0], -1))
     out = query.new_empty((*query.shape[:2], value_cache.shape[-1]))

@@ -40,7 +40,10 @@ def cut_from(whole: Tensor, cut: Cut, dtype: torch.dtype | None = None) -> Tenso
 
 
 def shard_over(
-    model: Any, group: Group, fetch: Callable[[nn.Parameter, Cut], Tensor] = cut_from
+    model: Any,
+    group: Group,
+    fetch: Callable[[nn.Parameter, Cut], Tensor] = cut_from,
+    warns: bool = True,
 ) -> None:
     """`fetch` gives the part of a parameter that this rank keeps."""
     if current := sharding_group(model):
@@ -50,7 +53,8 @@ def shard_over(
     if group.size == 1:
         return
     edits = plan_for(model, group.rank, group.size)
-    _warn_of_whole_weights(model, {id(p) for edit in edits for p in edit.module.parameters(False)})
+    if warns:
+        _warn_of_whole_weights(model, {id(p) for e in edits for p in e.module.parameters(False)})
 
     for module in model.modules():
         Slices(group, {}).mark(module)

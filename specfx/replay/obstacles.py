@@ -13,7 +13,7 @@ from specfx.ir.graph import aten, name_of, schema_of, source_line, tensors_among
 from specfx.ir.report import Declined
 
 _WAITING = (torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output)
-_WAITING_REFERENCES = (ops.cached_attention, ops.moe_experts)
+_WAITING_REFERENCES = (ops.cached_attention, ops.block_attention, ops.moe_experts)
 _INDEXING = (aten.index.Tensor, aten.index_put.default, aten.index_put_.default)
 
 

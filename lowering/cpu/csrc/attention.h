@@ -14,6 +14,11 @@ struct Places {
 
   int64_t start(int64_t token) const { return starts.data[token * starts.stride(-1)]; }
   int64_t position(int64_t token) const { return positions.data[token * positions.stride(-1)]; }
+
+  void check(int64_t token, int64_t slots) const {
+    if (start(token) < 0 || position(token) < 0 || position(token) >= slots - start(token))
+      throw std::out_of_range("slot");
+  }
 };
 
 // Operands: key, value, key cache, value cache, starts, positions.
@@ -24,7 +29,7 @@ void write_cache(const Task& task) {
   const Range mine = task.share(task.tensor<T>(0).rows());
   for (int64_t r = mine.begin; r < mine.end; ++r) {
     const int64_t start = places.start(r / heads), position = places.position(r / heads);
-    if (start < 0 || position < 0 || position >= slots - start) throw std::out_of_range("slot");
+    places.check(r / heads, slots);
     for (int i = 0; i < 2; ++i) {
       const auto fresh = task.tensor<T>(i), cache = task.tensor<T>(2 + i);
       const T* from = fresh.row(r);
@@ -116,6 +121,8 @@ void attend(const Task& task) {
   const Places places{task.tensor<int64_t>(4), task.tensor<int64_t>(5)};
   const int64_t tokens = places.positions.size(-1), cache_heads = task.tensor<T>(2).size(-3);
   const int64_t group = task.tensor<T>(1).size(-2) / cache_heads;
+  const int64_t slots = task.tensor<T>(2).size(-2);
+  for (int64_t token = 0; token < tokens; ++token) places.check(token, slots);
   const int64_t block_tokens = std::max<int64_t>(1, kBlockQueries / group);
   // Blocks differ in cost, so each thread takes a like share of every block's heads.
   int64_t turn = 0;

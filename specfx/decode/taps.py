@@ -1,0 +1,60 @@
+"""Take hidden states out of an unmodified model, with hooks that become part of its graph."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, Final, Literal
+
+import torch
+from torch import Tensor, nn
+
+from specfx import dynamo
+from specfx.ir.errors import ArgumentError
+
+FINAL: Final = "final"  # the state after the final norm
+
+# A number is the residual stream after that many layers, so 0 is the embedding.
+Tap = int | Literal["final"]
+
+
+class Taps:
+    def __init__(self, model: Any, taps: tuple[Tap, ...]) -> None:
+        self._taps, self._seen = taps, dict[Tap, Tensor]()
+        self._hooks: dict[nn.Module, Any] = {}
+        if taps:
+            decoder, layers = _stack_of(model)
+            by_module: dict[nn.Module, list[Tap]] = {}
+            for tap in dict.fromkeys(taps):
+                module = decoder if tap == FINAL else layers[max(tap - 1, 0)]
+                by_module.setdefault(module, []).append(tap)
+            self._hooks = {module: partial(self._note, own) for module, own in by_module.items()}
+
+    @contextmanager
+    def attached(self) -> Iterator[None]:
+        """For one step, so that the model is left as it was given."""
+        self._seen.clear()
+        with dynamo.forward_hooks(self._hooks):
+            yield
+
+    def take(self) -> Tensor | None:
+        """[tokens, taps, features], of the call that has just ended."""
+        if not self._taps:
+            return None
+        states = torch.stack([self._seen[tap][0] for tap in self._taps], dim=1)
+        self._seen.clear()  # or each would be a result of the graph
+        return states
+
+    def _note(self, taps: list[Tap], _: nn.Module, inputs: Any, output: Any) -> None:
+        result = output if isinstance(output, Tensor) else output[0]
+        for tap in taps:
+            self._seen[tap] = inputs[0] if tap == 0 else result
+
+
+def _stack_of(model: Any) -> tuple[nn.Module, nn.ModuleList]:
+    decoder, count = model.get_decoder(), model.config.get_text_config().num_hidden_layers
+    for child in decoder.children():
+        if isinstance(child, nn.ModuleList) and len(child) == count:
+            return decoder, child
+    raise ArgumentError(
+        f"{type(model).__name__} cannot be tapped: its decoder has no list of {count} layers"
+    )

@@ -1,0 +1,121 @@
+"""DFlash: a block of mask tokens attends to itself and to the target's states, in one step."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from specfx.decode.cache import LayerShape
+from specfx.drafters.heads.base import Head, Sizes
+from specfx.ir import ops
+
+
+@dataclass(frozen=True)
+class Block:
+    size: int
+    mask_token: int
+    window_from_anchor: bool  # a sliding window ends at the block, and not at each of its tokens
+    embedding_scale: float = 1.0
+    logit_scale: float = 1.0
+    logit_cap: float = 0.0
+
+
+class DFlashHead(Head):
+    def __init__(
+        self,
+        config: Any,
+        sizes: Sizes,
+        dtype: torch.dtype,
+        block: Block,
+        *,
+        sample_from_anchor: bool,
+        sliding_window_non_causal: bool,
+        is_causal: bool,
+    ) -> None:
+        super().__init__(config, sizes, dtype)
+        self.fc = self.new_linear(sizes.taps * sizes.target_features, config.hidden_size)
+        self.hidden_norm = self.new_norm(config.hidden_size)
+        self.block_size, self.mask_token, self._block = block.size, block.mask_token, block
+        self.first_draft = 0 if sample_from_anchor else 1
+        self._masks = [
+            (config.sliding_window, not sliding_window_non_causal)
+            if kind == "sliding_attention"
+            else (None, is_causal)
+            for kind in config.layer_types
+        ]
+
+    def layer_shapes(self) -> list[LayerShape]:
+        width = self.config.head_dim
+        return [
+            LayerShape(layer.self_attn.k_proj.out_features // width, width, width, self.dtype)
+            for layer in self.model.layers
+        ]
+
+    def forward(
+        self,
+        keys: list[Tensor],
+        values: list[Tensor],
+        states: Tensor,
+        context_starts: Tensor,
+        context_positions: Tensor,
+        starts: Tensor,
+        positions: Tensor,
+        tokens: Tensor,
+        offsets: Tensor,
+        keep: Tensor,
+    ) -> Tensor:
+        """States and tokens each have their rows' starts and their positions in the cache.
+
+        `offsets` are the tokens' places in their blocks.
+        """
+        places = torch.cat([context_starts, starts]), torch.cat([context_positions, positions])
+        context = self.hidden_norm(self.fc(states.flatten(1)))
+        hidden = _scaled(self.model.embed_tokens(tokens), self._block.embedding_scale)
+        angles = [each[0, :, None] for each in self.model.rotary_emb(hidden, places[1][None])]
+        own_angles = [each[0, :, None] for each in self.model.rotary_emb(hidden, positions[None])]
+        reaches = {
+            mask: self._reach(starts, positions, offsets, *mask)
+            for mask in dict.fromkeys(self._masks)
+        }
+        for index, layer in enumerate(self.model.layers):
+            attention, normed = layer.self_attn, layer.input_layernorm(hidden)
+            both, by_head = torch.cat([context, normed]), (-1, attention.head_dim)
+            query = attention.q_norm(attention.q_proj(normed).unflatten(1, by_head))
+            key = attention.k_norm(attention.k_proj(both).unflatten(1, by_head))
+            attended = ops.block_attention(
+                ops.rope(query, *own_angles),
+                ops.rope(key, *angles),
+                attention.v_proj(both).unflatten(1, by_head),
+                keys[index],
+                values[index],
+                *places,
+                *reaches[self._masks[index]],
+                attention.scaling,
+            )
+            hidden = hidden + attention.o_proj(attended.flatten(1))
+            hidden = hidden + layer.mlp(layer.post_attention_layernorm(hidden))
+        return self.logits(self.norm(hidden)[keep])
+
+    def adjusted(self, logits: Tensor) -> Tensor:
+        logits, cap = _scaled(logits, self._block.logit_scale), self._block.logit_cap
+        return (logits / cap).tanh() * cap if cap else logits
+
+    def _reach(
+        self, starts: Tensor, positions: Tensor, offsets: Tensor, window: int | None, causal: bool
+    ) -> tuple[Tensor, Tensor]:
+        """The first slot that each token sees, and how many more."""
+        anchors = positions - offsets
+        last = positions if causal else anchors + (self.block_size - 1)
+        if window is None:
+            return starts, last
+        if self._block.window_from_anchor:
+            first = (anchors - window).clamp(min=0)
+        else:
+            first = (positions - (window - 1)).clamp(min=0)
+            last = torch.minimum(last, positions + (window - 1))
+        return starts + first, last - first
+
+
+def _scaled(x: Tensor, scale: float) -> Tensor:
+    return x if scale == 1 else x * scale

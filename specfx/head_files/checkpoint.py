@@ -1,0 +1,134 @@
+"""A head's checkpoint: checked against the target's configuration, then loaded."""
+
+import json
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers.initialization import no_init_weights
+
+from specfx.checkpoints import Checkpoint
+from specfx.drafters.heads.base import Head
+from specfx.head_files import layouts, mtp, weights
+from specfx.head_files.blueprint import Blueprint
+from specfx.head_files.evidence import Evidence
+from specfx.head_files.settings import Settings
+from specfx.ir.errors import ArgumentError, summarise
+from specfx.ir.groups import Group
+from specfx.parallel.plans import CannotShard
+from specfx.sliced_loading import fill, keep_in_float32
+from specfx.stored_weights import file_of
+
+# The config of an EAGLE-1 head is a plain model's, with few layers.
+_MOST_LAYERS_OF_A_PLAIN_HEAD = 2
+
+
+class HeadCheckpoint:
+    sharded_over = None
+
+    def __init__(self, name: str, plan: Blueprint, stored: weights.HeadWeights) -> None:
+        self.name, self.plan, self.config, self._stored = name, plan, plan.config, stored
+        with torch.device("meta"):  # so that a config cannot ask for more memory than the file has
+            head = plan.build(torch.float32)
+        self._sources = [weights.sources_of(head, each, stored) for each in plan.spellings]
+        weights.check_all_used(plan, stored, [s for each in self._sources for s in each.values()])
+        self._target_ids = weights.target_ids(plan, stored)
+
+    def is_same_object(self, _: Checkpoint) -> bool:
+        return False
+
+    def context(self) -> tuple[int, str]:
+        limit = getattr(self.config, "max_position_embeddings", None) or sys.maxsize
+        return limit, f"{limit} tokens"
+
+    def load(self, dtype: torch.dtype, group: Group | None = None) -> list[Head]:
+        """On the CPU. What the checkpoint leaves to the target is on the meta device."""
+        with _explained(self.name):
+            return [self._load_one(sources, dtype, group) for sources in self._sources]
+
+    def _load_one(self, sources: dict[str, Any], dtype: torch.dtype, group: Group | None) -> Head:
+        with no_init_weights(), torch.device("cpu"):
+            head = self.plan.build(dtype)
+        keep_in_float32(head.model)
+        for name in weights.BORROWABLE:
+            if name not in sources:
+                weights.leave_unloaded(head, name)
+        tensors = head.state_dict(keep_vars=True)
+        unread = {tensors[name]: source for name, source in sources.items()}
+        # A head's first projection is meant to stay whole, since its input is.
+        fill(head, self._stored, unread, group, warns=False)
+        head.target_ids = self._target_ids
+        return head.eval()
+
+
+def open_head(source: Any, target: Checkpoint, taps: Any, flags: Any) -> HeadCheckpoint | None:
+    """None if `source` is anything else, such as a whole model."""
+    if not isinstance(source, str | os.PathLike):
+        return None
+    if source == "mtp" and not target.name:
+        raise ArgumentError('draft="mtp" needs a target that was loaded from a checkpoint')
+    name = target.name if source == "mtp" else os.path.expanduser(source)
+    config = target.config.get_text_config()
+    with _explained(name):
+        if not (found := _examine(name, source == "mtp", _is_same(name, target.name), config)):
+            return None
+        plan = found[0].overridden(taps, {} if flags is None else flags)
+        plan.check_against(config)
+        return HeadCheckpoint(name, plan, found[1])
+
+
+def _examine(
+    name: str, needs_mtp: bool, is_targets: bool, target: Any
+) -> tuple[Blueprint, weights.HeadWeights] | None:
+    if (settings := _read_config(name)) is None:
+        if needs_mtp:
+            raise ArgumentError("its config.json cannot be read")
+        return None  # loading it as a model will say why
+    is_declared = needs_mtp or layouts.declares_a_head(settings)
+    layers = settings.values.get("num_hidden_layers")
+    is_small = isinstance(layers, int) and layers <= _MOST_LAYERS_OF_A_PLAIN_HEAD
+    if not (is_declared or is_small or is_targets or "num_nextn_predict_layers" in settings):
+        return None
+    try:
+        block = settings.section("quantization_config").integers("weight_block_size")
+        stored = weights.HeadWeights(name, block)
+    except weights.NoWeights:
+        if is_declared:
+            raise
+        return None
+    found = Evidence(settings, stored.shapes, target.num_hidden_layers)
+    reader = mtp.reader_for(found) if is_targets else None
+    if needs_mtp and not reader:
+        raise ArgumentError(
+            "it has no MTP module: no tensor is named `mtp.*` or `*.eh_proj.weight`"
+        )
+    if reader := reader or layouts.reader_for(found):
+        return reader(found), stored
+    return None
+
+
+def _read_config(name: str) -> Settings | None:
+    try:
+        values = json.loads(Path(file_of(name, "config.json") or "").read_bytes())
+    except (OSError, ValueError, RecursionError):
+        return None
+    return Settings(values) if isinstance(values, dict) else None
+
+
+def _is_same(name: str, other: str) -> bool:
+    return name == other or (bool(other) and os.path.realpath(name) == os.path.realpath(other))
+
+
+@contextmanager
+def _explained(name: str) -> Iterator[None]:
+    try:
+        yield
+    except (CannotShard, Warning):
+        raise
+    except Exception as error:  # damaged files fail in many libraries, each in its own way
+        cause = str(error) if isinstance(error, ArgumentError) else summarise(error)
+        raise ArgumentError(f"cannot load the drafter {name!r}: {cause}") from error

@@ -1,0 +1,51 @@
+"""A checkpoint's config and tensor names, from which its layout is read."""
+
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, replace
+from typing import Any
+
+from specfx.head_files.blueprint import Blueprint, Spelling
+from specfx.head_files.settings import Settings
+
+
+@dataclass(frozen=True)
+class Evidence:
+    settings: Settings
+    keys: Collection[str]
+    target_layers: int
+
+    @property
+    def root(self) -> str:
+        """Conversions for serving put all but the output head under `model.`."""
+        return "model." if any(key.startswith("model.") for key in self.keys) else ""
+
+    def has(self, start: str) -> bool:
+        return any(key.startswith(self.root + start) for key in self.keys)
+
+    def spelling(self) -> Spelling:
+        first = "midlayer." if self.has("midlayer.") else "layers.0."
+        root = self.root
+        return {"": root, "model.": root, "model.layers.0.": root + first, "lm_head.": "lm_head."}
+
+    def blueprint(self, kind: str, layout: str, head: Any, config: Any, **fields: Any) -> Blueprint:
+        """For a checkpoint that holds one head and nothing else."""
+        return Blueprint(
+            kind,
+            layout,
+            head,
+            config,
+            [self.spelling()],
+            draft_vocabulary=self.settings.integer("draft_vocab_size", config.vocab_size),
+            target_features=self.settings.integer("target_hidden_size", config.hidden_size),
+            **fields,
+        )
+
+    def noting_default(self, plan: Blueprint, flag: str) -> Blueprint:
+        """For a flag whose default differs between the readers of the speculators layout."""
+        if flag in self.settings:
+            return plan
+        guess = f"its config has no {flag}, so that is False, as in speculators; vLLM takes True"
+        return replace(plan, guesses={**plan.guesses, flag: guess})
+
+
+Reader = Callable[[Evidence], Blueprint]
