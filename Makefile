@@ -14,7 +14,7 @@ demo: .venv/.installed
 test: .venv/.installed-dev
 	$(PYTEST)
 
-test-slow: .venv/.installed-dev
+test-slow: .venv/.installed-dev .venv-speculators/.installed
 	$(PYTEST) -m slow
 
 lint: .venv/.installed-dev
@@ -26,6 +26,13 @@ lint: .venv/.installed-dev
 bench: .venv/.installed
 	$(BIN)/specfx bench $(TARGET) --draft $(DRAFT) --dtype bfloat16
 	$(BIN)/python benchmarks/linear.py
+
+# It needs an older transformers than ours. Its torchvision, unused, may not load with a CPU torch.
+.venv-speculators/.installed:
+	$(PYTHON) -m venv .venv-speculators
+	.venv-speculators/bin/python -m pip install --no-compile speculators==0.9.0 $$(grep ^torch= constraints.txt)
+	.venv-speculators/bin/python -m pip uninstall -y torchvision torchaudio
+	touch $@
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

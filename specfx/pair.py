@@ -27,7 +27,7 @@ from specfx.head_files import HeadCheckpoint
 from specfx.ir.devices import upload
 from specfx.options import Options
 from specfx.parallel.plans import CannotShard
-from specfx.parallel.replication import Slices
+from specfx.parallel.replication import sharding_group
 from specfx.placement import Placement
 from specfx.prompts import PromptEncoder
 
@@ -105,6 +105,8 @@ class Pair:
     def _head_drafter(self, draft: HeadCheckpoint) -> Drafter:
         plan, options = draft.plan, self._recipe.draft_options
         heads = self._load_drafter(partial(draft.load, self.target.model.dtype))
+        if not sharding_group(heads[0]):  # the sum in a borrowed embedding begins no region
+            options = replace(options, sequence_parallel=False)
         bindings = [binding for head in heads for binding in self._bind(head, plan.kind)]
         self.draft_model = nn.ModuleList(heads) if heads[1:] else heads[0]
         guesses = tuple(plan.guesses.values())
@@ -127,9 +129,6 @@ class Pair:
 
     def _bind(self, head: nn.Module, kind: str) -> list[Binding]:
         """Before the head moves to the device, which so never holds a second copy."""
-        if group := self._recipe.placement.target:  # a whole head may borrow a sharded part
-            for module in (module for module in head.modules() if not Slices.of(module)):
-                Slices(group, {}).mark(module)
         bindings = bind_weights(head, self.target.model, kind)
         with together(self._ranks):
             head.to(self.target.device)

@@ -4,6 +4,7 @@ import sys
 
 import pytest
 import transformers
+from heads import Eagle3
 from models import byte_tokenizer, plain_decoding, tiny
 
 from specfx.cli import main, terminal
@@ -55,6 +56,21 @@ def test_generate_compiles_both_models_and_prints_only_json(checkpoints):
     ]
     for words in ("Compiling the drafter", "draft graph, lowering cpu", "tokens/s", "acceptance"):
         assert words in progress
+
+
+def test_a_head_is_told_from_its_checkpoint_and_its_wiring_is_reported(run, checkpoints, tmp_path):
+    head = Eagle3(taps=(0, 1))
+    head.config["transformer_layer_config"]["vocab_size"] = 256
+    arguments = ["target", "--draft", head.save(tmp_path), "--prompt", "one", "--raw", *EAGER]
+    arguments += ["--max-new-tokens", 5, "--draft-flag", "norm_output=true", "--json"]
+    code, out, err = run("generate", *arguments, "--draft-taps", "1, final", "--report")
+    document = json.loads(out)
+    assert [document["outputs"][0]["tokens"]] == expected_answers(checkpoints, ["one"], 5)[0]
+    assert (code, document["wiring"]["taps"]) == (0, [1, "final"])
+    assert document["wiring"]["flags"]["norm_output"]
+    assert "lm_head: borrowed, since the drafter has none of its own" in err
+    code, out, _ = run("bench", *arguments, "--no-inductor")
+    assert (code, json.loads(out)["lossless"]) == (0, True)
 
 
 def test_answers_stream_in_order(run, checkpoints):

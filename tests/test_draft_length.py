@@ -19,6 +19,7 @@ class World:
     acceptance: float
     draft_cost: float
     cost_per_extra_token: float = 0.04
+    is_block: bool = False
 
     def speed(self, policy, tokens, prompt=40, seed=0):
         """Tokens per plain step, with 10% noise on each measurement and an outlier now and then."""
@@ -32,7 +33,8 @@ class World:
             length, accepted = min(policy.choose(outlook), tokens - done - 1), 0
             while accepted < length and chance.random() < self.acceptance:
                 accepted += 1
-            drafting = self.draft_cost * (length + outlook.backlog / 16) if length else 0
+            steps = 1 if self.is_block else length
+            drafting = self.draft_cost * (steps + outlook.backlog / 16) if length else 0
             verifying = 1 + self.cost_per_extra_token * length
             policy.record(
                 outlook, Outcome([length], [accepted], measured(drafting), measured(verifying))
@@ -80,6 +82,12 @@ def test_a_long_prompt_is_not_read_for_a_short_answer():
 def test_close_to_the_best_fixed_length(world):
     best = max(world.mean_speed(lambda k=k: FixedLength(k), 1000) for k in range(9))
     assert world.mean_speed(lambda: AutoLength(world.draft_cost), 1000) > 0.93 * best > 1
+
+
+def test_a_block_costs_one_step_however_much_of_it_is_used():
+    world = World(0.9, 0.9, 0.02, is_block=True)
+    best = world.mean_speed(lambda: FixedLength(15), 1000)
+    assert world.mean_speed(lambda: AutoLength(0.9, block=15), 1000) > 0.85 * best > 2
 
 
 def test_speculation_comes_back_when_the_text_changes():

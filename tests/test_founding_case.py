@@ -1,5 +1,8 @@
 """A dense drafter under an MoE target, fed its hidden states, with sequence parallelism on."""
 
+import re
+
+import founding_bug
 import pytest
 import torch
 import torch.distributed as dist
@@ -56,27 +59,38 @@ def test_draft_logits_match_one_rank_and_the_states_are_unchanged():
         assert specfx.reports()[-1].calls["plain"] == 0
 
 
-@pytest.mark.slow
-@on_ranks(2)
-def test_acceptance_is_equal_with_sequence_parallel_on_and_off():
-    def dense_copy():
-        """The target without its experts."""
-        dense = tiny("qwen3", head_dim=12)
-        dense.load_state_dict(mixture().state_dict(), strict=False)
-        for layer in dense.model.layers:
-            layer.mlp.down_proj.weight.zero_()
-        return dense
+@pytest.fixture(scope="module")
+def trained_pair(tmp_path_factory):
+    founding_bug.train_pair(folder := tmp_path_factory.mktemp("pair"))
+    return folder
 
-    results = [
-        specfx.Speculator(mixture(), dense_copy(), 3, mesh=dist.group.WORLD, **options).generate(
-            [random_prompt(8), random_prompt(5)], 30
+
+@pytest.mark.slow
+@pytest.mark.parametrize("size", [2, 4])
+def test_a_trained_head_is_accepted_alike_until_the_fault_is_planted(trained_pair, size, capsys):
+    results, refusal = founding_bug.compare(trained_pair, size)
+    founding_bug.show(results, refusal)
+    planted, alone = results.pop(founding_bug.PLANTED), results["one process"]
+
+    def counts(stats):
+        return stats.num_drafts, stats.num_draft_tokens, stats.num_accepted_by_position
+
+    assert 2 < alone["stats"].mean_acceptance_length < 3.9
+    for name, result in results.items():
+        assert_close(result["logits"], alone["logits"])
+        assert (result["tokens"], counts(result["stats"])) == (
+            alone["tokens"],
+            counts(alone["stats"]),
         )
-        for options in ({"sequence_parallel": True}, {"eager": True})
-    ]
-    on, off = (
-        (r.tokens, r.stats.num_drafts, r.stats.num_draft_tokens, r.stats.num_accepted_by_position)
-        for r in results
-    )
-    assert on == off
-    assert results[0].stats.num_accepted_tokens > 0
-    assert [report.calls["plain"] for report in specfx.reports()[-2:]] == [0, 0]
+        graphs = [("target", True)] * ("drafter" in name) + [("draft", False)] * 2 * (
+            "compiled" in name
+        )
+        assert [call[:2] for call in result["calls"]] == graphs
+        for *_, calls in result["calls"] if "SP on" in name else ():
+            assert calls["plain"] == 0 < calls["sequence_parallel"]
+        assert "SP on" in name or not any(c.get("sequence_parallel") for *_, c in result["calls"])
+
+    assert planted["tokens"] == alone["tokens"]
+    accepted = [each["stats"].mean_acceptance_length - 1 for each in (planted, alone)]
+    assert accepted[0] < 0.7 * accepted[1]
+    assert re.search(r"founding_bug.py:\d+: .* sums a replicated value", capsys.readouterr().out)

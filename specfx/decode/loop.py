@@ -22,7 +22,7 @@ from specfx.ir.errors import SpecfxError
 from specfx.ir.sampling import BAD_ROW
 
 # A head that fits its target has most first drafts accepted, and one that does not has almost none.
-_COLLAPSED, _ENOUGH_DRAFTS = 0.2, 4
+_COLLAPSED, _ENOUGH_DRAFTS = 0.1, 5
 
 Progress = list[tuple[Sequence, list[int]]]  # the tokens that each sequence has just gained
 

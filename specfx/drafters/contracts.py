@@ -100,6 +100,8 @@ def bind_weights(
     ranks: Ranks = GroupRanks(group) if group and group.size > 1 else OneRank()
     with together(ranks):
         _check_arguments(drafter, target, stage, num_stages)
+        _check_names("missing", missing, drafter)
+        _check_names("target_missing", target_missing, target)
         terms, place = _contract_of(contract), _Place(group, stage, num_stages)
         pairs = list(_pairs(drafter, target, terms, missing, target_missing))
         own = {part.name: _examine(part, theirs, terms, place) for part, theirs in pairs}
@@ -189,6 +191,16 @@ def _contract_of(given: Any) -> Contract:
     if not isinstance(given, str) or given not in CONTRACTS:
         raise ArgumentError(f"contract cannot be {given!r}; {suggest(given, tuple(CONTRACTS))}")
     return CONTRACTS[given]
+
+
+def _check_names(argument: str, names: Any, model: nn.Module) -> None:
+    """With a misspelt name, a weight that was never loaded would be kept."""
+    if isinstance(names, str) or not isinstance(names, Collection):
+        raise ArgumentError(f"{argument} must be a list of names, not {names!r}")
+    known = model.state_dict(keep_vars=True) if names else {}
+    if unknown := [name for name in names if name not in known]:
+        advice = suggest(unknown[0], tuple(known))
+        raise ArgumentError(f"{argument} names {unknown[0]!r}, which is no weight; {advice:.200}")
 
 
 def _check_arguments(drafter: Any, target: Any, stage: Any, num_stages: Any) -> None:
