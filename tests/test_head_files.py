@@ -105,7 +105,7 @@ def test_mtp_weights_in_fp8_are_widened_by_their_scales(tmp_path):
     narrow, factors = head.tensors[name].to(torch.float8_e4m3fn), torch.rand(2, 3) + 0.5
     head.modules[0][3].copy_(narrow.float() * torch.kron(factors, torch.ones(32, 32))[:WIDTH])
     head.config["quantization_config"], head.tensors[name] = {"weight_block_size": [32, 32]}, narrow
-    with pytest.raises(specfx.ArgumentError, match="eh_proj.weight is quantised"):
+    with pytest.raises(specfx.ArgumentError, match=r"eh_proj.weight is quantised"):
         load(head, tmp_path)
     head.tensors[f"{name}_scale_inv"] = factors
     assert_drafts_as(load(head, tmp_path), head)
