@@ -225,8 +225,17 @@ def find_cuts(
     lists = strided(table(wide, 2, size)), strided(table(torch.int32, 2, size))
     shared = lists, tuple(map(strided, settings)), *surveyed
     launch(_survey, device, (rows, parts), strided(logits), *surveyed, parts)
-    launch(_shortlist, device, (rows, parts), strided(logits), *shared, favours_high_ids, parts)
     launch(
-        _find_cut, device, (rows,), strided(cuts.bounds), *shared, keeps_ties, parts, num_warps=16
+        _shortlist,
+        device,
+        (rows, parts),
+        strided(logits),
+        *shared,
+        favours_high_ids,
+        parts,
+        num_warps=8,
+    )
+    launch(
+        _find_cut, device, (rows,), strided(cuts.bounds), *shared, keeps_ties, parts, num_warps=8
     )
     return cuts
