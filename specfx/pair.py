@@ -64,6 +64,7 @@ class Pair:
         self.drafter: Drafter | None = None
         self.draft_model: nn.Module | None = None
         self.wiring: Wiring | None = None
+        self._lent: set[Tensor] = set()
         if isinstance(draft, Checkpoint):
             self.drafter = self._model_drafter(draft)
         elif isinstance(draft, HeadCheckpoint):
@@ -89,10 +90,6 @@ class Pair:
                     raise
                 return load(None)
 
-    def _max_length(self, draft: Checkpoint | HeadCheckpoint) -> int:
-        context, _ = draft.context()
-        return min(context, self._recipe.draft_max_len or context)
-
     def _model_drafter(self, draft: Checkpoint) -> Drafter:
         self.draft_model = self._load_drafter(draft.load)
         runner = self._probed(partial(ModelRunner, self.draft_model), self._recipe.draft_options)
@@ -100,7 +97,9 @@ class Pair:
         # A decoding step takes about as long as reading the weights.
         cost = runner.weight_bytes / self.target.weight_bytes
         vocabulary, acceptance = self.target.anatomy.vocabulary, self._recipe.acceptance
-        return ModelDrafter(runner, self._max_length(draft), vocabulary, cost, acceptance)
+        context, _ = draft.context()
+        max_length = min(context, self._recipe.draft_max_len or context)
+        return ModelDrafter(runner, max_length, vocabulary, cost, acceptance)
 
     def _head_drafter(self, draft: HeadCheckpoint) -> Drafter:
         plan, options = draft.plan, self._recipe.draft_options
@@ -109,6 +108,7 @@ class Pair:
             options = replace(options, sequence_parallel=False)
         bindings = [binding for head in heads for binding in self._bind(head, plan.kind)]
         self.draft_model = nn.ModuleList(heads) if heads[1:] else heads[0]
+        self._lent = set(self.draft_model.parameters()) & set(self.target.model.parameters())
         guesses = tuple(plan.guesses.values())
         self.wiring = Wiring(plan.kind, plan.layout, plan.taps, plan.flags, guesses, (*bindings,))
 
@@ -119,7 +119,9 @@ class Pair:
         )
         cost = sum(parameter.nbytes for parameter in read) / self.target.weight_bytes
         vocabulary, acceptance = self.target.anatomy.vocabulary, self._recipe.acceptance
-        terms = Terms(plan.taps, self._max_length(draft), vocabulary, cost, acceptance)
+        # A head's limit is only the length it was trained on, so the user may go beyond it.
+        max_length = self._recipe.draft_max_len or plan.config.max_position_embeddings
+        terms = Terms(plan.taps, max_length, vocabulary, cost, acceptance)
         if plan.kind == "dflash":
             self.runners.append(runner := self._probed(partial(BlockRunner, heads[0]), options))
             return BlockDrafter(runner, terms)
@@ -135,7 +137,8 @@ class Pair:
         return bindings
 
     def is_stale(self) -> bool:
-        return any_rank(self._ranks, any(runner.is_stale() for runner in self.runners))
+        was_replaced = bool(self._lent) and not self._lent <= set(self.target.model.parameters())
+        return any_rank(self._ranks, was_replaced or any(r.is_stale() for r in self.runners))
 
     def warm_up(self, num_draft_tokens: int | Literal["auto"]) -> None:
         for runner in self.runners if self._drafts(num_draft_tokens) else [self.target]:

@@ -29,6 +29,7 @@ CASES = {  # the kind, its settings, and those of its layers
         f"eagle3 {flag}": ("eagle3", _EAGLE3 | {flag: True}, {})
         for flag in ("norm_before_residual", "norm_before_fc", "fc_norm", "norm_output")
     },
+    "eagle3 sliding": ("eagle3", _EAGLE3, _SLIDING | {"model_type": "llama"}),
     "dflash": ("dflash", _DFLASH, {"num_hidden_layers": 2}),
     "dflash reduced": ("dflash", _DFLASH | {"draft_vocab_size": 33}, {}),
     "dflash anchor": ("dflash", _DFLASH | {"sample_from_anchor": True}, {}),
@@ -105,7 +106,8 @@ def by_eagle3(head, states):
             head(padded(tapped, len(drafts)), ids, torch.zeros_like(ids), ttt_steps=len(drafts) + 1)
         logits = in_target_ids(head, torch.stack(seen)[:, len(PROMPT) - 2])
         drafts = logits.argmax(-1).tolist()
-    return logits
+    # Its training mask does not move the window on in later steps, as decoding does.
+    return logits[:1] if head.uses_sliding_window_attn else logits
 
 
 def by_dflash(head, states):

@@ -64,6 +64,13 @@ class Stored:
     tensors: dict
     taps: tuple
     flags: dict = field(default_factory=dict)
+    window: int | None = None
+
+    def changed(self, window=None, **settings):
+        """With these settings of its layers."""
+        self.config.get("transformer_layer_config", self.config).update(settings)
+        self.window = window or self.window
+        return self
 
     def save(self, folder):
         folder.mkdir(parents=True, exist_ok=True)
@@ -114,6 +121,10 @@ class Stored:
                 x = torch.cat([turned.real, turned.imag], -1)
             heads[name] = x.transpose(0, 1)
         query = heads["q"][:, -len(residual) :]
+        if visible is None and self.window:
+            visible = (
+                torch.ones(len(attended), len(attended), dtype=bool).tril().triu(1 - self.window)
+            )
         mixed = F.scaled_dot_product_attention(
             query, heads["k"], heads["v"], visible, is_causal=visible is None, enable_gqa=True
         )
@@ -206,6 +217,10 @@ class Eagle3(Stored):
         return for_head, normed if self.flags.get("norm_output") else x
 
 
+def flat():
+    return Eagle3("SafeAILab", eagle_aux_hidden_state_layer_ids=[0, 1, 2])
+
+
 class DFlash(Stored):
     MASK, BLOCK = 7, 5
 
@@ -235,6 +250,7 @@ class DFlash(Stored):
         causal = self.flags.get(
             "is_causal", window and not self.flags.get("sliding_window_non_causal")
         )
+        causal = self.flags.get("causal", causal and not self.flags.get("use_swa"))
         if window:
             visible &= ahead.abs() < window if self.layout == "z-lab" else keys >= anchor - window
         return visible & (ahead <= 0) if causal else visible
@@ -244,7 +260,8 @@ class DFlash(Stored):
         context = self.norm("hidden_norm", self.linear("fc", states))
         x = self.embed(target, [tokens[-1], *[self.MASK] * (self.BLOCK - 1)])
         x *= self.flags.get("input_embedding_scale", 1)
-        for prefix, window in (("layers.0.", self.window), ("layers.1.", None)):
+        second = self.window if self.flags.get("use_swa") else None
+        for prefix, window in (("layers.0.", self.window), ("layers.1.", second)):
             both = torch.cat([context, self.norm(f"{prefix}input_layernorm", x)])
             x = self.block(prefix, x, both, self.visible(len(context), window))
         logits = self.logits(target, self.norm("norm", x)) * self.flags.get("output_multiplier", 1)

@@ -110,10 +110,27 @@ def test_the_targets_embedding_is_found_under_its_other_names():
         assert all(a is b for a, b in zip(weights(drafter), expected, strict=True))
 
 
-def test_a_targets_scaled_embedding_lends_its_weight_and_not_its_scale():
+def test_a_weight_that_was_loaded_through_its_tie_is_not_missing():
+    target, drafter = model(), model(seed=1)
+    for each in (target, drafter):
+        each.lm_head.weight = each.model.embed_tokens.weight
+    names = {"missing": ["lm_head.weight"], "target_missing": ["lm_head.weight"]}
+    assert [each.reason for each in specfx.bind_weights(drafter, target, "eagle3", **names)] == [
+        "its values differ from the target's"
+    ] * 2
+
+
+@pytest.mark.parametrize("has_module", [True, False])
+def test_a_targets_scaled_embedding_lends_its_weight_and_not_its_scale(has_module):
     target = tiny("gemma2")
-    drafter = model(rows=VOCAB, width=48)
-    specfx.bind_weights(drafter, target, "eagle", missing=["model.embed_tokens.weight"])
+    drafter, ids = model(rows=VOCAB, width=48), torch.tensor(3)
+    scaled = target.model.embed_tokens(ids)
+    if not has_module:
+        drafter.model.embed_tokens = None
+    specfx.bind_weights(
+        drafter, target, "eagle", missing=["model.embed_tokens.weight"] * has_module
+    )
+    assert torch.equal(target.model.embed_tokens(ids), scaled)
     assert torch.equal(
         drafter.model.embed_tokens(torch.tensor(3)), target.model.embed_tokens.weight[3]
     )
@@ -226,6 +243,10 @@ def test_a_graph_that_was_compiled_before_sees_the_bound_weights(new_reports):
         ({"contract": "eagel"}, "did you mean 'eagle'"),
         ({"drafter": "path"}, "the drafter must be a module, not str"),
         ({"stage": 2, "num_stages": 2}, "no stage 2 among 2"),
+        (
+            {"drafter": Holder(wte=nn.Embedding(10, 4)), "missing": ["wte.weight"]},
+            "wte.weight is missing, and the contract lends only",
+        ),
         ({"missing": "lm_head.weight"}, "missing must be a list of names"),
         ({"missing": ["lm_head"]}, "missing names 'lm_head'.*did you mean 'lm_head.weight'"),
     ],

@@ -7,7 +7,7 @@ import warnings
 import pytest
 import safetensors.torch
 import torch
-from heads import WIDTH, DFlash, Eagle1, Eagle3, Mtp, assert_same_logits, matrix, scales
+from heads import WIDTH, DFlash, Eagle1, Eagle3, Mtp, assert_same_logits, flat, matrix, scales
 from models import VOCAB, random_prompt, tiny
 
 import specfx
@@ -155,6 +155,14 @@ def test_embedding_and_head_are_shared_unless_they_differ(embedding, output, tmp
         assert is_shared == (state != "different") == (binding.action == "borrowed")
 
 
+def test_a_head_that_ties_its_own_embedding_keeps_both(tmp_path):
+    head = flat().changed(tie_word_embeddings=True)
+    head.tensors["embed_tokens.weight"] = matrix(VOCAB, WIDTH)
+    speculator = load(head, tmp_path)
+    head.tensors["lm_head.weight"] = head.tensors["embed_tokens.weight"]
+    assert_drafts_as(speculator, head)
+
+
 def test_d2t_holds_offsets(tmp_path):
     head = Eagle3().reduce_vocabulary([1, 4, 5, 9])
     assert head.tensors["d2t"].tolist() == [1, 3, 3, 6]
@@ -207,10 +215,6 @@ def small():
     return Eagle3().reduce_vocabulary([1, 4, 5, 9])
 
 
-def flat():
-    return Eagle3("SafeAILab", eagle_aux_hidden_state_layer_ids=[0, 1, 2])
-
-
 FAULTS = [  # the head, changes to its tensors and to its config, and the error
     (
         flat,
@@ -232,6 +236,7 @@ FAULTS = [  # the head, changes to its tensors and to its config, and the error
     (Eagle3, {}, {"transformer_layer_config": None}, "has no transformer_layer_config"),
     (flat, {}, {"vocab_size": 50}, "a vocabulary of 50, and this target's is 97"),
     (flat, {}, {"model_type": "gemma2"}, "of the family 'gemma2'"),
+    (flat, {}, {"partial_rotary_factor": 0.5}, "rotate only part of each head"),
     (flat, {}, {"num_hidden_layers": 10**9}, "a head may have 64"),
     (flat, {}, {"intermediate_size": 10**12}, "gate_proj.weight is"),
     (small, {"d2t": None}, {}, "d2t is missing"),

@@ -6,7 +6,7 @@ import weakref
 
 import pytest
 import torch
-from heads import DFlash, Eagle1, Eagle3, Mtp, assert_same_logits, checking_every_round
+from heads import DFlash, Eagle1, Eagle3, Mtp, assert_same_logits, checking_every_round, flat
 from models import VOCAB, plain_decoding, random_prompt, slow_but, tiny
 
 import specfx
@@ -29,7 +29,18 @@ HEADS = {
         taps=(2, 1), family="qwen3", layers=2
     ),
     "eagle3 without fc": lambda: Eagle3("SafeAILab", ("final",), use_aux_hidden_state=False),
+    "eagle3 with a window": lambda: Eagle3().changed(
+        3, sliding_window=3, layer_types=["sliding_attention"]
+    ),
+    "eagle3 with SpecForge's window": lambda: flat().changed(
+        3, sliding_window=3, use_sliding_window=True
+    ),
+    "eagle3 with a config copied from another family": lambda: flat().changed(
+        model_type="phi3", architectures=["LlamaForCausalLMEagle3"], sliding_window=3
+    ),
     "dflash": DFlash,
+    "dflash with use_swa": lambda: DFlash(use_swa=True, swa_window_size=3).changed(3),
+    "dflash with causal": lambda: DFlash(causal=True),
     "dflash with a window": lambda: DFlash(window=3),
     "dflash with a window both ways": lambda: DFlash(window=3, is_causal=False),
     "dflash that is causal": lambda: DFlash(is_causal=True),
@@ -193,6 +204,20 @@ def test_a_head_follows_its_target_to_another_dtype_and_frees_the_old_one(tmp_pa
     assert_same_logits(logits, head.draft_logits(target, PROMPTS[0], 3))
     gc.collect()
     assert (logits.dtype, old()) == (torch.float64, None)
+
+
+def test_a_head_follows_weights_that_replace_the_targets(tmp_path):
+    _, head, arguments = pair_of("eagle3", tmp_path)
+    speculator, other = specfx.Speculator(*arguments, eager=True), tiny(seed=5)
+    arguments[0].load_state_dict(other.state_dict(), assign=True)
+    assert_same_logits(speculator.draft_logits(PROMPTS[0]), head.draft_logits(other, PROMPTS[0], 3))
+
+
+def test_draft_max_len_takes_a_head_beyond_its_own_limit(tmp_path):
+    folder = Eagle3().changed(max_position_embeddings=5).save(tmp_path)
+    for limit in (None, 50):
+        speculator = specfx.Speculator(tiny(), folder, 2, draft_max_len=limit, eager=True)
+        assert bool(speculator.generate(PROMPTS[:1], 4).stats.num_drafts) == bool(limit)
 
 
 def test_draft_logits_of_a_model_and_what_is_refused():

@@ -7,7 +7,7 @@ import pytest
 import torch.distributed as dist
 import transformers
 from cluster import on_ranks, same_everywhere, shared_folder
-from heads import WIDTH, Eagle3, assert_same_logits, checking_every_round, matrix
+from heads import WIDTH, Eagle1, Eagle3, assert_same_logits, checking_every_round, matrix
 from models import plain_decoding, random_prompt, tiny
 from test_heads import pair_of
 
@@ -79,6 +79,15 @@ def test_a_row_that_differs_in_one_shard_keeps_the_embedding_on_both():
     assert_same_logits(
         speculator.draft_logits(PROMPTS[0]), head.draft_logits(target, PROMPTS[0], 3)
     )
+
+
+@on_ranks(2)
+def test_a_whole_head_does_not_get_the_scale_of_a_sharded_targets_embedding():
+    whole, head = tiny("gemma2"), Eagle1()
+    with tempfile.TemporaryDirectory() as folder:
+        arguments = tiny("gemma2"), head.save(Path(folder)), 3
+        speculator = specfx.Speculator(*arguments, mesh=dist.group.WORLD, draft_tp=1, eager=True)
+    assert_drafts_right(whole, head, speculator)
 
 
 @on_ranks(2)

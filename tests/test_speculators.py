@@ -31,9 +31,9 @@ def test_three_steps_equal_its_own_and_it_reads_the_examples_head(tmp_path):
     assert done.returncode == 0, done.stderr
 
     prompt, theirs = torch.load(tmp_path / "logits.pt")
-    assert len(theirs) == 14
+    assert len(theirs) == 15
     for name, logits in theirs.items():
         speculator = specfx.Speculator(target, tmp_path / name, eager=True)
         assert speculator.wiring.layout == "speculators"
         assert logits[logits.isfinite()].std() > 0.5, name
-        assert_same_logits(speculator.draft_logits(prompt), logits.double())
+        assert_same_logits(speculator.draft_logits(prompt, len(logits)), logits.double())

@@ -100,10 +100,11 @@ def bind_weights(
     ranks: Ranks = GroupRanks(group) if group and group.size > 1 else OneRank()
     with together(ranks):
         _check_arguments(drafter, target, stage, num_stages)
-        _check_names("missing", missing, drafter)
-        _check_names("target_missing", target_missing, target)
+        missing = _unfilled("missing", missing, drafter)
+        target_missing = _unfilled("target_missing", target_missing, target)
         terms, place = _contract_of(contract), _Place(group, stage, num_stages)
         pairs = list(_pairs(drafter, target, terms, missing, target_missing))
+        _check_covered(missing, [part.name for part, _ in pairs])
         own = {part.name: _examine(part, theirs, terms, place) for part, theirs in pairs}
     everyones = ranks.everyones(own)
     if any(list(each) != list(own) for each in everyones):
@@ -193,14 +194,24 @@ def _contract_of(given: Any) -> Contract:
     return CONTRACTS[given]
 
 
-def _check_names(argument: str, names: Any, model: nn.Module) -> None:
-    """With a misspelt name, a weight that was never loaded would be kept."""
+def _unfilled(argument: str, names: Any, model: nn.Module) -> list[str]:
+    """Those of `names` that were not loaded through a weight that they are tied to."""
     if isinstance(names, str) or not isinstance(names, Collection):
         raise ArgumentError(f"{argument} must be a list of names, not {names!r}")
     known = model.state_dict(keep_vars=True) if names else {}
     if unknown := [name for name in names if name not in known]:
         advice = suggest(unknown[0], tuple(known))
         raise ArgumentError(f"{argument} names {unknown[0]!r}, which is no weight; {advice:.200}")
+    filled = {id(tensor) for name, tensor in known.items() if name not in names}
+    return [name for name in names if id(known[name]) not in filled]
+
+
+def _check_covered(missing: Collection[str], covered: list[str]) -> None:
+    for name in missing:
+        if not any(f"{name}.".startswith(f"{part}.") for part in covered):
+            raise ArgumentError(
+                f"{name} is missing, and the contract lends only {', '.join(covered)}"
+            )
 
 
 def _check_arguments(drafter: Any, target: Any, stage: Any, num_stages: Any) -> None:

@@ -1,5 +1,6 @@
 """Find the parts that a drafter may borrow, in anybody's modules, and compare or share them."""
 
+import copy
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -68,7 +69,7 @@ class Part:
             for name, parameter in other._parameters().items():
                 setattr(self.value, name, parameter)
         else:
-            setattr(self.owner, self._attribute, other.value)
+            setattr(self.owner, self._attribute, _unscaled(other.value))
 
     def _parameters(self) -> dict[str, Tensor]:
         return {"weight": self.value.weight, **dict(self.value.named_parameters(recurse=False))}
@@ -79,6 +80,16 @@ class Part:
             for part in (self, other)
         )
         return ours == theirs and self.whole_shape == other.whole_shape
+
+
+def _unscaled(module: Any) -> Any:
+    """Gemma's embedding scales its rows, and drafters are trained on the table itself."""
+    if not hasattr(module, "embed_scale"):
+        return module
+    twin = copy.copy(module)
+    vars(twin)["_buffers"] = dict(module.named_buffers(recurse=False))
+    twin.embed_scale = module.embed_scale**0
+    return twin
 
 
 def _local(tensor: Any) -> Tensor:

@@ -2,7 +2,6 @@
 
 import json
 import os
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -23,7 +22,7 @@ from specfx.parallel.plans import CannotShard
 from specfx.sliced_loading import fill, keep_in_float32
 from specfx.stored_weights import file_of
 
-# The config of an EAGLE-1 head is a plain model's, with few layers.
+# The config of an EAGLE-1 head is a plain model's. A larger one is not fetched to find out.
 _MOST_LAYERS_OF_A_PLAIN_HEAD = 2
 
 
@@ -40,10 +39,6 @@ class HeadCheckpoint:
 
     def is_same_object(self, _: Checkpoint) -> bool:
         return False
-
-    def context(self) -> tuple[int, str]:
-        limit = getattr(self.config, "max_position_embeddings", None) or sys.maxsize
-        return limit, f"{limit} tokens"
 
     def load(self, dtype: torch.dtype, group: Group | None = None) -> list[Head]:
         """On the CPU. What the checkpoint leaves to the target is on the meta device."""
@@ -91,7 +86,9 @@ def _examine(
     is_declared = needs_mtp or layouts.declares_a_head(settings)
     layers = settings.values.get("num_hidden_layers")
     is_small = isinstance(layers, int) and layers <= _MOST_LAYERS_OF_A_PLAIN_HEAD
-    if not (is_declared or is_small or is_targets or "num_nextn_predict_layers" in settings):
+    is_at_hand = os.path.isfile(os.path.join(name, "model.safetensors"))
+    has_mtp = is_targets or "num_nextn_predict_layers" in settings
+    if not (is_declared or is_small or is_at_hand or has_mtp):
         return None
     try:
         block = settings.section("quantization_config").integers("weight_block_size")

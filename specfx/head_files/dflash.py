@@ -33,35 +33,29 @@ def _dflash(
     return found.blueprint("dflash", layout, head, config, taps=taps, flags=flags)
 
 
-def _dflash_layers(settings: Settings) -> Any:
-    """Qwen3's configuration drops the window unless told, and DFlash goes by the layer types."""
-    slides = "sliding_attention" in (settings.values.get("layer_types") or ())
-    if slides:
-        settings.integer("sliding_window")
-    changes: dict[str, Any] = {"use_sliding_window": True} if slides else {}
-    # speculators builds Qwen3's layers whatever family its config names.
-    return (settings | Settings({"model_type": "qwen3"})).layer_config("qwen3", **changes)
-
-
 def zlab_dflash(found: Evidence) -> Blueprint:
     own = found.settings | found.settings.section("dflash_config")
     layers = own.integer("num_target_layers", found.target_layers)
     if layers != found.target_layers:
         raise ArgumentError(f"it is for a target of {layers} layers, not {found.target_layers}")
+    window = {"sliding_window": own.integer("swa_window_size")} if "swa_window_size" in own else {}
+    causal = "causal" if "causal" in own else "is_causal"
     return _dflash(
         found,
         "z-lab",
-        _dflash_layers(found.settings),
+        (found.settings | Settings(window)).qwen3_layers(all_slide=own.flag("use_swa")),
         own,
         tuple(each + 1 for each in own.integers("target_layer_ids")),
-        is_causal=own.flag("is_causal"),
-        sliding_window_non_causal=not own.flag("is_causal", True),
+        is_causal=own.flag(causal),
+        # Unless told, only layers that slide by their type are causal.
+        sliding_window_non_causal=not own.flag(causal, found.settings.slides),
     )
 
 
 def speculators_dflash(found: Evidence) -> Blueprint:
     own, flag = found.settings, "sliding_window_non_causal"
-    config = _dflash_layers(own.section("transformer_layer_config", required=True))
+    # speculators builds Qwen3's layers whatever family its config names.
+    config = own.section("transformer_layer_config", required=True).qwen3_layers()
     taps = own.integers("aux_hidden_state_layer_ids")
     plan = _dflash(
         found, "speculators", config, own, taps, is_causal=False, **{flag: own.flag(flag)}

@@ -22,10 +22,12 @@ class Evidence:
     def has(self, start: str) -> bool:
         return any(key.startswith(self.root + start) for key in self.keys)
 
-    def spelling(self) -> Spelling:
+    def spelling(self, ties: bool) -> Spelling:
         first = "midlayer." if self.has("midlayer.") else "layers.0."
-        root = self.root
-        return {"": root, "model.": root, "model.layers.0.": root + first, "lm_head.": "lm_head."}
+        root, embedding = self.root, f"{self.root}embed_tokens."
+        is_tied = self.settings.flag("tie_word_embeddings") and self.has("embed_tokens.")
+        head = embedding if is_tied and ties and "lm_head.weight" not in self.keys else "lm_head."
+        return {"": root, "model.": root, "model.layers.0.": root + first, "lm_head.": head}
 
     def blueprint(self, kind: str, layout: str, head: Any, config: Any, **fields: Any) -> Blueprint:
         """For a checkpoint that holds one head and nothing else."""
@@ -34,7 +36,7 @@ class Evidence:
             layout,
             head,
             config,
-            [self.spelling()],
+            [self.spelling(ties=kind != "eagle")],  # EAGLE-1's config is a copy of its target's
             draft_vocabulary=self.settings.integer("draft_vocab_size", config.vocab_size),
             target_features=self.settings.integer("target_hidden_size", config.hidden_size),
             **fields,

@@ -26,17 +26,14 @@ def _self_description(settings: Settings) -> str:
 
 def declares_a_head(settings: Settings) -> bool:
     """Whether the config alone shows a head. Raises for a kind that is not supported."""
-    kind, named = (
-        settings.text("speculators_model_type"),
-        _UNSUPPORTED.search(_self_description(settings)),
-    )
-    unsupported = kind if kind not in _SPECULATORS else ""
-    unsupported = unsupported or (named and named[0]) or "Medusa" * ("medusa_num_heads" in settings)
-    if unsupported:
+    supported = "specfx runs EAGLE, EAGLE-3, MTP and DFlash heads"
+    if (kind := settings.text("speculators_model_type")) and kind not in _SPECULATORS:
         raise ArgumentError(
-            f"{unsupported} drafters{' in the speculators layout' * bool(kind)} are not supported; "
-            "specfx runs EAGLE, EAGLE-3, MTP and DFlash heads"
+            f"{kind} drafters in the speculators layout are not supported; {supported}"
         )
+    medusa = " Medusa" if "medusa_num_heads" in settings else ""
+    if named := _UNSUPPORTED.search(_self_description(settings) + medusa):
+        raise ArgumentError(f"{named[0]} drafters are not supported; {supported}")
     is_named = _HEAD_NAMES.search(_self_description(settings)) is not None
     return is_named or any(key in settings for key in _HEAD_KEYS)
 

@@ -31,7 +31,9 @@ def _mtp(
     one_layer |= {"layer_types": ["full_attention"], "mlp_only_layers": [] if is_moe else [0]}
     one_layer |= {"mlp_layer_types": ["sparse" if is_moe else "dense"]}
     switches: dict[str, Any] = {"first_k_dense_replace": int(not is_moe), "decoder_sparse_step": 1}
-    config = layers.layer_config("qwen3", num_hidden_layers=1, **one_layer, **switches)
+    config = layers.layer_config(
+        layers.text("model_type", "qwen3"), num_hidden_layers=1, **one_layer, **switches
+    )
     spellings = [dict(zip(_MTP_PARTS, names, strict=True)) for names in modules]
     sizes = config.vocab_size, config.hidden_size
     flags = {"norm_output": True}

@@ -1,6 +1,5 @@
 """A head's config.json, whose values are checked as they are read."""
 
-from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
@@ -50,12 +49,34 @@ class Settings:
     def section(self, key: str, required: bool = False) -> "Settings":
         return Settings(self._read(key, _REQUIRED if required else {}, "an object", dict))
 
-    def layer_config(self, default: str, families: Collection[str] = (), **changes: Any) -> Any:
+    def names(self, key: str) -> list[str]:
+        return list(map(str, self._read(key, [], "a list", list)))
+
+    @property
+    def slides(self) -> bool:
+        return "sliding_attention" in self.names("layer_types")
+
+    def qwen3_layers(self, all_slide: bool = False) -> Any:
+        """Qwen3's layers, which are Llama's with a window for each and norms that can be left out.
+
+        Its configuration would drop a window that only the layer types ask for.
+        """
+        changes: dict[str, Any] = {"use_sliding_window": self.slides or all_slide}
+        if changes["use_sliding_window"]:
+            changes |= {"sliding_window": self.integer("sliding_window"), "max_window_layers": 0}
+        if all_slide and not self.slides:
+            changes["layer_types"] = None
+        rope = self.section("rope_parameters")
+        if (self | rope).number("partial_rotary_factor", 1) != 1:
+            raise ArgumentError("its layers rotate only part of each head, which is not supported")
+        return self.layer_config("qwen3", **changes)
+
+    def layer_config(self, family: str, **changes: Any) -> Any:
         """transformers' configuration of the layers that these settings describe."""
-        family = self.text("model_type", default)
-        if family not in (families or CONFIG_MAPPING):
-            supported = ", ".join(families) or "transformers' own"
-            raise ArgumentError(f"its layers are of the family {family!r}, not one of {supported}")
+        if family not in CONFIG_MAPPING:
+            raise ArgumentError(
+                f"its layers are of the family {family!r}, which transformers lacks"
+            )
         fields = {
             key: value
             for key, value in self.values.items()

@@ -10,13 +10,27 @@ from specfx.drafters.heads.base import ChainHead, Sizes
 _INPUTS = ("q_proj", "k_proj", "v_proj")
 
 
+def _keep_head_norms(trunk: Any, keeps: bool) -> None:
+    """Without them, Qwen3's layers are Llama's."""
+    for layer in () if keeps else trunk.layers:
+        layer.self_attn.q_norm = layer.self_attn.k_norm = nn.Identity()
+
+
 class Eagle1Head(ChainHead):
     """It imitates the target's last state, which is already normalised, so it lacks two norms."""
 
     def __init__(
-        self, config: Any, sizes: Sizes, dtype: torch.dtype, *, bias: bool, qkv_bias: bool
+        self,
+        config: Any,
+        sizes: Sizes,
+        dtype: torch.dtype,
+        *,
+        norms_heads: bool,
+        bias: bool,
+        qkv_bias: bool,
     ) -> None:
         super().__init__(config, sizes, dtype, norm_output=False)
+        _keep_head_norms(self.model, norms_heads)
         width, first = config.hidden_size, self.model.layers[0]
         self.fc = self.new_linear(2 * width, width, bias)
         self.norm, first.input_layernorm = nn.Identity(), nn.Identity()
@@ -39,6 +53,7 @@ class Eagle3Head(ChainHead):
         sizes: Sizes,
         dtype: torch.dtype,
         *,
+        norms_heads: bool,
         use_aux_hidden_state: bool,
         norm_before_fc: bool,
         fc_norm: bool,
@@ -47,6 +62,7 @@ class Eagle3Head(ChainHead):
         norm_before_head: bool,
     ) -> None:
         super().__init__(config, sizes, dtype, norm_output)
+        _keep_head_norms(self.model, norms_heads)
         width, joined = config.hidden_size, sizes.taps * sizes.target_features
         self.own_shape, self.norm_before_head = (width,), norm_before_head
         self.fc = self.new_linear(joined, width) if use_aux_hidden_state else nn.Identity()
