@@ -1,13 +1,14 @@
 """Distil an EAGLE-3 head from a model's own answers, save it, and decode with it."""
 
 import argparse
+import inspect
 import itertools
 import random
 import time
 
 import torch
 from eagle3 import Head
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache
 
 import specfx
 
@@ -48,9 +49,11 @@ def answers(target, tokenizer, prompts, taps, length):
     encoded = tokenizer.apply_chat_template(chats, add_generation_prompt=True)["input_ids"]
     # Rows of one length need no padding: a shorter prompt is completed by its own answer.
     first = min(map(len, encoded))
-    fed, cache, seen = torch.tensor([ids[:first] for ids in encoded]), None, []
+    fed, seen = torch.tensor([ids[:first] for ids in encoded]), []
+    name = "cache" if "cache" in inspect.signature(target.forward).parameters else "past_key_values"
+    cache = {name: DynamicCache()}  # transformers renamed the argument
     for position in range(first, length + 1):
-        out = target(fed, past_key_values=cache, output_hidden_states=True, logits_to_keep=1)
+        out = target(fed, **cache, output_hidden_states=True, logits_to_keep=1)
         states = torch.stack([out.hidden_states[tap] for tap in (*taps, -1)], 2)
         seen.append((fed, states.bfloat16()))
         drawn = (out.logits[:, -1] / 0.7).softmax(-1).multinomial(1)[:, 0].tolist()
@@ -58,7 +61,7 @@ def answers(target, tokenizer, prompts, taps, length):
             ids[position] if position < len(ids) else own
             for ids, own in zip(encoded, drawn, strict=True)
         ]
-        fed, cache = torch.tensor(following)[:, None], out.past_key_values
+        fed = torch.tensor(following)[:, None]
     tokens, states = (torch.cat(each, 1) for each in zip(*seen, strict=True))
     is_own = torch.arange(length) >= torch.tensor([len(ids) - 1 for ids in encoded])[:, None]
     has_ended = (is_own & (tokens == tokenizer.eos_token_id)).cumsum(1) > 0
@@ -72,7 +75,7 @@ def main(given=None):
     parser.add_argument("--answers", type=int, default=256, help="to learn from")
     parser.add_argument("--length", type=int, default=160, help="of a prompt with its answer")
     parser.add_argument("--epochs", type=int, default=4)
-    parser.add_argument("--vocabulary", type=int, default=4096, help="the most tokens of the head")
+    parser.add_argument("--vocabulary", type=int, default=8192, help="the most tokens of the head")
     arguments = parser.parse_args(given)
     torch.manual_seed(0)
     started = time.perf_counter()

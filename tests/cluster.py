@@ -1,6 +1,7 @@
 """Run test code on real gloo ranks. The processes are kept from test to test."""
 
 import functools
+import gc
 import importlib
 import inspect
 import multiprocessing
@@ -21,6 +22,9 @@ GROUP_TIMEOUT = 60
 TEST_TIMEOUT = 240
 
 _clusters = {}
+
+# Tracing makes many objects that live long. Pytest and every rank import this.
+gc.set_threshold(100_000)
 
 
 def _serve(rank, size, store, pipe):

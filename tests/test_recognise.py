@@ -44,6 +44,7 @@ def test_a_family_in_bfloat16_is_recognised_without_changing_a_bit(family):
     assert report.declined == ()
 
 
+@pytest.mark.slow
 def test_dynamic_true_does_not_hide_the_epsilon():
     norm = nn.Sequential(nn.Linear(8, 8), tiny().model.norm.__class__(8, eps=0.3))
     compiled, x = torch.compile(norm, backend="specfx", dynamic=True), torch.randn(3, 8)

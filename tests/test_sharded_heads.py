@@ -90,6 +90,7 @@ def test_a_whole_head_does_not_get_the_scale_of_a_sharded_targets_embedding():
     assert_drafts_right(whole, head, speculator)
 
 
+@pytest.mark.slow
 @on_ranks(2)
 def test_under_a_target_that_transformers_sharded():
     whole, head = tiny(vocab_size=98), Eagle3()

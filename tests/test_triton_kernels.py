@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 from devices import TRITON_DEVICE, needs_gpu, quiet_interpreter
-from hypothesis import Phase, given, settings
+from hypothesis import Phase, example, given, settings
 from hypothesis import strategies as st
 from operands import (
     DTYPES,
@@ -35,6 +35,7 @@ from specfx.lowering import cpu, triton
 from specfx.lowering.triton import kernels, linear, tokens
 
 pytestmark = quiet_interpreter
+LARGE = 2500 if TRITON_DEVICE == "cpu" else 151_936  # a vocabulary
 few = settings(max_examples=20, phases=[Phase.generate])  # shrinking would take minutes
 
 
@@ -317,8 +318,9 @@ def test_drafts_are_accepted_up_to_the_first_that_differs(counts, is_large, seed
 
 @pytest.mark.parametrize("dtype", [*DTYPES, torch.float64])
 @settings(few, max_examples=6)
+@example(size=LARGE, layout="padded", kind="rising", ties=(True, False), seed=1)  # with idle parts
 @given(
-    st.integers(1, 300) | st.sampled_from([1024, 2500] if TRITON_DEVICE == "cpu" else [151_936]),
+    st.integers(1, 300) | st.sampled_from([1024, LARGE]),
     layouts,
     st.sampled_from(["plain", "flat", "steep", "tied", "masked", "rising"]),
     st.tuples(st.booleans(), st.booleans()),

@@ -31,7 +31,13 @@ def assert_close(actual, expected):
     torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-4)
 
 
-@pytest.mark.parametrize("family", slow_but(FAMILIES | MIXTURES, "llama", "qwen3_moe"))
+# The interpreter is slow, so it gets only the families that use the kernels in a way of their own.
+UNLIKE = ("llama", "qwen3_moe", "gemma2", "gpt2", "gpt_neox", "deepseek_v3")
+
+
+@pytest.mark.parametrize(
+    "family", slow_but(UNLIKE if TRITON_DEVICE == "cpu" else FAMILIES | MIXTURES, *UNLIKE[:2])
+)
 def test_a_familys_step_runs_on_the_kernels_alone(family, new_reports):
     model, prompt = tiny(family, num_hidden_layers=1).to(TRITON_DEVICE), random_prompt(9)
     ids = torch.tensor(prompt, device=TRITON_DEVICE)

@@ -35,7 +35,8 @@ class Cuts:
 def own_span(size: tl.tensor, PARTS: tl.constexpr) -> tl.tuple:
     span = ((size - 1) // (PARTS * TILE) + 1) * TILE
     start = tl.program_id(1).to(tl.int64) * span
-    return start, tl.minimum(start + span, size)
+    # An unrolled loop that ends before it starts is compiled to run over the last tile.
+    return start, tl.maximum(start, tl.minimum(start + span, size))
 
 
 @triton.jit

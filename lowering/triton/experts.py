@@ -17,7 +17,7 @@ _MIX_TILE = 512
 
 def tiling_for(choices: int, num_experts: int, weights: int) -> Tiling:
     if choices <= 8 * num_experts:
-        return Tiling(16, 32, 128, 4, 4)
+        return Tiling(16, 32, 256, 4, 3)
     return Tiling(64 if choices <= 64 * num_experts else 128, 128 // weights, 64, 8, 3)
 
 
@@ -94,7 +94,6 @@ def _multiply(
     ROWS: tl.constexpr,
     FEATURES: tl.constexpr,
     DEPTH: tl.constexpr,
-    AHEAD: tl.constexpr,
     OVERLAPS: tl.constexpr,
 ) -> None:
     """A row of `out` for each choice. With an activation, the weights are gate, then up."""

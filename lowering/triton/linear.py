@@ -23,20 +23,23 @@ from specfx.lowering.triton.matmul import Tiling, prefetch, products
 
 FEW_ROWS = 32
 _TILE = 1024
-_LEAST_SPLIT_DEPTH = 1024
+_LEAST_SPLIT_DEPTH, _MOST_SPLITS = 512, 4
 
 
 def tiling_for(chip: Chip, rows: int, features: int, weights: int) -> Tiling:
+    """The fastest of a sweep on an H100, over the layers of models of 1B and 8B parameters."""
     rows = power_of_two(rows, 16)
-    if features * weights >= 128 * chip.processors:
-        return Tiling(rows, 64 // weights, 128, 4, 4)
-    return Tiling(rows, 32 if features >= 24 * chip.processors else 16, 256, 4, 5)
+    if weights == 1 and features <= 32 * chip.processors:  # a program has its processor to itself
+        return Tiling(rows, 32, 512, 4, 3, ahead=8)
+    if weights == 1 and features >= 128 * chip.processors:
+        return Tiling(rows, 64, 128, 4, 4)
+    return Tiling(rows, 32, 256, 4, 3)
 
 
 def splits_for(chip: Chip, programs: int, depth: int) -> int:
     """Split-K costs a second launch, which only pays where long strips leave the chip idle."""
-    splits = min(chip.processors // max(programs, 1), depth // _LEAST_SPLIT_DEPTH)
-    return power_of_two(splits + 1) // 2 if splits >= 3 else 1
+    splits = min(chip.processors // max(programs, 1), depth // _LEAST_SPLIT_DEPTH, _MOST_SPLITS)
+    return power_of_two(splits + 1) // 2 or 1
 
 
 @triton.jit
@@ -115,7 +118,7 @@ def linears(x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor | None
     chip = chip_of(x.device)
     tiling = tiling_for(chip, count, sum(widths), 1).fitted(chip, depth, x.itemsize, 1)
     strips = sum(blocks(width, tiling.features) for width in widths) if count else 0
-    splits = splits_for(chip, strips, depth)
+    splits = splits_for(chip, strips * len(weights), depth)
     parts = [
         x.new_empty((splits, count, width), dtype=torch.float32)
         if splits > 1
@@ -132,6 +135,7 @@ def linears(x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor | None
         count,
         depth,
         blocks(depth, splits * tiling.depth) * tiling.depth,
+        AHEAD=tiling.ahead,
         **tiling.settings(),
     )
     for part, out in zip(parts, outs if splits > 1 else (), strict=False):
@@ -157,15 +161,12 @@ def _project_gated(
     ROWS: tl.constexpr,
     FEATURES: tl.constexpr,
     DEPTH: tl.constexpr,
-    AHEAD: tl.constexpr,
     OVERLAPS: tl.constexpr,
 ) -> None:
+    begin(OVERLAPS)
     rows = tl.arange(0, ROWS)[:, None]
     features = tl.program_id(0) * FEATURES + tl.arange(0, FEATURES)[None, :]
     is_row, is_feature = rows < count, features < width
-    for half in tl.static_range(2):
-        prefetch(weights[half], features, width, 0, depth, AHEAD * OVERLAPS)
-    begin(OVERLAPS)
     gate, up = products(
         x, rows, is_row, weights[0], weights[1], features, is_feature, 0, depth, DEPTH
     )

@@ -29,7 +29,6 @@ class Tiling(NamedTuple):
             "ROWS": self.rows,
             "FEATURES": self.features,
             "DEPTH": self.depth,
-            "AHEAD": self.ahead,
             "num_warps": self.warps,
             "num_stages": self.stages,
         }
