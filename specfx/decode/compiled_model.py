@@ -29,7 +29,7 @@ class CompiledModel(ABC):
         self.model, self.device = model, model.device
         self._borrowed = Borrowed(model)
         # The loop gives every rank the same inputs, but for the cache.
-        inputs = argument_names(self._forward)[2:]
+        inputs = argument_names(self._forward)
         options = replace(options, replicated=(*options.replicated, *inputs))
         self._compiled = CompiledCall(self._forward, options, model, whole=True, trial=trial)
         is_replayed = self.device.type == "cuda" and options.replay and not options.eager
@@ -42,8 +42,8 @@ class CompiledModel(ABC):
         self._probed, self._traced_hooks = self._weight_kinds(), list[Any]()
 
     @abstractmethod
-    def _forward(self, keys: list[Tensor], values: list[Tensor], *inputs: Any) -> Any:
-        """What is compiled. The first dimension of each input is dynamic."""
+    def _forward(self, *inputs: Any, **cache: Any) -> Any:
+        """What is compiled. The tokens come first, and the cache as `keys` and `values`."""
 
     @abstractmethod
     def _first_step(self) -> None:
@@ -86,7 +86,7 @@ class CompiledModel(ABC):
             dynamo.mark_dynamic(tensor, [0])
         borrowed = self._borrowed.for_a_step(self._compiled.is_traced)
         with borrowed, dynamo.without_special_case_for_one():
-            return self._call(cache.keys, cache.values, *inputs)
+            return self._call(cache, *inputs)
 
-    def _call(self, *arguments: Any) -> Any:
-        return self._compiled(*arguments)
+    def _call(self, cache: KVCache, *inputs: Tensor) -> Any:
+        return self._compiled(*inputs, keys=cache.keys, values=cache.values)

@@ -65,7 +65,8 @@ class ModelRunner(CompiledModel):
         for begin in range(0, len(tokens), self._step_tokens):
             end = begin + self._step_tokens
             kept = [i - begin for i in keep[bisect_left(keep, begin) : bisect_left(keep, end)]]
-            inputs = [upload(kept or [0], self.device), *(each[begin:end] for each in by_token)]
+            inputs = [each[begin:end] for each in by_token]
+            inputs.insert(3, upload(kept or [0], self.device))
             piece, own = self._launch(cache, inputs)
             logits.append(piece[: len(kept)])
             tapped.append(own)
@@ -77,19 +78,20 @@ class ModelRunner(CompiledModel):
         states = None if self._fed is None else tokens.new_zeros((5, *self._fed), dtype=dtype)
         self.run(cache, [0, 1], [3, 2], tokens, [1, 2, 4], states)
 
-    def _call(self, *arguments: Any) -> Any:
+    def _call(self, cache: KVCache, *inputs: Tensor) -> Any:
         with self._taps.attached():
-            return super()._call(*arguments)
+            return super()._call(cache, *inputs)
 
     def _forward(
         self,
-        keys: list[Tensor],
-        values: list[Tensor],
-        keep: Tensor,
         tokens: Tensor,
         starts: Tensor,
         positions: Tensor,
+        keep: Tensor,
         states: Tensor | None = None,
+        *,
+        keys: list[Tensor],
+        values: list[Tensor],
     ) -> tuple[Tensor, Tensor | None]:
         attention = CachedAttention(self.anatomy.places, keys, values, starts, positions)
         return self._results(

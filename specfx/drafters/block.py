@@ -40,19 +40,22 @@ class BlockRunner(CompiledModel):
 
     def _forward(
         self,
-        keys: list[Tensor],
-        values: list[Tensor],
-        states: Tensor,
-        context_starts: Tensor,
-        context_positions: Tensor,
-        starts: Tensor,
-        positions: Tensor,
         tokens: Tensor,
         offsets: Tensor,
         keep: Tensor,
+        starts: Tensor,
+        positions: Tensor,
+        states: Tensor,
+        context_starts: Tensor,
+        context_positions: Tensor,
+        *,
+        keys: list[Tensor],
+        values: list[Tensor],
     ) -> Any:
         context = states, context_starts, context_positions
-        return self.model(keys, values, *context, starts, positions, tokens, offsets, keep)
+        return self.model(
+            tokens, offsets, keep, starts, positions, *context, keys=keys, values=values
+        )
 
 
 def _inputs(
@@ -68,12 +71,8 @@ def _inputs(
     tokens = [token for own in newest for token in (own, *[head.mask_token] * (size - 1))]
     offsets = [*range(size)] * len(rows)
     keep = [place for place, offset in enumerate(offsets) if offset >= head.first_draft]
-    return [
-        states,
-        *context,
-        *block,
-        *(upload(each, states.device) for each in (tokens, offsets, keep)),
-    ]
+    uploaded = (upload(each, states.device) for each in (tokens, offsets, keep))
+    return [*uploaded, *block, states, *context]
 
 
 def _sample(head: DFlashHead) -> tuple[KVCache, list[Tensor]]:
@@ -86,7 +85,7 @@ def _sample(head: DFlashHead) -> tuple[KVCache, list[Tensor]]:
 @torch.inference_mode()
 def _try(head: DFlashHead) -> None:
     cache, inputs = _sample(head)
-    head(cache.keys, cache.values, *inputs)
+    head(*inputs, keys=cache.keys, values=cache.values)
 
 
 class BlockDrafter(TappedDrafter):

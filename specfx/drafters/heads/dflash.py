@@ -54,16 +54,17 @@ class DFlashHead(Head):
 
     def forward(
         self,
-        keys: list[Tensor],
-        values: list[Tensor],
-        states: Tensor,
-        context_starts: Tensor,
-        context_positions: Tensor,
-        starts: Tensor,
-        positions: Tensor,
         tokens: Tensor,
         offsets: Tensor,
         keep: Tensor,
+        starts: Tensor,
+        positions: Tensor,
+        states: Tensor,
+        context_starts: Tensor,
+        context_positions: Tensor,
+        *,
+        keys: list[Tensor],
+        values: list[Tensor],
     ) -> Tensor:
         """States and tokens each have their rows' starts and their positions in the cache.
 
