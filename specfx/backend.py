@@ -189,7 +189,16 @@ class Compiler:
         record = lower(module.graph, self.options.lowering)
         module.graph.lint()
         module.recompile()
-        return module.forward, record
+        if record.joint_check is None:
+            return module.forward, record
+
+        def checked_first(*inputs: Any) -> Any:
+            check, record.joint_check = record.joint_check, None
+            if check and (declined := check()):
+                self._publish(record.name, [StageRecord("agree", declined=[declined])])
+            return module.forward(*inputs)
+
+        return checked_first, record
 
     def _failed(
         self, as_captured: dynamo.Function, error: Exception, tracing: StageRecord

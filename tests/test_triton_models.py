@@ -1,30 +1,19 @@
 """Whole models, a sharded graph and speculative decoding with `lowering="triton"`."""
 
-import copy
 import os
 import subprocess
 import sys
-from collections import Counter
 
 import pytest
 import torch
-import torch.distributed as dist
 import torch.nn.functional as F
-from cluster import on_ranks
-from devices import TRITON_DEVICE, quiet_interpreter
+from devices import TRITON_DEVICE, ops_run_by, quiet_interpreter
 from models import FAMILIES, MIXTURES, noisy_copy, plain_decoding, random_prompt, slow_but, tiny
 
 import specfx
 from specfx.lowering.triton import kernels
 
 pytestmark = [quiet_interpreter, pytest.mark.usefixtures("no_grad")]
-
-
-def ops_run_by(function):
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as recording:
-        result = function()
-    names = (event.name for event in recording.events())
-    return result, Counter(name[8:] for name in names if name.startswith("specfx::"))
 
 
 def assert_close(actual, expected):
@@ -114,22 +103,6 @@ def test_speculative_decoding_gives_the_cpus_tokens(temperature, new_reports):
     assert result.tokens == expected
     assert result.stats.mean_acceptance_length > 1.5
     assert [report.lowering for report in new_reports()] == ["triton"] * 2
-
-
-@pytest.mark.skipif(TRITON_DEVICE != "cpu", reason="the test ranks talk over gloo, on the CPU")
-@on_ranks(2)
-def test_a_sequence_parallel_graph_splits_by_the_kernel():
-    whole = tiny(num_hidden_layers=1)
-    sharded = specfx.shard(copy.deepcopy(whole), dist.group.WORLD)
-    compiled = specfx.compile(
-        sharded, lowering="triton", sequence_parallel=True, replicated=["inputs_embeds"]
-    )
-    for count in (5, 4):
-        embedded = torch.randn(1, count, 48)
-        result = compiled(inputs_embeds=embedded, use_cache=False).logits
-        assert_close(result, whole(inputs_embeds=embedded).logits)
-    report = specfx.reports()[-1]
-    assert (report.kernels["split_tokens"], report.calls["sequence_parallel"]) == (1, 2)
 
 
 @pytest.mark.slow

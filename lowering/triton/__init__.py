@@ -5,6 +5,7 @@ Only `kernels` and what it imports need Triton, so it is imported when first use
 
 from functools import partial
 from importlib.util import find_spec
+from itertools import starmap
 from types import ModuleType
 
 import torch
@@ -12,11 +13,12 @@ from torch.fx import Graph
 
 from specfx.ir import collectives
 from specfx.ir.errors import SpecfxError
-from specfx.ir.fused import unfuse
-from specfx.ir.graph import devices_of, value_of
-from specfx.ir.report import StageRecord
+from specfx.ir.fused import fused_nodes, matmuls_in, unfuse
+from specfx.ir.graph import devices_of, name_of, value_of
+from specfx.ir.groups import Group
+from specfx.ir.report import Declined, StageRecord
 from specfx.lowering import operands
-from specfx.lowering.triton import fusion
+from specfx.lowering.triton import fusion, symmetric_memory
 from specfx.lowering.triton.limits import refusal
 
 
@@ -38,11 +40,22 @@ def load_kernels(device: torch.device) -> ModuleType:
     return kernels
 
 
+def _check_overlap(group: Group, device: torch.device) -> Declined | None:
+    if reason := symmetric_memory.obstacle(group, device):
+        return Declined("symmetric memory", f"{reason}, so no matmul overlaps its collective")
+    return None
+
+
 def lower(graph: Graph) -> StageRecord:
     device = max(devices_of(graph), key=lambda d: d.type != "cpu", default=torch.device("cpu"))
     kernels, record = load_kernels(device), StageRecord("triton")
-    unfuse(graph)
-    accepted = operands.accepted_ops(graph, record, partial(refusal, device=device.type))
+    refuse = partial(refusal, device=device.type)
+    fused = [n for n in fused_nodes(graph) if not any(starmap(refuse, matmuls_in(n)))]
+    unfuse(graph, keep=fused)
+    record.changed.update(map(name_of, fused))
+    if fused and (group := collectives.group_of(fused[0])) and not group.is_fake:
+        record.joint_check = partial(_check_overlap, group, device)
+    accepted = fused + operands.accepted_ops(graph, record, refuse)
     fusion.join_linears(graph, set(accepted), kernels.linears)
     fusion.rotate_while_caching(graph, set(accepted), kernels.rotary_attention)
     for node in graph.find_nodes(op="call_function", target=collectives.split_tokens):

@@ -17,6 +17,7 @@ from specfx.lowering.triton import (
     experts,
     linear,
     norm,
+    overlap,
     rope,
     routing,
     sampling,
@@ -60,6 +61,9 @@ _LAUNCHERS: dict[Any, ops.Op] = {
     ops.sample: sampling.sample,
     ops.accept_drafts: acceptance.accept_drafts,
     collectives.split_tokens: tokens.split_tokens,
+    collectives.linear_reduce_scatter: overlap.linear_reduce_scatter,
+    collectives.gather_linear: overlap.gather_linear,
+    collectives.gather_gated_mlp: overlap.gather_gated_mlp,
 }
 TWINS: dict[Any, Any] = {
     ops.cached_attention: rotary_attention,

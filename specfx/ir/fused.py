@@ -1,6 +1,6 @@
 """The fused matmul + collective ops, taken apart for whoever has no rule or kernel for them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import Any
 
 import torch
@@ -35,8 +35,26 @@ _PARTS: dict[Any, Callable[..., Any]] = {
 }
 
 
-def unfuse(graph: Graph) -> None:
-    for node in [node for node in graph.nodes if node.target in _PARTS]:
+def fused_nodes(graph: Graph) -> list[Node]:
+    return [node for node in graph.nodes if node.target in _PARTS]
+
+
+def matmuls_in(node: Node) -> list[tuple[Any, tuple[Any, ...]]]:
+    """Each op that a fused one holds beside its collective, with its fake arguments."""
+    found = []
+
+    def note(op: Any, *arguments: Any) -> Any:
+        if op in ops.NAMES:
+            found.append((op, arguments))
+        return op(*arguments)
+
+    with torch.no_grad():
+        _PARTS[node.target](note, *value_of(node.args))
+    return found
+
+
+def unfuse(graph: Graph, keep: Container[Node] = ()) -> None:
+    for node in [node for node in fused_nodes(graph) if node not in keep]:
 
         def emit(op: Any, *arguments: Any, node: Node = node) -> Node:
             with graph.inserting_before(node), torch.no_grad():

@@ -1,7 +1,7 @@
 """What the compiler did to a graph, what it left, and why."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 from specfx.ir.context import ForwardContext
@@ -21,12 +21,16 @@ class Declined:
 
 @dataclass
 class StageRecord:
-    """One stage's account of itself. `warnings` repeats what a user should not have to look up."""
+    """One stage's account of itself. `warnings` repeats what a user should not have to look up.
+
+    Compiling runs no collectives, so `joint_check` holds what only the ranks together can find out.
+    """
 
     name: str
     changed: Counter[str] = field(default_factory=Counter)
     declined: list[Declined] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+    joint_check: Callable[[], Declined | None] | None = None
 
     def decline_loudly(self, declined: Declined) -> None:
         self.declined.append(declined)
