@@ -11,10 +11,10 @@ demo: .venv/.installed
 	$(BIN)/specfx generate $(TARGET) --draft $(DRAFT) --max-new-tokens 200 \
 		--prompt "Write a Python function that checks whether a number is prime."
 
-test: .venv/.installed-dev
+test: .venv/.installed-dev .torch-npu/.installed
 	$(PYTEST)
 
-test-slow: .venv/.installed-dev .venv-speculators/.installed
+test-slow: .venv/.installed-dev .torch-npu/.installed .venv-speculators/.installed
 	$(PYTEST) -m slow
 
 lint: .venv/.installed-dev
@@ -32,6 +32,12 @@ bench: .venv/.installed
 	$(PYTHON) -m venv .venv-speculators
 	.venv-speculators/bin/python -m pip install --no-compile speculators==0.9.0 $$(grep ^torch= constraints.txt)
 	.venv-speculators/bin/python -m pip uninstall -y torchvision torchaudio
+	touch $@
+
+# Tests read its schemas and meta functions. On the import path, without CANN, it would break torch.
+.torch-npu/.installed: | $(BIN)/python
+	$(BIN)/python -m pip install --no-deps --no-compile --upgrade --target .torch-npu \
+		--platform manylinux_2_28_x86_64 --python-version 3.11 torch-npu==2.13.0
 	touch $@
 
 $(BIN)/python:

@@ -2,13 +2,14 @@
 
 from collections import Counter
 from collections.abc import Callable
+from functools import partial
 
 from torch.fx import Graph
 
 from specfx.ir import ops
-from specfx.ir.graph import devices_of
+from specfx.ir.graph import main_device
 from specfx.ir.report import Declined, StageRecord
-from specfx.lowering import cpu, triton
+from specfx.lowering import cpu, npu, triton
 
 
 def _reference(graph: Graph) -> StageRecord:
@@ -17,22 +18,28 @@ def _reference(graph: Graph) -> StageRecord:
     return StageRecord("reference", Counter(names))
 
 
-LOWERINGS: dict[str, Callable[[Graph], StageRecord]] = {
-    "cpu": cpu.lower,
-    "triton": triton.lower,
-    "reference": _reference,
-}
+_BY_DEVICE = {"cpu": "cpu", "cuda": "triton", "npu": "npu"}
 
 
-def lower(graph: Graph, lowering: str) -> StageRecord:
+def lowering_for(graph: Graph, asked: str) -> str | None:
+    return _BY_DEVICE.get(main_device(graph).type) if asked == "auto" else asked
+
+
+def lower(
+    graph: Graph, lowering: str, npu_chip: str = "auto", moe_comm: str | None = None
+) -> StageRecord:
     """Lower in place. The record is named for the lowering that was in fact used."""
-    if lowering == "auto":
-        devices = {device.type for device in devices_of(graph)}
-        if others := sorted(devices - {"cpu", "cuda"}):
-            return _fall_back(graph, Declined("kernels", f"specfx has none for {others[0]}"))
-        lowering = "triton" if "cuda" in devices else "cpu"
+    lowerings: dict[str, Callable[[Graph], StageRecord]] = {
+        "cpu": cpu.lower,
+        "triton": triton.lower,
+        "npu": partial(npu.lower, chip_name=npu_chip, moe_comm=moe_comm),
+        "reference": _reference,
+    }
+    if (name := lowering_for(graph, lowering)) is None:
+        reason = f"specfx has none for {main_device(graph).type}"
+        return _fall_back(graph, Declined("kernels", reason))
     try:
-        return LOWERINGS[lowering](graph)
+        return lowerings[name](graph)
     except cpu.BuildError as error:
         return _fall_back(graph, Declined("CPU kernels", str(error)))
     except triton.Unavailable as error:

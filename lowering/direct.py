@@ -11,7 +11,7 @@ from torch.fx import Graph
 
 from specfx.ir import ops, sampling
 from specfx.ir.errors import SpecfxWarning
-from specfx.lowering import triton
+from specfx.lowering import npu, triton
 from specfx.lowering.cpu.build import BuildError, load_library
 from specfx.lowering.cpu.program import Program
 
@@ -27,7 +27,11 @@ def _on_kernel(op: Any, reference: Callable[..., Tensor]) -> Any:
         tensors = [argument for argument in arguments if isinstance(argument, Tensor)]
         if lowering == "triton" or (lowering == "auto" and tensors[0].is_cuda):
             return _on_triton(op, *arguments)
-        if not tensors[0].is_cpu:
+        if lowering == "npu" or (lowering == "auto" and tensors[0].device.type == "npu"):
+            if isinstance(result := npu.run_sampler(op, arguments), Tensor):
+                return result
+            _warn(op, result)
+        elif not tensors[0].is_cpu:
             _warn(op, f"there is no kernel for {tensors[0].device.type}")
         elif program := _program(op, len(tensors), tuple(arguments[len(tensors) :])):
             return program(tensors, ())[0]

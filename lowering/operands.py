@@ -9,7 +9,7 @@ from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from specfx.ir import ops
-from specfx.ir.graph import source_line, value_of
+from specfx.ir.graph import source_line
 from specfx.ir.references import ACTIVATIONS, SCORINGS
 from specfx.ir.report import Declined, StageRecord
 from specfx.ir.sampling import MAX_VOCABULARY
@@ -157,13 +157,13 @@ def refusal(op: Any, arguments: Sequence[Any], device: str) -> str | None:
 
 
 def accepted_ops(
-    graph: Graph, record: StageRecord, refuse: Callable[[Any, Sequence[Any]], str | None]
+    graph: Graph, record: StageRecord, refuse: Callable[[Node], str | None]
 ) -> list[Node]:
     """The nodes that get a kernel. `record` counts them, and has the reason for each other op."""
     accepted = []
     for node in graph.nodes:
         if name := ops.NAMES.get(node.target):
-            if reason := refuse(node.target, value_of(node.args)):
+            if reason := refuse(node):
                 record.declined.append(
                     Declined(name, f"runs its reference: {reason}", source_line(node))
                 )

@@ -5,15 +5,15 @@ rank's experts, then a reduce-scatter. That is right already; this pass makes it
 """
 
 import operator
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from torch.fx import Graph, Node
 
 from specfx.ir import collectives, ops
-from specfx.ir.expert_exchange import combine_tokens, dispatch_tokens, gather_together
-from specfx.ir.graph import aten, copy_of, is_plain_view, source_line, static_int, value_of
+from specfx.ir.expert_exchange import combine_tokens, dispatch_tokens, gather_together, most_choices
+from specfx.ir.graph import aten, copy_of, is_plain_view, source_line, value_of
 from specfx.ir.groups import Group
 from specfx.ir.report import Declined, StageRecord
 from specfx.passes.editing import insert, insert_typed, replace
@@ -26,7 +26,10 @@ from specfx.passes.shapes import same_shape
 # Up to here a step waits on latency, so one more round of messages costs more than bytes save.
 FEW_TOKENS = 512
 _ANY_COUNT = 2**62
-_FIXED_UP_TO = {"all_to_all": FEW_TOKENS, "all_to_all_fixed": _ANY_COUNT}
+_FIXED_UP_TO = {"all_to_all": FEW_TOKENS, "all_to_all_fixed": _ANY_COUNT, "mc2": _ANY_COUNT}
+
+# From the method asked for and the layers: each method, and the token count from which it runs.
+Rule = Callable[[str, Sequence[Node], Group, StageRecord], dict[str, int]]
 
 
 @dataclass(frozen=True)
@@ -49,8 +52,20 @@ def summed_experts(graph: Graph, group: Group) -> list[Node]:
     ]
 
 
+def methods_by_size(
+    asked: str, layers: Sequence[Node], group: Group, record: StageRecord
+) -> dict[str, int]:
+    if asked == "mc2":
+        record.decline_loudly(Declined("MC2", "the graph is not lowered for an NPU"))
+    elif asked != "auto":
+        return {asked: 0}
+    if group.size <= most_choices(layers, group):  # most tokens have an expert on most ranks
+        return {"all_gather": 0}
+    return {"all_gather": 0, "all_to_all": FEW_TOKENS + 1}
+
+
 def expert_parallel(
-    graph: Graph, group: Group, moe_comm: str, min_tokens: int
+    graph: Graph, group: Group, moe_comm: str, min_tokens: int, rule: Rule = methods_by_size
 ) -> tuple[list[Exchange], StageRecord]:
     """A variant for each method in use from `min_tokens` up. The graph itself stays as it is."""
     record, layers = StageRecord("expert parallel"), summed_experts(graph, group)
@@ -59,8 +74,7 @@ def expert_parallel(
         return [Exchange(graph, min_tokens, "all_reduce" if layers else None)], record
 
     obstacles = {layer: reason for layer in scattered if (reason := _obstacle(layer, group))}
-    top_k = max(static_int(value_of(layer.args[2]).shape[1]) or group.size for layer in scattered)
-    methods = _methods(moe_comm, group.size, top_k, min_tokens)
+    methods = _in_use(rule(moe_comm, scattered, group, record), min_tokens)
     if set(methods) != {"all_gather"}:
         decline = record.declined.append if moe_comm == "auto" else record.decline_loudly
         for layer, reason in obstacles.items():
@@ -71,15 +85,9 @@ def expert_parallel(
     return [Exchange(_rewritten(graph, group, m), n, m) for m, n in methods.items()], record
 
 
-def _methods(moe_comm: str, ranks: int, top_k: int, min_tokens: int) -> dict[str, int]:
-    """Each method, and the token count from which it runs."""
-    if moe_comm != "auto":
-        return {moe_comm: min_tokens}
-    if ranks <= top_k:  # most tokens have an expert on most ranks
-        return {"all_gather": min_tokens}
-    if min_tokens > FEW_TOKENS:
-        return {"all_to_all": min_tokens}
-    return {"all_gather": min_tokens, "all_to_all": FEW_TOKENS + 1}
+def _in_use(methods: dict[str, int], min_tokens: int) -> dict[str, int]:
+    *_, first = (method for method, count in methods.items() if count <= min_tokens)
+    return {first: min_tokens} | {m: count for m, count in methods.items() if count > min_tokens}
 
 
 def _scatter_of(layer: Node) -> Node | None:

@@ -22,7 +22,7 @@ from specfx.ir.errors import (
     VerificationError,
     summarise,
 )
-from specfx.ir.graph import devices_of, is_plain_view, schema_of
+from specfx.ir.graph import copy_of, is_plain_view, main_device, schema_of
 from specfx.ir.report import Declined, Report, StageRecord
 from specfx.lowering import lower
 from specfx.model_contexts import ModelContexts
@@ -31,7 +31,7 @@ from specfx.parallel.replication import group_among
 from specfx.passes import main_group, recognise, restore_cache_writes
 from specfx.passes.mixtures import computes_experts
 from specfx.passes.verify import guards_of, verify_no_new_guards
-from specfx.replay import Recordings, obstacle_to_replay, replayed
+from specfx.replay import Recordings, plan_replay, replayed
 from specfx.variants import count_collectives, parallelise
 
 _NEEDS_NO_GRAD = Declined(
@@ -39,7 +39,6 @@ _NEEDS_NO_GRAD = Declined(
     "the fast path needs torch.no_grad() or torch.inference_mode(); "
     "with gradients on, the model runs as in eager mode",
 )
-_NOT_ON_A_GPU = Declined("CUDA graphs", "the graph does not run on a GPU")
 _TANGENTS = Declined("forward-mode gradients", "with them on, the model runs as in eager mode")
 
 GraphCall = tuple[Report, Sequence[Any]]
@@ -139,19 +138,23 @@ class Compiler:
             "collectives": count_collectives(graph),
             **(parallel.report_fields() if parallel else {}),
         }
+        replays_itself = self.options.replay is True and not self._caller_replays
+        unlowered = copy_of(graph) if replays_itself else None
         plain, lowered = self._lowered(module)
-        sharded = []
+        sharded, code = [], {"plain": module.code}
         for variant in parallel.variants if parallel else ():
-            function, record = self._lowered(GraphModule(module, variant.graph))
+            own = GraphModule(module, variant.graph)
+            function, record = self._lowered(own, variant.moe_comm)
             sharded.append(Lowered(function, variant.moe_comm, variant.min_tokens))
-            lowered.changed.update(
-                {op: n for op, n in record.changed.items() if op not in lowered.changed}
-            )
-        replay, replays = self._plan_replay(graph)
-        if replays and not self._caller_replays:
+            code[variant.moe_comm or "sequence_parallel"] = own.code
+            lowered.include(record)
+        is_default = bool(self.options.replay) and self._caller_replays
+        is_replayed, replay = plan_replay(graph, self.options.replay is True, is_default)
+        replays = {"captured": 0, "replayed": 0} if is_replayed else {}
+        if replays and unlowered:
             recordings = Recordings(self.decline_replay)
-            plain = replayed(plain, graph, dynamo.static_inputs(), recordings, replays)
-        fields |= {"kernels": dict(lowered.changed), "replays": replays}
+            plain = replayed(plain, unlowered, dynamo.static_inputs(), recordings, replays)
+        fields |= {"kernels": dict(lowered.changed), "replays": replays, "code": code}
         report = self._publish(lowered.name, [tracing, *records, lowered, replay], **fields)
         return Dispatcher(
             Lowered(plain, parallel.plain_moe_comm if parallel else None),
@@ -169,28 +172,22 @@ class Compiler:
         if self.graph_calls is not None:
             self.graph_calls.append((report, inputs))
 
-    def _plan_replay(self, graph: Graph) -> tuple[StageRecord, dict[str, int]]:
-        """The counts are empty unless the graph is to be replayed."""
-        record, is_asked = StageRecord("replay"), self.options.replay is True
-        is_on_gpu = any(device.type == "cuda" for device in devices_of(graph))
-        if is_asked or (self.options.replay and self._caller_replays and is_on_gpu):
-            obstacle = obstacle_to_replay(graph) if is_on_gpu else _NOT_ON_A_GPU
-            if obstacle is None:
-                return record, {"captured": 0, "replayed": 0}
-            (record.decline_loudly if is_asked else record.declined.append)(obstacle)
-        return record, {}
-
-    def decline_replay(self, reason: str) -> None:
+    def decline_replay(self, cause: Declined) -> None:
         record = StageRecord("replay")
-        record.decline_loudly(Declined("CUDA graphs", reason))
+        record.decline_loudly(cause)
         self._publish(self.reports[-1].lowering, [record])
 
-    def _lowered(self, module: GraphModule) -> tuple[dynamo.Function, StageRecord]:
-        record = lower(module.graph, self.options.lowering)
+    def _lowered(
+        self, module: GraphModule, moe_comm: str | None = None
+    ) -> tuple[dynamo.Function, StageRecord]:
+        # Meta tensors have no values for a kernel to read, and the ops know their results' shapes.
+        is_meta = main_device(module.graph).type == "meta"
+        unlowered = GraphModule(module, copy_of(module.graph)) if is_meta else None
+        record = lower(module.graph, self.options.lowering, self.options.npu_chip, moe_comm)
         module.graph.lint()
         module.recompile()
-        if record.joint_check is None:
-            return module.forward, record
+        if unlowered or record.joint_check is None:
+            return (unlowered or module).forward, record
 
         def checked_first(*inputs: Any) -> Any:
             check, record.joint_check = record.joint_check, None

@@ -14,6 +14,7 @@ from specfx.backend import Compiler, GraphCall
 from specfx.context import scope, token_dims, tokens_in
 from specfx.ir.context import ForwardContext
 from specfx.ir.errors import ArgumentError, SpecfxError
+from specfx.ir.report import Declined
 from specfx.options import Options, parse_options
 from specfx.parallel.layers import spreads_experts
 from specfx.parallel.replication import sharding_group
@@ -84,8 +85,8 @@ class CompiledCall:
         finally:
             self._compiler.graph_calls = None
 
-    def decline_replay(self, reason: str) -> None:
-        self._compiler.decline_replay(reason)
+    def decline_replay(self, cause: Declined) -> None:
+        self._compiler.decline_replay(cause)
 
     def _describe(self, args: Any, kwargs: Any) -> ForwardContext:
         return self._compiler.contexts.of_eager_code(tokens_in(args, kwargs), self._agreement.group)

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from difflib import get_close_matches
 from typing import Any, Literal
 
+import torch
+
 from specfx.ir.errors import ArgumentError
 
 DENSE_SP_MIN_TOKENS = 1001
@@ -14,6 +16,7 @@ DENSE_SP_MIN_TOKENS = 1001
 class Options:
     role: str = "target"
     lowering: str = "auto"
+    npu_chip: str = "auto"
     sequence_parallel: bool | Literal["auto"] = "auto"
     sp_min_tokens: int | None = None
     moe_comm: str = "auto"
@@ -56,21 +59,13 @@ def _globs(name: str, value: Any) -> tuple[str, ...]:
     return tuple(sorted(value))
 
 
-def _moe_comm(name: str, value: Any) -> Any:
-    if isinstance(value, str) and value == "mc2":
-        raise ArgumentError(
-            f"{name} cannot be 'mc2', which needs an Ascend lowering; 'all_to_all_fixed' is "
-            "the same exchange on other devices"
-        )
-    return _one_of("auto", "all_gather", "all_to_all", "all_to_all_fixed")(name, value)
-
-
 CHECKS: dict[str, Check] = {
     "role": _one_of("target", "draft"),
-    "lowering": _one_of("auto", "cpu", "triton", "reference"),
+    "lowering": _one_of("auto", "cpu", "triton", "npu", "reference"),
+    "npu_chip": _one_of("auto", "A2", "A3", "A5", "310P"),
     "sequence_parallel": _one_of("auto", True, False),
     "sp_min_tokens": _token_count,
-    "moe_comm": _moe_comm,
+    "moe_comm": _one_of("auto", "all_gather", "all_to_all", "all_to_all_fixed", "mc2"),
     "replicated": _globs,
     "moe": _one_of(None, True, False),
     "replay": _one_of("auto", True, False),
@@ -88,7 +83,14 @@ def parse_options(given: Mapping[str, Any], other_names: tuple[str, ...] = ()) -
                 f"unknown option {name!r}; {suggest(name, (*CHECKS, *other_names))}"
             )
         checked[name] = CHECKS[name](name, value)
-    return Options(**checked)
+    options = Options(**checked)
+    may_be_npu = options.lowering == "npu" or (options.lowering == "auto" and hasattr(torch, "npu"))
+    if options.moe_comm == "mc2" and not may_be_npu:
+        raise ArgumentError(
+            "moe_comm cannot be 'mc2', which needs the Ascend lowering; 'all_to_all_fixed' is "
+            "the same exchange on other devices"
+        )
+    return options
 
 
 def suggest(wrong: Any, choices: tuple[Any, ...]) -> str:

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,12 +16,19 @@ from specfx.ir.graph import tensors_among, value_of
 from specfx.ir.groups import Group
 from specfx.ir.layouts import TokenSplit, expression_of
 from specfx.ir.report import Declined, StageRecord
+from specfx.lowering import lowering_for, npu
 from specfx.options import Options
 from specfx.origins import Origin, in_aten_order
 from specfx.parallel.replication import input_layouts
 from specfx.passes import infer_layouts, sequence_parallel
 from specfx.passes.editing import stack_traces_of
-from specfx.passes.expert_parallel import Exchange, expert_parallel, summed_experts
+from specfx.passes.expert_parallel import (
+    Exchange,
+    Rule,
+    expert_parallel,
+    methods_by_size,
+    summed_experts,
+)
 from specfx.passes.outline import collective_sequence, program_of
 from specfx.passes.sequence_parallel import Variant
 from specfx.passes.sequence_parallel.sizes import symbol_sources
@@ -75,7 +83,9 @@ def parallelise(
         sharded, record = sequence_parallel(graph, typing)
         records.append(record)
         if sharded:
-            variants, record = expert_parallel(sharded.graph, group, options.moe_comm, threshold)
+            variants, record = expert_parallel(
+                sharded.graph, group, options.moe_comm, threshold, _exchange_rule(graph, options)
+            )
             records.append(record)
             for variant in variants:
                 verify_variant(variant.graph, graph, typing, inputs, options.replicated)
@@ -87,6 +97,12 @@ def parallelise(
     steps = collective_sequence(graph, group)
     claim = Claim(group, steps, capture.starts_call, capture.ends_call, reliance)
     return Parallelised(variants, sharded.splits if sharded else (), plain_moe_comm, claim, records)
+
+
+def _exchange_rule(graph: Graph, options: Options) -> Rule:
+    if lowering_for(graph, options.lowering) != "npu":
+        return methods_by_size
+    return partial(npu.methods_on, npu.chip_named(options.npu_chip))
 
 
 def _unused_method(asked: str, variants: Sequence[Exchange], plain: str | None) -> StageRecord:

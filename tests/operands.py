@@ -5,6 +5,7 @@ import operator
 import torch
 from hypothesis import strategies as st
 from torch.fx import Graph, GraphModule
+from torch.utils._pytree import tree_map_only
 
 from specfx.ir import ops, references
 
@@ -153,3 +154,15 @@ def moved(tensor, device):
     storage = tensor.untyped_storage().to(device=torch.device(device))
     layout = tensor.storage_offset(), tensor.shape, tensor.stride()
     return torch.empty(0, dtype=tensor.dtype, device=device).set_(storage, *layout)
+
+
+def on_device(device, function, *arguments):
+    """Operands and results are the CPU's, and what the call writes to is copied back."""
+    if device == "cpu":
+        return function(*arguments)
+    theirs = tree_map_only(torch.Tensor, lambda tensor: moved(tensor, device), arguments)
+    result = function(*theirs)
+    for ours, copy in zip(arguments, theirs, strict=True):
+        if isinstance(ours, torch.Tensor):
+            ours.untyped_storage().copy_(copy.untyped_storage())
+    return tree_map_only(torch.Tensor, torch.Tensor.cpu, result)

@@ -35,7 +35,7 @@ def experts(x):
 OBSTACLES = {
     "masked_select waits for the device": lambda x: torch.masked_select(x, x > 0),
     "moe_experts waits for the device": experts,
-    "_to_copy is not on the GPU": torch.Tensor.cpu,
+    "_to_copy is not on the accelerator": torch.Tensor.cpu,
     "specfx_tests::counted may do work on the host": counted,
     "a result shares memory with an input or another result": torch.t,
     None: lambda x: torch.t(x + 1),

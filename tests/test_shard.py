@@ -18,7 +18,7 @@ import specfx
 from specfx.checkpoints import Checkpoint, Loading
 from specfx.ir.groups import Group
 from specfx.ir.transport import DIRECT, NATIVE, parts_of
-from specfx.parallel.ranks import GroupRanks, host_twin
+from specfx.parallel.ranks import GroupRanks
 
 
 def world():
@@ -195,7 +195,7 @@ def test_a_rows_sum_has_the_same_bits_however_it_is_computed():
 
 @on_ranks(3)
 def test_ranks_agree_over_a_group_made_for_host_values():
-    ranks, rank = GroupRanks(host_twin(world())), dist.get_rank()
+    ranks, rank = GroupRanks(world().twin("gloo")), dist.get_rank()
     assert ranks.least([rank + 1, 5 - rank]) == [1, 3]
     assert ranks.leaders([rank + 7]) == [7]
     assert ranks.everyones({"rank": rank}) == [{"rank": each} for each in range(3)]

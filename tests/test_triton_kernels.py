@@ -1,6 +1,7 @@
 """Each Triton kernel against its op's reference."""
 
 import math
+from functools import partial
 
 import pytest
 import torch
@@ -18,8 +19,8 @@ from operands import (
     layouts,
     leading,
     lowered,
-    moved,
     norm_settings,
+    on_device,
     random,
     routings,
     sampler_settings,
@@ -27,7 +28,6 @@ from operands import (
     some_logits,
     weight_layouts,
 )
-from torch.utils._pytree import tree_map_only
 
 import specfx
 from specfx.ir import ops, references, transport
@@ -39,20 +39,11 @@ LARGE = 2500 if TRITON_DEVICE == "cpu" else 151_936  # a vocabulary
 few = settings(max_examples=20, phases=[Phase.generate])  # shrinking would take minutes
 
 
-def on_device(function, *arguments):
-    """Operands and results are the CPU's, and what the call writes to is copied back."""
-    if TRITON_DEVICE == "cpu":
-        return function(*arguments)
-    theirs = tree_map_only(torch.Tensor, lambda tensor: moved(tensor, TRITON_DEVICE), arguments)
-    result = function(*theirs)
-    for ours, copy in zip(arguments, theirs, strict=True):
-        if isinstance(ours, torch.Tensor):
-            ours.untyped_storage().copy_(copy.untyped_storage())
-    return tree_map_only(torch.Tensor, torch.Tensor.cpu, result)
+on_gpu = partial(on_device, TRITON_DEVICE)
 
 
 def kernel(op, *arguments):
-    return on_device(lambda *each: lowered(triton.lower, op, *each), *arguments)
+    return on_gpu(lambda *each: lowered(triton.lower, op, *each), *arguments)
 
 
 few_rows = st.lists(st.integers(0, 3), max_size=3) | st.tuples(st.integers(1, 32)).map(list)
@@ -75,7 +66,7 @@ def test_layers_that_share_a_launch_or_are_split_along_their_depth(dtype, depth,
     x = random([5, depth], dtype)
     weights = [random([width, depth], dtype, scale=depth**-0.5) for width in widths]
     biases = [None if place % 2 else random([n], dtype) for place, n in enumerate(widths)]
-    results = on_device(kernels.linears, x, weights, biases)
+    results = on_gpu(kernels.linears, x, weights, biases)
     for result, *layer in zip(results, weights, biases, strict=True):
         assert_rounded(result, exactly(ops.linear, x, *layer))
     chip = linear.chip_of(torch.device(TRITON_DEVICE, 0))
@@ -84,7 +75,7 @@ def test_layers_that_share_a_launch_or_are_split_along_their_depth(dtype, depth,
 
 def test_a_weight_of_another_depth_is_refused_before_it_is_read():
     with pytest.raises(specfx.ArgumentError, match="does not take the 8 features"):
-        on_device(kernels.TWINS[ops.linear], torch.ones(2, 8), torch.ones(3, 4), None)
+        on_gpu(kernels.TWINS[ops.linear], torch.ones(2, 8), torch.ones(3, 4), None)
 
 
 @few
@@ -117,7 +108,7 @@ def test_gated_mlp(dtype, rows, depth, features, layout, activation, has_bias, s
 def test_activations_over_their_whole_range(activation):
     extremes = torch.tensor([-1e30, -200, 200, 1e30, torch.nan])
     x = torch.cat([torch.linspace(-100, 100, 4001), extremes])
-    actual = on_device(linear.activate_in_place, x.clone(), torch.ones_like(x), activation)
+    actual = on_gpu(linear.activate_in_place, x.clone(), torch.ones_like(x), activation)
     exact = references.ACTIVATIONS[activation](x.double())
     torch.testing.assert_close(actual.double(), exact, rtol=1e-6, atol=1e-6, equal_nan=True)
 
@@ -190,7 +181,7 @@ def test_cached_attention_with_and_without_rope(dtype, spans, sizes, window, sof
     if turned := min(turned, sizes[2]):
         angles = [random([len(ours[0]), 1, turned], dtype, scale=0.7) for _ in range(2)]
         theirs[:2] = (ops.rope(each, *angles) for each in theirs[:2])
-        actual = on_device(kernels.rotary_attention, *ours, *scalars, *angles)
+        actual = on_gpu(kernels.rotary_attention, *ours, *scalars, *angles)
     else:
         actual = kernel(ops.cached_attention, *ours, *scalars)
     assert_attended(actual, ours, theirs, scalars)
@@ -296,7 +287,7 @@ def test_a_shard_is_a_ranks_rows_and_then_zeros(dtype, rows, width, size, layout
     x = random([*rows, width], dtype, layout, scale=9)
     parts = transport.parts_of(x.reshape(math.prod(rows), width), size)
     for rank, part in enumerate(parts):
-        shard = on_device(tokens.shard_of, x, len(rows), rank, size)
+        shard = on_gpu(tokens.shard_of, x, len(rows), rank, size)
         assert torch.equal(shard, transport.padded(part, len(parts[0])))
 
 
@@ -313,7 +304,7 @@ def test_drafts_are_accepted_up_to_the_first_that_differs(counts, is_large, seed
     expected = [[place, row[place]] for row, place in zip(chosen, kept, strict=True)]
     arguments = torch.tensor([t for row in chosen for t in row]), drafts, torch.tensor(counts)
     assert ops.accept_drafts(*arguments).tolist() == expected
-    assert on_device(kernels.TWINS[ops.accept_drafts], *arguments).tolist() == expected
+    assert on_gpu(kernels.TWINS[ops.accept_drafts], *arguments).tolist() == expected
 
 
 @pytest.mark.parametrize("dtype", [*DTYPES, torch.float64])
@@ -341,11 +332,9 @@ def test_a_row_that_is_bad_or_has_a_bad_setting_is_flagged():
     logits = torch.randn(5, 1100)
     logits[1, -1], logits[2], logits[3, 1:] = torch.nan, -torch.inf, -torch.inf
     logits[3, 0], top_p = torch.inf, torch.tensor([0.9, 0.9, 0.9, 0.9, 1.5])
-    drawn = on_device(
-        lambda x, p: specfx.sample(x, 1, 9, p, seed=3, lowering="triton"), logits, top_p
-    )
+    drawn = on_gpu(lambda x, p: specfx.sample(x, 1, 9, p, seed=3, lowering="triton"), logits, top_p)
     assert drawn.tolist() == [specfx.sample(logits[:1], 1, 9, 0.9, seed=3), -1, -1, -1, -1]
-    kept = on_device(lambda x, p: specfx.filter_logits(x, 9, p, lowering="triton"), logits, top_p)
+    kept = on_gpu(lambda x, p: specfx.filter_logits(x, 9, p, lowering="triton"), logits, top_p)
     torch.testing.assert_close(kept[1:], logits[1:], equal_nan=True)
 
 

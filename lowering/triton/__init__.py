@@ -14,7 +14,7 @@ from torch.fx import Graph
 from specfx.ir import collectives
 from specfx.ir.errors import SpecfxError
 from specfx.ir.fused import fused_nodes, matmuls_in, unfuse
-from specfx.ir.graph import devices_of, name_of, value_of
+from specfx.ir.graph import main_device, name_of, value_of
 from specfx.ir.groups import Group
 from specfx.ir.report import Declined, StageRecord
 from specfx.lowering import operands
@@ -47,7 +47,7 @@ def _check_overlap(group: Group, device: torch.device) -> Declined | None:
 
 
 def lower(graph: Graph) -> StageRecord:
-    device = max(devices_of(graph), key=lambda d: d.type != "cpu", default=torch.device("cpu"))
+    device = main_device(graph)
     kernels, record = load_kernels(device), StageRecord("triton")
     refuse = partial(refusal, device=device.type)
     fused = [n for n in fused_nodes(graph) if not any(starmap(refuse, matmuls_in(n)))]
@@ -55,7 +55,9 @@ def lower(graph: Graph) -> StageRecord:
     record.changed.update(map(name_of, fused))
     if fused and (group := collectives.group_of(fused[0])) and not group.is_fake:
         record.joint_check = partial(_check_overlap, group, device)
-    accepted = fused + operands.accepted_ops(graph, record, refuse)
+    accepted = fused + operands.accepted_ops(
+        graph, record, lambda node: refuse(node.target, value_of(node.args))
+    )
     fusion.join_linears(graph, set(accepted), kernels.linears)
     fusion.rotate_while_caching(graph, set(accepted), kernels.rotary_attention)
     for node in graph.find_nodes(op="call_function", target=collectives.split_tokens):

@@ -5,6 +5,7 @@ The choice rests on the token count and the group alone, so every rank makes the
 
 import math
 from collections.abc import Sequence
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -26,13 +27,11 @@ def linear_reduce_scatter(x: Tensor, weight: Tensor, bias: Tensor | None, group:
     count, ranks = math.prod(x.shape[:-1]), Group(group).size
     rows = rows_per_rank(count, ranks)
     if not _overlaps(rows, group, x.device):
-        shard: Tensor = collectives.reduce_scatter(
-            linear.linear(x, weight, bias), x.ndim - 1, group
-        )
-        return shard
+        product = linear.linear(x, weight, bias)
+        return cast(Tensor, collectives.reduce_scatter(product, x.ndim - 1, group))
     x = x.reshape(count, x.shape[-1])
     x = padded(x, rows * ranks) if count % ranks else x
-    shard = torch.ops.symm_mem.fused_matmul_reduce_scatter(x, weight.T, "sum", 0, group)
+    shard: Tensor = torch.ops.symm_mem.fused_matmul_reduce_scatter(x, weight.T, "sum", 0, group)
     if bias is not None:  # each rank's bias is a term of the sum
         shard[: max(0, count - Group(group).rank * rows)] += collectives.all_reduce(bias, group)
     return shard

@@ -58,7 +58,7 @@ def _reaches(device: torch.device, identities: list[int]) -> bool:
         return not peers
     try:
         detect = torch._C._distributed_c10d._detect_dma_connectivity  # type: ignore[attr-defined]
-        links = detect(torch.autograd.DeviceType.CUDA, "nvlink").matrix
+        links = detect(torch._C._autograd.DeviceType.CUDA, "nvlink").matrix
     except RuntimeError:
         return False
     return all(links[device.index][peer] for peer in peers)

@@ -143,8 +143,8 @@ def _comes_from_a_sort(node: Any) -> bool:
 
 TELLTALE = Call(aten.cumsum.default, Name("_", _comes_from_a_sort), Name("_dim"), Name("_dtype"))
 REQUIREMENTS = (
-    "the op sorts [rows, vocabulary] logits of 32 or 64 bits on a CPU, "
-    "sets those that it cuts to -inf, and keeps at least one"
+    "the op sorts [rows, vocabulary] logits of 32 or 64 bits, sets those that it cuts to -inf, "
+    "and keeps at least one; on an NPU its top-k is a constant"
 )
 
 
@@ -163,6 +163,11 @@ def filter_logits(node: Node) -> Node | None:
     return None
 
 
+def _has_kernel(device: str, found: Bindings) -> bool:
+    """Without one the slower reference would run. An NPU's must know top-k beforehand."""
+    return device in ("cpu", "cuda") or (device in ("npu", "meta") and "kth_place" not in found)
+
+
 def _keeps_its_meaning(node: Node, found: Bindings) -> bool:
     logits, result = value_of((found["logits"], node))
     rows = logits.shape[0]
@@ -173,7 +178,7 @@ def _keeps_its_meaning(node: Node, found: Bindings) -> bool:
 
     return (
         logits.dtype.is_floating_point
-        and (logits.is_cpu or logits.is_cuda)  # elsewhere the slower reference would run
+        and _has_kernel(logits.device.type, found)
         and result.dtype == logits.dtype
         and same_shape(result.shape, logits.shape)
         and ("blank" not in found or same_shape(value_of(found["blank"]).shape, logits.shape))

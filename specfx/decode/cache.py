@@ -31,7 +31,7 @@ class LayerShape:
 class KVCache:
     """Each layer's keys and values are [heads, slots, features]; each row owns a run of slots.
 
-    Slots past a row's length are never read, so they are neither cleared nor, until used, resident.
+    Most kernels read no slot past a row's length, so those are not cleared, or resident until used.
     The last of `spare`, the memory of dead caches, is taken if it fits, and the rest is freed.
     """
 
@@ -67,6 +67,11 @@ class KVCache:
             self.values = [allocate(layer, layer.value_features) for layer in layers]
         self.starts = upload(starts, device)
         self.lengths = torch.zeros_like(self.starts)
+
+    @torch.inference_mode()
+    def zero(self) -> None:
+        for tensor in (*self.keys, *self.values):
+            tensor.zero_()
 
     @torch.inference_mode()
     def append(self, rows: list[int], counts: list[int]) -> tuple[Tensor, Tensor]:

@@ -16,6 +16,7 @@ from specfx.decode.attention import Borrowed
 from specfx.decode.cache import KVCache, LayerShape, Memory
 from specfx.decode.probe import PROBE_TOKENS
 from specfx.decode.replays import StepReplays
+from specfx.ir.devices import GRAPH_NAMES
 from specfx.options import Options
 from specfx.origins import argument_names
 
@@ -32,9 +33,10 @@ class CompiledModel(ABC):
         inputs = argument_names(self._forward)
         options = replace(options, replicated=(*options.replicated, *inputs))
         self._compiled = CompiledCall(self._forward, options, model, whole=True, trial=trial)
-        is_replayed = self.device.type == "cuda" and options.replay and not options.eager
+        is_replayed = self.device.type in GRAPH_NAMES and options.replay and not options.eager
         self._replays = StepReplays(self._compiled) if is_replayed else None
         self._spare_memory: list[Memory] = []
+        self._reads_hidden_slots = "npu" in (options.lowering, self.device.type)
         in_context = self._compiled.eager_scope(lambda: PROBE_TOKENS, trial)
         with torch.no_grad(), self._borrowed.for_a_step(traced=False), in_context:
             self._tried = trial()
@@ -63,6 +65,8 @@ class CompiledModel(ABC):
 
     def new_cache(self, capacities: list[int]) -> KVCache:
         cache = KVCache(self.layers, capacities, self.device, self._spare_memory)
+        if self._reads_hidden_slots:
+            cache.zero()
         if self._replays:  # recordings hold addresses, so the next cache should lie at the same
             weakref.finalize(cache, self._spare_memory.append, (cache.keys, cache.values))
         return cache

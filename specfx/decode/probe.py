@@ -71,7 +71,7 @@ def _run(model: PreTrainedModel, fed: tuple[int, ...] | None) -> Anatomy:
         )
     selects_logits = logits.shape[1] == len(second_tokens)
     recorder.pairs.append(logits[0] if selects_logits else logits[0, second_tokens])
-    if not all(map(_are_alike, recorder.pairs)):
+    if not logits.is_meta and not all(map(_are_alike, recorder.pairs)):
         raise SpecfxError(
             "it passes state between tokens outside attention (a recurrence, a convolution, "
             f"or positions of its own), which {_ROLLBACK}"

@@ -8,10 +8,8 @@ from torch import Tensor
 
 from specfx.compiled import CompiledCall
 from specfx.decode.cache import KVCache
+from specfx.ir.devices import MAX_REPLAYED_TOKENS
 from specfx.replay import Recordings
-
-# A longer step keeps the device busy while its kernels are launched.
-MAX_REPLAYED_TOKENS = 256
 
 
 class StepReplays:

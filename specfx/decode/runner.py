@@ -13,7 +13,7 @@ from specfx.decode.cache import KVCache
 from specfx.decode.compiled_model import CompiledModel
 from specfx.decode.probe import Anatomy, probe
 from specfx.decode.taps import Tap, Taps
-from specfx.ir.devices import upload
+from specfx.ir.devices import GRAPH_NAMES, upload
 from specfx.options import Options
 from specfx.parallel.replication import sharding_group
 
@@ -46,7 +46,7 @@ class ModelRunner(CompiledModel):
         super().__init__(model, options, partial(probe, model, fed))
         self.anatomy: Anatomy = self._tried
         self.layers = self.anatomy.layers
-        has_long_steps = self.device.type == "cuda" or sharding_group(model)
+        has_long_steps = self.device.type in GRAPH_NAMES or sharding_group(model)
         self._step_tokens = MAX_LONG_STEP_TOKENS if has_long_steps else MAX_STEP_TOKENS
 
     @torch.inference_mode()

@@ -1,10 +1,19 @@
-"""Bring the host's numbers to a device."""
+"""Accelerators, and how the host's numbers reach them."""
 
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+
+# The devices whose launches can be recorded and replayed, and what such a recording is called.
+GRAPH_NAMES = {"cuda": "CUDA graphs", "npu": "NPU graphs"}
+# A longer step keeps the device busy while its kernels are launched.
+MAX_REPLAYED_TOKENS = 256
+
+
+def graphs_on(device: torch.device) -> str:
+    return GRAPH_NAMES.get(device.type, GRAPH_NAMES["cuda"])
 
 
 def upload(values: Sequence[Any], device: torch.device, dtype: torch.dtype = torch.int64) -> Tensor:

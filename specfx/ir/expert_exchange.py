@@ -11,7 +11,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx import Node
 
+from specfx.ir.graph import static_int, value_of
 from specfx.ir.groups import Group
 from specfx.ir.ops import define
 from specfx.ir.transport import add_in_order, padded, rows_per_rank, transport_for
@@ -23,6 +25,11 @@ _WORD = 8  # bytes; every dtype can start at a multiple
 def experts_of(rank: int, size: int, num_experts: int) -> range:
     """The experts that a rank holds. They need not divide evenly, and there may be none."""
     return range(num_experts * rank // size, num_experts * (rank + 1) // size)
+
+
+def most_choices(layers: Sequence[Node], group: Group) -> int:
+    """The largest top-k of some `moe_experts`."""
+    return max(static_int(value_of(layer.args[2]).shape[1]) or group.size for layer in layers)
 
 
 def _holder_of(ids: Tensor, size: int, num_experts: int) -> Tensor:

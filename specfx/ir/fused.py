@@ -1,7 +1,7 @@
 """The fused matmul + collective ops, taken apart for whoever has no rule or kernel for them."""
 
 from collections.abc import Callable, Container
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch.fx import Graph, Node
@@ -65,7 +65,7 @@ def unfuse(graph: Graph, keep: Container[Node] = ()) -> None:
         result = _PARTS[node.target](emit, *node.args)
         if isinstance(result, list):
             for item in list(node.users):
-                item.replace_all_uses_with(result[item.args[1]])
+                item.replace_all_uses_with(result[cast(int, item.args[1])])
                 graph.erase_node(item)
         else:
             node.replace_all_uses_with(result)

@@ -115,6 +115,11 @@ def devices_of(graph: Graph) -> set[torch.device]:
     return {value.device for value in values if isinstance(value, torch.Tensor)}
 
 
+def main_device(graph: Graph) -> torch.device:
+    """An accelerator's graph may hold a few values on the CPU too."""
+    return max(devices_of(graph), key=lambda d: d.type != "cpu", default=torch.device("cpu"))
+
+
 def copy_of(graph: Graph) -> Graph:
     copy = Graph(graph.owning_module)
     copy.output(copy.graph_copy(graph, {}))

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from datetime import timedelta
 from typing import Any
 
 import torch
@@ -48,6 +49,17 @@ class Group:
             if options := getattr(self.handle._get_backend(device), "options", None):
                 return float(options._timeout.total_seconds())
         return float(dist.default_pg_timeout.total_seconds())
+
+    def twin(self, backend: str) -> "Group":
+        """Another group of the same ranks. Only they take part in making it."""
+        with self.waiting(f"the making of a {backend} group"):
+            twin: Any = dist.new_group(
+                dist.get_process_group_ranks(self.handle),
+                timedelta(seconds=self.timeout),
+                backend=backend,
+                use_local_synchronization=True,
+            )
+        return Group(twin.group_name)
 
     @contextmanager
     def waiting(self, during: str, peer: int | None = None) -> Iterator[None]:

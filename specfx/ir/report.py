@@ -36,6 +36,11 @@ class StageRecord:
         self.declined.append(declined)
         self.warnings.append(f"{declined.what}: {declined.reason}")
 
+    def include(self, other: "StageRecord") -> None:
+        """What the same stage did to another variant of the graph, and not to this one."""
+        self.changed.update({op: n for op, n in other.changed.items() if op not in self.changed})
+        self.declined += [each for each in other.declined if each not in self.declined]
+
 
 @dataclass(frozen=True)
 class Report:
@@ -55,6 +60,7 @@ class Report:
     moe_comm: Mapping[str, int] = field(default_factory=dict)  # each from a token count up
     forward_context: ForwardContext | None = field(default=None, compare=False)  # the last call's
     replays: dict[str, int] = field(default_factory=dict, compare=False)  # empty: never replayed
+    code: Mapping[str, str] = field(default_factory=dict, repr=False)  # of each lowered variant
 
     def note_call(self, context: ForwardContext) -> None:
         object.__setattr__(self, "forward_context", context)
@@ -65,7 +71,7 @@ class Report:
         counts = {
             "collectives": self.collectives,
             "calls": self.calls,
-            "CUDA graphs": self.replays,
+            "NPU graphs" if self.lowering == "npu" else "CUDA graphs": self.replays,
             "kernels": self.kernels,
             "left to ATen": self.aten_ops,
         }

@@ -8,6 +8,7 @@ from specfx.ir.errors import ArgumentError
 
 BAD_ROW = -1
 MAX_VOCABULARY = 2**31 - 256  # kernels hold a token's id in 32 bits
+_LONGEST_WAIT = 64  # reached only on a device without float64, where the noise can round to 1
 
 RANGES = {
     "temperature": "finite and at least 0",
@@ -34,10 +35,9 @@ def filter_logits(
     settings = temperature, top_k, top_p, min_p
     wide = logits.double().flip(-1) if favours_high_ids else logits.double()
     is_kept = _kept(wide, *settings, keeps_ties)
-    is_kept = (is_kept.flip(-1) if favours_high_ids else is_kept) | _is_bad(wide, *settings)[
-        :, None
-    ]
-    return logits.masked_fill(~is_kept, -torch.inf).contiguous()
+    is_kept = is_kept.flip(-1) if favours_high_ids else is_kept
+    is_bad = bad_rows(wide, *settings)
+    return logits.masked_fill(~(is_kept | is_bad[:, None]), -torch.inf).contiguous()
 
 
 def sample(
@@ -52,9 +52,21 @@ def sample(
 ) -> Tensor:
     """The kept token whose scaled logit is highest once Gumbel noise is added, or `BAD_ROW`."""
     wide, settings = logits.double(), (temperature, top_k, top_p, min_p)
-    waits = -torch.log1p(-noise.uniform(seed, stream, position, wide.shape[1]))
-    finishes = (_gaps(wide, temperature) + waits.log()).where(_kept(wide, *settings), torch.inf)
-    return finishes.argmin(-1).masked_fill(_is_bad(wide, *settings), BAD_ROW)
+    winners = race(wide, _kept(wide, *settings), temperature, seed, position, stream)
+    return winners.masked_fill(bad_rows(wide, *settings), BAD_ROW)
+
+
+def race(
+    logits: Tensor,
+    is_kept: Tensor,
+    temperature: Tensor,
+    seed: Tensor,
+    position: Tensor,
+    stream: int,
+) -> Tensor:
+    waits = -torch.log1p(-noise.uniform(seed, stream, position, logits.shape[1]))
+    finishes = _gaps(logits, temperature) + waits.clamp(max=_LONGEST_WAIT).log()
+    return finishes.where(is_kept, torch.inf).argmin(-1)
 
 
 def accept_drafts(chosen: Tensor, drafts: Tensor, counts: Tensor) -> Tensor:
@@ -100,7 +112,7 @@ def _kept(
     return torch.zeros_like(is_kept).scatter(1, ids, is_kept)
 
 
-def _is_bad(
+def bad_rows(
     logits: Tensor, temperature: Tensor, top_k: Tensor, top_p: Tensor, min_p: Tensor
 ) -> Tensor:
     """On other devices than a CPU, looking at a setting would wait, so it only marks its row."""

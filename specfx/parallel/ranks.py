@@ -1,6 +1,5 @@
 """The decisions that the ranks of a process group take together."""
 
-from datetime import timedelta
 from typing import Any
 
 import torch
@@ -17,7 +16,7 @@ class GroupRanks:
 
     def __init__(self, group: Group) -> None:
         self._group = group
-        self._host = group if group.has_gloo else host_twin(group)
+        self._host = group if group.has_gloo else group.twin("gloo")
 
     def least(self, values: list[int]) -> list[int]:
         least: list[int] = exchange_numbers(values, self._host).amin(0).tolist()
@@ -43,15 +42,3 @@ class GroupRanks:
 
     def start_compiling(self) -> None:
         turn_page(self._group)
-
-
-def host_twin(group: Group) -> Group:
-    """A gloo group of the same ranks. Only they take part in making it."""
-    with group.waiting("the making of a group for host values"):
-        twin: Any = dist.new_group(
-            dist.get_process_group_ranks(group.handle),
-            timedelta(seconds=group.timeout),
-            backend="gloo",
-            use_local_synchronization=True,
-        )
-    return Group(twin.group_name)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
-from specfx.ir.graph import arguments_of, base_of, devices_of, mutates, schema_of, tensors_among
+from specfx.ir.graph import arguments_of, base_of, main_device, mutates, schema_of, tensors_among
 from specfx.replay.recordings import Recordings
 
 _MAX_SEEN = 1024
@@ -30,12 +30,16 @@ def replayed(
     recordings: Recordings,
     counts: dict[str, int],
 ) -> Callable[..., Any]:
-    """`static` inputs and those that are written to are used where they lie; others are copied."""
+    """`static` inputs and those that are written to are used where they lie; others are copied.
+
+    `graph` is the function's from before lowering, when every write had a schema that shows it.
+    """
     inputs, written = list(graph.find_nodes(op="placeholder")), _written(graph)
     tensors = set(tensors_among(inputs))
     stays = [place in static or node in written for place, node in enumerate(inputs)]
     places = [place for place, node in enumerate(inputs) if node in tensors and not stays[place]]
-    device = next(device for device in devices_of(graph) if device.type == "cuda")
+    device = main_device(graph)
+    is_capturing = torch.get_device_module(device).is_current_stream_capturing
     seen: set[Hashable] = set()
 
     def describe(given: Any, is_in_place: bool) -> Hashable:
@@ -44,7 +48,7 @@ def replayed(
         return given.shape, given.stride(), given.dtype, is_in_place and given.data_ptr()
 
     def run(*arguments: Any) -> Any:
-        if torch.cuda.is_current_stream_capturing():  # the caller's own graph takes the kernels
+        if is_capturing():  # the caller's own graph takes the kernels
             return function(*arguments)
         key = torch.is_inference_mode_enabled(), *map(describe, arguments, stays)
         moving = [arguments[place] for place in places]

@@ -9,17 +9,27 @@ from torch import Tensor
 from torch.fx import Graph, Node
 
 from specfx.ir import collectives, ops
-from specfx.ir.graph import aten, name_of, schema_of, source_line, tensors_among, value_of
-from specfx.ir.report import Declined
+from specfx.ir.devices import GRAPH_NAMES, graphs_on
+from specfx.ir.graph import (
+    aten,
+    main_device,
+    name_of,
+    schema_of,
+    source_line,
+    tensors_among,
+    value_of,
+)
+from specfx.ir.report import Declined, StageRecord
 
+_NO_DEVICE = Declined("CUDA graphs", "the graph does not run on a GPU or an NPU")
 _WAITING = (torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output)
 _WAITING_REFERENCES = (ops.cached_attention, ops.block_attention, ops.moe_experts)
 _INDEXING = (aten.index.Tensor, aten.index_put.default, aten.index_put_.default)
 
 
-def _is_off_the_gpu(node: Node) -> bool:
+def _is_off_the_device(node: Node) -> bool:
     value = value_of(node)
-    return isinstance(value, Tensor) and not value.is_cuda and bool(node.users)
+    return isinstance(value, Tensor) and value.device.type not in GRAPH_NAMES and bool(node.users)
 
 
 def _waits(node: Node) -> bool:
@@ -51,7 +61,7 @@ def _shares_memory(node: Node) -> bool:
 
 
 OBSTACLES: dict[str, Callable[[Node], bool]] = {
-    "{} is not on the GPU": _is_off_the_gpu,
+    "{} is not on the accelerator": _is_off_the_device,
     "{} is a collective": lambda node: collectives.kind_of(node) is not None,
     "{} waits for the device": _waits,
     "{} may do work on the host": _is_foreign,
@@ -64,5 +74,17 @@ def obstacle_to_replay(graph: Graph) -> Declined | None:
         if node := next(filter(applies, graph.nodes), None):
             names = {"placeholder": "an input", "get_attr": "a constant", "output": "a result"}
             subject = names.get(node.op) or name_of(node)
-            return Declined("CUDA graphs", reason.format(subject), source_line(node))
+            return Declined(
+                graphs_on(main_device(graph)), reason.format(subject), source_line(node)
+            )
     return None
+
+
+def plan_replay(graph: Graph, is_asked: bool, is_default: bool) -> tuple[bool, StageRecord]:
+    """Whether a lowered graph is to be replayed."""
+    record, is_on_device = StageRecord("replay"), main_device(graph).type in GRAPH_NAMES
+    if not is_asked and not (is_default and is_on_device):
+        return False, record
+    if obstacle := obstacle_to_replay(graph) if is_on_device else _NO_DEVICE:
+        (record.decline_loudly if is_asked else record.declined.append)(obstacle)
+    return obstacle is None, record

@@ -1,4 +1,4 @@
-"""CUDA graphs of one function, each with its own copies of the inputs that move."""
+"""CUDA or NPU graphs of one function, each with its own copies of the inputs that move."""
 
 import threading
 from collections.abc import Callable, Hashable, Sequence
@@ -9,14 +9,16 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
+from specfx.ir.devices import graphs_on
 from specfx.ir.errors import summarise
+from specfx.ir.report import Declined
 
 MAX_RECORDINGS = 128
 
 
 @dataclass(frozen=True)
 class _Recording:
-    graph: torch.cuda.CUDAGraph
+    graph: Any
     inputs: list[Tensor]
     result: Any
 
@@ -24,11 +26,11 @@ class _Recording:
 class Recordings:
     """Results are copied out at once, so the graphs of a stream can share their working memory."""
 
-    def __init__(self, on_failure: Callable[[str], object]) -> None:
+    def __init__(self, on_failure: Callable[[Declined], object]) -> None:
         self._on_failure, self._has_failed = on_failure, False
         self._lock = threading.Lock()
         self._recordings: dict[Hashable, _Recording] = {}
-        self._pools: dict[torch.cuda.Stream, tuple[Any, torch.cuda.Stream]] = {}
+        self._pools: dict[Hashable, tuple[Any, Any]] = {}  # by stream: memory, and a side stream
 
     def clear(self) -> None:
         self._recordings, self._pools = {}, {}
@@ -43,12 +45,14 @@ class Recordings:
         """Capture `call(*moving)`, which must have run before. This runs none of its kernels."""
         if self._has_failed:
             return False
-        with self._lock, torch.cuda.device(device):
+        runtime = torch.get_device_module(device)
+        with self._lock, runtime.device(device):
             if len(self._recordings) >= MAX_RECORDINGS:
                 self.clear()  # those in use are soon made again
-            stream, graph = torch.cuda.current_stream(), torch.cuda.CUDAGraph()
+            stream = runtime.current_stream()
+            graph = getattr(runtime, f"{device.type.upper()}Graph")()
             if stream not in self._pools:
-                self._pools[stream] = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
+                self._pools[stream] = runtime.graph_pool_handle(), runtime.Stream()
             pool, side_stream = self._pools[stream]
             inputs = [
                 torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=device)
@@ -56,7 +60,7 @@ class Recordings:
             ]
             try:
                 # `torch.cuda.graph` would also wait for the device and empty the allocator's cache.
-                with torch.cuda.stream(side_stream):
+                with runtime.stream(side_stream):
                     graph.capture_begin(pool, capture_error_mode="thread_local")
                     try:
                         result = call(*inputs)
@@ -64,15 +68,18 @@ class Recordings:
                         graph.capture_end()
             except RuntimeError as error:
                 self._has_failed = True
-                self._on_failure(f"capturing failed ({summarise(error)})")
+                self._on_failure(
+                    Declined(graphs_on(device), f"capturing failed ({summarise(error)})")
+                )
                 return False
             self._recordings[key, stream] = _Recording(graph, list(map(_span, inputs)), result)
             return True
 
     def replay(self, key: Hashable, moving: Sequence[Tensor], device: torch.device) -> Any:
         """The result, or None if there is no such recording."""
+        stream = torch.get_device_module(device).current_stream(device)
         with self._lock:
-            if not (recording := self._recordings.get((key, torch.cuda.current_stream(device)))):
+            if not (recording := self._recordings.get((key, stream))):
                 return None
             for own, given in zip(recording.inputs, moving, strict=True):
                 own.copy_(_span(given))
