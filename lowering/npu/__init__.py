@@ -40,6 +40,9 @@ def lower(graph: Graph, chip_name: str, moe_comm: str | None) -> StageRecord:
     rewrite = Rewrite(graph, chip, by_mc2=moe_comm == "mc2")
     for node in sorted([*accepted, *fused]):
         rewrite.replace(node)
+    for size in graph.find_nodes(op="call_method"):
+        if size.target == "size" and not size.users:  # a shape was taken for one of its sizes
+            graph.erase_node(size)
     record.changed.update(["mc2"] * rewrite.exchanges)
     return record
 
