@@ -43,12 +43,14 @@ class Claim:
     starts_call: bool
     ends_call: bool
     reliance: Reliance | None
+    fusions: Sequence[str] = ()
 
     @property
     def key(self) -> str:
         """The same for a rank's later graphs of the same code."""
         plain, sp = [(step.kind, step.dtype) for step in self.collectives], self.reliance
-        return repr((plain, sp and (sp.choices, sp.collectives, sp.spelling, sorted(sp.inputs))))
+        sharded = sp and (sp.choices, sp.collectives, sp.spelling, sorted(sp.inputs))
+        return repr((plain, sharded, self.fusions))
 
 
 class Agreement:
@@ -127,6 +129,7 @@ def _meet(claim: Claim, inputs: Sequence[Any]) -> Meeting:
         "starts_call": claim.starts_call,
         "ends_call": claim.ends_call,
         "sharded": sp and [sp.choices, sp.collectives],
+        "fusions": list(claim.fusions),
         "program": sp.program if sp else [],
         "sketches": sketches,
     }
@@ -152,6 +155,8 @@ def _objection(entries: list[Any]) -> str | None:
         return "the ranks' graphs break at different places"
     if any(entry["sharded"] != entries[0]["sharded"] for entry in entries):
         return "the ranks would shard differently; give them the same options"
+    if any(entry["fusions"] != entries[0]["fusions"] for entry in entries):
+        return "the ranks' biases or slices differ, where a matmul is fused with its collective"
 
     for lines in zip_longest(*(entry["program"] for entry in entries)):
         if len({line and line[0] for line in lines}) > 1:

@@ -3,6 +3,7 @@
 import warnings
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -163,7 +164,7 @@ class Compiler:
             self.contexts,
             report,
             self._agreement,
-            parallel.claim if parallel else None,
+            replace(parallel.claim, fusions=lowered.fusions) if parallel else None,
             self._report_objection,
             self._note_call,
         )

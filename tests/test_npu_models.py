@@ -122,9 +122,26 @@ def test_a_sequence_parallel_graph_fuses_its_matmuls_with_their_collectives():
     assert (fused.items() <= report.kernels.items(), report.declined) == (True, ())
 
 
+@on_ranks(2)
+def test_ranks_that_would_fuse_differently_keep_their_all_reduce():
+    group, torch_ops = npu_group(), torch.ops._c10d_functional
+    make = partial(torch.ones, dtype=torch.float16, device=NPU_DEVICE)
+    bias = make(8) if group.rank() == 0 else None
+
+    def block(x, weight):
+        term = torch.nn.functional.linear(x, weight, bias)
+        total = torch_ops.wait_tensor(torch_ops.all_reduce(term, "sum", group.group_name))
+        return torch.nn.functional.rms_norm(total, [8])
+
+    compiled = specfx.compile(block, lowering="npu", npu_chip="A2", sequence_parallel=True)
+    with vendor_ops(), pytest.warns(specfx.SpecfxWarning, match="biases or slices differ"):
+        torch.testing.assert_close(compiled(make(5, 256), make(8, 256)), make(5, 8))
+
+
 @on_ranks(2, 4)
 def test_tokens_go_by_mc2_while_they_fit_and_padding_is_masked():
     group = npu_group()
+    lone = dist.new_group([0])  # so that the ranks are in different numbers of groups
     whole = tiny("qwen3_moe", torch.float16, **WIDE).to(NPU_DEVICE)
     # This leaves room for 18 rows on each rank.
     with vendor_ops(), mock.patch.dict("os.environ", HCCL_BUFFSIZE="11"):
@@ -137,6 +154,7 @@ def test_tokens_go_by_mc2_while_they_fit_and_padding_is_masked():
             assert ("moe_distribute_combine_v2" in called) == (count < beyond)
             assert report.forward_context.moe_comm == ("mc2" if count < beyond else "all_to_all")
     assert report.kernels["mc2"] == 1
+    dist.destroy_process_group(lone)
 
 
 @contextmanager
@@ -219,7 +237,7 @@ def test_the_exchange_follows_the_chip(chip, ranks, experts, methods, new_report
         runner_of(block, npu_chip=chip)
     (report,) = new_reports()
     assert report.moe_comm == methods
-    assert any(each.what == "MC2" for each in report.declined) == (experts == 30)
+    assert any(each.what == "MC2" for each in report.declined) == ("mc2" not in methods)
 
 
 def test_mc2_that_was_asked_for_and_cannot_run_warns():

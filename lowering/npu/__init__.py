@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
-from specfx.ir.fused import fused_nodes, unfuse
+from specfx.ir.fused import fused_nodes, matmuls_in, unfuse
 from specfx.ir.graph import main_device, name_of, source_line, value_of
 from specfx.ir.groups import Group
 from specfx.ir.report import Declined, StageRecord
@@ -62,6 +62,8 @@ def _accepted_fused(graph: Graph, chip: Chip, record: StageRecord) -> list[Node]
         else:
             accepted.append(node)
             record.changed[name_of(node)] += 1
+            _, (_, weight, *_) = matmuls_in(node)[0]
+            record.fusions.append(f"{name_of(node)} of {list(weight.shape)}")
     return accepted
 
 

@@ -13,6 +13,7 @@ class Mc2:
     max_rows: int  # on each rank
     algorithm: str = ""
     sends_weights: bool = False
+    max_held: int = 1024  # experts on each rank
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,7 @@ CHIPS = {
             "A2",
             range(220, 226),
             # Its other algorithm takes no mask of the real tokens.
-            Mc2((*range(2, 9), 16, 32, 64, 128, 256), range(32, 7169, 32), 256, "fullmesh"),
+            Mc2((16, 32, 64, 128, 256), range(32, 7169, 32), 256, "fullmesh", max_held=24),
             (2, 4, 8),
         ),
         Chip("A3", range(250, 260), Mc2(range(2, 769), range(1024, 8193), 512), (2, 4, 8, 16)),

@@ -11,7 +11,6 @@ from specfx.ir.report import Declined, StageRecord
 from specfx.lowering.npu import limits, vendor
 from specfx.lowering.npu.chips import Chip
 
-_A2_MOST_EXPERTS, _A2_FEWEST_RANKS = 24, 16
 _SPARE_BYTES = 10 << 20
 
 
@@ -21,16 +20,10 @@ def methods_on(
     """Each method, and the token count from which it runs."""
     if asked not in ("auto", "mc2"):
         return {asked: 0}
-    experts = max(static_int(layer.args[-1]) or 0 for layer in layers)
     sends_less = chip.name == "A3" or (
         chip.name == "A5" and group.size > most_choices(layers, group)
     )
     beyond = "all_to_all" if sends_less else "all_gather"
-    pays = chip.name != "A2" or (
-        group.size >= _A2_FEWEST_RANKS and experts <= _A2_MOST_EXPERTS * group.size
-    )
-    if asked == "auto" and not (chip.mc2 and pays):
-        return {beyond: 0}
     if reason := next(filter(None, (_refusal(layer, group, chip) for layer in layers)), None):
         decline = record.declined.append if asked == "auto" else record.decline_loudly
         decline(Declined("MC2", f"{reason}, so the tokens go by {beyond}"))
@@ -54,6 +47,9 @@ def _refusal(layer: Node, group: Group, chip: Chip) -> str | None:
         or limits.outside(x.shape[1], chip.mc2.features, "features")
         or limits.outside(ids.shape[1], range(1, 17), "choices")
         or limits.outside(experts, range(1, 1025), "experts")
+        or limits.outside(
+            experts // group.size, range(1, chip.mc2.max_held + 1), "experts on a rank"
+        )
         or limits.refusal(layer.target, arguments, chip)
     )
     if not reason and _most_rows(layer, chip) < 1:

@@ -19,7 +19,7 @@ from specfx.lowering import operands
 from specfx.lowering.npu.chips import Chip
 
 HALVES = (torch.bfloat16, torch.float16)
-_ON_EVERY_CHIP = (ops.linear, ops.rms_norm, ops.add_rms_norm, ops.gated_mlp)
+_ON_EVERY_CHIP = (ops.linear, ops.rms_norm, ops.add_rms_norm)
 _ANY = range(1, 2**63)
 
 

@@ -3,7 +3,6 @@
 import os
 from importlib import import_module
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
@@ -14,8 +13,6 @@ from specfx.lowering.npu.chips import CHIPS, Chip
 from specfx.lowering.npu.tracing import tracer_of
 
 _DEFAULT_BUFFER_MEGABYTES = 200
-
-_mc2_groups: WeakKeyDictionary[Any, Group] = WeakKeyDictionary()
 
 
 class Op:
@@ -92,6 +89,4 @@ def _hccl(group: str) -> Any:
 def mc2_communicator(group: str) -> str:
     """Dispatch and combine allow no other collective on theirs, so they get a twin of the group."""
     ranks = Group(group)
-    if ranks.handle not in _mc2_groups:
-        _mc2_groups[ranks.handle] = ranks.twin(dist.get_backend(ranks.handle))
-    return communicator(_mc2_groups[ranks.handle].name)
+    return communicator(ranks.twin(dist.get_backend(ranks.handle)).name)

@@ -9,7 +9,7 @@ from itertools import starmap
 from types import ModuleType
 
 import torch
-from torch.fx import Graph
+from torch.fx import Graph, Node
 
 from specfx.ir import collectives
 from specfx.ir.errors import SpecfxError
@@ -46,6 +46,10 @@ def _check_overlap(group: Group, device: torch.device) -> Declined | None:
     return None
 
 
+def _sums_a_bias(node: Node) -> bool:
+    return node.target is collectives.linear_reduce_scatter and node.args[2] is not None
+
+
 def lower(graph: Graph) -> StageRecord:
     device = main_device(graph)
     kernels, record = load_kernels(device), StageRecord("triton")
@@ -53,6 +57,8 @@ def lower(graph: Graph) -> StageRecord:
     fused = [n for n in fused_nodes(graph) if not any(starmap(refuse, matmuls_in(n)))]
     unfuse(graph, keep=fused)
     record.changed.update(map(name_of, fused))
+    # A bias is summed by a collective of its own.
+    record.fusions = [name_of(node) + " with a bias" * _sums_a_bias(node) for node in fused]
     if fused and (group := collectives.group_of(fused[0])) and not group.is_fake:
         record.joint_check = partial(_check_overlap, group, device)
     accepted = fused + operands.accepted_ops(

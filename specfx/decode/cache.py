@@ -16,6 +16,10 @@ _SLOT_MULTIPLE = 1024
 Memory = tuple[list[Tensor], list[Tensor]]  # each layer's keys, and its values
 
 
+def is_snug(memory: Memory, capacities: list[int]) -> bool:
+    return memory[0][0].shape[1] <= 2 * (sum(capacities) + _SLOT_MULTIPLE)
+
+
 @dataclass(frozen=True)
 class LayerShape:
     heads: int

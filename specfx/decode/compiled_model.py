@@ -13,7 +13,7 @@ from torch import Tensor
 from specfx import dynamo
 from specfx.compiled import CompiledCall
 from specfx.decode.attention import Borrowed
-from specfx.decode.cache import KVCache, LayerShape, Memory
+from specfx.decode.cache import KVCache, LayerShape, Memory, is_snug
 from specfx.decode.probe import PROBE_TOKENS
 from specfx.decode.replays import StepReplays
 from specfx.ir.devices import GRAPH_NAMES
@@ -64,6 +64,8 @@ class CompiledModel(ABC):
         return sum(parameter.nbytes for parameter in self.model.parameters())
 
     def new_cache(self, capacities: list[int]) -> KVCache:
+        if self._reads_hidden_slots:  # so a large dead cache would slow every later step
+            self._spare_memory[:] = [m for m in self._spare_memory if is_snug(m, capacities)]
         cache = KVCache(self.layers, capacities, self.device, self._spare_memory)
         if self._reads_hidden_slots:
             cache.zero()

@@ -51,15 +51,20 @@ class Group:
         return float(dist.default_pg_timeout.total_seconds())
 
     def twin(self, backend: str) -> "Group":
-        """Another group of the same ranks. Only they take part in making it."""
-        with self.waiting(f"the making of a {backend} group"):
-            twin: Any = dist.new_group(
-                dist.get_process_group_ranks(self.handle),
-                timedelta(seconds=self.timeout),
-                backend=backend,
-                use_local_synchronization=True,
-            )
-        return Group(twin.group_name)
+        """Another group of the same ranks. Only they take part, when it is first asked for.
+
+        `new_group` would name it by how many groups a rank is in, which need not be alike.
+        """
+        c10d: Any = dist.distributed_c10d
+        name, ranks = f"{self.name}-{backend}-twin", dist.get_process_group_ranks(self.handle)
+        if name not in c10d._world.pg_names.values():
+            shape, timeout = (self.size, self.rank, ranks), timedelta(seconds=self.timeout)
+            with self.waiting(f"the making of a {backend} group"):
+                twin, _ = c10d._new_process_group_helper(
+                    *shape, dist.Backend(backend), self.store, name, timeout=timeout
+                )
+            c10d._world.pg_group_ranks[twin] = {rank: place for place, rank in enumerate(ranks)}
+        return Group(name)
 
     @contextmanager
     def waiting(self, during: str, peer: int | None = None) -> Iterator[None]:

@@ -24,6 +24,7 @@ class StageRecord:
     """One stage's account of itself. `warnings` repeats what a user should not have to look up.
 
     Compiling runs no collectives, so `joint_check` holds what only the ranks together can find out.
+    `fusions` describes the kernels that communicate, which every rank must run alike.
     """
 
     name: str
@@ -31,6 +32,7 @@ class StageRecord:
     declined: list[Declined] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     joint_check: Callable[[], Declined | None] | None = None
+    fusions: list[str] = field(default_factory=list)
 
     def decline_loudly(self, declined: Declined) -> None:
         self.declined.append(declined)
@@ -40,6 +42,7 @@ class StageRecord:
         """What the same stage did to another variant of the graph, and not to this one."""
         self.changed.update({op: n for op, n in other.changed.items() if op not in self.changed})
         self.declined += [each for each in other.declined if each not in self.declined]
+        self.fusions += other.fusions
 
 
 @dataclass(frozen=True)
