@@ -1,4 +1,4 @@
-"""Undo the functionalization of cache writes, which copies the whole cache at each one."""
+"""Undo the functionalization of ops that write, which copies a whole cache or result at each."""
 
 from typing import Any
 
@@ -10,15 +10,15 @@ from specfx.ir.graph import aten, is_number, source_line
 from specfx.ir.report import Declined, StageRecord
 from specfx.passes.editing import insert
 
+_WRAPPER = torch.ops.higher_order.auto_functionalized_v2
+_FRESH = (aten.empty.memory_format, aten.empty_like.default, aten.new_empty.default)
+
 
 def restore_cache_writes(graph: Graph) -> StageRecord:
     """Call each wrapped op directly on the graph's inputs. After this pass, node order matters."""
     record = StageRecord("in place")
     for node in list(graph.nodes):
-        if (
-            node.target is torch.ops.higher_order.auto_functionalized_v2
-            and node.args[0] in ops.NAMES
-        ):
+        if node.target is _WRAPPER and node.args[0] in ops.NAMES:
             name = ops.NAMES[node.args[0]]
             if reason := _obstacle(node):
                 record.declined.append(
@@ -28,6 +28,44 @@ def restore_cache_writes(graph: Graph) -> StageRecord:
                 _unwrap(node)
                 record.changed[name] += 1
     return record
+
+
+def write_to_fresh_tensors(graph: Graph) -> None:
+    """Call another library's op directly where all that it writes to was made for it alone."""
+    for node in graph.find_nodes(op="call_function", target=_WRAPPER):
+        op, bases = node.args[0], node.kwargs["_all_bases"]
+        is_alone = (all(u is node or is_number(u) for u in base.users) for base in bases)
+        is_fresh = all(base.target in _FRESH for base in bases) and all(is_alone)
+        is_plain = not any(key.endswith(("_length", "_slice_dim")) for key in node.kwargs)
+        if is_fresh and is_plain and not op._schema.returns:
+            with graph.inserting_before(node):
+                names = [formal.name for formal in op._schema.arguments]
+                given = {name: _argument(node, name) for name in names if _is_given(node, name)}
+                call = graph.call_function(op, (), given)
+            call.meta["stack_trace"] = node.meta.get("stack_trace")
+            _replace_items(node, [None, *bases])
+
+
+def _is_given(node: Node, name: str) -> bool:
+    return name in node.kwargs or f"_{name}_base_index" in node.kwargs
+
+
+def _argument(node: Any, name: str) -> Any:
+    if name in node.kwargs or (index := node.kwargs[f"_{name}_base_index"]) is None:
+        return node.kwargs.get(name)
+    base = node.kwargs["_all_bases"][index]
+    if f"_{name}_size" not in node.kwargs:
+        return base
+    layout = (node.kwargs[f"_{name}_{part}"] for part in ("size", "stride", "storage_offset"))
+    return node.graph.call_function(torch.as_strided, (base, *layout))
+
+
+def _replace_items(node: Any, results: list[Any]) -> None:
+    """The wrapper returns the op's one result, then each base's new value."""
+    for item in list(node.users):
+        item.replace_all_uses_with(results[item.args[1]])
+        node.graph.erase_node(item)
+    node.graph.erase_node(node)
 
 
 def _is_write_back(user: Node, base: Node) -> bool:
@@ -57,16 +95,8 @@ def _obstacle(node: Any) -> str | None:
 
 def _unwrap(node: Any) -> None:
     op, bases = node.args[0], node.kwargs["_all_bases"]
-    arguments = [
-        node.kwargs[name] if name in node.kwargs else bases[node.kwargs[f"_{name}_base_index"]]
-        for name in (formal.name for formal in op._schema.arguments)
-    ]
-    # The wrapper returns the op's one result, then each base's new value.
-    results = [insert(node, op, *arguments), *bases]
-    for item in list(node.users):
-        item.replace_all_uses_with(results[item.args[1]])
-        node.graph.erase_node(item)
-    node.graph.erase_node(node)
+    arguments = [_argument(node, formal.name) for formal in op._schema.arguments]
+    _replace_items(node, [insert(node, op, *arguments), *bases])
     for base in bases:
         for user in list(base.users):
             if _is_write_back(user, base) and user.args[1] is base:

@@ -1,16 +1,18 @@
 """Which dimensions an op works across. Along all others, each position is computed by itself."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, cast
 
 import torch
-from torch.fx import Node
+from torch.fx import Graph, Node
 
 from specfx.ir import ops
-from specfx.ir.graph import arguments_of, aten, schema_of, tensors_among, value_of
+from specfx.ir.graph import arguments_of, aten, name_of, schema_of, tensors_among, value_of
 from specfx.passes.shapes import same_shape, same_size
+
+DECLARED = "specfx_locality"  # in a node's meta
 
 
 @dataclass(frozen=True)
@@ -158,8 +160,15 @@ def is_pointwise(node: Node) -> bool:
     return torch.Tag.pointwise in tags and not is_random and not schema_of(node).is_mutable
 
 
+def declare_by_rows(graph: Graph, counts: Mapping[str, int]) -> None:
+    """For a host's ops, by name: so many arguments are rows, and every rank computes alike."""
+    for node in graph.nodes:
+        if schema_of(node) and name_of(node) in counts:
+            node.meta[DECLARED] = _by_rows(counts[name_of(node)])
+
+
 def locality_of(node: Node) -> Locality | None:
-    rule = RULES.get(node.target, _pointwise if is_pointwise(node) else None)
+    rule = RULES.get(node.target, _pointwise if is_pointwise(node) else node.meta.get(DECLARED))
     return rule(node) if rule else None
 
 

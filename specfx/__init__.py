@@ -8,6 +8,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from specfx import vllm
     from specfx.backend import reports
     from specfx.compiled import compile
     from specfx.context import forward_context
@@ -59,6 +60,7 @@ __all__ = [
     "shard",
     "split_tokens",
     "verify",
+    "vllm",
 ]
 
 _HOMES = {
@@ -86,7 +88,17 @@ _HOMES = {
 }
 
 
+def vllm_passes(graph: Any) -> None:
+    """The name for vLLM's `inductor_passes`, which finds only those at a package's top level.
+
+    specfx's plugin puts the real pass in its place.
+    """
+    import_module("specfx.vllm.settings").refuse_without_plugin()
+
+
 def __getattr__(name: str) -> Any:
+    if name == "vllm":
+        return import_module("specfx.vllm")
     for module, names in _HOMES.items():
         if name in names:
             return getattr(import_module(f"specfx.{module}"), name)

@@ -15,6 +15,7 @@ from specfx.agreement import Agreement, PeerFailed
 from specfx.capture import Capture
 from specfx.context import scope, tokens_in
 from specfx.dispatch import Dispatcher, Lowered, token_counter
+from specfx.host import Host
 from specfx.ir import collectives, ops
 from specfx.ir.errors import (
     ArgumentError,
@@ -30,6 +31,7 @@ from specfx.model_contexts import ModelContexts
 from specfx.options import Options, parse_options
 from specfx.parallel.replication import group_among
 from specfx.passes import main_group, recognise, restore_cache_writes
+from specfx.passes.in_place import write_to_fresh_tensors
 from specfx.passes.mixtures import computes_experts
 from specfx.passes.verify import guards_of, verify_no_new_guards
 from specfx.replay import Recordings, plan_replay, replayed
@@ -64,9 +66,10 @@ class Compiler:
         agreement: Agreement | None = None,
         spreads_experts: bool = False,
         caller_replays: bool = False,
+        host: Host | None = None,
     ) -> None:
         self.graph_calls: list[GraphCall] | None = None  # a list, while somebody watches
-        self._caller_replays = caller_replays
+        self._caller_replays, self._host = caller_replays, host or Host()
         self.options, self.contexts = options, ModelContexts(options, spreads_experts)
         self.reports: list[Report] = []
         self._warned: set[str] = set()
@@ -75,7 +78,7 @@ class Compiler:
     def __call__(self, captured: GraphModule, inputs: Sequence[Any]) -> dynamo.Function:
         tracing, as_captured = _tracing_record(captured), self._as_captured(captured)
         try:
-            capture = Capture.of(captured, inputs)
+            capture = self._host.capture(captured, inputs, tracing)
             self._agreement.group = self._agreement.group or group_among(capture.origins)
             pipeline = partial(self._pipeline, tracing, capture)
             compiled = dynamo.through_aten(captured, inputs, pipeline)
@@ -120,10 +123,11 @@ class Compiler:
         self, tracing: StageRecord, capture: Capture, module: GraphModule
     ) -> dynamo.Function:
         graph, parallel = module.graph, None
-        group, guards = main_group(graph), guards_of(graph)
+        guards = guards_of(graph)
+        self._agreement.group = main_group(graph) or self._agreement.group
+        records = [recognise(graph, self._host.rules), restore_cache_writes(graph)]
+        group = main_group(graph)  # a host's collectives show only now
         self._agreement.group = group or self._agreement.group
-
-        records = [recognise(graph), restore_cache_writes(graph)]
         recognised = records[0].changed + records[1].changed
         is_moe = self.contexts.classify_graph(computes_experts(graph))
         if group and group.size > 1:
@@ -156,7 +160,7 @@ class Compiler:
             recordings = Recordings(self.decline_replay)
             plain = replayed(plain, unlowered, dynamo.static_inputs(), recordings, replays)
         fields |= {"kernels": dict(lowered.changed), "replays": replays, "code": code}
-        report = self._publish(lowered.name, [tracing, *records, lowered, replay], **fields)
+        report = self.publish(lowered.name, [tracing, *records, lowered, replay], **fields)
         return Dispatcher(
             Lowered(plain, parallel.plain_moe_comm if parallel else None),
             sharded,
@@ -176,7 +180,7 @@ class Compiler:
     def decline_replay(self, cause: Declined) -> None:
         record = StageRecord("replay")
         record.decline_loudly(cause)
-        self._publish(self.reports[-1].lowering, [record])
+        self.publish(self.reports[-1].lowering, [record])
 
     def _lowered(
         self, module: GraphModule, moe_comm: str | None = None
@@ -185,6 +189,7 @@ class Compiler:
         is_meta = main_device(module.graph).type == "meta"
         unlowered = GraphModule(module, copy_of(module.graph)) if is_meta else None
         record = lower(module.graph, self.options.lowering, self.options.npu_chip, moe_comm)
+        write_to_fresh_tensors(module.graph)
         module.graph.lint()
         module.recompile()
         if unlowered or record.joint_check is None:
@@ -193,7 +198,7 @@ class Compiler:
         def checked_first(*inputs: Any) -> Any:
             check, record.joint_check = record.joint_check, None
             if check and (declined := check()):
-                self._publish(record.name, [StageRecord("agree", declined=[declined])])
+                self.publish(record.name, [StageRecord("agree", declined=[declined])])
             return module.forward(*inputs)
 
         return checked_first, record
@@ -236,12 +241,12 @@ class Compiler:
     def _report_objection(self, report: Report, objection: str) -> None:
         record = StageRecord("agree")
         record.decline_loudly(Declined("sharding tokens", f"off on every rank, since {objection}"))
-        self._publish(report.lowering, [record])
+        self.publish(report.lowering, [record])
 
     def report_eager(self, cause: Declined, tracing: StageRecord | None = None) -> None:
         record = tracing or StageRecord("trace")
         record.decline_loudly(cause)
-        self._publish("eager", [record])
+        self.publish("eager", [record])
 
     def report_skipped(self, breaks: list[Declined]) -> None:
         """Account for code that Dynamo ran eagerly without ever calling the backend."""
@@ -256,9 +261,9 @@ class Compiler:
                 Declined("tracing", "Dynamo captured no graph, so it runs eagerly"), record
             )
         elif record.declined:
-            self._publish("eager", [record])
+            self.publish("eager", [record])
 
-    def _publish(self, lowering: str, records: list[StageRecord], **fields: Any) -> Report:
+    def publish(self, lowering: str, records: list[StageRecord], **fields: Any) -> Report:
         fields.setdefault("is_moe", self.contexts.is_moe)
         declined = tuple(item for record in records for item in record.declined)
         self.reports.append(Report(self.options.role, lowering, declined=declined, **fields))

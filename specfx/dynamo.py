@@ -13,10 +13,12 @@ import torch
 import torch._dynamo
 from torch import nn
 from torch._dynamo import convert_frame, eval_frame, exc
+from torch._dynamo.aot_compile_types import SerializableCallable
 from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.cache_size import compute_cache_size
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._dynamo.utils import counters
+from torch._functorch import config as aot_config
 from torch._functorch.aot_autograd import make_boxed_func  # type: ignore[attr-defined]
 from torch._guards import TracingContext
 from torch.fx import GraphModule, Node
@@ -120,10 +122,32 @@ def through_aten(
     def training(*_: Any) -> Any:
         raise RecordsGradients
 
-    compiled: Function = aot_autograd(
+    trace = aot_autograd(
         inference_compiler=inference, fw_compiler=training, keep_inference_input_mutations=True
-    )(captured, inputs)
+    )
+    # Compiling ahead of time turns these on, for results that can be stored.
+    storing = ("bundled_autograd_cache", "force_autograd_cache", "enable_autograd_cache")
+    with aot_config.patch({name: False for name in storing if hasattr(aot_config, name)}):
+        compiled: Function = trace(captured, inputs)
     return compiled
+
+
+class Unstored(SerializableCallable):
+    """What a backend must return when a host compiles ahead of time. It cannot be stored."""
+
+    def __init__(self, function: Function) -> None:
+        self._function = function
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._function(*args, **kwargs)
+
+    @classmethod
+    def serialize_compile_artifacts(cls, fn: Any) -> bytes:
+        raise SpecfxError("specfx does not store graphs")
+
+    @classmethod
+    def deserialize_compile_artifacts(cls, data: bytes) -> Any:
+        raise SpecfxError("specfx does not store graphs")
 
 
 def static_inputs() -> set[int]:

@@ -10,6 +10,7 @@ from torch import nn
 from torch.fx import Graph, GraphModule
 
 from specfx import dynamo
+from specfx.ir.layouts import Layout
 
 _STEP = re.compile(r"\['([^']*)'\]|\[(\d+)\]|\.(\w+)")
 _PLUMBING = {"_modules", "_parameters", "_buffers", "__dict__", "__self__", "cell_contents"}
@@ -21,6 +22,7 @@ class Origin:
     names: tuple[str, ...]  # any of which declares it; the first is the one to show
     modules: tuple[nn.Module, ...]  # that it was found in, outermost first
     value: Any
+    layout: Layout | None = None  # where a host's plan tells
 
 
 def origins_of(captured: GraphModule, inputs: Sequence[Any]) -> list[Origin]:

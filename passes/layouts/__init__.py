@@ -15,7 +15,7 @@ from specfx.ir.layouts import REPLICATED, UNKNOWN, Kind, Layout, expression_of, 
 from specfx.passes.layouts import across_ranks, padding, partials, shards
 from specfx.passes.layouts.faults import Problem
 from specfx.passes.layouts.typing import Typing
-from specfx.passes.locality import is_uniform
+from specfx.passes.locality import DECLARED, is_uniform
 
 __all__ = ["Typing", "infer_layouts", "main_group"]
 
@@ -101,7 +101,7 @@ def _tensor(node: Node, typing: Typing, declared: Sequence[str]) -> Layout:
 def _of_the_op_itself(node: Node, declared: Sequence[str]) -> Layout:
     """Whether equal arguments give equal results."""
     op: Any = node.target
-    if node.op == "get_attr" or op in ops.NAMES:
+    if node.op == "get_attr" or op in ops.NAMES or DECLARED in node.meta:
         return REPLICATED
     if getattr(op, "namespace", None) in ("aten", "prims"):
         return UNKNOWN if torch.Tag.nondeterministic_seeded in op.tags else REPLICATED

@@ -1,7 +1,7 @@
 """Raise ATen subgraphs to specfx ops, by what they compute."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from torch.fx import Graph, Node
 
@@ -13,8 +13,10 @@ from specfx.passes.patterns import Pattern
 from specfx.passes.recognise import copies, experts, filters, linear, mlp, norm, rope, routing
 
 # A rule returns a node that equals the given one, or None and leaves the graph as it was.
+Rule = Callable[[Node], Node | None]
+
 # The later rules build on the earlier ones' ops.
-RULES: dict[str, Callable[[Node], Node | None]] = {
+RULES: dict[str, Rule] = {
     "linear": linear.linear,
     "needless copy": copies.needless_copy,
     "copy after a collective": copies.copy_after_collective,
@@ -39,14 +41,17 @@ NEAR_MISSES: dict[str, tuple[Pattern, str]] = {
 }
 
 
-def recognise(graph: Graph) -> StageRecord:
-    """Rewrite a functional ATen graph. Values and the strides of every result stay as they were."""
-    for rule in RULES.values():
+def apply_rules(graph: Graph, rules: Iterable[Rule]) -> None:
+    for rule in rules:
         # From the outputs backwards, so that the longest spelling of an op is met first.
         for node in reversed(graph.nodes):
             if node.op == "call_function" and (replacement := rule(node)) is not None:
                 replace(node, replacement)
 
+
+def recognise(graph: Graph, host_rules: Iterable[Rule] = ()) -> StageRecord:
+    """Rewrite a functional ATen graph. Values and the strides of every result stay as they were."""
+    apply_rules(graph, [*host_rules, *RULES.values()])
     found = Counter(ops.NAMES[node.target] for node in graph.nodes if node.target in ops.NAMES)
     declined = [
         Declined(name, f"a near miss: {requirements}", source_line(node))

@@ -52,6 +52,8 @@ def _why_not(node: Node, typing: Typing) -> str | None:
     """None where a region has to end anyway."""
     if node.op == "output" or node.target is aten.copy_.default or is_plain_view(node):
         return None
+    if node.target is aten.empty_like.default:  # whatever fills it has the say
+        return None
     if collectives.group_of(node) or works_across_tokens(node) or node.target in MATMULS:
         return None
     if node.target is ops.moe_experts and typing.layouts[node] != REPLICATED:

@@ -16,7 +16,7 @@ from specfx.ir.graph import aten, is_plain_view, schema_of, value_of
 from specfx.ir.groups import Group
 from specfx.ir.transport import rows_per_rank
 from specfx.passes.editing import erase_unused, insert, insert_typed
-from specfx.passes.locality import is_reshape
+from specfx.passes.locality import DECLARED, is_reshape
 from specfx.passes.sequence_parallel.regions import (
     Member,
     Regions,
@@ -98,7 +98,10 @@ class _Rewriter:
         if node.target is aten.constant_pad_nd.default:
             amounts: Any = arguments[1]
             arguments = arguments[0], amounts[: 2 * features], *arguments[2:]
-        return self._insert(node, member, node.target, arguments, keywords)
+        twin = self._insert(node, member, node.target, arguments, keywords)
+        if DECLARED in node.meta:
+            twin.meta[DECLARED] = node.meta[DECLARED]
+        return twin
 
     def _operand(self, node: Node, member: Member, operand: Node, features: int) -> Node:
         shape = value_of(operand).shape
@@ -106,7 +109,8 @@ class _Rewriter:
         if (original := self._originals.get(operand, operand)) in member.sources:
             return self._with_features(node, self._shards[original], own_features)
         # cat and its like do not broadcast, even over a single token.
-        broadcasts = not isinstance(node.args[0], list | tuple) and node.target not in _UNBROADCAST
+        is_strict = node.target in _UNBROADCAST or DECLARED in node.meta
+        broadcasts = not isinstance(node.args[0], list | tuple) and not is_strict
         if broadcasts and is_alike_for_all_tokens(operand, features):
             if len(shape) <= features + 1:
                 return operand

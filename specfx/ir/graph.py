@@ -80,7 +80,8 @@ def mutates(node: Node) -> bool:
 
 def name_of(node: Node) -> str:
     """As messages and reports spell an op: `add`, or `library::op` outside ATen."""
-    schema = schema_of(node)
+    is_wrapped = getattr(node.target, "__name__", "").startswith("auto_functionalized")
+    schema = getattr(node.args[0], "_schema", None) if is_wrapped else schema_of(node)
     name = schema.name if schema else getattr(node.target, "__name__", str(node.target))
     return str(name).removeprefix("aten::").removeprefix("specfx::")
 

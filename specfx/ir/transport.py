@@ -4,7 +4,8 @@ Of T rows, rank r owns those from r * ceil(T / W) on, so the last ranks may own 
 """
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -159,5 +160,15 @@ NATIVE = Transport(
 )
 
 
+_own_transports: WeakKeyDictionary[Any, Transport] = WeakKeyDictionary()
+
+
+def set_transport(group: Group, transport: Transport) -> None:
+    """For a group that a host made, and has faster ways with."""
+    _own_transports[group.handle] = transport
+
+
 def transport_for(tensor: Tensor, group: Group) -> Transport:
+    if _own_transports and (own := _own_transports.get(group.handle)):
+        return own
     return DIRECT if tensor.is_cpu and group.has_gloo else NATIVE

@@ -52,7 +52,7 @@ def group_among(origins: Sequence[Origin]) -> Group | None:
 
 
 def input_layouts(origins: Sequence[Origin], group: Group, declared: Sequence[str]) -> list[Layout]:
-    planned = [_by_plan(origin, group) for origin in origins]
+    planned = [origin.layout or _by_plan(origin, group) for origin in origins]
     is_sharded_model = any(planned)
 
     def layout_of(origin: Origin, by_plan: Layout | None) -> Layout:

@@ -1,0 +1,52 @@
+"""The whole backend, on the one graph that vLLM traces of a model."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+from torch.fx import GraphModule, Node
+
+from specfx import dynamo
+from specfx.capture import Capture
+from specfx.host import Host
+from specfx.ir.layouts import REPLICATED
+from specfx.ir.report import StageRecord
+from specfx.origins import Origin
+from specfx.vllm import models, private, rules
+
+
+class _Vllm(Host):
+    def __init__(self, model: models.ServedModel) -> None:
+        self._model, self.rules = model, [*rules.SUMS, *rules.KERNELS]
+
+    def capture(self, captured: GraphModule, inputs: Sequence[Any], record: StageRecord) -> Capture:
+        self._model.note_declines(record)
+        rules.without_donations(captured.graph)
+        captured.recompile()
+        # By identity, since Dynamo has left the frame when it compiles ahead of time.
+        weights = {
+            id(value): Origin((f"{path}.{name}".lstrip("."),), (), value, models.layout_in(module))
+            for path, module in self._model.module.named_modules()
+            for name, value in (
+                *module.named_parameters("", False),
+                *module.named_buffers("", False),
+            )
+        }
+        given = zip(captured.graph.find_nodes(op="placeholder"), inputs, strict=True)
+        return Capture(captured.graph, [weights.get(id(x)) or _other(node, x) for node, x in given])
+
+
+def _other(node: Node, value: Any) -> Origin:
+    """All ranks of the group are given the same arguments."""
+    source = str(node.target)
+    is_argument = source.startswith("L_") and not source.startswith("L_self_")
+    layout = REPLICATED if is_argument and isinstance(value, Tensor) else None
+    return Origin((source.removeprefix("L_").strip("_"),), (), value, layout)
+
+
+def compile_graph(captured: GraphModule, inputs: Sequence[Any]) -> dynamo.Function:
+    model = models.being_compiled()
+    compiler = model.compiler(_Vllm(model))
+    compiled = compiler(captured, inputs)
+    private.log(f"specfx: {compiler.reports[-1]}")
+    return dynamo.Unstored(compiled)

@@ -1,0 +1,80 @@
+"""Complete a config that selects specfx, and say where vLLM would then ignore it."""
+
+import warnings
+from typing import Any
+
+from specfx.ir.errors import ArgumentError, SpecfxWarning
+from specfx.options import Options
+from specfx.vllm import private, settings
+from specfx.vllm.inductor_pass import SequenceParallelPass
+
+
+def prepare(config: Any) -> None:
+    """Before vLLM fills in its defaults. It does that again for a drafter's copy of the config."""
+    compilation = config.compilation_config
+    given = settings.given_in(compilation)
+    options = settings.parse(given)
+    if config.speculative_config is not None and options["draft"].eager:
+        config.speculative_config.enforce_eager = True  # which keeps it out of CUDA graphs too
+    if settings.selects_backend(compilation) and settings.selects_passes(compilation):
+        raise ArgumentError("specfx is both the backend and in inductor_passes; keep one")
+    if settings.selects_backend(compilation) and not private.is_ascend():
+        _prepare_backend(compilation)
+    else:
+        _prepare_passes(config, given, list(options.values()))
+
+
+def _prepare_backend(compilation: Any) -> None:
+    compilation.backend = settings.BACKEND_NAME
+    if compilation.mode is None:
+        compilation.mode = private.modes().DYNAMO_TRACE_ONCE
+    if compilation.mode == private.modes().STOCK_TORCH_COMPILE:
+        raise ArgumentError('vLLM would never call specfx in mode 1; set "mode": 2')
+    # So that the graph shows the norms, rotations and activations for which there are kernels.
+    if not {"all", "none"} & set(compilation.custom_ops):
+        compilation.custom_ops.append("none")
+    if compilation.ir_enable_torch_wrap is None:
+        compilation.ir_enable_torch_wrap = True
+
+
+def _prepare_passes(config: Any, given: Any, options: list[Options]) -> None:
+    compilation = config.compilation_config
+    if settings.selects_backend(compilation):  # vllm-ascend compiles with no other than its own
+        compilation.mode, compilation.backend = None, private.platform().get_compile_backend()
+    for key, each in list(compilation.inductor_passes.items()):
+        if each == settings.PASS_NAME:
+            del compilation.inductor_passes[key], compilation.inductor_compile_config[key]
+    key = private.platform().pass_key
+    if not isinstance(compilation.inductor_compile_config.get(key), SequenceParallelPass | None):
+        raise ArgumentError(f"specfx's pass needs {key}, which another pass has taken")
+    compilation.inductor_compile_config.pop(settings.KEY, None)
+    own = SequenceParallelPass(config, given)
+    compilation.inductor_passes[key] = compilation.inductor_compile_config[key] = own
+
+    if config.parallel_config.tensor_parallel_size > 1:  # a graph for each side of a threshold
+        thresholds = {each.sp_threshold(is_moe=False) or 0 for each in options}
+        ends = {
+            *(compilation.compile_ranges_endpoints or ()),
+            *(n - 1 for n in thresholds if n > 2),
+        }
+        compilation.compile_ranges_endpoints = sorted(ends) or None
+
+
+def check(config: Any) -> None:
+    """After vLLM and its platform have had their say."""
+    if remedy := _remedy(config):
+        warnings.warn(f"specfx is selected, but vLLM will not run it: {remedy}", SpecfxWarning, 2)
+
+
+def _remedy(config: Any) -> str | None:
+    compilation, modes = config.compilation_config, private.modes()
+    if compilation.mode in (modes.NONE, modes.STOCK_TORCH_COMPILE):
+        mode = 2 if settings.selects_backend(compilation) else 3
+        return "; ".join(private.reasons_not_to_compile(config)) or f'set "mode": {mode}'
+    if settings.selects_backend(compilation):
+        return None
+    if private.skips_pass_manager(config):
+        return 'set "enable_npugraph_ex": false in additional_config\'s "ascend_compilation_config"'
+    if compilation.backend != "inductor" and not private.is_ascend():
+        return f'its pass needs "backend": "inductor", not "{compilation.backend}"'
+    return None

@@ -1,0 +1,150 @@
+"""Sequence parallelism alone, as a pass in vLLM's own pipeline.
+
+No dispatcher runs there, so a graph is rewritten only if all its token counts reach the threshold.
+"""
+
+import hashlib
+import json
+import re
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+from torch.fx import Graph, GraphModule, Node
+
+import specfx
+from specfx.ir import collectives
+from specfx.ir.graph import copy_of, name_of, source_line, static_int, value_of
+from specfx.ir.layouts import REPLICATED, Layout, undeclared
+from specfx.ir.report import Declined, StageRecord
+from specfx.parallel.replication import is_declared
+from specfx.passes import infer_layouts, sequence_parallel
+from specfx.passes.locality import declare_by_rows
+from specfx.passes.recognise import apply_rules
+from specfx.passes.sequence_parallel import Variant
+from specfx.passes.sequence_parallel.declines import WHAT
+from specfx.passes.verify import guards_of, verify_model, verify_no_new_guards, verify_variant
+from specfx.variants import count_collectives
+from specfx.vllm import models, private, rules
+
+_PIECEWISE = (
+    "a shard cannot cross the pieces into which vLLM cuts the graph; set "
+    '"use_inductor_graph_partition": true, or "splitting_ops": []'
+)
+_NO_SUMS = "the graph has no all-reduce of the group; vLLM's fuse_allreduce_rms may have taken them"
+
+
+class SequenceParallelPass(private.pass_base()):  # type: ignore[misc]
+    def __init__(self, config: Any, given: Any) -> None:
+        super().__init__(config)
+        self.specfx_options = given
+
+    def uuid(self) -> str:
+        """Part of the keys of vLLM's cache and of Inductor's."""
+        options = json.dumps(self.specfx_options, sort_keys=True, default=sorted)
+        return hashlib.sha256(f"{options} {_digest_of_sources()}".encode()).hexdigest()
+
+    def __call__(self, graph: Graph | GraphModule) -> None:
+        """vllm-ascend passes the module."""
+        rewrite(graph.graph if isinstance(graph, GraphModule) else graph, models.being_compiled())
+
+
+@cache
+def _digest_of_sources() -> str:
+    root, digest = Path(specfx.__file__).parent, hashlib.sha256()
+    for folder in ("ir", "passes", "vllm"):
+        for path in sorted((root / folder).resolve().rglob("*.py")):
+            digest.update(path.read_bytes())
+    return digest.hexdigest()
+
+
+def rewrite(graph: Graph, model: models.ServedModel) -> None:
+    record = StageRecord(WHAT)
+    model.note_declines(record)
+    compilation, fields = model.module.compilation_config, dict[str, Any]()
+    has_ranges = compilation.mode == private.modes().VLLM_COMPILE
+    fewest = private.fewest_tokens_compiled() if has_ranges else 1
+    threshold = model.options.sp_threshold(bool(model.options.moe))
+    if model.group is None or threshold is None:
+        record.declined.append(Declined(WHAT, "it is off" if model.group else "there is one rank"))
+    elif has_ranges and compilation.splitting_ops and not compilation.use_inductor_graph_partition:
+        record.decline_loudly(Declined(WHAT, _PIECEWISE))
+    elif fewest < threshold and has_ranges:
+        record.declined.append(Declined(WHAT, f"this graph is for fewer than {threshold} tokens"))
+    elif fewest < threshold:
+        reason = "in mode 2 one graph serves every token count; set sequence_parallel=True"
+        record.decline_loudly(Declined(WHAT, reason))
+    elif variant := _variant_of(graph, model, record):
+        _take_over(graph, variant.graph)
+        rows = ", ".join(f"{s.rows} of {s.count} tokens on each rank" for s in variant.splits)
+        fields = {"sp_min_tokens": fewest, "sp_rows": rows}
+    report = model.compiler().publish(
+        "vllm", [record], collectives=count_collectives(graph), **fields
+    )
+    private.log(f"specfx: {report}")
+
+
+def _variant_of(original: Graph, model: models.ServedModel, record: StageRecord) -> Variant | None:
+    assert model.group is not None
+    graph, guards, declared = copy_of(original), guards_of(original), model.options.replicated
+    inputs = [_layout_of(node, model) for node in graph.find_nodes(op="placeholder")]
+    apply_rules(graph, rules.SUMS)
+    declare_by_rows(graph, rules.BY_ROWS)
+    for node in graph.nodes:
+        if name_of(node) in rules.CONDITIONAL_COLLECTIVES:
+            reason = f"{name_of(node)} stays, since it decides at each call what to send"
+            record.declined.append(Declined(WHAT, reason, source_line(node)))
+    if not any(map(collectives.is_sum, graph.nodes)):
+        record.decline_loudly(Declined(WHAT, _NO_SUMS))
+        return None
+    typing = infer_layouts(graph, inputs, model.group, declared)
+    stages = [verify_model(typing)]
+    variant, explained = sequence_parallel(graph, typing)
+    if variant:
+        verify_variant(variant.graph, graph, typing, inputs, declared)
+    for stage in (*stages, explained, verify_no_new_guards(graph, guards, is_parallel=True)):
+        record.declined += stage.declined
+        record.warnings += stage.warnings
+    return variant
+
+
+def _layout_of(node: Node, model: models.ServedModel) -> Layout:
+    """Inputs have lost their names here, so a weight goes by the layers that read it."""
+    value = value_of(node)
+    if isinstance(value, torch.Tensor) and None in map(static_int, value.shape):
+        return REPLICATED  # one of the model's arguments
+    paths = sorted({_module_path(user) for user in node.users}) or [""]
+    if all(is_declared([path], model.options.replicated) for path in paths):
+        return REPLICATED
+    layouts = {models.layout_in(_submodule(model.module, path)) for path in paths}
+    return (len(layouts) == 1 and layouts.pop()) or undeclared(paths[0] or node.name)
+
+
+def _module_path(node: Node) -> str:
+    """From such as `L['self'].layers._modules['0'].norm`."""
+    stack = list(node.meta.get("nn_module_stack", {}).values())
+    source = stack[-1][0] if stack else ""
+    words = re.findall(r"\w+", source.partition("['self']")[2])
+    return ".".join(word for word in words if word != "_modules")
+
+
+def _submodule(model: nn.Module, path: str) -> nn.Module:
+    try:
+        return model.get_submodule(path)
+    except AttributeError:
+        return model
+
+
+def _take_over(graph: Graph, variant: Graph) -> None:
+    """A pass must edit the graph that it is given."""
+    old, output = (
+        [n for n in graph.nodes if n.op not in ("placeholder", "output")],
+        graph.output_node(),
+    )
+    inputs = (each.find_nodes(op="placeholder") for each in (variant, graph))
+    with graph.inserting_before(output):
+        output.args = (graph.graph_copy(variant, dict(zip(*inputs, strict=True))),)
+    for node in reversed(old):
+        graph.erase_node(node)

@@ -1,0 +1,96 @@
+"""One of the models in a vLLM worker: its role, its options, and what is known of its weights."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import wraps
+from typing import Any
+
+from torch import nn
+
+from specfx.backend import Compiler
+from specfx.context import scope, tokens_in
+from specfx.host import Host
+from specfx.ir.layouts import REPLICATED, VARYING, Layout
+from specfx.ir.report import Declined, StageRecord
+from specfx.vllm import collectives, private, settings, worker_reports
+
+_OPAQUE_EXPERTS = "vLLM's MoE layer is opaque, and moves tokens itself; see its all2all_backend"
+_OWN_SP = Declined("sequence parallel", "the engine's own is on; turn that off to have specfx's")
+
+
+class ServedModel:
+    """Nothing is taken from its config, since a head is given its target's."""
+
+    def __init__(self, model: Any, config: Any) -> None:
+        self.module, self.group = model, collectives.adopt_group()
+        role = "draft" if private.is_drafter(model) else "target"
+        options = settings.parse(settings.given_in(config.compilation_config))[role]
+        self._record = StageRecord("vLLM")
+        if options.moe is None:
+            options = replace(options, moe=private.has_experts(model))
+        if options.moe and options.moe_comm != "auto":
+            self._record.decline_loudly(Declined(f"moe_comm={options.moe_comm!r}", _OPAQUE_EXPERTS))
+        if options.sequence_parallel and private.has_own_sequence_parallelism(config):
+            self._record.decline_loudly(_OWN_SP)
+            options = replace(options, sequence_parallel=False)
+        self.options = replace(options, moe_comm="auto")
+        is_asked_eager = getattr(config.speculative_config, "enforce_eager", False)
+        self.is_compiled = not (options.eager or (role == "draft" and is_asked_eager))
+
+    def note_declines(self, record: StageRecord) -> None:
+        record.declined += self._record.declined
+        record.warnings += self._record.warnings
+
+    def compiler(self, host: Host | None = None) -> Compiler:
+        return Compiler(self.options, host=host)
+
+    def run_eagerly(self) -> None:
+        private.never_compile(self.module)
+        compiler, forward = self.compiler(), self.module.forward
+        report = compiler.publish("eager", [])
+
+        @wraps(forward)
+        def in_context(*args: Any, **kwargs: Any) -> Any:
+            context = compiler.contexts.of_eager_code(tokens_in(args, kwargs), self.group)
+            report.note_call(context)
+            with scope(lambda: context):
+                return forward(*args, **kwargs)
+
+        self.module.forward = in_context
+
+
+def adopt(model: Any, config: Any) -> ServedModel:
+    worker_reports.offer()
+    served = vars(model)["_specfx_served"] = ServedModel(model, config)
+    if not served.is_compiled:
+        served.run_eagerly()
+    elif settings.selects_backend(config.compilation_config):
+        private.never_store(model)  # so no later start can load a stale graph
+        if private.platform().is_cpu():
+            _keep_weights_plain(model)
+    return served
+
+
+def being_compiled() -> ServedModel:
+    served: ServedModel | None = vars(private.model_being_compiled()).get("_specfx_served")
+    return served or settings.refuse_without_plugin()
+
+
+def layout_in(module: nn.Module) -> Layout | None:
+    """Of the weights that a layer holds."""
+    return {True: REPLICATED, False: VARYING, None: None}[private.holds_whole_weights(module)]
+
+
+def _keep_weights_plain(model: nn.Module) -> None:
+    """Our kernels read a weight where it lies."""
+    for module in model.modules():
+        vars(module)["_specfx_keeps_weight"] = True
+    private.around_cpu_linear_setup(_set_up_linear)
+
+
+def _set_up_linear(repack: Callable[..., None], layer: Any, remove_weight: bool) -> None:
+    # An embedding that is also the head keeps its weight anyway, and runs outside the graph.
+    if remove_weight and layer.weight.ndim == 2 and vars(layer).get("_specfx_keeps_weight"):
+        private.keep_plain_linear(layer)
+    else:
+        repack(layer, remove_weight)

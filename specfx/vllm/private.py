@@ -1,0 +1,205 @@
+"""Every use of vLLM's private names, and of vllm-ascend's."""
+
+import inspect
+import os
+from collections.abc import Callable, Iterator
+from functools import wraps
+from typing import Any
+
+import torch
+import vllm
+from packaging.version import Version
+from torch import nn
+
+from specfx.ir.errors import SpecfxError
+
+OLDEST, NEWEST = (0, 32), (0, 35)
+
+_DRAFT_TAGS = ("_head", "draft_model", "candidate_selector", "extract_hidden_states")
+
+
+def is_supported() -> bool:
+    return OLDEST <= Version(vllm.__version__).release[:2] <= NEWEST
+
+
+def require_supported() -> None:
+    if not is_supported():
+        oldest, newest = (".".join(map(str, each)) for each in (OLDEST, NEWEST))
+        raise SpecfxError(
+            f"specfx works with vLLM {oldest} to {newest}, and this is {vllm.__version__}; "
+            "install one of those, or take specfx out of the compilation config"
+        )
+
+
+def _wrap(owner: Any, name: str, around: Callable[..., Any]) -> None:
+    """`around(original, *arguments)` runs in the method's place."""
+    original = getattr(owner, name)
+    if getattr(original, "specfx_wrapper", None) is None:
+
+        @wraps(original)
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            return around(original, *args, **kwargs)
+
+        vars(wrapper)["specfx_wrapper"] = around
+        setattr(owner, name, wrapper)
+
+
+def around_config(hook: Callable[..., None]) -> None:
+    from vllm.config import VllmConfig
+
+    _wrap(VllmConfig, "__post_init__", hook)
+
+
+def _compiled_class() -> Any:
+    from vllm.compilation.wrapper import TorchCompileWithNoGuardsWrapper
+
+    return TorchCompileWithNoGuardsWrapper
+
+
+def around_compile_setup(hook: Callable[..., None]) -> None:
+    """It runs for each model that vLLM means to compile, once its layers are made."""
+    _wrap(_compiled_class(), "__init__", hook)
+
+
+def around_cpu_linear_setup(hook: Callable[..., None]) -> None:
+    """It repacks a layer's weight for oneDNN or AMX, and frees the original."""
+    from vllm.model_executor.layers import utils
+
+    _wrap(utils, "dispatch_cpu_unquantized_gemm", hook)
+
+
+def keep_plain_linear(layer: Any) -> None:
+    layer.cpu_linear = torch.nn.functional.linear
+
+
+def add_worker_method(name: str, method: Callable[..., Any]) -> None:
+    from vllm.v1.worker.worker_base import WorkerBase
+
+    setattr(WorkerBase, name, method)
+
+
+def log(message: str) -> None:
+    from vllm.logger import init_logger
+
+    init_logger("vllm.specfx").info_once("%s", message)
+
+
+def current_config() -> Any:
+    from vllm.config import get_current_vllm_config
+
+    return get_current_vllm_config()
+
+
+def model_being_compiled() -> Any:
+    """vLLM hands a backend or a pass nothing but the graph, and its globals name the target."""
+    frame, kind = inspect.currentframe(), _compiled_class()
+    while frame and not ("self" in frame.f_code.co_varnames[:1] and _is_own(frame, kind)):
+        frame = frame.f_back
+    if frame is None:
+        raise SpecfxError("this is for vLLM's compilation config; use backend='specfx' elsewhere")
+    return frame.f_locals["self"]
+
+
+def _is_own(frame: Any, kind: Any) -> bool:
+    return isinstance(frame.f_locals.get("self"), kind)
+
+
+def is_drafter(model: Any) -> bool:
+    return bool(model._compile_tag.endswith(_DRAFT_TAGS))
+
+
+def never_compile(model: Any) -> None:
+    model.do_not_compile = True
+
+
+def never_store(model: Any) -> None:
+    model.save_aot_compiled_function = lambda: None
+
+
+def has_experts(model: nn.Module) -> bool:
+    from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunnerInterface
+
+    return any(isinstance(module, MoERunnerInterface) for module in model.modules())
+
+
+def holds_whole_weights(module: nn.Module) -> bool | None:
+    """Whether every rank has the same, by vLLM's plan. None for a layer that the plan lacks."""
+    from vllm.model_executor.layers import layernorm, linear, vocab_parallel_embedding
+    from vllm.model_executor.layers.rotary_embedding.base import RotaryEmbeddingBase
+
+    norms = layernorm.RMSNorm, layernorm.GemmaRMSNorm, layernorm.LayerNorm, nn.LayerNorm, nn.RMSNorm
+    if isinstance(module, (*norms, linear.ReplicatedLinear, RotaryEmbeddingBase)):
+        return True
+    if isinstance(module, linear.LinearBase | vocab_parallel_embedding.VocabParallelEmbedding):
+        return bool(module.tp_size == 1)
+    return None
+
+
+def tensor_parallel_group() -> Any:
+    from vllm.distributed import get_tp_group
+
+    return get_tp_group()
+
+
+def spell_sums_as_ops(group: Any) -> None:
+    """A CPU's shared-memory all-reduce would be traced as a write that names no group."""
+    if (
+        getattr(group.device_communicator, "dist_module", torch.distributed)
+        is not torch.distributed
+    ):
+        group.use_custom_op_call = True
+
+
+def platform() -> Any:
+    from vllm.platforms import current_platform
+
+    return current_platform
+
+
+def is_ascend() -> bool:
+    return bool(platform().device_type == "npu")
+
+
+def has_own_sequence_parallelism(config: Any) -> bool:
+    if is_ascend():
+        from vllm_ascend.utils import enable_sp
+
+        return bool(enable_sp(config))
+    return bool(config.parallel_config.use_sequence_parallel_moe)
+
+
+def skips_pass_manager(config: Any) -> bool:
+    """vllm-ascend's default compiler does."""
+    own = config.additional_config.get("ascend_compilation_config", {}) if is_ascend() else None
+    return own is not None and bool(own.get("enable_npugraph_ex", True))
+
+
+def pass_base() -> Any:
+    """vllm-ascend's pass manager takes no other."""
+    from vllm.compilation.passes.vllm_inductor_pass import VllmInductorPass
+
+    return VllmInductorPass
+
+
+def fewest_tokens_compiled() -> int:
+    from vllm.compilation.passes.inductor_pass import get_pass_context
+
+    return int(get_pass_context().compile_range.start)
+
+
+def modes() -> Any:
+    from vllm.config import CompilationMode
+
+    return CompilationMode
+
+
+def reasons_not_to_compile(config: Any) -> Iterator[str]:
+    """What to change, for each setting under which vLLM turns compiling off."""
+    if config.model_config is not None and config.model_config.enforce_eager:
+        yield "unset enforce_eager (for the drafter alone, set it in speculative_config)"
+    if os.environ.get("TORCH_COMPILE_DISABLE") == "1":
+        yield "unset TORCH_COMPILE_DISABLE"
+    if config.lora_config is not None and platform().is_cpu():
+        yield "turn LoRA off, which a CPU runs eagerly"
+    if os.environ.get("VLLM_USE_BREAKABLE_CUDAGRAPH") == "1":
+        yield "set VLLM_USE_BREAKABLE_CUDAGRAPH=0"
