@@ -4,8 +4,10 @@ TARGET := HuggingFaceTB/SmolLM2-1.7B-Instruct
 DRAFT := HuggingFaceTB/SmolLM2-135M-Instruct
 # Two files at a time. Idle threads must sleep, or they would spin on the other file's core.
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest -n 2 --dist loadfile
+VLLM_PYTEST := bin/pytest tests/in_vllm --confcutdir tests/in_vllm -o pythonpath="tests examples"
+WHEEL_ONLY := --no-deps --no-compile --upgrade --only-binary :all: --python-version 3.11
 
-.PHONY: demo test test-slow lint bench
+.PHONY: demo test test-slow test-vllm lint bench
 
 demo: .venv/.installed
 	$(BIN)/specfx generate $(TARGET) --draft $(DRAFT) --max-new-tokens 200 \
@@ -16,6 +18,11 @@ test: .venv/.installed-dev .torch-npu/.installed
 
 test-slow: .venv/.installed-dev .torch-npu/.installed .venv-speculators/.installed
 	$(PYTEST) -m slow
+
+# The engine, and all short of one on the newest release, whose CPU engine needs triton-cpu.
+test-vllm: .venv-vllm/.installed .venv-vllm-newest/.installed .vllm-ascend/.installed .torch-npu/.installed
+	.venv-vllm/$(VLLM_PYTEST) --ignore tests/in_vllm/test_ascend.py
+	.venv-vllm-newest/$(VLLM_PYTEST) --ignore tests/in_vllm/test_engine.py
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .
@@ -36,8 +43,23 @@ bench: .venv/.installed
 
 # Tests read its schemas and meta functions. On the import path, without CANN, it would break torch.
 .torch-npu/.installed: | $(BIN)/python
-	$(BIN)/python -m pip install --no-deps --no-compile --upgrade --target .torch-npu \
-		--platform manylinux_2_28_x86_64 --python-version 3.11 torch-npu==2.13.0
+	$(BIN)/python -m pip install $(WHEEL_ONLY) --platform manylinux_2_28_x86_64 --target $(@D) torch-npu==2.13.0
+	touch $@
+
+.vllm-ascend/.installed: | $(BIN)/python
+	$(BIN)/python -m pip install $(WHEEL_ONLY) --platform manylinux_2_34_x86_64 --target $(@D) vllm-ascend==0.35.0rc1
+	touch $@
+
+.venv-vllm/.built:
+	$(PYTHON) tests/in_vllm/build_env.py $(@D) --vllm 0.32.0 --torch 2.13.0
+	touch $@
+
+.venv-vllm-newest/.built:
+	$(PYTHON) tests/in_vllm/build_env.py $(@D) --vllm 0.35.0 --torch 2.14.0 --no-kernels
+	touch $@
+
+.venv-vllm/.installed .venv-vllm-newest/.installed: %/.installed: %/.built pyproject.toml
+	$*/bin/python -m pip install --quiet -e .
 	touch $@
 
 $(BIN)/python:

@@ -131,6 +131,7 @@ class Head(nn.Module):
                 "hidden_size": target.hidden_size,
                 "intermediate_size": self.inner,
                 "num_hidden_layers": 1,
+                "hidden_act": "silu",
                 "num_attention_heads": heads,
                 "num_key_value_heads": heads,
                 "head_dim": self.head_dim,

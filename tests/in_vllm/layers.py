@@ -1,0 +1,131 @@
+"""vLLM's own layers, config and compile wrapper on two real ranks, with no engine around them."""
+
+import multiprocessing
+import tempfile
+import traceback
+import warnings
+from contextlib import ExitStack
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+from vllm import EngineArgs
+from vllm import ir as vllm_ir
+from vllm.compilation.caching import aot_compile_hash_factors
+from vllm.compilation.decorators import support_torch_compile
+from vllm.compilation.passes.utility.fix_functionalization import FixFunctionalizationPass
+from vllm.config import CompilationMode, set_current_vllm_config
+from vllm.distributed import init_distributed_environment, initialize_model_parallel
+from vllm.forward_context import set_forward_context
+from vllm.model_executor.layers.activation import SiluAndMul
+from vllm.model_executor.layers.layernorm import RMSNorm
+from vllm.model_executor.layers.linear import MergedColumnParallelLinear, RowParallelLinear
+from vllm.platforms.cpu import CpuPlatform
+
+import specfx
+
+WIDTH = 32
+SUMS_AS_OPS = mock.patch.object(CpuPlatform, "use_custom_op_collectives", return_value=True)
+
+
+def keeping_mode_3(original=CpuPlatform.check_and_update_config):
+    """vLLM's own pipeline, which its CPU platform would exchange for plain Inductor."""
+
+    def update(config):
+        config.compilation_config.mode = CompilationMode.DYNAMO_TRACE_ONCE
+        original(config)
+        config.compilation_config.mode = CompilationMode.VLLM_COMPILE
+        config.compilation_config.compile_sizes = []
+
+    return mock.patch.object(CpuPlatform, "check_and_update_config", staticmethod(update))
+
+
+# That pass looks up kernels that only a GPU's build has.
+OWN_PIPELINE = keeping_mode_3(), mock.patch.object(FixFunctionalizationPass, "__call__")
+
+
+def config_of(folder, compilation, **settings):
+    settings = {"skip_tokenizer_init": True, "dtype": "float32", "max_model_len": 64, **settings}
+    arguments = EngineArgs(folder, compilation_config=compilation, **settings)
+    # Later releases ask for triton-cpu here, which only their model runner uses.
+    update = mock.patch("vllm.triton_utils.HAS_TRITON", True)(CpuPlatform.check_and_update_config)
+    with mock.patch.object(CpuPlatform, "check_and_update_config", staticmethod(update)):
+        return arguments.create_engine_config()
+
+
+def cache_key(folder, compilation):
+    return str(aot_compile_hash_factors(config_of(folder, compilation)))
+
+
+@support_torch_compile
+class Mlps(torch.nn.Module):
+    def __init__(self, *, vllm_config, norm=RMSNorm, after=None):
+        super().__init__()
+        self.up = MergedColumnParallelLinear(WIDTH, [WIDTH] * 2, bias=False, return_bias=False)
+        self.down = RowParallelLinear(WIDTH, WIDTH, return_bias=False)  # only rank 0 adds its bias
+        self.gate, self.norm, self.after = SiluAndMul(), norm(WIDTH), after
+
+    def forward(self, x: torch.Tensor):
+        residual = x
+        for _ in range(2):
+            x, residual = self.norm(self.down(self.gate(self.up(x))), residual)
+        return self.after(x) if self.after else x
+
+
+def _check(rank, store, folder, compilation, settings, parts):
+    config = config_of(folder, compilation, tensor_parallel_size=2, **settings)
+    with set_current_vllm_config(config), torch.no_grad():
+        init_distributed_environment(2, rank, f"file://{store}", rank, "gloo")
+        initialize_model_parallel(2)
+        model = Mlps(vllm_config=config, **parts)
+        for name, weight in model.named_parameters():
+            torch.manual_seed(0 if "norm" in name else rank)
+            weight.normal_(std=0.3)
+        for layer in (model.up, model.down):
+            layer.quant_method.process_weights_after_loading(layer)
+    wrapping = config.compilation_config.ir_enable_torch_wrap
+    with (
+        torch.inference_mode(),
+        set_forward_context(None, config),
+        vllm_ir.enable_torch_wrap(wrapping),
+    ):
+        for count in (8, 1, 2, 3, 5, WIDTH):
+            torch.manual_seed(count)
+            x = torch.randn(count, WIDTH)
+            torch.testing.assert_close(model(x.clone()), model.forward(x), rtol=1e-4, atol=1e-4)
+    dist.barrier()
+
+
+def _on_rank(results, contexts, *arguments):
+    try:
+        with ExitStack() as stack, warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always", specfx.SpecfxWarning)
+            for context in contexts:
+                stack.enter_context(context)
+            _check(*arguments)
+        ours = [str(each.message) for each in caught if each.category is specfx.SpecfxWarning]
+        results.put((specfx.reports(), ours))
+    except BaseException:
+        results.put(traceback.format_exc())
+
+
+def compile_on_two(folder, compilation, contexts=(), parts=None, **settings):
+    """Checks the values at several token counts. Gives one rank's reports and warnings."""
+    forking = multiprocessing.get_context("fork")
+    results = forking.Queue()
+    with tempfile.TemporaryDirectory() as scratch:
+        rest = f"{scratch}/store", folder, compilation, settings, parts or {}
+        ranks = [
+            forking.Process(target=_on_rank, args=(results, contexts, r, *rest)) for r in (0, 1)
+        ]
+        for rank in ranks:
+            rank.start()
+        try:
+            for _ in ranks:
+                if isinstance(result := results.get(timeout=300), str):
+                    pytest.fail(result, False)
+        finally:
+            for rank in ranks:
+                rank.kill()
+    return result
