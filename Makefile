@@ -5,6 +5,8 @@ DRAFT := HuggingFaceTB/SmolLM2-135M-Instruct
 # Two files at a time. Idle threads must sleep, or they would spin on the other file's core.
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest -n 2 --dist loadfile
 VLLM_PYTEST := bin/pytest tests/in_vllm --confcutdir tests/in_vllm -o pythonpath="tests examples"
+# Ranks and engines import thousands of modules, which the environments install uncompiled.
+unexport PYTHONDONTWRITEBYTECODE
 WHEEL_ONLY := --no-deps --no-compile --upgrade --only-binary :all: --python-version 3.11
 
 .PHONY: demo test test-slow test-vllm lint bench

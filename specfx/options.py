@@ -5,8 +5,6 @@ from dataclasses import dataclass
 from difflib import get_close_matches
 from typing import Any, Literal
 
-import torch
-
 from specfx.ir.errors import ArgumentError
 
 DENSE_SP_MIN_TOKENS = 1001
@@ -84,13 +82,18 @@ def parse_options(given: Mapping[str, Any], other_names: tuple[str, ...] = ()) -
             )
         checked[name] = CHECKS[name](name, value)
     options = Options(**checked)
-    may_be_npu = options.lowering == "npu" or (options.lowering == "auto" and hasattr(torch, "npu"))
-    if options.moe_comm == "mc2" and not may_be_npu:
+    if options.moe_comm == "mc2" and not _may_be_npu(options.lowering):
         raise ArgumentError(
             "moe_comm cannot be 'mc2', which needs the Ascend lowering; 'all_to_all_fixed' is "
             "the same exchange on other devices"
         )
     return options
+
+
+def _may_be_npu(lowering: str) -> bool:
+    import torch  # only now, since the command's help must not wait for it
+
+    return lowering == "npu" or (lowering == "auto" and hasattr(torch, "npu"))
 
 
 def suggest(wrong: Any, choices: tuple[Any, ...]) -> str:
