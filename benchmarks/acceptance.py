@@ -6,7 +6,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 import specfx
-from specfx.bench import PROMPTS
+from specfx.prompts import SAMPLE_PROMPTS
 
 
 def main():
@@ -26,7 +26,7 @@ def main():
         for rule in ("match", "rejection", "block")
     }
     answers = {rule: [] for rule in speculators}
-    for seed, prompt in enumerate(PROMPTS * given.seeds):
+    for seed, prompt in enumerate(SAMPLE_PROMPTS * given.seeds):
         for rule, speculator in speculators.items():
             out = speculator.generate(
                 [prompt], given.max_new_tokens, given.temperature, seed=seed, chat=True

@@ -6,6 +6,9 @@ from typing import Any
 from torch.fx import Graph, Node
 
 from specfx.ir.graph import aten, value_of
+from specfx.ir.stages import credit
+
+_INHERITED = ("stack_trace", "nn_module_stack", "replaces")
 
 
 def insert(before: Node, op: Callable[..., Any], *arguments: Any, like: Node | None = None) -> Node:
@@ -25,7 +28,7 @@ def insert_typed(
     with before.graph.inserting_before(before):
         node = before.graph.call_function(op, arguments, keywords)
     origin = (like or before).meta
-    node.meta.update(val=value, **{key: origin.get(key) for key in ("stack_trace", "replaces")})
+    node.meta.update({key: origin[key] for key in _INHERITED if key in origin}, val=value)
     return node
 
 
@@ -54,6 +57,7 @@ def insert_in_order(
 def replace(old: Node, new: Node) -> None:
     """Use `new` in place of `old`, and erase whatever only `old` needed."""
     old.replace_all_uses_with(new)
+    credit(new, old)
     unused = {old: None}
     while unused:
         node, _ = unused.popitem()

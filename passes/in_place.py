@@ -8,6 +8,7 @@ from torch.fx import Graph, Node
 from specfx.ir import ops
 from specfx.ir.graph import aten, is_number, source_line
 from specfx.ir.report import Declined, StageRecord
+from specfx.ir.stages import credit
 from specfx.passes.editing import insert
 
 _WRAPPER = torch.ops.higher_order.auto_functionalized_v2
@@ -42,7 +43,7 @@ def write_to_fresh_tensors(graph: Graph) -> None:
                 names = [formal.name for formal in op._schema.arguments]
                 given = {name: _argument(node, name) for name in names if _is_given(node, name)}
                 call = graph.call_function(op, (), given)
-            call.meta["stack_trace"] = node.meta.get("stack_trace")
+            call.meta = {**node.meta, "val": None}
             _replace_items(node, [None, *bases])
 
 
@@ -64,6 +65,8 @@ def _replace_items(node: Any, results: list[Any]) -> None:
     """The wrapper returns the op's one result, then each base's new value."""
     for item in list(node.users):
         item.replace_all_uses_with(results[item.args[1]])
+        if item.args[1] == 0 and results[0]:
+            credit(results[0], item)
         node.graph.erase_node(item)
     node.graph.erase_node(node)
 

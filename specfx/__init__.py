@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from specfx import vllm
-    from specfx.backend import reports
     from specfx.compiled import compile
     from specfx.context import forward_context
     from specfx.decode.results import Chunk, Generation, Stats
@@ -27,6 +26,7 @@ if TYPE_CHECKING:
     from specfx.ir.report import Declined, Report
     from specfx.parallel.sharding import shard
     from specfx.parallel.tokens import gather_tokens, split_tokens
+    from specfx.reporter import reports
     from specfx.sampler import filter_logits, sample
     from specfx.speculator import Speculator
     from specfx.verifier import verify
@@ -64,7 +64,6 @@ __all__ = [
 ]
 
 _HOMES = {
-    "backend": ["reports"],
     "compiled": ["compile"],
     "context": ["forward_context"],
     "decode.results": ["Chunk", "Generation", "Stats"],
@@ -82,6 +81,7 @@ _HOMES = {
     "ir.report": ["Declined", "Report"],
     "parallel.sharding": ["shard"],
     "parallel.tokens": ["gather_tokens", "split_tokens"],
+    "reporter": ["reports"],
     "sampler": ["filter_logits", "sample"],
     "speculator": ["Speculator"],
     "verifier": ["verify"],

@@ -1,6 +1,5 @@
 """The torch.compile backend: ATen graph -> recognise -> parallelise -> verify -> lower."""
 
-import warnings
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -26,15 +25,18 @@ from specfx.ir.errors import (
 )
 from specfx.ir.graph import copy_of, is_plain_view, main_device, schema_of
 from specfx.ir.report import Declined, Report, StageRecord
+from specfx.ir.stages import Stages
 from specfx.lowering import lower
 from specfx.model_contexts import ModelContexts
 from specfx.options import Options, parse_options
+from specfx.origins import in_aten_order
 from specfx.parallel.replication import group_among
 from specfx.passes import main_group, recognise, restore_cache_writes
 from specfx.passes.in_place import write_to_fresh_tensors
 from specfx.passes.mixtures import computes_experts
 from specfx.passes.verify import guards_of, verify_no_new_guards
 from specfx.replay import Recordings, plan_replay, replayed
+from specfx.reporter import Reporter
 from specfx.variants import count_collectives, parallelise
 
 _NEEDS_NO_GRAD = Declined(
@@ -44,18 +46,9 @@ _NEEDS_NO_GRAD = Declined(
 )
 _TANGENTS = Declined("forward-mode gradients", "with them on, the model runs as in eager mode")
 
-GraphCall = tuple[Report, Sequence[Any]]
-
-_reports: list[Report] = []
-
-
-def reports() -> list[Report]:
-    """One report for each graph compiled in this process, oldest first."""
-    return list(_reports)
-
 
 class Compiler:
-    """Compiles the graphs of one model, and gives each of its warnings once.
+    """Compiles the graphs of one model.
 
     With `caller_replays`, a report says whether its graph can be replayed, and the caller does it.
     """
@@ -68,36 +61,38 @@ class Compiler:
         caller_replays: bool = False,
         host: Host | None = None,
     ) -> None:
-        self.graph_calls: list[GraphCall] | None = None  # a list, while somebody watches
         self._caller_replays, self._host = caller_replays, host or Host()
         self.options, self.contexts = options, ModelContexts(options, spreads_experts)
-        self.reports: list[Report] = []
-        self._warned: set[str] = set()
         self._agreement = agreement or Agreement()
+        self.reporter = Reporter(options, self.contexts, self._agreement)
 
     def __call__(self, captured: GraphModule, inputs: Sequence[Any]) -> dynamo.Function:
         tracing, as_captured = _tracing_record(captured), self._as_captured(captured)
+        stages = self.reporter.new_stages()
         try:
-            capture = self._host.capture(captured, inputs, tracing)
+            capture = self._host.capture(captured, inputs, tracing, stages.is_wanted)
             self._agreement.group = self._agreement.group or group_among(capture.origins)
-            pipeline = partial(self._pipeline, tracing, capture)
+            pipeline = partial(self._pipeline, tracing, capture, stages)
             compiled = dynamo.through_aten(captured, inputs, pipeline)
         except (dynamo.Restart, SpecfxWarning):
             raise
         except dynamo.RecordsGradients:
             self._classify(captured)
-            self.report_eager(_NEEDS_NO_GRAD, tracing)
+            self.reporter.report_eager(_NEEDS_NO_GRAD, tracing)
             return as_captured
         except Exception as error:
             self._classify(captured)
+            if stages.kept:  # how far it came
+                stages.note("failed", summarise(error))
+                self.reporter.show(Report(self.options.role, "none"), stages)
             return self._failed(as_captured, error, tracing)
 
         def run(*arguments: Any) -> Any:
             nonlocal compiled
             # No guard covers this mode, and kernels would drop its tangents.
             if dynamo.in_forward_mode_autograd():
-                if _TANGENTS.what not in self._warned:
-                    self.report_eager(_TANGENTS)
+                if not self.reporter.has_warned_of(_TANGENTS):
+                    self.reporter.report_eager(_TANGENTS)
                 return as_captured(*arguments)
             try:
                 return compiled(*arguments)
@@ -120,20 +115,30 @@ class Compiler:
         self.contexts.classify_graph(computes_experts(captured.graph, dynamo.example_of))
 
     def _pipeline(
-        self, tracing: StageRecord, capture: Capture, module: GraphModule
+        self, tracing: StageRecord, capture: Capture, stages: Stages, module: GraphModule
     ) -> dynamo.Function:
         graph, parallel = module.graph, None
         guards = guards_of(graph)
+        if stages.is_wanted:
+            stages.input_names = [o.names[0] for o in in_aten_order(graph, capture.origins)]
+            stages.keep("traced", graph, f"{sum(_count_aten_ops(graph).values())} ATen ops")
         self._agreement.group = main_group(graph) or self._agreement.group
-        records = [recognise(graph, self._host.rules), restore_cache_writes(graph)]
+        records = [recognise(graph, self._host.rules)]
+        stages.keep("recognise", graph, records[-1].summary)
+        records.append(restore_cache_writes(graph))
+        stages.keep("in_place", graph, records[-1].summary)
         group = main_group(graph)  # a host's collectives show only now
         self._agreement.group = group or self._agreement.group
         recognised = records[0].changed + records[1].changed
         is_moe = self.contexts.classify_graph(computes_experts(graph))
         if group and group.size > 1:
-            parallel = parallelise(graph, group, capture, self.options, is_moe)
+            parallel = parallelise(graph, group, capture, self.options, is_moe, stages)
             records += parallel.records
+        else:
+            stages.note("sequence_parallel", "nothing to do on one rank")
         records.append(verify_no_new_guards(graph, guards, parallel is not None))
+        verdict = f"{len(parallel.variants) + 1} graphs typed, " if parallel else ""
+        stages.note("verify", verdict + ("a" if records[-1].declined else "no") + " new guard")
 
         count_tokens = token_counter(graph, parallel.splits if parallel else ())
         fields = {
@@ -145,63 +150,57 @@ class Compiler:
         }
         replays_itself = self.options.replay is True and not self._caller_replays
         unlowered = copy_of(graph) if replays_itself else None
-        plain, lowered = self._lowered(module)
+        plain, lowered = self._lowered(module, stages)
         sharded, code = [], {"plain": module.code}
         for variant in parallel.variants if parallel else ():
-            own = GraphModule(module, variant.graph)
-            function, record = self._lowered(own, variant.moe_comm)
+            own, name = GraphModule(module, variant.graph), variant.moe_comm or "sequence_parallel"
+            function, record = self._lowered(own, stages, name)
             sharded.append(Lowered(function, variant.moe_comm, variant.min_tokens))
-            code[variant.moe_comm or "sequence_parallel"] = own.code
+            code[name] = own.code
             lowered.include(record)
         is_default = bool(self.options.replay) and self._caller_replays
         is_replayed, replay = plan_replay(graph, self.options.replay is True, is_default)
         replays = {"captured": 0, "replayed": 0} if is_replayed else {}
         if replays and unlowered:
-            recordings = Recordings(self.decline_replay)
+            recordings = Recordings(self.reporter.decline_loudly)
             plain = replayed(plain, unlowered, dynamo.static_inputs(), recordings, replays)
         fields |= {"kernels": dict(lowered.changed), "replays": replays, "code": code}
-        report = self.publish(lowered.name, [tracing, *records, lowered, replay], **fields)
+        records = [tracing, *records, lowered, replay]
         return Dispatcher(
             Lowered(plain, parallel.plain_moe_comm if parallel else None),
             sharded,
             count_tokens,
             self.contexts,
-            report,
+            self.reporter.publish(lowered.name, records, stages, **fields),
             self._agreement,
             replace(parallel.claim, fusions=lowered.fusions) if parallel else None,
-            self._report_objection,
-            self._note_call,
+            self.reporter.report_objection,
+            self.reporter.note_call,
         )
 
-    def _note_call(self, report: Report, inputs: Sequence[Any]) -> None:
-        if self.graph_calls is not None:
-            self.graph_calls.append((report, inputs))
-
-    def decline_replay(self, cause: Declined) -> None:
-        record = StageRecord("replay")
-        record.decline_loudly(cause)
-        self.publish(self.reports[-1].lowering, [record])
-
     def _lowered(
-        self, module: GraphModule, moe_comm: str | None = None
+        self, module: GraphModule, stages: Stages, variant: str | None = None
     ) -> tuple[dynamo.Function, StageRecord]:
         # Meta tensors have no values for a kernel to read, and the ops know their results' shapes.
         is_meta = main_device(module.graph).type == "meta"
         unlowered = GraphModule(module, copy_of(module.graph)) if is_meta else None
-        record = lower(module.graph, self.options.lowering, self.options.npu_chip, moe_comm)
+        record = lower(module.graph, self.options.lowering, self.options.npu_chip, variant)
         write_to_fresh_tensors(module.graph)
         module.graph.lint()
         module.recompile()
-        if unlowered or record.joint_check is None:
-            return (unlowered or module).forward, record
+        function = (unlowered or module).forward
 
         def checked_first(*inputs: Any) -> Any:
             check, record.joint_check = record.joint_check, None
             if check and (declined := check()):
-                self.publish(record.name, [StageRecord("agree", declined=[declined])])
+                self.reporter.publish(record.name, [StageRecord("agree", declined=[declined])])
             return module.forward(*inputs)
 
-        return checked_first, record
+        if record.joint_check and not unlowered:
+            function = checked_first
+        summary = f"{record.changed.total()} ops to {record.name}, {len(record.declined)} declined"
+        stages.keep("lower", module.graph, summary, variant, function=function)
+        return function, record
 
     def _failed(
         self, as_captured: dynamo.Function, error: Exception, tracing: StageRecord
@@ -236,46 +235,8 @@ class Compiler:
                 raise error
             remedy = 'if it runs in eager mode, on_error="eager" falls back to that'
             raise CompileError(f"the {role} model failed to compile ({cause}); {remedy}") from error
-        self.report_eager(Declined("compiling", f"failed, so it runs eagerly ({cause})"), tracing)
-
-    def _report_objection(self, report: Report, objection: str) -> None:
-        record = StageRecord("agree")
-        record.decline_loudly(Declined("sharding tokens", f"off on every rank, since {objection}"))
-        self.publish(report.lowering, [record])
-
-    def report_eager(self, cause: Declined, tracing: StageRecord | None = None) -> None:
-        record = tracing or StageRecord("trace")
-        record.decline_loudly(cause)
-        self.publish("eager", [record])
-
-    def report_skipped(self, breaks: list[Declined]) -> None:
-        """Account for code that Dynamo ran eagerly without ever calling the backend."""
-        if self.reports and not breaks:  # every call but the first few
-            return
-        known = {item.reason for report in self.reports for item in report.declined}
-        record = StageRecord(
-            "trace", declined=[item for item in breaks if item.reason not in known]
-        )
-        if not self.reports:
-            self.report_eager(
-                Declined("tracing", "Dynamo captured no graph, so it runs eagerly"), record
-            )
-        elif record.declined:
-            self.publish("eager", [record])
-
-    def publish(self, lowering: str, records: list[StageRecord], **fields: Any) -> Report:
-        fields.setdefault("is_moe", self.contexts.is_moe)
-        declined = tuple(item for record in records for item in record.declined)
-        self.reports.append(Report(self.options.role, lowering, declined=declined, **fields))
-        _reports.append(self.reports[-1])
-        for message in (message for record in records for message in record.warnings):
-            # By subject, since a second failure may word its cause differently.
-            if (subject := message.partition(":")[0]) not in self._warned:
-                self._warned.add(subject)
-                warnings.warn(
-                    f"specfx ({self.options.role}): {message}", SpecfxWarning, stacklevel=2
-                )
-        return self.reports[-1]
+        fallback = Declined("compiling", f"failed, so it runs eagerly ({cause})")
+        self.reporter.report_eager(fallback, tracing)
 
 
 def _tracing_record(captured: GraphModule) -> StageRecord:

@@ -23,9 +23,9 @@ class Capture:
     ends_call: bool = True
 
     @staticmethod
-    def of(captured: GraphModule, inputs: Sequence[Any]) -> "Capture":
+    def of(captured: GraphModule, inputs: Sequence[Any], needs_names: bool = False) -> "Capture":
         """Call this while the graph is being compiled."""
-        if not dist.is_initialized():  # only graphs with collectives need more
+        if not (needs_names or dist.is_initialized()):  # as a graph with collectives does
             return Capture(captured.graph)
         ends_call = dynamo.graph_break(captured) is None
         origins = origins_of(captured, inputs)

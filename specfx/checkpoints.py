@@ -29,25 +29,36 @@ from specfx.options import suggest
 from specfx.parallel.plans import CannotShard
 from specfx.parallel.replication import sharding_group
 from specfx.parallel.sharding import shard_over
-from specfx.sliced_loading import load_slices
+from specfx.sliced_loading import load_slices, unfilled_model
 from specfx.stored_weights import NeedsWholeLoad
 
+MAX_LAYERS = 1024  # of a model without weights, which no file's size bounds
 DTYPES = ("bfloat16", "float16", "float32", "float64")
 _TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json", "tokenizer.model", "vocab.json")
 
 
+class VocabularyError(ArgumentError):
+    """A drafter's token ids are not its target's."""
+
+
 @dataclass(frozen=True)
 class Loading:
+    """On the meta device, a model is built from its config alone, which may be a bare file."""
+
     device: torch.device | None = None
     dtype: torch.dtype | None = None
     trust_remote_code: bool = False
 
+    @property
+    def is_weightless(self) -> bool:
+        return self.device == torch.device("meta")
+
 
 def parse_loading(device: Any, dtype: Any, trust_remote_code: bool) -> Loading:
-    return Loading(_parse_device(device), _parse_dtype(dtype), trust_remote_code)
+    return Loading(_parse_device(device), parse_dtype(dtype), trust_remote_code)
 
 
-def _parse_dtype(dtype: Any) -> torch.dtype | None:
+def parse_dtype(dtype: Any) -> torch.dtype | None:
     name = str(dtype).removeprefix("torch.")
     name = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32", "fp64": "float64"}.get(
         name, name
@@ -117,12 +128,21 @@ class Checkpoint:
 
     def load(self, group: Group | None = None) -> PreTrainedModel:
         """The model, or this rank's part of it. A model that was given is sharded in place."""
+        if self._model is None and self._loading.is_weightless:
+            self._model = self._build_weightless()
         if self._model is None:
             model = self._load_slices(group) if group else self._load_whole()
             self._model = model.to(self._loading.device or "cpu")
         elif group:
             shard_over(self._model, group)
         return self._model
+
+    def _build_weightless(self) -> PreTrainedModel:
+        if (layers := getattr(self.config.get_text_config(), "num_hidden_layers", 1)) > MAX_LAYERS:
+            raise self._error("model", f"it has {layers} layers, and the limit is {MAX_LAYERS}")
+        dtype = self._loading.dtype or self.config.dtype or torch.bfloat16
+        with self._explained("model"), torch.device("meta"):
+            return unfilled_model(self.config, dtype, self._loading.trust_remote_code)
 
     def _load_slices(self, group: Group) -> PreTrainedModel:
         dtype, trust = self._loading.dtype, self._loading.trust_remote_code
@@ -174,7 +194,7 @@ class Checkpoint:
 
     def _load_config(self) -> Any:
         path = Path(self.name)
-        if os.path.isfile(path):
+        if os.path.isfile(path) and not self._loading.is_weightless:
             raise self._error("model", "it is a file; give the folder that holds config.json")
         if os.path.isdir(path) and not (path / "config.json").is_file():
             raise self._error("model", "the folder has no config.json")
@@ -234,7 +254,7 @@ def check_same_tokens(target: Checkpoint, tokenizer: Any, draft: Checkpoint) -> 
     if theirs is None:
         sizes = [checkpoint.config.get_text_config().vocab_size for checkpoint in (draft, target)]
         if sizes[0] != sizes[1]:
-            raise ArgumentError(
+            raise VocabularyError(
                 f"the drafter's vocabulary has {sizes[0]} tokens and the target's {sizes[1]}, and "
                 f"there is no pair of tokenizers to show that their ids agree; {advice}"
             )
@@ -244,7 +264,7 @@ def check_same_tokens(target: Checkpoint, tokenizer: Any, draft: Checkpoint) -> 
     ours, others = ({i: t for t, i in each.get_vocab().items()} for each in (tokenizer, theirs))
     for index in sorted(ours.keys() & others.keys() - added):
         if ours[index] != others[index]:
-            raise ArgumentError(
+            raise VocabularyError(
                 f"the drafter has another tokenizer: id {index} is {others[index]!r} to it and "
                 f"{ours[index]!r} to the target; {advice}"
             )

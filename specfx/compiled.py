@@ -1,7 +1,7 @@
 """`specfx.compile`: the backend, with dynamic token dimensions and an explicit eager fallback."""
 
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -10,11 +10,10 @@ from torch import nn
 
 from specfx import dynamo
 from specfx.agreement import Agreement
-from specfx.backend import Compiler, GraphCall
+from specfx.backend import Compiler
 from specfx.context import scope, token_dims, tokens_in
 from specfx.ir.context import ForwardContext
 from specfx.ir.errors import ArgumentError, SpecfxError
-from specfx.ir.report import Declined
 from specfx.options import Options, parse_options
 from specfx.parallel.layers import spreads_experts
 from specfx.parallel.replication import sharding_group
@@ -40,6 +39,7 @@ class CompiledCall:
         self._function, self._trial = function, trial
         self._agreement = Agreement(sharding_group(owner), all_compile=whole)
         self._compiler = Compiler(options, self._agreement, spreads_experts(owner), whole)
+        self.reporter = self._compiler.reporter
         self._untraced = _untraced(function, owner)
         self._compiled = (
             None if options.eager else dynamo.compile_apart(function, self._compiler, whole)
@@ -73,20 +73,8 @@ class CompiledCall:
             self._compiler.fail(cause)
             self._compiled = None
         else:
-            self._compiler.report_skipped(dynamo.graph_breaks_since(breaks))
+            self.reporter.report_skipped(dynamo.graph_breaks_since(breaks))
         return result
-
-    @contextmanager
-    def watching(self) -> Iterator[list[GraphCall]]:
-        """Collects the report and the inputs of each compiled graph that runs meanwhile."""
-        self._compiler.graph_calls = []
-        try:
-            yield self._compiler.graph_calls
-        finally:
-            self._compiler.graph_calls = None
-
-    def decline_replay(self, cause: Declined) -> None:
-        self._compiler.decline_replay(cause)
 
     def _describe(self, args: Any, kwargs: Any) -> ForwardContext:
         return self._compiler.contexts.of_eager_code(tokens_in(args, kwargs), self._agreement.group)

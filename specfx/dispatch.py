@@ -1,31 +1,22 @@
 """A compiled graph at call time: count its tokens, pick a variant, run it in its context."""
 
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
 import sympy
-from torch.fx import Graph, Node
+from torch.fx import Graph
 
 from specfx import dynamo
 from specfx.agreement import Agreement, Claim
 from specfx.context import scope, tokens_in
-from specfx.ir import ops
-from specfx.ir.graph import aten
-from specfx.ir.layouts import TokenSplit, expression_of
+from specfx.ir.layouts import TokenSplit
 from specfx.ir.report import Report
 from specfx.model_contexts import ModelContexts
-from specfx.passes.sequence_parallel.sizes import can_build, symbol_sources
-from specfx.passes.shapes import first_result
+from specfx.passes.sequence_parallel.sizes import symbol_sources, tokens_of_first_layer
 
 TokenCounter = Callable[[Sequence[Any]], int]
-
-_ROW_FOR_EACH_TOKEN = (
-    *(aten.embedding.default, aten.native_layer_norm.default),
-    *(ops.linear, ops.gated_mlp, ops.rms_norm, ops.add_rms_norm, ops.moe_experts),
-)
 
 
 @dataclass(frozen=True)
@@ -37,11 +28,9 @@ class Lowered:
 
 def token_counter(graph: Graph, splits: Sequence[TokenSplit]) -> TokenCounter:
     """A call's tokens: those of its largest region, or else the rows of its first layer."""
-    first: Node | None = next((n for n in graph.nodes if n.target in _ROW_FOR_EACH_TOKEN), None)
-    rows = math.prod(first_result(first).shape[:-1]) if first else None
     counts = [split.count for split in splits]
-    if not counts and rows is not None and can_build(rows):
-        counts = [expression_of(rows)]
+    if not counts and (rows := tokens_of_first_layer(graph)) is not None:
+        counts = [rows]
     symbols = list(set().union(*(count.free_symbols for count in counts)))
     sources = symbol_sources(graph.find_nodes(op="placeholder"))
     if not splits and not (counts and sources.keys() >= set(symbols)):

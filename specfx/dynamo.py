@@ -21,6 +21,7 @@ from torch._dynamo.utils import counters
 from torch._functorch import config as aot_config
 from torch._functorch.aot_autograd import make_boxed_func  # type: ignore[attr-defined]
 from torch._guards import TracingContext
+from torch._logging._internal import LazyTraceHandler, trace_log, trace_structured
 from torch.fx import GraphModule, Node
 from torch.fx.experimental import _config as shape_config
 from torch.fx.experimental.symbolic_shapes import guard_scalar
@@ -281,6 +282,17 @@ def root_cause(error: BaseException) -> BaseException:
             break
         error = inner
     return error
+
+
+def writes_a_trace() -> bool:
+    """Whether TORCH_TRACE is on. Without it, the handler leaves at Dynamo's first entry."""
+    return any(isinstance(handler, LazyTraceHandler) for handler in trace_log.handlers)
+
+
+def add_to_trace(name: str, text: str) -> None:
+    trace_structured(
+        "artifact", lambda: {"name": name, "encoding": "string"}, payload_fn=lambda: text
+    )
 
 
 def mark_dynamic(tensor: torch.Tensor, dims: Sequence[int]) -> None:

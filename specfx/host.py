@@ -15,6 +15,8 @@ class Host:
 
     rules: Sequence[Rule] = ()  # raise its spellings to specfx's ops, before the common rules
 
-    def capture(self, captured: GraphModule, inputs: Sequence[Any], record: StageRecord) -> Capture:
+    def capture(
+        self, captured: GraphModule, inputs: Sequence[Any], record: StageRecord, needs_names: bool
+    ) -> Capture:
         """May edit Dynamo's graph, and add to `record` what cannot work under this host."""
-        return Capture.of(captured, inputs)
+        return Capture.of(captured, inputs, needs_names)

@@ -1,5 +1,6 @@
 """The backend's options, checked."""
 
+import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from difflib import get_close_matches
@@ -23,6 +24,7 @@ class Options:
     replay: bool | Literal["auto"] = "auto"
     eager: bool = False
     on_error: str = "raise"
+    dump_dir: str | None = None
 
     def sp_threshold(self, is_moe: bool) -> int | None:
         """The fewest tokens that run sequence parallel, or None for never."""
@@ -57,6 +59,13 @@ def _globs(name: str, value: Any) -> tuple[str, ...]:
     return tuple(sorted(value))
 
 
+def _path(name: str, value: Any) -> str | None:
+    path = os.fspath(value) if isinstance(value, os.PathLike) else value
+    if path is not None and not (isinstance(path, str) and path and "\0" not in path):
+        raise ArgumentError(f"{name} must be None or a folder's path, not {value!r}")
+    return path
+
+
 CHECKS: dict[str, Check] = {
     "role": _one_of("target", "draft"),
     "lowering": _one_of("auto", "cpu", "triton", "npu", "reference"),
@@ -69,6 +78,7 @@ CHECKS: dict[str, Check] = {
     "replay": _one_of("auto", True, False),
     "eager": _one_of(False, True),
     "on_error": _one_of("raise", "eager"),
+    "dump_dir": _path,
 }
 
 
@@ -88,6 +98,21 @@ def parse_options(given: Mapping[str, Any], other_names: tuple[str, ...] = ()) -
             "the same exchange on other devices"
         )
     return options
+
+
+def split_options(
+    shared: Mapping[str, Any],
+    draft_only: Mapping[str, Any],
+    draft_eager: bool,
+    other_names: tuple[str, ...] = (),
+) -> tuple[Options, Options]:
+    """The target's and the drafter's."""
+    if "role" in shared or "role" in draft_only:
+        raise ArgumentError("a Speculator sets each model's role itself")
+    target = parse_options(shared, other_names)
+    eager = {} if draft_eager is False else {"eager": draft_eager}
+    # What the target is says nothing about its drafter.
+    return target, parse_options({**shared, "moe": None, **draft_only, **eager, "role": "draft"})
 
 
 def _may_be_npu(lowering: str) -> bool:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from specfx.checkpoints import Checkpoint
-from specfx.head_files import HeadCheckpoint
+from specfx.head_files import Blueprint, HeadCheckpoint
 from specfx.ir.errors import ArgumentError
 from specfx.ir.groups import Group
 from specfx.parallel.shares import check_heads, heads_divide
@@ -34,9 +34,9 @@ def place(target: Checkpoint, draft: Any, group: Group | None, draft_tp: int | N
 
     if not target.sharded_over:
         check_heads(target.config.get_text_config(), size, "the target")
-    if not isinstance(draft, Checkpoint | HeadCheckpoint):
+    if not isinstance(draft, Checkpoint | HeadCheckpoint | Blueprint):
         return Placement(group)
-    if draft_group or draft.is_same_object(target):
+    if draft_group or (isinstance(draft, Checkpoint) and draft.is_same_object(target)):
         if draft_tp == 1:
             raise ArgumentError("draft_tp is 1, but the drafter is a model that is sharded")
         return Placement(group, group)

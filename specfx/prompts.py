@@ -8,6 +8,16 @@ from typing import Any
 
 from specfx.ir.errors import ArgumentError, summarise
 
+SAMPLE_PROMPTS = (
+    "Write a Python function that merges two sorted lists into one sorted list.",
+    "Explain to a child why the sky is blue.",
+    "Summarise in two sentences: The bridge was closed on Monday after inspectors found cracks in "
+    "two of its supports. Repairs will take six weeks, and until then buses will cross the river "
+    "by the old road, which adds twenty minutes to the journey.",
+    "A shop sells pens at 3 dollars each. How much do 14 pens cost after a 10% discount? "
+    "Work it out step by step.",
+)
+
 _FORMS = "a string, a list of token ids or a list of chat messages"
 
 

@@ -22,19 +22,25 @@ def load_slices(
     if getattr(config, "quantization_config", None):
         raise NeedsWholeLoad("it is quantised")
     stored = StoredWeights(name)
-    # Memory that is never written to is never resident, so the whole model costs nothing here.
+    dtype = dtype or config.dtype or stored.first_float_dtype()
+    model = unfilled_model(config, dtype, trust_remote_code)
+    fill(model, stored, _match_weights(model, stored), group)
+    if file_of(name, "generation_config.json"):
+        model.generation_config = GenerationConfig.from_pretrained(name)
+    return model
+
+
+def unfilled_model(config: Any, dtype: torch.dtype, trust_remote_code: bool) -> PreTrainedModel:
+    """Memory that is never written to is never resident, so the whole model costs nothing."""
     with no_init_weights():
         model: PreTrainedModel = AutoModelForCausalLM.from_config(
             config,
-            dtype=dtype or config.dtype or stored.first_float_dtype(),
+            dtype=dtype,
             attn_implementation="eager",  # a config could name one that is fetched as code
             trust_remote_code=trust_remote_code,
         )
     model.tie_weights()
     keep_in_float32(model)
-    fill(model, stored, _match_weights(model, stored), group)
-    if file_of(name, "generation_config.json"):
-        model.generation_config = GenerationConfig.from_pretrained(name)
     model.eval()
     return model
 

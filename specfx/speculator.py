@@ -23,7 +23,7 @@ from specfx.drafters.wiring import Wiring
 from specfx.head_files import HeadCheckpoint, open_head
 from specfx.ir.errors import ArgumentError, RankError, SpecfxError, SpecfxWarning
 from specfx.ir.groups import Group
-from specfx.options import Options, parse_options, suggest
+from specfx.options import split_options, suggest
 from specfx.pair import Pair, Recipe
 from specfx.parallel.meshes import device_of, group_name
 from specfx.parallel.ranks import GroupRanks
@@ -70,7 +70,10 @@ class Speculator:
         ranks: Ranks = GroupRanks(group) if group and group.size > 1 else OneRank()
         self._ranks = ranks
         with together(ranks):
-            target_options, own_options = _split_options(options, draft_options or {}, draft_eager)
+            own_names = tuple(inspect.signature(Speculator).parameters)
+            target_options, own_options = split_options(
+                options, draft_options or {}, draft_eager, own_names
+            )
             self.num_draft_tokens = num_draft_tokens
             if not isinstance(acceptance, str) or acceptance not in RULES:
                 advice = suggest(acceptance, tuple(RULES))
@@ -300,17 +303,6 @@ def _stop_tokens(given: Any, pair: Pair) -> frozenset[int]:
     given = [] if given is None else as_list(given)
     tokens = given if isinstance(given, list | set | frozenset) else [given]
     return frozenset(_integer(name, token, 0, last) for token in tokens)
-
-
-def _split_options(
-    shared: Mapping[str, Any], draft_only: Mapping[str, Any], draft_eager: bool
-) -> tuple[Options, Options]:
-    if "role" in shared or "role" in draft_only:
-        raise ArgumentError("a Speculator sets each model's role itself")
-    target = parse_options(shared, tuple(inspect.signature(Speculator).parameters))
-    eager = {} if draft_eager is False else {"eager": draft_eager}
-    # What the target is says nothing about its drafter.
-    return target, parse_options({**shared, "moe": None, **draft_only, **eager, "role": "draft"})
 
 
 def _integer(name: str, value: Any, least: int, most: int | None = None) -> int:

@@ -16,6 +16,7 @@ from specfx.ir.graph import tensors_among, value_of
 from specfx.ir.groups import Group
 from specfx.ir.layouts import TokenSplit, expression_of
 from specfx.ir.report import Declined, StageRecord
+from specfx.ir.stages import Stages
 from specfx.lowering import lowering_for, npu
 from specfx.options import Options
 from specfx.origins import Origin, in_aten_order
@@ -29,6 +30,7 @@ from specfx.passes.expert_parallel import (
     methods_by_size,
     summed_experts,
 )
+from specfx.passes.layouts import layouts_with_fused_ops
 from specfx.passes.outline import collective_sequence, program_of
 from specfx.passes.sequence_parallel import Variant
 from specfx.passes.sequence_parallel.sizes import symbol_sources
@@ -71,23 +73,35 @@ def count_collectives(graph: Graph) -> dict[str, int]:
 
 
 def parallelise(
-    graph: Graph, group: Group, capture: Capture, options: Options, is_moe: bool
+    graph: Graph, group: Group, capture: Capture, options: Options, is_moe: bool, stages: Stages
 ) -> Parallelised:
     """Layouts -> sequence parallel -> expert parallel -> verify."""
     origins = in_aten_order(graph, capture.origins)
     inputs = input_layouts(origins, group, options.replicated)
     typing = infer_layouts(graph, inputs, group, options.replicated)
     threshold, records = options.sp_threshold(is_moe), [verify_model(typing)]
+    typed_by = partial(
+        layouts_with_fused_ops, inputs=inputs, group=group, declared=options.replicated
+    )
+    keep = partial(stages.keep, typed_by=typed_by)
+    keep("layouts", graph, typing.summary)
     sharded, variants, reliance = None, list[Exchange](), None
-    if threshold is not None:
+    if threshold is None:
+        stages.note("sequence_parallel", "turned off")
+    else:
         sharded, record = sequence_parallel(graph, typing)
         records.append(record)
-        if sharded:
+        if not sharded:
+            stages.note("sequence_parallel", record.summary)
+        else:
+            keep("sequence_parallel", sharded.graph, record.summary)
             variants, record = expert_parallel(
                 sharded.graph, group, options.moe_comm, threshold, _exchange_rule(graph, options)
             )
             records.append(record)
             for variant in variants:
+                if variant.graph is not sharded.graph:
+                    keep("expert_parallel", variant.graph, record.summary, variant.moe_comm)
                 verify_variant(variant.graph, graph, typing, inputs, options.replicated)
             reliance = _reliance(sharded, variants, group, origins, capture)
 

@@ -6,6 +6,7 @@ from cluster import close_all
 from hypothesis import HealthCheck, settings
 
 import specfx
+from specfx.cli import main
 
 # Triton reads this when it is imported, and ranks inherit it.
 if not torch.cuda.is_available():
@@ -64,3 +65,16 @@ def checkpoints(tmp_path_factory):
         model.save_pretrained(root / name)
         tokenizer.save_pretrained(root / name)
     return root
+
+
+@pytest.fixture
+def run(capsys, checkpoints, monkeypatch):
+    """Runs the command in this process. Gives its exit status, its output and its messages."""
+    monkeypatch.chdir(checkpoints)
+
+    def run(*arguments):
+        with pytest.raises(SystemExit) as ending:
+            main(list(map(str, arguments)))
+        return ending.value.code, *capsys.readouterr()
+
+    return run

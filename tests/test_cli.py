@@ -7,21 +7,9 @@ import transformers
 from heads import Eagle3
 from models import byte_tokenizer, plain_decoding, tiny
 
-from specfx.cli import main, terminal
+from specfx.cli import terminal
 
 EAGER = ["--option", "eager=true"]
-
-
-@pytest.fixture
-def run(capsys, checkpoints, monkeypatch):
-    monkeypatch.chdir(checkpoints)
-
-    def run(*arguments):
-        with pytest.raises(SystemExit) as ending:
-            main(list(map(str, arguments)))
-        return ending.value.code, *capsys.readouterr()
-
-    return run
 
 
 def expected_answers(checkpoints, texts, count):

@@ -3,7 +3,7 @@
 from torch.fx import Graph
 
 from specfx.ir.fused import unfuse
-from specfx.ir.graph import value_of
+from specfx.ir.graph import main_device, value_of
 from specfx.ir.report import StageRecord
 from specfx.lowering.cpu import glue
 from specfx.lowering.cpu.build import BuildError, load_library
@@ -18,8 +18,10 @@ __all__ = ["BuildError", "lower"]
 def lower(graph: Graph) -> StageRecord:
     record = StageRecord("cpu")
     unfuse(graph)  # on a CPU, sending is work for the same cores, so there is nothing to overlap
-    if accepted := set(accepted_ops(graph, record, lambda n: refusal(n.target, value_of(n.args)))):
-        library = load_library()
-        members = accepted | glue.between(graph, accepted)
+    device = "meta" if main_device(graph).type == "meta" else "cpu"  # the former is only inspected
+    accepted = accepted_ops(graph, record, lambda n: refusal(n.target, value_of(n.args), device))
+    if accepted:
+        library = load_library() if device == "cpu" else None
+        members = {*accepted, *glue.between(graph, set(accepted), device)}
         fuse_segments(graph, members, lambda segment: Program(segment, library))
     return record

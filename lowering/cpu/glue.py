@@ -20,11 +20,13 @@ KINDS: dict[Any, str] = {
 }
 
 
-def between(graph: Graph, kernels: Set[Node]) -> set[Node]:
+def between(graph: Graph, kernels: Set[Node], device: str) -> set[Node]:
     """The nodes that a kernel can run, on a path of such from one of `kernels` to another."""
     reached = set(kernels)
     for node in graph.nodes:
-        if not reached.isdisjoint(node.all_input_nodes) and (_passes_on(node) or _fits(node)):
+        if not reached.isdisjoint(node.all_input_nodes) and (
+            _passes_on(node) or _fits(node, device)
+        ):
             reached.add(node)
     leading = set(kernels)
     for node in reversed(graph.nodes):
@@ -37,7 +39,7 @@ def _passes_on(node: Node) -> bool:
     return node.target is operator.getitem or is_plain_view(node)
 
 
-def _fits(node: Node) -> bool:
+def _fits(node: Node, device: str) -> bool:
     """A cast, or arithmetic on tensors of one dtype, or a product with a constant."""
     if node.target not in KINDS:
         return False
@@ -45,7 +47,7 @@ def _fits(node: Node) -> bool:
     is_cast = KINDS[node.target] == "cast"
     return (
         (is_cast or not node.kwargs)
-        and all(_is_plain(value) for value in (result, *operands))
+        and all(_is_plain(value, device) for value in (result, *operands))
         and all(value.ndim == result.ndim for value in operands)
         and (is_cast or all(value.dtype == result.dtype for value in operands))
         and isinstance(node.args[0], Node)
@@ -54,8 +56,10 @@ def _fits(node: Node) -> bool:
     )
 
 
-def _is_plain(value: Any) -> bool:
-    return isinstance(value, Tensor) and not oddity(value, DTYPES, "cpu") and value.ndim <= MAX_DIMS
+def _is_plain(value: Any, device: str) -> bool:
+    return (
+        isinstance(value, Tensor) and not oddity(value, DTYPES, device) and value.ndim <= MAX_DIMS
+    )
 
 
 def plan(op: Any, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> tuple[Tensor, Call]:

@@ -23,9 +23,9 @@ _shape_and_kind = attrgetter("shape", "dtype", "is_cpu")
 class Program:
     """Reads addresses anew at each call, so weights can change and threads can share it."""
 
-    def __init__(self, segment: Graph, library: ctypes.CDLL) -> None:
+    def __init__(self, segment: Graph, library: ctypes.CDLL | None) -> None:
         self.__name__ = "cpu_program"  # how FX prints the call
-        self._segment, self._run = segment, library.specfx_run
+        self.graph, self._library = segment, library
         self._plans: dict[tuple[Any, ...], Plan] = {}
 
     def __call__(self, tensors: Sequence[Tensor], numbers: Sequence[int]) -> list[Tensor]:
@@ -33,7 +33,8 @@ class Program:
         outputs = [torch.empty(shape, dtype=dtype, device="cpu") for shape, dtype in plan.outputs]
         arena = torch.empty(plan.arena_bytes, dtype=torch.uint8, device="cpu")
         bases = array("Q", map(Tensor.data_ptr, (*tensors, *outputs, arena)))
-        status = self._run(
+        assert self._library is not None  # a graph of meta tensors is lowered, but never run
+        status = self._library.specfx_run(
             plan.calls, plan.num_calls, bases.buffer_info()[0], torch.get_num_threads()
         )
         if status == Status.OUT_OF_MEMORY:
@@ -50,5 +51,5 @@ class Program:
         if (plan := self._plans.get(key)) is None:
             if len(self._plans) >= _MAX_PLANS:
                 self._plans.clear()  # those in use are soon made again
-            plan = self._plans[key] = make_plan(self._segment, tensors, numbers)
+            plan = self._plans[key] = make_plan(self.graph, tensors, numbers)
         return plan

@@ -79,6 +79,5 @@ def _extract(nodes: list[Node], results: list[Node]) -> tuple[Graph, list[Node],
     copies = {source: segment.placeholder(source.name) for source in (*tensors, *numbers)}
     for node in nodes:
         copies[node] = segment.node_copy(node, copies.__getitem__)
-        copies[node].meta = {}
     segment.output([copies[result] for result in results])
     return segment, tensors, numbers

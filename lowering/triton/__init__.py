@@ -31,7 +31,7 @@ def load_kernels(device: torch.device) -> ModuleType:
         raise Unavailable("the triton package is not installed")
     from specfx.lowering.triton import kernels, launching
 
-    if launching.IS_INTERPRETED and device.type == "cpu":
+    if device.type == "meta" or (launching.IS_INTERPRETED and device.type == "cpu"):
         return kernels
     if device.type != "cuda":
         raise Unavailable(f"they need a GPU, or TRITON_INTERPRET=1 on a CPU; this is {device.type}")

@@ -9,7 +9,8 @@ import torch
 from torch.fx import Graph, Node
 
 from specfx.ir import collectives, ops
-from specfx.ir.graph import aten, is_number, name_of, schema_of, tensors_among, value_of
+from specfx.ir.fused import unfuse
+from specfx.ir.graph import aten, copy_of, is_number, name_of, schema_of, tensors_among, value_of
 from specfx.ir.groups import Group
 from specfx.ir.layouts import REPLICATED, UNKNOWN, Kind, Layout, expression_of, join, undeclared
 from specfx.passes.layouts import across_ranks, padding, partials, shards
@@ -17,7 +18,7 @@ from specfx.passes.layouts.faults import Problem
 from specfx.passes.layouts.typing import Typing
 from specfx.passes.locality import DECLARED, is_uniform
 
-__all__ = ["Typing", "infer_layouts", "main_group"]
+__all__ = ["Typing", "infer_layouts", "layouts_with_fused_ops", "main_group"]
 
 _KEEP_LAYOUT = (operator.getitem, collectives.wait)
 
@@ -54,6 +55,21 @@ def infer_layouts(
             padding.follow(node, typing)
             _note_writes(node, typing)
     return typing
+
+
+def layouts_with_fused_ops(
+    graph: Graph, inputs: Sequence[Layout], group: Group, declared: Sequence[str]
+) -> dict[Node, Layout]:
+    """A fused op has no rule of its own, and the layout of its last part."""
+    apart = copy_of(graph)
+    for part, node in zip(apart.nodes, graph.nodes, strict=True):
+        part.meta["part_of"] = node
+    unfuse(apart)
+    typed = infer_layouts(apart, inputs, group, declared).layouts
+    layouts = {part.meta["part_of"]: layout for part, layout in typed.items()}
+    for item in graph.find_nodes(op="call_function", target=operator.getitem):
+        layouts.setdefault(item, layouts[item.args[0]])
+    return layouts
 
 
 def _symbols(value: Any) -> set[Any]:

@@ -1,12 +1,13 @@
 """The layouts of one graph, as far as they are worked out."""
 
+from collections import Counter
 from collections.abc import Set
 from dataclasses import dataclass, field
 from typing import Any
 
 from torch.fx import Node
 
-from specfx.ir.graph import name_of, source_line
+from specfx.ir.graph import name_of, source_line, tensors_among
 from specfx.ir.groups import Group
 from specfx.ir.layouts import REPLICATED, Layout, TokenSplit
 from specfx.passes.layouts.faults import Fault, Problem
@@ -25,6 +26,11 @@ class Typing:
     @property
     def ranks_compared(self) -> bool:
         return self.rank_dependent is not None
+
+    @property
+    def summary(self) -> str:
+        kinds = Counter(self.layouts[node].kind.name for node in tensors_among(list(self.layouts)))
+        return ", ".join(f"{count} {kind.lower()}" for kind, count in kinds.items())
 
     def depends_on_rank(self, node: Node) -> bool:
         return node in (self.rank_dependent or ())

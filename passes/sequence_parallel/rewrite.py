@@ -14,6 +14,7 @@ from torch.fx.node import map_arg
 from specfx.ir import collectives, ops
 from specfx.ir.graph import aten, is_plain_view, schema_of, value_of
 from specfx.ir.groups import Group
+from specfx.ir.stages import credit
 from specfx.ir.transport import rows_per_rank
 from specfx.passes.editing import erase_unused, insert, insert_typed
 from specfx.passes.locality import DECLARED, is_reshape
@@ -50,6 +51,7 @@ class _Rewriter:
 
     def move(self, node: Node, member: Member) -> None:
         shard = self._shards[node] = self._twin(node, member)
+        credit(shard, node)
         for user in [user for user in node.users if reads_a_size(user)]:
             _replace_number(user, self._sizes(value_of(user)))
         # A view stays a view, now of a gathered value. Tuples are gathered part by part.
@@ -57,6 +59,7 @@ class _Rewriter:
         if isinstance(value_of(node), torch.Tensor) and not is_plain_view(node) and not is_awaited:
             whole = self._gather(node, shard, member)
             node.replace_all_uses_with(whole)
+            credit(whole, node)
             self._originals[whole] = node
 
     def _twin(self, node: Node, member: Member) -> Node:

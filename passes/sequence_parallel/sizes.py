@@ -1,5 +1,6 @@
 """Turn symbolic sizes into graph nodes, without touching the values that have them."""
 
+import math
 import operator
 from collections.abc import Callable
 from functools import reduce
@@ -9,9 +10,11 @@ import sympy
 import torch
 from torch.fx import Graph, Node
 
+from specfx.ir import ops
 from specfx.ir.graph import aten, static_int, value_of
 from specfx.ir.layouts import expression_of
 from specfx.passes.editing import insert
+from specfx.passes.shapes import first_result
 
 _OPERATORS: dict[str, Callable[..., Any]] = {
     "Add": operator.add,
@@ -23,6 +26,10 @@ _OPERATORS: dict[str, Callable[..., Any]] = {
     "Max": torch.sym_max,
     "Min": torch.sym_min,
 }
+_ROW_FOR_EACH_TOKEN = (
+    *(aten.embedding.default, aten.native_layer_norm.default),
+    *(ops.linear, ops.gated_mlp, ops.rms_norm, ops.add_rms_norm, ops.moe_experts),
+)
 
 
 def _factors(expression: sympy.Expr) -> tuple[Any, tuple[sympy.Expr, ...]]:
@@ -41,6 +48,12 @@ def can_build(size: Any) -> bool:
         return bool(expression.is_Integer or (op and all(map(is_plain, parts))))
 
     return is_plain(expression_of(size))
+
+
+def tokens_of_first_layer(graph: Graph) -> sympy.Expr | None:
+    first: Node | None = next((n for n in graph.nodes if n.target in _ROW_FOR_EACH_TOKEN), None)
+    rows = math.prod(first_result(first).shape[:-1]) if first else None
+    return expression_of(rows) if rows is not None and can_build(rows) else None
 
 
 def symbol_sources(inputs: list[Node]) -> dict[sympy.Expr, tuple[int, int | None]]:

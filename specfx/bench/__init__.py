@@ -12,17 +12,8 @@ import transformers
 
 from specfx.bench import decoding, steps
 from specfx.ir.errors import ArgumentError
+from specfx.prompts import SAMPLE_PROMPTS
 from specfx.speculator import Speculator
-
-PROMPTS = (
-    "Write a Python function that merges two sorted lists into one sorted list.",
-    "Explain to a child why the sky is blue.",
-    "Summarise in two sentences: The bridge was closed on Monday after inspectors found cracks in "
-    "two of its supports. Repairs will take six weeks, and until then buses will cross the river "
-    "by the old road, which adds twenty minutes to the journey.",
-    "A shop sells pens at 3 dollars each. How much do 14 pens cost after a 10% discount? "
-    "Work it out step by step.",
-)
 
 
 @dataclass(frozen=True)
@@ -64,7 +55,7 @@ def run_benchmark(
     speculator = Speculator(workload.target, workload.draft, on_progress=progress, **settings)
     pair = speculator._pair
     encoder, by_model = pair.encoder, {runner.model: runner for runner in pair.runners}
-    prompts = encoder.encode_all(workload.prompts or PROMPTS, workload.chat)
+    prompts = encoder.encode_all(workload.prompts or SAMPLE_PROMPTS, workload.chat)
     longest = max(map(len, prompts)) + workload.max_new_tokens
     needed = max(longest, len(prompts[0]) + steps.EXTRA_POSITIONS)
     if needed > encoder.context:

@@ -1,19 +1,27 @@
 """The `specfx` command. torch is imported only once a command runs, so that --help is quick."""
 
+import os
 import sys
+from collections.abc import Callable
 from typing import Annotated
 
 import typer
 
 import specfx
-from specfx.cli import terminal
-from specfx.cli.bench import bench
-from specfx.cli.generate import generate
+from specfx.cli import bench, check, dump, generate, terminal
 from specfx.ir.errors import ArgumentError, SpecfxError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-app.command()(generate)
-app.command()(bench)
+
+
+def _add(command: Callable[..., None], examples: str) -> None:
+    app.command(epilog="\n\n".join(["Examples:", *examples.strip().splitlines()]))(command)
+
+
+_add(generate.generate, generate.EXAMPLES)
+_add(dump.dump, dump.EXAMPLES)
+_add(check.check, check.EXAMPLES)
+_add(bench.bench, bench.EXAMPLES)
 
 
 def _print_version(wanted: bool) -> None:
@@ -33,6 +41,8 @@ def _root(
 
 def main(arguments: list[str] | None = None) -> None:
     """Exits with 2 on bad input, and with 1 on any other failure."""
+    if not sys.stderr.isatty():  # transformers would draw its bars into the log
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     with terminal.warnings_as_lines():
         try:
             app(arguments, prog_name="specfx")

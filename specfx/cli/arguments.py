@@ -38,6 +38,9 @@ Chat = Annotated[
 ]
 MaxNewTokens = Annotated[int, Option(min=1, help="The most tokens to generate for each prompt.")]
 NumDraftTokens = Annotated[str, Option(help='Tokens to draft in each round, or "auto".')]
+DraftMaxLen = Annotated[
+    int | None, Option(min=1, help="Draft up to this many tokens of context. By default, its own.")
+]
 DraftEager = Annotated[bool, Option("--draft-eager", help="Do not compile the drafter.")]
 Temperature = Annotated[float, Option(help="0 is greedy.")]
 TopK = Annotated[int, Option(help="Draw from this many best tokens; 0 for all.")]
@@ -85,17 +88,17 @@ Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 
 
 def backend_options(pairs: list[str] | None) -> dict[str, Any]:
-    options = _by_key("--option", pairs)
+    options = by_key("--option", pairs)
     parse_options(options)
     return options
 
 
 def head_settings(taps: str | None, flags: list[str] | None) -> dict[str, Any]:
     listed = None if taps is None else [literal(tap.strip()) for tap in taps.split(",")]
-    return {"draft_taps": listed, "draft_flags": _by_key("--draft-flag", flags)}
+    return {"draft_taps": listed, "draft_flags": by_key("--draft-flag", flags)}
 
 
-def _by_key(flag: str, pairs: list[str] | None) -> dict[str, Any]:
+def by_key(flag: str, pairs: list[str] | None) -> dict[str, Any]:
     values = {}
     for pair in pairs or []:
         key, equals, value = pair.partition("=")

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from specfx.bench import Results
 
 FORMAT_VERSION = 1
+EXAMPLES = "specfx bench TARGET --draft DRAFTER --dtype bfloat16"
 
 
 def bench(

@@ -17,6 +17,10 @@ from specfx.decode.results import Chunk, Generation, Stats
 from specfx.ir.errors import ArgumentError
 
 FORMAT_VERSION = 1
+EXAMPLES = """
+specfx generate HuggingFaceTB/SmolLM2-135M-Instruct --draft ngram --prompt "Why is the sky blue?"
+specfx generate TARGET --draft DRAFTER --prompts mine.jsonl --tp 2 --json
+"""
 
 
 def generate(
@@ -37,6 +41,7 @@ def generate(
     num_draft_tokens: arguments.NumDraftTokens = "auto",
     draft_taps: arguments.DraftTaps = None,
     draft_flag: arguments.DraftFlags = None,
+    draft_max_len: arguments.DraftMaxLen = None,
     draft_eager: arguments.DraftEager = False,
     device: arguments.Device = None,
     dtype: arguments.Dtype = None,
@@ -71,16 +76,14 @@ def generate(
         "num_draft_tokens": arguments.literal(num_draft_tokens),
         "dtype": dtype,
         "draft_tp": draft_tp,
+        "draft_max_len": draft_max_len,
         "draft_eager": draft_eager,
         "trust_remote_code": trust_remote_code,
         **arguments.head_settings(draft_taps, draft_flag),
     }
     request = {"prompts": given, "max_new_tokens": max_new_tokens, "chat": chat, **sampling}
     job = partial(_answer, settings | options, request, report, as_json)
-    if tp == 1:
-        job(device=device)
-    else:
-        run_on_ranks(job, tp, device, timeout)
+    run_on_ranks(job, tp, device, timeout)
 
 
 def _answer(

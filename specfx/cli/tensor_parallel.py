@@ -9,13 +9,15 @@ from specfx.cli import terminal
 from specfx.ir.errors import ArgumentError
 from specfx.parallel.launch import launch
 
-Job = Callable[..., None]  # takes `device`, `mesh` and `is_leader`
+Job = Callable[..., Any]  # takes `device`, `mesh` and `is_leader`
 
 
-def run_on_ranks(job: Job, size: int, device: str | None, timeout: float) -> None:
+def run_on_ranks(job: Job, size: int, device: str | None, timeout: float) -> Any:
+    """This rank's result, or the first one's of those that it started."""
+    if size == 1:
+        return job(device=device)
     if not {"RANK", "WORLD_SIZE", "MASTER_ADDR"} <= os.environ.keys():
-        launch(partial(_as_a_rank, job, device), size, timeout, device or "cpu")
-        return
+        return launch(partial(_as_a_rank, job, device), size, timeout, device or "cpu")[0]
     if str(size) != (started := os.environ["WORLD_SIZE"]):
         raise ArgumentError(f"--tp is {size}, but torchrun started {started} ranks")
     import torch.distributed as dist
@@ -23,12 +25,13 @@ def run_on_ranks(job: Job, size: int, device: str | None, timeout: float) -> Non
     from specfx.parallel.joining import join
 
     join(device, timeout)
-    _as_a_rank(job, device)
+    result = _as_a_rank(job, device)
     dist.barrier()  # or the first to end could cut off another's last message
     dist.destroy_process_group()
+    return result
 
 
-def _as_a_rank(job: Job, device: str | None) -> None:
+def _as_a_rank(job: Job, device: str | None) -> Any:
     import torch.distributed as dist
     from transformers.utils import logging
 
@@ -39,4 +42,4 @@ def _as_a_rank(job: Job, device: str | None) -> None:
         logging.disable_progress_bar()
     mesh: Any = dist.group.WORLD
     with terminal.warnings_as_lines("" if is_leader else f" on rank {dist.get_rank()}"):
-        job(device=own_device, mesh=mesh, is_leader=is_leader)
+        return job(device=own_device, mesh=mesh, is_leader=is_leader)

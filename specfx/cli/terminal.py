@@ -3,11 +3,14 @@
 import re
 import sys
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import zip_longest
 
 from rich.console import Console
 from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
+
+Line = tuple[str, str]  # and its style
 
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
@@ -25,6 +28,21 @@ def write(text: str) -> None:
     text = _inert(text) if sys.stdout.isatty() else text
     encoding = sys.stdout.encoding or "utf-8"
     print(text.encode(encoding, "replace").decode(encoding), end="", flush=True)
+
+
+def show(lines: Iterable[Line]) -> None:
+    """A result. Lines are never wrapped, and styled only on a terminal that wants colour."""
+    console = Console(soft_wrap=True, markup=False, highlight=False, emoji=False)
+    for text, style in lines:
+        if console.is_terminal and not console.no_color:
+            console.print(_inert(text), style=style)
+        else:
+            write(text + "\n")
+
+
+def aligned(rows: Sequence[Sequence[str]]) -> list[str]:
+    widths = [max(map(len, column)) for column in zip_longest(*rows, fillvalue="")]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
 
 
 @contextmanager

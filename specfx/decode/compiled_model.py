@@ -34,7 +34,8 @@ class CompiledModel(ABC):
         options = replace(options, replicated=(*options.replicated, *inputs))
         self._compiled = CompiledCall(self._forward, options, model, whole=True, trial=trial)
         is_replayed = self.device.type in GRAPH_NAMES and options.replay and not options.eager
-        self._replays = StepReplays(self._compiled) if is_replayed else None
+        self.reporter = self._compiled.reporter
+        self._replays = StepReplays(self.reporter) if is_replayed else None
         self._spare_memory: list[Memory] = []
         self._reads_hidden_slots = "npu" in (options.lowering, self.device.type)
         in_context = self._compiled.eager_scope(lambda: PROBE_TOKENS, trial)

@@ -8,7 +8,7 @@ from typing import Protocol
 
 MAX_AUTO_LENGTH = 8
 
-_WORTHWHILE = 1.03  # the least predicted speed-up that is not put down to noise
+WORTHWHILE = 1.03  # the least predicted speed-up that is not put down to noise
 _TRIAL_SHARE = 0.015  # of the running time, spent on finding out whether drafting pays again
 _MAX_SAVED_STEPS = 4  # that allowance does not pile up beyond this many plain steps
 _MEMORY = 0.95  # how much of the acceptance history survives one more round
@@ -113,7 +113,7 @@ class AutoLength:
         # Step times are taken to be flat beyond those measured, so go only a little beyond.
         longest = min(self._block or MAX_AUTO_LENGTH, max(times) // outlook.rows + 1)
         best = max(range(1, longest + 1), key=speed_up)
-        if speed_up(best) >= _WORTHWHILE:
+        if speed_up(best) >= WORTHWHILE:
             return best
         if self._allowance >= seconds(1) - plain + catch_up:
             return 1
@@ -123,7 +123,7 @@ class AutoLength:
             f"with about {rate:.0%} of draft tokens accepted, {costing} {draft / plain:.0%} "
             f"of a target step, it would run at {steady:.2f}x plain speed"
         )
-        if steady >= _WORTHWHILE:
+        if steady >= WORTHWHILE:
             self.why_off += f", too little to repay reading {outlook.backlog} tokens first"
         return 0
 

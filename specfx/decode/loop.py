@@ -22,7 +22,7 @@ from specfx.ir.errors import SpecfxError
 from specfx.ir.sampling import BAD_ROW
 
 # A head that fits its target has most first drafts accepted, and one that does not has almost none.
-_COLLAPSED, _ENOUGH_DRAFTS = 0.1, 5
+COLLAPSED, _ENOUGH_DRAFTS = 0.1, 5
 
 Progress = list[tuple[Sequence, list[int]]]  # the tokens that each sequence has just gained
 
@@ -66,7 +66,7 @@ class Loop:
             notes.append(f"the drafter's block holds {self.drafter.block} draft tokens")
         if self.drafter and self.drafter.taps and self.stats.num_drafts >= _ENOUGH_DRAFTS:
             accepted, drafts = self.stats.num_accepted_by_position[0], self.stats.num_drafts
-            if accepted < _COLLAPSED * drafts:
+            if accepted < COLLAPSED * drafts:
                 notes.append(
                     f"acceptance has collapsed: {accepted} of {drafts} first drafts. Check the "
                     "head's taps and flags, and that it was trained for this very target; rotating "

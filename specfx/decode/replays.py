@@ -6,10 +6,10 @@ from typing import Any
 
 from torch import Tensor
 
-from specfx.compiled import CompiledCall
 from specfx.decode.cache import KVCache
 from specfx.ir.devices import MAX_REPLAYED_TOKENS
 from specfx.replay import Recordings
+from specfx.reporter import Reporter
 
 
 class StepReplays:
@@ -19,8 +19,8 @@ class StepReplays:
     has changed, the recordings are dropped.
     """
 
-    def __init__(self, compiled: CompiledCall) -> None:
-        self._compiled, self._recordings = compiled, Recordings(compiled.decline_replay)
+    def __init__(self, reporter: Reporter) -> None:
+        self._reporter, self._recordings = reporter, Recordings(reporter.decline_loudly)
         self._cache: Callable[[], KVCache | None] = lambda: None
         self._footing: Any = None
 
@@ -33,7 +33,7 @@ class StepReplays:
             report.note_call(context)
             return result
 
-        with self._compiled.watching() as graph_calls:
+        with self._reporter.watching() as graph_calls:
             result = call(*inputs)
         if len(graph_calls) != 1 or not (report := graph_calls[0][0]).replays:
             self._cache = lambda: None

@@ -22,7 +22,7 @@ class Taps:
         self._taps, self._seen = taps, dict[Tap, Tensor]()
         self._hooks: dict[nn.Module, Any] = {}
         if taps:
-            decoder, layers = _stack_of(model)
+            decoder, layers = stack_of(model)
             by_module: dict[nn.Module, list[Tap]] = {}
             for tap in dict.fromkeys(taps):
                 module = decoder if tap == FINAL else layers[max(tap - 1, 0)]
@@ -50,7 +50,7 @@ class Taps:
             self._seen[tap] = inputs[0] if tap == 0 else result
 
 
-def _stack_of(model: Any) -> tuple[nn.Module, nn.ModuleList]:
+def stack_of(model: Any) -> tuple[nn.Module, nn.ModuleList]:
     decoder, count = model.get_decoder(), model.config.get_text_config().num_hidden_layers
     for child in decoder.children():
         if isinstance(child, nn.ModuleList) and len(child) == count:

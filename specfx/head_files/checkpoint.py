@@ -2,8 +2,9 @@
 
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ from transformers.initialization import no_init_weights
 
 from specfx.checkpoints import Checkpoint
 from specfx.drafters.heads.base import Head
-from specfx.head_files import layouts, mtp, weights
+from specfx.head_files import layouts, mtp, names, weights
 from specfx.head_files.blueprint import Blueprint
 from specfx.head_files.evidence import Evidence
 from specfx.head_files.settings import Settings
@@ -27,8 +28,6 @@ _MOST_LAYERS_OF_A_PLAIN_HEAD = 2
 
 
 class HeadCheckpoint:
-    sharded_over = None
-
     def __init__(self, name: str, plan: Blueprint, stored: weights.HeadWeights) -> None:
         self.name, self.plan, self.config, self._stored = name, plan, plan.config, stored
         with torch.device("meta"):  # so that a config cannot ask for more memory than the file has
@@ -37,8 +36,8 @@ class HeadCheckpoint:
         weights.check_all_used(plan, stored, [s for each in self._sources for s in each.values()])
         self._target_ids = weights.target_ids(plan, stored)
 
-    def is_same_object(self, _: Checkpoint) -> bool:
-        return False
+    def with_settings(self, taps: Any, flags: Any) -> "HeadCheckpoint":
+        return HeadCheckpoint(self.name, self.plan.overridden(taps, flags), self._stored)
 
     def load(self, dtype: torch.dtype, group: Group | None = None) -> list[Head]:
         """On the CPU. What the checkpoint leaves to the target is on the meta device."""
@@ -62,55 +61,85 @@ class HeadCheckpoint:
 
 def open_head(source: Any, target: Checkpoint, taps: Any, flags: Any) -> HeadCheckpoint | None:
     """None if `source` is anything else, such as a whole model."""
+    if not (candidate := _candidate(source, target)) or os.path.isfile(candidate.name):
+        return None
+    with _explained(candidate.name):
+        try:
+            block = candidate.settings.section("quantization_config").integers("weight_block_size")
+            stored = weights.HeadWeights(candidate.name, block)
+        except weights.NoWeights:
+            if candidate.is_declared:
+                raise
+            return None
+        plan = candidate.plan(stored.shapes, taps, flags)
+        return HeadCheckpoint(candidate.name, plan, stored) if plan else None
+
+
+def outline_head(source: str, target: Checkpoint, taps: Any, flags: Any) -> Blueprint | None:
+    """The same without its weights, and from a bare config if that is all there is."""
+    if not (candidate := _candidate(source, target)):
+        return None
+    with _explained(candidate.name):
+        if stored := names.stored_names(candidate.name):
+            return candidate.plan(stored, taps, flags)
+        presumed = names.presumed_names(candidate.settings, candidate.is_targets)
+        plan = candidate.plan(presumed, taps, flags)
+    guess = "without the names of its tensors, its layout is presumed from its config"
+    return plan and replace(plan, guesses={**plan.guesses, "layout": guess})
+
+
+@dataclass(frozen=True)
+class _Candidate:
+    """A checkpoint whose config leaves it open that it is a head."""
+
+    name: str
+    settings: Settings
+    target: Any  # the configuration of its text model
+    needs_mtp: bool
+    is_targets: bool
+    is_declared: bool
+
+    def plan(self, keys: Collection[str], taps: Any, flags: Any) -> Blueprint | None:
+        found = Evidence(self.settings, keys, self.target.num_hidden_layers)
+        reader = mtp.reader_for(found) if self.is_targets else None
+        if self.needs_mtp and not reader:
+            raise ArgumentError(
+                "it has no MTP module: no tensor is named `mtp.*` or `*.eh_proj.weight`"
+            )
+        if not (reader := reader or layouts.reader_for(found)):
+            return None
+        plan = reader(found).overridden(taps, {} if flags is None else flags)
+        plan.check_against(self.target)
+        return plan
+
+
+def _candidate(source: Any, target: Checkpoint) -> _Candidate | None:
     if not isinstance(source, str | os.PathLike):
         return None
-    if source == "mtp" and not target.name:
+    if (needs_mtp := source == "mtp") and not target.name:
         raise ArgumentError('draft="mtp" needs a target that was loaded from a checkpoint')
-    name = target.name if source == "mtp" else os.path.expanduser(source)
-    config = target.config.get_text_config()
+    name = target.name if needs_mtp else os.path.expanduser(source)
     with _explained(name):
-        if not (found := _examine(name, source == "mtp", _is_same(name, target.name), config)):
-            return None
-        plan = found[0].overridden(taps, {} if flags is None else flags)
-        plan.check_against(config)
-        return HeadCheckpoint(name, plan, found[1])
-
-
-def _examine(
-    name: str, needs_mtp: bool, is_targets: bool, target: Any
-) -> tuple[Blueprint, weights.HeadWeights] | None:
-    if (settings := _read_config(name)) is None:
-        if needs_mtp:
-            raise ArgumentError("its config.json cannot be read")
-        return None  # loading it as a model will say why
-    is_declared = needs_mtp or layouts.declares_a_head(settings)
-    layers = settings.values.get("num_hidden_layers")
+        if (settings := _read_config(name)) is None:
+            if needs_mtp:
+                raise ArgumentError("its config.json cannot be read")
+            return None  # loading it as a model will say why
+        is_declared = needs_mtp or layouts.declares_a_head(settings)
+    is_targets, layers = _is_same(name, target.name), settings.values.get("num_hidden_layers")
     is_small = isinstance(layers, int) and layers <= _MOST_LAYERS_OF_A_PLAIN_HEAD
     is_at_hand = os.path.isfile(os.path.join(name, "model.safetensors"))
     has_mtp = is_targets or "num_nextn_predict_layers" in settings
     if not (is_declared or is_small or is_at_hand or has_mtp):
         return None
-    try:
-        block = settings.section("quantization_config").integers("weight_block_size")
-        stored = weights.HeadWeights(name, block)
-    except weights.NoWeights:
-        if is_declared:
-            raise
-        return None
-    found = Evidence(settings, stored.shapes, target.num_hidden_layers)
-    reader = mtp.reader_for(found) if is_targets else None
-    if needs_mtp and not reader:
-        raise ArgumentError(
-            "it has no MTP module: no tensor is named `mtp.*` or `*.eh_proj.weight`"
-        )
-    if reader := reader or layouts.reader_for(found):
-        return reader(found), stored
-    return None
+    config = target.config.get_text_config()
+    return _Candidate(name, settings, config, needs_mtp, is_targets, is_declared)
 
 
 def _read_config(name: str) -> Settings | None:
     try:
-        values = json.loads(Path(file_of(name, "config.json") or "").read_bytes())
+        values = json.loads(
+            Path(name if os.path.isfile(name) else file_of(name, "config.json") or "").read_bytes()
+        )
     except (OSError, ValueError, RecursionError):
         return None
     return Settings(values) if isinstance(values, dict) else None

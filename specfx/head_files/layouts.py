@@ -20,7 +20,7 @@ _SPECULATORS: dict[str, Reader] = {
 }
 
 
-def _self_description(settings: Settings) -> str:
+def self_description(settings: Settings) -> str:
     return f"{settings.values.get('architectures')} {settings.values.get('model_type')}"
 
 
@@ -32,9 +32,9 @@ def declares_a_head(settings: Settings) -> bool:
             f"{kind} drafters in the speculators layout are not supported; {supported}"
         )
     medusa = " Medusa" if "medusa_num_heads" in settings else ""
-    if named := _UNSUPPORTED.search(_self_description(settings) + medusa):
+    if named := _UNSUPPORTED.search(self_description(settings) + medusa):
         raise ArgumentError(f"{named[0]} drafters are not supported; {supported}")
-    is_named = _HEAD_NAMES.search(_self_description(settings)) is not None
+    is_named = _HEAD_NAMES.search(self_description(settings)) is not None
     return is_named or any(key in settings for key in _HEAD_KEYS)
 
 

@@ -4,6 +4,7 @@ import math
 import operator
 import os
 import re
+from collections import Counter
 from typing import Any
 
 import torch
@@ -135,6 +136,28 @@ def call_stack(node: Node) -> list[str]:
     """The lines that made this node, outermost first, as every host spells them."""
     frames = _FRAME.findall(node.meta.get("stack_trace") or "")
     return [f"{os.path.basename(file)}:{line}" for file, line in frames]
+
+
+def module_paths(node: Node) -> list[str]:
+    """Of the modules that made this node, outermost first: `L['self'].layers[0]` is `layers.0`."""
+    sources = (entry[0] for entry in (node.meta.get("nn_module_stack") or {}).values())
+    words = (re.findall(r"\w+", re.sub(r"^[LG]\['\w+'\]", "", source)) for source in sources)
+    return [".".join(word for word in own if word != "_modules") for own in words]
+
+
+def layers_of(graph: Graph) -> dict[Node, int | None]:
+    """Each node's index in the list of modules that does most of the work."""
+
+    def places(node: Node) -> dict[str, int]:
+        split = (path.rpartition(".") for path in module_paths(node))
+        return {parent: int(child) for parent, _, child in split if child.isdecimal()}
+
+    found = {node: places(node) for node in graph.nodes}
+    lists = Counter(parent for own in found.values() for parent in own)
+    main = max(lists, key=lists.__getitem__, default="")
+    for item in graph.find_nodes(op="call_function", target=operator.getitem):
+        found[item] = found[item.args[0]]
+    return {node: own.get(main) for node, own in found.items()}
 
 
 def source_line(node: Node) -> str | None:

@@ -34,6 +34,11 @@ class StageRecord:
     joint_check: Callable[[], Declined | None] | None = None
     fusions: list[str] = field(default_factory=list)
 
+    @property
+    def summary(self) -> str:
+        changes = ", ".join(f"{count} {name}" for name, count in self.changed.items())
+        return (changes or "no change") + f"; {len(self.declined)} declined" * bool(self.declined)
+
     def decline_loudly(self, declined: Declined) -> None:
         self.declined.append(declined)
         self.warnings.append(f"{declined.what}: {declined.reason}")

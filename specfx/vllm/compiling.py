@@ -19,7 +19,9 @@ class _Vllm(Host):
     def __init__(self, model: models.ServedModel) -> None:
         self._model, self.rules = model, [*rules.SUMS, *rules.KERNELS]
 
-    def capture(self, captured: GraphModule, inputs: Sequence[Any], record: StageRecord) -> Capture:
+    def capture(
+        self, captured: GraphModule, inputs: Sequence[Any], record: StageRecord, needs_names: bool
+    ) -> Capture:
         self._model.note_declines(record)
         rules.without_donations(captured.graph)
         captured.recompile()
@@ -48,5 +50,5 @@ def compile_graph(captured: GraphModule, inputs: Sequence[Any]) -> dynamo.Functi
     model = models.being_compiled()
     compiler = model.compiler(_Vllm(model))
     compiled = compiler(captured, inputs)
-    private.log(f"specfx: {compiler.reports[-1]}")
+    private.log(f"specfx: {compiler.reporter.reports[-1]}")
     return dynamo.Unstored(compiled)

@@ -5,8 +5,7 @@ No dispatcher runs there, so a graph is rewritten only if all its token counts r
 
 import hashlib
 import json
-import re
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -16,11 +15,13 @@ from torch.fx import Graph, GraphModule, Node
 
 import specfx
 from specfx.ir import collectives
-from specfx.ir.graph import copy_of, name_of, source_line, static_int, value_of
+from specfx.ir.graph import copy_of, module_paths, name_of, source_line, static_int, value_of
 from specfx.ir.layouts import REPLICATED, Layout, undeclared
 from specfx.ir.report import Declined, StageRecord
+from specfx.ir.stages import Stages
 from specfx.parallel.replication import is_declared
 from specfx.passes import infer_layouts, sequence_parallel
+from specfx.passes.layouts import layouts_with_fused_ops
 from specfx.passes.locality import declare_by_rows
 from specfx.passes.recognise import apply_rules
 from specfx.passes.sequence_parallel import Variant
@@ -63,6 +64,9 @@ def _digest_of_sources() -> str:
 def rewrite(graph: Graph, model: models.ServedModel) -> None:
     record = StageRecord(WHAT)
     model.note_declines(record)
+    reporter = model.compiler().reporter
+    stages = reporter.new_stages()
+    stages.keep("traced", graph, "as vLLM's own passes left it")
     compilation, fields = model.module.compilation_config, dict[str, Any]()
     has_ranges = compilation.mode == private.modes().VLLM_COMPILE
     fewest = private.fewest_tokens_compiled() if has_ranges else 1
@@ -76,17 +80,19 @@ def rewrite(graph: Graph, model: models.ServedModel) -> None:
     elif fewest < threshold:
         reason = "in mode 2 one graph serves every token count; set sequence_parallel=True"
         record.decline_loudly(Declined(WHAT, reason))
-    elif variant := _variant_of(graph, model, record):
+    elif variant := _variant_of(graph, model, record, stages):
         _take_over(graph, variant.graph)
         rows = ", ".join(f"{s.rows} of {s.count} tokens on each rank" for s in variant.splits)
         fields = {"sp_min_tokens": fewest, "sp_rows": rows}
-    report = model.compiler().publish(
-        "vllm", [record], collectives=count_collectives(graph), **fields
+    report = reporter.publish(
+        "vllm", [record], stages, collectives=count_collectives(graph), **fields
     )
     private.log(f"specfx: {report}")
 
 
-def _variant_of(original: Graph, model: models.ServedModel, record: StageRecord) -> Variant | None:
+def _variant_of(
+    original: Graph, model: models.ServedModel, record: StageRecord, stages: Stages
+) -> Variant | None:
     assert model.group is not None
     graph, guards, declared = copy_of(original), guards_of(original), model.options.replicated
     inputs = [_layout_of(node, model) for node in graph.find_nodes(op="placeholder")]
@@ -100,11 +106,19 @@ def _variant_of(original: Graph, model: models.ServedModel, record: StageRecord)
         record.decline_loudly(Declined(WHAT, _NO_SUMS))
         return None
     typing = infer_layouts(graph, inputs, model.group, declared)
-    stages = [verify_model(typing)]
+    verified = verify_model(typing)
+    keep = partial(
+        stages.keep,
+        typed_by=partial(
+            layouts_with_fused_ops, inputs=inputs, group=model.group, declared=declared
+        ),
+    )
+    keep("layouts", graph, typing.summary)
     variant, explained = sequence_parallel(graph, typing)
     if variant:
+        keep("sequence_parallel", variant.graph, explained.summary)
         verify_variant(variant.graph, graph, typing, inputs, declared)
-    for stage in (*stages, explained, verify_no_new_guards(graph, guards, is_parallel=True)):
+    for stage in (verified, explained, verify_no_new_guards(graph, guards, is_parallel=True)):
         record.declined += stage.declined
         record.warnings += stage.warnings
     return variant
@@ -115,19 +129,11 @@ def _layout_of(node: Node, model: models.ServedModel) -> Layout:
     value = value_of(node)
     if isinstance(value, torch.Tensor) and None in map(static_int, value.shape):
         return REPLICATED  # one of the model's arguments
-    paths = sorted({_module_path(user) for user in node.users}) or [""]
+    paths = sorted({(module_paths(user) or [""])[-1] for user in node.users}) or [""]
     if all(is_declared([path], model.options.replicated) for path in paths):
         return REPLICATED
     layouts = {models.layout_in(_submodule(model.module, path)) for path in paths}
     return (len(layouts) == 1 and layouts.pop()) or undeclared(paths[0] or node.name)
-
-
-def _module_path(node: Node) -> str:
-    """From such as `L['self'].layers._modules['0'].norm`."""
-    stack = list(node.meta.get("nn_module_stack", {}).values())
-    source = stack[-1][0] if stack else ""
-    words = re.findall(r"\w+", source.partition("['self']")[2])
-    return ".".join(word for word in words if word != "_modules")
 
 
 def _submodule(model: nn.Module, path: str) -> nn.Module:

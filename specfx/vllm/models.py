@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import nn
 
+from specfx.agreement import Agreement
 from specfx.backend import Compiler
 from specfx.context import scope, tokens_in
 from specfx.host import Host
@@ -42,12 +43,12 @@ class ServedModel:
         record.warnings += self._record.warnings
 
     def compiler(self, host: Host | None = None) -> Compiler:
-        return Compiler(self.options, host=host)
+        return Compiler(self.options, Agreement(self.group), host=host)
 
     def run_eagerly(self) -> None:
         private.never_compile(self.module)
         compiler, forward = self.compiler(), self.module.forward
-        report = compiler.publish("eager", [])
+        report = compiler.reporter.publish("eager", [])
 
         @wraps(forward)
         def in_context(*args: Any, **kwargs: Any) -> Any:

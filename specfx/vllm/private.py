@@ -148,6 +148,10 @@ def spell_sums_as_ops(group: Any) -> None:
         is not torch.distributed
     ):
         group.use_custom_op_call = True
+    if group.use_custom_op_call and platform().is_cpu():
+        # The op promises a new tensor, so Inductor reuses the operand's memory.
+        in_place = type(group)._all_reduce_out_place
+        group._all_reduce_out_place = lambda partial: in_place(group, partial.clone())
 
 
 def platform() -> Any:

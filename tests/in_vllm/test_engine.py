@@ -18,6 +18,7 @@ from engines import PROMPTS, TIMEOUT, run, run_on_two
 from layers import OWN_PIPELINE, SUMS_AS_OPS
 from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 
+from specfx.dump.folders import read
 from specfx.vllm import compilation_config
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -71,14 +72,16 @@ def test_sequence_parallel_gives_the_eager_tokens_at_every_count(folders, name, 
         assert is_declined == (report.is_moe and not patches)
 
 
-def test_a_second_start_follows_its_own_options(folders):
-    """All engines share one cache folder."""
+def test_a_second_start_follows_its_own_options(folders, tmp_path):
+    """All engines share one cache folder, and these a folder for dumps."""
     for threshold in (3, 30):
-        config = compilation_config(sp_min_tokens=threshold)
+        config = compilation_config(sp_min_tokens=threshold, dump_dir=str(tmp_path))
         outcome = run_on_two(folders["dense"], compilation_config=config)
         assert outcome.tokens == eager_tokens(folders["dense"])
         for report in outcome.reports_of("target"):
             assert (report.sp_min_tokens, min(report.calls.values()) > 0) == (threshold, True)
+    dumped = [(g.rank, g.contexts[-1].min_tokens) for g in read(tmp_path).graphs]
+    assert dumped == [(0, 3), (0, 30), (1, 3), (1, 30)]
 
 
 def speculation(folders, method, **settings):

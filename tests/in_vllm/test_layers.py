@@ -8,6 +8,7 @@ from layers import OWN_PIPELINE, SUMS_AS_OPS, compile_on_two
 from vllm.model_executor.layers import utils
 from vllm.model_executor.layers.layernorm import GemmaRMSNorm, RMSNorm
 
+from specfx.dump.folders import read
 from specfx.vllm import compilation_config
 
 
@@ -37,10 +38,11 @@ def test_a_layer_outside_vllms_plan_is_not_taken_to_be_replicated(folders):
     assert "pass replicated=['norm.weight']" in warning
 
 
-def test_the_passes_alone_run_under_plain_inductor(folders):
-    config = compilation_config(passes_only=True, sequence_parallel=True)
+def test_the_passes_alone_run_under_plain_inductor(folders, tmp_path):
+    config = compilation_config(passes_only=True, sequence_parallel=True, dump_dir=str(tmp_path))
     (report,), warned = compile_on_two(folders["dense"], config)
     assert (report.lowering, report.collectives["reduce_scatter"], warned) == ("vllm", 2, [])
+    assert [graph.stages[-1].name for graph in read(tmp_path).graphs] == ["sequence_parallel"] * 2
 
 
 def test_the_passes_decline_a_graph_that_is_cut_into_pieces(folders):

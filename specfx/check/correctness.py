@@ -1,0 +1,164 @@
+"""Is the compiled model right? Eager mode against each stage, and against the decoded tokens."""
+
+from bisect import bisect_left
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule
+
+from specfx import dynamo
+from specfx.check import distances
+from specfx.check.findings import Finding
+from specfx.check.lockstep import Difference, differences
+from specfx.decode.compiled_model import CompiledModel
+from specfx.decode.ranks import Ranks
+from specfx.decode.runner import ModelRunner
+from specfx.ir.devices import upload
+from specfx.ir.stages import Compilation
+from specfx.reporter import GraphCall
+
+# Kernels take other paths for one token, for a few and for many.
+_SIZE_CLASSES = (1, 16)
+_SHORT_STEP = 5
+
+
+def eager_logits(model: Any, prompt: list[int], answer: list[int]) -> Tensor:
+    """For each token of the answer, from transformers' own forward pass and attention."""
+    ids = upload([prompt + answer[:-1]], model.device)
+    logits: Tensor = model(ids, use_cache=False, logits_to_keep=len(answer)).logits
+    return logits[0, -len(answer) :]
+
+
+def _compilation_of(call: GraphCall, runner: CompiledModel) -> Compilation:
+    return next(each for each in runner.reporter.compilations or () if each.report is call[0])
+
+
+def read_again(runner: ModelRunner, prompt: list[int], answer: list[int]) -> list[GraphCall]:
+    """The calls that read a text in a long step and a short one, with the answer's logits."""
+    text = prompt + answer[:-1]
+    cache, cut = runner.new_cache([len(text)]), max(len(prompt), len(text) - _SHORT_STEP)
+    with runner.reporter.watching() as calls:
+        for first, tokens in ((len(prompt) - 1, text[:cut]), (0, text[cut:])):
+            if tokens:
+                keep = [*range(first, len(tokens))]
+                runner.run(cache, [0], [len(tokens)], upload(tokens, runner.device), keep)
+    return calls
+
+
+def check_tracing(runner: ModelRunner, calls: list[GraphCall], eager: Tensor) -> list[Difference]:
+    """The graph as it was traced, with specfx's cache and packing, against eager mode."""
+    logits = []
+    for call in calls:
+        graph = _compilation_of(call, runner).stages.kept[0].graph
+        assert graph is not None
+        logits.append(dynamo.tensors_in(GraphModule(graph.owning_module or {}, graph)(*call[1]))[0])
+    if not logits:
+        return []
+    return [Difference("traced", None, distances.usual(torch.cat(logits)[-len(eager) :], eager))]
+
+
+def check_stages(
+    role: str,
+    runner: CompiledModel,
+    calls: Sequence[GraphCall],
+    known: list[Difference],
+    ranks: Ranks,
+) -> Iterator[Finding]:
+    """On the first of `calls` in each class of sizes."""
+    reports = runner.reporter.reports
+    causes = [each for report in reports for each in report.declined]
+    if any(each.what == "sharding tokens" for each in causes):
+        yield Finding(role, "fault", f"the ranks compiled different graphs: {causes[-1].reason}")
+        return
+    if not calls:
+        failures = [each.reason for each in causes if each.what == "compiling"]
+        text = f"compiling {failures[0]}" if failures else "no graph of it ran, so none is compared"
+        yield Finding(role, "fault" if failures else "note", text)
+        return
+
+    chosen: dict[tuple[int, int], GraphCall] = {}
+    for call in calls:
+        chosen.setdefault((id(call[0]), bisect_left(_SIZE_CLASSES, _tokens_in(call, runner))), call)
+    found = [(0, each) for each in known] + [
+        (_tokens_in(call, runner), difference)
+        for call in chosen.values()
+        for difference in differences(_compilation_of(call, runner), call[1])
+    ]
+    yield from _judged(
+        role, [each for own in ranks.everyones(found) for each in own], runner.model.dtype
+    )
+
+
+def _tokens_in(call: GraphCall, runner: CompiledModel) -> int:
+    return len(call[1][list(_compilation_of(call, runner).stages.input_names).index("tokens")])
+
+
+def _judged(
+    role: str, found: list[tuple[int, Difference]], dtype: torch.dtype
+) -> Iterator[Finding]:
+    """The first stage that diverges ends the list, since later ones only inherit its fault."""
+
+    def bound(each: Difference) -> float:
+        return (distances.bound_for_one_op if each.op else distances.bound_for_a_model)(dtype)
+
+    for stage in dict.fromkeys(each.stage for _, each in found):
+        own = [(tokens, each) for tokens, each in found if each.stage == stage]
+        topic = f"{role}: {stage}"
+        if faults := [(tokens, each) for tokens, each in own if not each.size <= bound(each)]:
+            tokens, first = min(faults, key=lambda pair: pair[1].op is None)
+            what = first.op or "the result" + ", though no op by itself," * any(
+                e.op for _, e in own
+            )
+            where = (
+                f"in a step of {tokens} token{'s' * (tokens > 1)}"
+                if tokens
+                else "from eager mode's"
+            )
+            limit = f"rounding explains {bound(first):.1e}"
+            yield Finding(topic, "fault", f"{what} is off by {first.size:.1e} {where}; {limit}")
+            return
+        parts = {
+            "each op": [e.size for _, e in own if e.op],
+            "the result": [e.size for _, e in own if not e.op],
+        }
+        text = ", ".join(
+            f"{what} is " + (f"within {max(sizes):.1e}" if max(sizes) else "equal")
+            for what, sizes in parts.items()
+            if sizes
+        )
+        yield Finding(
+            topic, "ok", text + " of eager mode's" * (stage == "traced" and "within" in text)
+        )
+
+
+def check_tokens(
+    answers: list[list[int]], eager: list[Tensor], has_routers: bool, stages_agree: bool
+) -> Finding:
+    """Eager mode reads each answer, so one difference does not hide the positions after it."""
+    total, differing = sum(map(len, answers)), []
+    for number, (answer, logits) in enumerate(zip(answers, eager, strict=True), 1):
+        rows = logits.double().cpu()
+        margins = rows.amax(-1) - rows[range(len(answer)), answer]
+        # Two logits move, and each is rounded to its own dtype at the end.
+        noise = distances.bound_for_a_model(logits.dtype) * rows.std(-1)
+        noise += 2 * torch.finfo(logits.dtype).eps * rows.amax(-1).abs()
+        differing += [
+            (number, place + 1, float(margins[place]), float(noise[place]))
+            for place, best in enumerate(rows.argmax(-1).tolist())
+            if best != answer[place]
+        ]
+    if not differing:
+        return Finding("tokens", "ok", f"all {total} are those that eager mode picks")
+    beyond = [each for each in differing if not each[2] <= each[3]]
+    number, place, margin, allowed = (beyond or differing)[0]
+    text = (
+        f"{len(differing)} of {total} differ from eager mode's; at token {place} of answer "
+        f"{number} it prefers another by {margin:.3g}, and rounding explains {allowed:.3g}"
+    )
+    if not beyond:
+        return Finding("tokens", "note", f"{text}: near ties, not a bug")
+    if has_routers and stages_agree and len(beyond) <= total // 50:
+        return Finding("tokens", "note", f"{text}; every op agrees, so a router had a near tie")
+    return Finding("tokens", "fault", f"{text}: a bug")

@@ -1,0 +1,26 @@
+"""What `specfx check` finds."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+
+@dataclass(frozen=True)
+class Finding:
+    topic: str
+    verdict: Literal["ok", "note", "fault"]
+    text: str
+
+
+@dataclass
+class Results:
+    """`speed_ups` has, for each draft length, the speed to expect over plain decoding."""
+
+    correctness: list[Finding] = field(default_factory=list)
+    acceptance: list[Finding] = field(default_factory=list)
+    acceptance_by_position: list[float] = field(default_factory=list)
+    mean_acceptance_length: float | None = None
+    speed_ups: dict[int, float] = field(default_factory=dict)
+
+    @property
+    def faults(self) -> list[Finding]:
+        return [each for each in (*self.correctness, *self.acceptance) if each.verdict == "fault"]
