@@ -4,7 +4,13 @@ TARGET := HuggingFaceTB/SmolLM2-1.7B-Instruct
 DRAFT := HuggingFaceTB/SmolLM2-135M-Instruct
 # Two files at a time. Idle threads must sleep, or they would spin on the other file's core.
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest -n 2 --dist loadfile
-VLLM_PYTEST := bin/pytest tests/in_vllm --confcutdir tests/in_vllm -o pythonpath="tests examples"
+# Other projects' environments take minutes to build, so all checkouts share them.
+ENVS ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/specfx-tests
+RECIPE := $(firstword $(shell cksum tests/in_vllm/build_env.py))
+VLLM := $(ENVS)/vllm-0.32.0-$(RECIPE)
+NEWEST_VLLM := $(ENVS)/vllm-0.35.0-$(RECIPE)
+SPECULATORS := $(ENVS)/speculators-0.9.0
+VLLM_PYTEST := bin/pytest --confcutdir tests/in_vllm -o pythonpath="tests examples"
 # Ranks and engines import thousands of modules, which the environments install uncompiled.
 unexport PYTHONDONTWRITEBYTECODE
 WHEEL_ONLY := --no-deps --no-compile --upgrade --only-binary :all: --python-version 3.11
@@ -18,13 +24,15 @@ demo: .venv/.installed
 test: .venv/.installed-dev .torch-npu/.installed
 	$(PYTEST)
 
-test-slow: .venv/.installed-dev .torch-npu/.installed .venv-speculators/.installed
+test-slow: .venv/.installed-dev .torch-npu/.installed .venv-speculators
 	$(PYTEST) -m slow
 
 # The engine, and all short of one on the newest release, whose CPU engine needs triton-cpu.
-test-vllm: .venv-vllm/.installed .venv-vllm-newest/.installed .vllm-ascend/.installed .torch-npu/.installed
-	.venv-vllm/$(VLLM_PYTEST) --ignore tests/in_vllm/test_ascend.py
-	.venv-vllm-newest/$(VLLM_PYTEST) --ignore tests/in_vllm/test_engine.py
+test-vllm: $(VLLM)/.built $(NEWEST_VLLM)/.built .vllm-ascend/.installed .torch-npu/.installed
+	$(VLLM)/bin/python -m pip install --quiet -e .
+	$(VLLM)/$(VLLM_PYTEST) tests/in_vllm/test_engine.py
+	$(NEWEST_VLLM)/bin/python -m pip install --quiet -e .
+	$(NEWEST_VLLM)/$(VLLM_PYTEST) tests/in_vllm --ignore tests/in_vllm/test_engine.py
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .
@@ -37,11 +45,14 @@ bench: .venv/.installed
 	$(BIN)/python benchmarks/linear.py
 
 # It needs an older transformers than ours. Its torchvision, unused, may not load with a CPU torch.
-.venv-speculators/.installed:
-	$(PYTHON) -m venv .venv-speculators
-	.venv-speculators/bin/python -m pip install --no-compile speculators==0.9.0 $$(grep ^torch= constraints.txt)
-	.venv-speculators/bin/python -m pip uninstall -y torchvision torchaudio
+$(SPECULATORS)/.built:
+	$(PYTHON) -m venv --clear $(@D)
+	$(@D)/bin/python -m pip install --no-compile speculators==0.9.0 $$(grep ^torch= constraints.txt)
+	$(@D)/bin/python -m pip uninstall -y torchvision torchaudio
 	touch $@
+
+.venv-speculators: | $(SPECULATORS)/.built
+	ln -sfn $(SPECULATORS) $@
 
 # Tests read its schemas and meta functions. On the import path, without CANN, it would break torch.
 .torch-npu/.installed: | $(BIN)/python
@@ -52,16 +63,12 @@ bench: .venv/.installed
 	$(BIN)/python -m pip install $(WHEEL_ONLY) --platform manylinux_2_34_x86_64 --target $(@D) vllm-ascend==0.35.0rc1
 	touch $@
 
-.venv-vllm/.built:
+$(VLLM)/.built:
 	$(PYTHON) tests/in_vllm/build_env.py $(@D) --vllm 0.32.0 --torch 2.13.0
 	touch $@
 
-.venv-vllm-newest/.built:
+$(NEWEST_VLLM)/.built:
 	$(PYTHON) tests/in_vllm/build_env.py $(@D) --vllm 0.35.0 --torch 2.14.0 --no-kernels
-	touch $@
-
-.venv-vllm/.installed .venv-vllm-newest/.installed: %/.installed: %/.built pyproject.toml
-	$*/bin/python -m pip install --quiet -e .
 	touch $@
 
 $(BIN)/python:

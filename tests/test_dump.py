@@ -19,16 +19,7 @@ import specfx
 from specfx.dump import folders
 from specfx.dump.summary import summaries_of
 
-LLAMA_70B = {
-    "model_type": "llama",
-    "hidden_size": 8192,
-    "intermediate_size": 28672,
-    "num_hidden_layers": 80,
-    "num_attention_heads": 64,
-    "num_key_value_heads": 8,
-    "vocab_size": 128256,
-    "dtype": "bfloat16",
-}
+LLAMA_70B = Path(__file__).parents[1] / "examples" / "llama-70b.json"
 STORED = Path(__file__).parent / "stored"
 
 
@@ -45,9 +36,8 @@ def graphs_of(run, *arguments):
     return document["graphs"], " ".join(document["notes"])
 
 
-def test_a_70b_model_on_eight_npus_needs_no_weights_and_little_memory(tmp_path):
-    (tmp_path / "config.json").write_text(json.dumps(LLAMA_70B))
-    command = [sys.executable, "-m", "specfx", "dump", tmp_path, "--tp=8", "--lowering=npu"]
+def test_a_70b_model_on_eight_npus_needs_no_weights_and_little_memory():
+    command = [sys.executable, "-m", "specfx", "dump", LLAMA_70B, "--tp=8", "--lowering=npu"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
         out = re.sub(" +", " ", process.stdout.read())
         _, status, usage = os.wait4(process.pid, 0)
@@ -201,7 +191,7 @@ def test_bad_input(run, factories, arguments, message):
 
 
 def test_a_config_past_the_limit_of_layers_is_refused(run, tmp_path):
-    (tmp_path / "config.json").write_text(json.dumps(LLAMA_70B | {"num_hidden_layers": 10**6}))
+    (tmp_path / "config.json").write_text(LLAMA_70B.read_text().replace(": 80,", ": 1000000,"))
     assert "the limit is 1024" in run("dump", tmp_path)[2]
 
 
