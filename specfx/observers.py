@@ -16,14 +16,19 @@ def observers_for(options: Options) -> list[Observer]:
     return observers + [_to_trace] * dynamo.writes_a_trace()
 
 
+def show(compilation: Compilation, options: Options) -> None:
+    for observer in observers_for(options):
+        try:
+            observer(compilation)
+        except Exception as error:  # an error on one rank would leave the others waiting
+            message = f"specfx cannot write its dump ({summarise(error)})"
+            warnings.warn(message, SpecfxWarning, stacklevel=2)
+
+
 def _to_folder(folder: str, compilation: Compilation) -> None:
     from specfx.dump import describe, folders
 
-    try:
-        folders.add_graph(folder, describe.graph_of(compilation))
-    except OSError as error:  # an error on one rank would leave the others waiting
-        message = f"specfx cannot write its dump to {folder!r} ({summarise(error)})"
-        warnings.warn(message, SpecfxWarning, stacklevel=2)
+    folders.add_graph(folder, describe.graph_of(compilation))
 
 
 def _to_trace(compilation: Compilation) -> None:

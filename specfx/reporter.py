@@ -5,12 +5,12 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+from specfx import observers
 from specfx.agreement import Agreement
 from specfx.ir.errors import SpecfxWarning
 from specfx.ir.report import Declined, Report, StageRecord
 from specfx.ir.stages import Compilation, Stages
 from specfx.model_contexts import ModelContexts
-from specfx.observers import observers_for
 from specfx.options import Options
 
 GraphCall = tuple[Report, Sequence[Any]]
@@ -34,7 +34,7 @@ class Reporter:
         self._watchers: list[list[GraphCall]] = []
 
     def new_stages(self) -> Stages:
-        return Stages(self.compilations is not None or bool(observers_for(self._options)))
+        return Stages(self.compilations is not None or bool(observers.observers_for(self._options)))
 
     def publish(
         self, lowering: str, records: list[StageRecord], stages: Stages | None = None, **fields: Any
@@ -57,8 +57,7 @@ class Reporter:
         compilation = Compilation(report, stages, self._agreement.group)
         if self.compilations is not None:
             self.compilations.append(compilation)
-        for observer in observers_for(self._options):
-            observer(compilation)
+        observers.show(compilation, self._options)
 
     def has_warned_of(self, cause: Declined) -> bool:
         return cause.what in self._warned

@@ -62,15 +62,30 @@ def test_a_wrong_rule_is_named_with_its_op_and_layer():
     assert faults["tokens"].endswith("a bug")
 
 
-def test_a_kernel_that_is_wrong_for_one_token_is_named():
+def test_a_rule_that_gives_nan_is_named_too():
+    right = RULES["rms_norm"]
+
+    def wrong(node):
+        if (found := right(node)) is not None:
+            found.update_arg(2, -1e9)
+        return found
+
+    with mock.patch.dict(RULES, rms_norm=wrong):
+        faults = faults_of(check(tiny(num_hidden_layers=1)))
+    assert faults["target: recognise"].startswith("rms_norm in layer 0")
+    assert faults["tokens"].endswith("Eager mode's are finite")
+
+
+@pytest.mark.parametrize("count", [1, 26])  # the longer text, but for its last step
+def test_a_kernel_that_is_wrong_for_one_token_count_is_named(count):
     right = kernels.RULES[ops.rope]
 
     def calls(out, x, cos, sin):
-        return right.calls(out, x, *((sin, cos) if x.shape[1] == 1 else (cos, sin)))
+        return right.calls(out, x, *((sin, cos) if x.shape[1] == count else (cos, sin)))
 
     with mock.patch.dict(kernels.RULES, {ops.rope: right._replace(calls=calls)}):
         faults = faults_of(check(tiny(num_hidden_layers=1)))
-    assert re.match(r"rope in layer 0 .* in a step of 1 token;", faults["target: lower"])
+    assert re.match(rf"rope in layer 0 .* in a step of {count} tokens?;", faults["target: lower"])
 
 
 def test_a_fault_in_the_cache_shows_against_eager_mode():

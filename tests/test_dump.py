@@ -142,6 +142,9 @@ def unsummed():
         return specfx.gather_tokens(specfx.split_tokens(x).cumsum(0), x.shape[0])
     return block, (torch.ones(5, 8),)
 
+def branches():
+    return (lambda x: x + 1 if x.sum() > 0 else x), (torch.ones(5, 8),)
+
 def number():
     return 3
 """
@@ -159,6 +162,11 @@ def test_a_factory_and_what_was_declined(run, factories):
     code, out, _ = run("dump", "my_factories:doubles")
     assert code == 0
     assert re.search(r"rms_norm +runs its reference: there is no kernel for torch.float64", out)
+
+
+def test_a_call_that_needs_values_shows_its_graph_break(run, factories):
+    code, out, err = run("dump", "my_factories:branches")
+    assert (code, "graph break" in out, 'device="cpu"' in err) == (1, True, True)
 
 
 def test_a_refused_graph_is_shown_as_far_as_it_came(run, factories):

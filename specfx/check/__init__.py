@@ -1,7 +1,7 @@
 """Decode real prompts, and answer: is the compiled model right, and why is acceptance low?"""
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,9 +12,13 @@ from specfx.check.findings import Finding, Results
 from specfx.check.trials import Trials
 from specfx.checkpoints import VocabularyError
 from specfx.decode.compiled_model import CompiledModel
+from specfx.decode.loop import BadLogits
+from specfx.decode.sequence import Sequence
 from specfx.prompts import SAMPLE_PROMPTS
 from specfx.reporter import GraphCall
 from specfx.speculator import Speculator
+
+_FEW_TOKENS = 8
 
 
 @dataclass
@@ -34,8 +38,9 @@ class Checker:
             runner.reporter.compilations = []
         self._speculator.warm_up()
         with torch.inference_mode():
-            self.results.correctness += self._correctness(self._decode(tokens))
-            if self._pair.drafter:
+            failure = self._decode(tokens)
+            self.results.correctness += self._correctness(failure)
+            if self._pair.drafter and not failure:
                 self.results.acceptance += self._acceptance()
         return self.results
 
@@ -47,27 +52,48 @@ class Checker:
         settings["draft"] = None
         return Speculator(**settings, on_progress=self.progress)
 
-    def _decode(self, tokens: int) -> dict[CompiledModel, list[GraphCall]]:
-        """Returns the graph calls of the shortest prompt alone, since each holds a cache."""
+    def _decode(self, tokens: int) -> BadLogits | None:
         self.progress("Decoding")
-        out = self._speculator.generate(self._prompts, tokens)
-        self._answers, self._stats = out.tokens, out.stats
-        length, shortest = self._speculator.num_draft_tokens, [min(self._prompts, key=len)]
-        with ExitStack() as stack:
-            calls = {r: stack.enter_context(r.reporter.watching()) for r in self._pair.runners}
-            for self._speculator.num_draft_tokens in (0, length):
-                self._speculator.generate(shortest, min(tokens, 8), eos_token_id=None)
-        return calls
+        self._answers: list[list[int]] = [[] for _ in self._prompts]
+        try:
+            self._stats = self._speculator.generate(
+                self._prompts,
+                tokens,
+                on_chunk=lambda new: self._answers[new.index].extend(new.tokens),
+            ).stats
+        except BadLogits as error:
+            self._answers = [[*answer, 0] for answer in self._answers]  # so the failed step is read
+            return error
+        return None
 
-    def _correctness(self, calls: dict[CompiledModel, list[GraphCall]]) -> list[Finding]:
+    def _usual_calls(self) -> dict[CompiledModel, list[GraphCall]]:
+        """Of a batch with drafts, and of one sequence without. Few, since each holds a cache."""
+        pair, short = self._pair, min(self._prompts, key=len)
+        length = min(len(short) + _FEW_TOKENS, pair.encoder.context)
+        batches = {self._speculator.num_draft_tokens: [short, short[-2:]], 0: [short]}
+        with ExitStack() as stack, suppress(BadLogits):
+            calls = {r: stack.enter_context(r.reporter.watching()) for r in pair.runners}
+            for drafts, batch in batches.items():
+                sequences = [Sequence(row, [*own], length) for row, own in enumerate(batch)]
+                list(pair.new_loop(drafts).run(sequences))
+        return {runner: correctness.one_of_each_size(runner, own) for runner, own in calls.items()}
+
+    def _correctness(self, failure: BadLogits | None) -> list[Finding]:
         self.progress("Comparing the stages with eager mode")
         target, texts = self._pair.target, list(zip(self._prompts, self._answers, strict=True))
         eager = [correctness.eager_logits(target.model, *text) for text in texts]
-        at = self._prompts.index(min(self._prompts, key=len))
-        again = correctness.read_again(target, *texts[at])
-        tracing = correctness.check_tracing(target, again, eager[at])
-        own = [*reversed(again), *calls.pop(target)]
+        calls, tracing = self._usual_calls(), []
+        own = calls.pop(target)
+        for at in dict.fromkeys(self._ranks.leaders(correctness.suspects(texts, eager))):
+            own += (again := correctness.read_again(target, *texts[at]))
+            tracing += correctness.check_tracing(target, again, eager[at])
         found = list(correctness.check_stages("target", target, own, tracing, self._ranks))
+        if failure:
+            state = (
+                "are finite" if all(x.isfinite().any(-1).all() for x in eager) else "are not either"
+            )
+            return [*found, Finding("tokens", "fault", f"{failure}. Eager mode's {state}")]
+
         has_routers = any(report.is_moe for report in target.reporter.reports)
         stages_agree = all(each.verdict != "fault" for each in found)
         found.append(correctness.check_tokens(self._answers, eager, has_routers, stages_agree))

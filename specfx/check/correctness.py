@@ -35,6 +35,27 @@ def _compilation_of(call: GraphCall, runner: CompiledModel) -> Compilation:
     return next(each for each in runner.reporter.compilations or () if each.report is call[0])
 
 
+def one_of_each_size(runner: CompiledModel, calls: Sequence[GraphCall]) -> list[GraphCall]:
+    chosen: dict[tuple[int, int], GraphCall] = {}
+    for call in calls:
+        chosen.setdefault((id(call[0]), bisect_left(_SIZE_CLASSES, _tokens_in(call, runner))), call)
+    return list(chosen.values())
+
+
+def suspects(texts: list[tuple[list[int], list[int]]], eager: list[Tensor]) -> list[int]:
+    """The longest text, and the one with the token that eager mode likes least."""
+    lengths = [len(prompt) + len(answer) for prompt, answer in texts]
+    margins = [
+        float(_margins(x, answer).max()) for x, (_, answer) in zip(eager, texts, strict=True)
+    ]
+    longest = lengths.index(max(lengths))
+    return [longest, margins.index(max(margins)) if max(margins) > 0 else longest]
+
+
+def _margins(logits: Tensor, answer: list[int]) -> Tensor:
+    return (logits.amax(-1).double() - logits[range(len(answer)), answer]).cpu()
+
+
 def read_again(runner: ModelRunner, prompt: list[int], answer: list[int]) -> list[GraphCall]:
     """The calls that read a text in a long step and a short one, with the answer's logits."""
     text = prompt + answer[:-1]
@@ -44,7 +65,7 @@ def read_again(runner: ModelRunner, prompt: list[int], answer: list[int]) -> lis
             if tokens:
                 keep = [*range(first, len(tokens))]
                 runner.run(cache, [0], [len(tokens)], upload(tokens, runner.device), keep)
-    return calls
+    return calls[-2:]  # of a long prompt, the last piece will do
 
 
 def check_tracing(runner: ModelRunner, calls: list[GraphCall], eager: Tensor) -> list[Difference]:
@@ -56,7 +77,8 @@ def check_tracing(runner: ModelRunner, calls: list[GraphCall], eager: Tensor) ->
         logits.append(dynamo.tensors_in(GraphModule(graph.owning_module or {}, graph)(*call[1]))[0])
     if not logits:
         return []
-    return [Difference("traced", None, distances.usual(torch.cat(logits)[-len(eager) :], eager))]
+    rows = torch.cat(logits)[-len(eager) :]
+    return [Difference("traced", None, distances.usual(rows, eager[-len(rows) :]))]
 
 
 def check_stages(
@@ -66,7 +88,6 @@ def check_stages(
     known: list[Difference],
     ranks: Ranks,
 ) -> Iterator[Finding]:
-    """On the first of `calls` in each class of sizes."""
     reports = runner.reporter.reports
     causes = [each for report in reports for each in report.declined]
     if any(each.what == "sharding tokens" for each in causes):
@@ -78,12 +99,9 @@ def check_stages(
         yield Finding(role, "fault" if failures else "note", text)
         return
 
-    chosen: dict[tuple[int, int], GraphCall] = {}
-    for call in calls:
-        chosen.setdefault((id(call[0]), bisect_left(_SIZE_CLASSES, _tokens_in(call, runner))), call)
     found = [(0, each) for each in known] + [
         (_tokens_in(call, runner), difference)
-        for call in chosen.values()
+        for call in calls
         for difference in differences(_compilation_of(call, runner), call[1])
     ]
     yield from _judged(
@@ -140,7 +158,7 @@ def check_tokens(
     total, differing = sum(map(len, answers)), []
     for number, (answer, logits) in enumerate(zip(answers, eager, strict=True), 1):
         rows = logits.double().cpu()
-        margins = rows.amax(-1) - rows[range(len(answer)), answer]
+        margins = _margins(logits, answer)
         # Two logits move, and each is rounded to its own dtype at the end.
         noise = distances.bound_for_a_model(logits.dtype) * rows.std(-1)
         noise += 2 * torch.finfo(logits.dtype).eps * rows.amax(-1).abs()

@@ -27,6 +27,10 @@ COLLAPSED, _ENOUGH_DRAFTS = 0.1, 5
 Progress = list[tuple[Sequence, list[int]]]  # the tokens that each sequence has just gained
 
 
+class BadLogits(SpecfxError):
+    """No token can be chosen from the target's."""
+
+
 @dataclass
 class Loop:
     """Between rounds, the target's cache holds all of a sequence but its last token."""
@@ -172,7 +176,7 @@ class Loop:
         gained = [[*drafts[:kept], following] for kept, following, *drafts in rows]
         for sequence, tokens in zip(active, gained, strict=True):
             if tokens[-1] == BAD_ROW and sequence.stop_tokens.isdisjoint(tokens):
-                raise SpecfxError(
+                raise BadLogits(
                     f"the target's logits after {len(sequence.tokens) + len(tokens) - 1} tokens "
                     "have a NaN or no finite value; in float16, try bfloat16 or float32"
                 )

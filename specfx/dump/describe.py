@@ -53,7 +53,9 @@ def _pass(stage: Stage, transcriber: Transcriber) -> Pass:
 
 def _contexts(report: Report, ranks: int) -> Iterator[Context]:
     threshold = None if report.sp_min_tokens is None else max(1, report.sp_min_tokens)
-    for count in sorted({1, threshold or 1, *(max(1, n) for n in report.moe_comm.values())}):
+    # vLLM's own pipeline gives the counts below the threshold to another graph.
+    fewest = (threshold or 1) if report.lowering == "vllm" else 1
+    for count in sorted({fewest, threshold or 1, *(max(1, n) for n in report.moe_comm.values())}):
         is_sharded = threshold is not None and count >= threshold
         methods = [method for method, least in report.moe_comm.items() if least <= count]
         padded = f"{ranks}*ceiling(T/{ranks})" if is_sharded else "T"

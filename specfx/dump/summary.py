@@ -1,5 +1,6 @@
 """What a graph's dump comes to, as tables that the terminal and the page both show."""
 
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import zip_longest
 from typing import NamedTuple
@@ -27,6 +28,7 @@ def summaries_of(graphs: Sequence[GraphDump]) -> Iterator[Summary]:
             g.rank == graph.rank for (k, _), own in alike.items() if k == key for g in own
         )
         alike.setdefault((key, earlier), []).append(graph)
+    titles = Counter[str]()
     for own in alike.values():
         graph, ranks = own[0], numbered("rank", (each.rank for each in own))
         title = (
@@ -34,7 +36,10 @@ def summaries_of(graphs: Sequence[GraphDump]) -> Iterator[Summary]:
         )
         where = f", {ranks}" * (graph.num_ranks > 1 or ranks != "rank 0")
         where += f", sharded over {graph.num_ranks}" * (graph.num_ranks > 1)
-        yield Summary(title + where, _tables(graph), graph)
+        titles[title := title + where] += 1
+        yield Summary(
+            title + f" (graph {titles[title]})" * (titles[title] > 1), _tables(graph), graph
+        )
 
 
 def _tables(graph: GraphDump) -> dict[str, list[Row]]:
@@ -77,4 +82,4 @@ def _traffic(traffic: Traffic) -> Iterator[Row]:
         where = "each of " * (len(sent.layers) > 1) + numbered("layer", sent.layers)
         yield label, where if sent.layers else "outside", f"{sent.count} {sent.kind}", sent.bytes
         label = ""
-    yield label, "in all", "", traffic.total_bytes
+    yield label, "in this graph", "", traffic.total_bytes

@@ -77,6 +77,9 @@ class Settings:
             raise ArgumentError(
                 f"its layers are of the family {family!r}, which transformers lacks"
             )
+        for section in (self, self.section("rope_parameters")):  # transformers does not check it
+            if "rope_theta" in section.values:
+                section.number("rope_theta", _REQUIRED)
         fields = {
             key: value
             for key, value in self.values.items()

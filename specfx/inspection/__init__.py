@@ -20,7 +20,7 @@ from specfx.dump.records import GraphDump
 from specfx.head_files import Blueprint, outline_head
 from specfx.inspection.factories import ExampleCall, made_by, names_a_factory
 from specfx.inspection.layers import keep_layers
-from specfx.ir.errors import ArgumentError, CompileError
+from specfx.ir.errors import ArgumentError, CompileError, SpecfxError, summarise
 from specfx.ir.groups import Group
 from specfx.options import Options, split_options
 from specfx.parallel.meshes import group_name
@@ -115,9 +115,7 @@ class Inspection:
         who = "target" if options.role == "target" else "drafter"
         self.progress(f"Tracing the {who}")
         if isinstance(source, ExampleCall):
-            call = CompiledCall(source.function, options, owner=source.function)
-            with self._collecting(call.reporter), dynamic_tokens((source.args, source.kwargs)):
-                call(*source.args, **source.kwargs)
+            self._trace_call(source, options)
             return None
         model = source.load()
         if note := keep_layers(model, self.request.layers):
@@ -128,6 +126,19 @@ class Inspection:
         _shard(model, placement, options.role)
         self._warm_up(ModelRunner(model, options, within))
         return model.dtype
+
+    def _trace_call(self, example: ExampleCall, options: Options) -> None:
+        call = CompiledCall(example.function, options, owner=example.function)
+        with self._collecting(call.reporter), dynamic_tokens((example.args, example.kwargs)):
+            try:
+                call(*example.args, **example.kwargs)
+            except (SpecfxError, Warning):
+                raise
+            except Exception as error:  # the user's own code
+                hint = '; to read values, make the tensors with device="cpu"' * (
+                    "meta" in str(error)
+                )
+                raise CompileError(f"the call failed ({summarise(error)}){hint}") from error
 
     def _trace_head(
         self, plan: Blueprint, dtype: torch.dtype, options: Options, placement: Placement

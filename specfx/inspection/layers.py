@@ -1,5 +1,6 @@
 """Cut a model down to the fewest layers that show each kind."""
 
+import re
 from collections import defaultdict
 from typing import Any
 
@@ -9,6 +10,8 @@ from specfx.decode.taps import stack_of
 from specfx.dump.listings import numbered
 from specfx.ir.errors import ArgumentError
 
+_TIES_LAYERS = "per_layer|shared_layers"  # as in Gemma 3n, whose layers cannot be taken apart
+
 
 def keep_layers(model: Any, wanted: int | str) -> str | None:
     """`wanted` is "auto", "all" or a number of first layers. Returns a note on what was cut."""
@@ -17,6 +20,8 @@ def keep_layers(model: Any, wanted: int | str) -> str | None:
     except ArgumentError:
         return None
     config, count = model.config.get_text_config(), len(layers)
+    if any(value for key, value in vars(config).items() if re.search(_TIES_LAYERS, key)):
+        return None
     lists = {k: v for k, v in vars(config).items() if isinstance(v, list) and len(v) == count}
     lists = {key: values for key, values in lists.items() if "layer" in key}
     if wanted == "auto":

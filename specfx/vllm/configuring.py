@@ -1,6 +1,8 @@
 """Complete a config that selects specfx, and say where vLLM would then ignore it."""
 
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from specfx.ir.errors import ArgumentError, SpecfxWarning
@@ -9,8 +11,20 @@ from specfx.vllm import private, settings
 from specfx.vllm.inductor_pass import SequenceParallelPass
 
 
-def prepare(config: Any) -> None:
-    """Before vLLM fills in its defaults. It does that again for a drafter's copy of the config."""
+@contextmanager
+def around_defaults(config: Any) -> Iterator[None]:
+    """vLLM fills its own in meanwhile. It does that again for a drafter's copy of the config."""
+    compilation = config.compilation_config
+    chose_ops = bool({"all", "none"} & set(compilation.custom_ops))
+    _prepare(config)
+    yield
+    if compilation.mode == private.modes().NONE and not chose_ops:  # so it keeps its own kernels
+        compilation.custom_ops = ["all" if op == "none" else op for op in compilation.custom_ops]
+    if remedy := _remedy(config):
+        warnings.warn(f"specfx is selected, but vLLM will not run it: {remedy}", SpecfxWarning, 2)
+
+
+def _prepare(config: Any) -> None:
     compilation = config.compilation_config
     given = settings.given_in(compilation)
     options = settings.parse(given)
@@ -55,15 +69,9 @@ def _prepare_passes(config: Any, given: Any, options: list[Options]) -> None:
         thresholds = {each.sp_threshold(is_moe=False) or 0 for each in options}
         ends = {
             *(compilation.compile_ranges_endpoints or ()),
-            *(n - 1 for n in thresholds if n > 2),
+            *(max(n - 1, 2) for n in thresholds if n > 1),  # vLLM ends no range at 1
         }
         compilation.compile_ranges_endpoints = sorted(ends) or None
-
-
-def check(config: Any) -> None:
-    """After vLLM and its platform have had their say."""
-    if remedy := _remedy(config):
-        warnings.warn(f"specfx is selected, but vLLM will not run it: {remedy}", SpecfxWarning, 2)
 
 
 def _remedy(config: Any) -> str | None:

@@ -34,7 +34,10 @@ _PIECEWISE = (
     "a shard cannot cross the pieces into which vLLM cuts the graph; set "
     '"use_inductor_graph_partition": true, or "splitting_ops": []'
 )
-_NO_SUMS = "the graph has no all-reduce of the group; vLLM's fuse_allreduce_rms may have taken them"
+_NO_SUMS = (
+    "the graph has no all-reduce of the group; if vLLM's fusion took them, set "
+    '"pass_config": {"fuse_allreduce_rms": false}'
+)
 
 
 class SequenceParallelPass(private.pass_base()):  # type: ignore[misc]
@@ -43,9 +46,14 @@ class SequenceParallelPass(private.pass_base()):  # type: ignore[misc]
         self.specfx_options = given
 
     def uuid(self) -> str:
-        """Part of the keys of vLLM's cache and of Inductor's."""
+        """Part of the keys of vLLM's cache and of Inductor's, which a worker works out.
+
+        A rewritten graph names its process group by a number that another start may not give it.
+        """
         options = json.dumps(self.specfx_options, sort_keys=True, default=sorted)
-        return hashlib.sha256(f"{options} {_digest_of_sources()}".encode()).hexdigest()
+        model = private.model_being_compiled()
+        place = private.tensor_parallel_name(), model is not None and private.is_drafter(model)
+        return hashlib.sha256(f"{options} {place} {_digest_of_sources()}".encode()).hexdigest()
 
     def __call__(self, graph: Graph | GraphModule) -> None:
         """vllm-ascend passes the module."""
@@ -55,9 +63,8 @@ class SequenceParallelPass(private.pass_base()):  # type: ignore[misc]
 @cache
 def _digest_of_sources() -> str:
     root, digest = Path(specfx.__file__).parent, hashlib.sha256()
-    for folder in ("ir", "passes", "vllm"):
-        for path in sorted((root / folder).resolve().rglob("*.py")):
-            digest.update(path.read_bytes())
+    for path in sorted({*root.rglob("*.py"), *root.glob("passes/**/*.py")}):  # that may be a link
+        digest.update(path.read_bytes())
     return digest.hexdigest()
 
 

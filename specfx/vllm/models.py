@@ -11,6 +11,7 @@ from specfx.agreement import Agreement
 from specfx.backend import Compiler
 from specfx.context import scope, tokens_in
 from specfx.host import Host
+from specfx.ir.errors import SpecfxError
 from specfx.ir.layouts import REPLICATED, VARYING, Layout
 from specfx.ir.report import Declined, StageRecord
 from specfx.vllm import collectives, private, settings, worker_reports
@@ -73,7 +74,9 @@ def adopt(model: Any, config: Any) -> ServedModel:
 
 
 def being_compiled() -> ServedModel:
-    served: ServedModel | None = vars(private.model_being_compiled()).get("_specfx_served")
+    if (model := private.model_being_compiled()) is None:
+        raise SpecfxError("this is for vLLM's compilation config; use backend='specfx' elsewhere")
+    served: ServedModel | None = vars(model).get("_specfx_served")
     return served or settings.refuse_without_plugin()
 
 

@@ -18,9 +18,8 @@ def _configure(complete: Callable[..., None], config: Any, *rest: Any) -> None:
     private.require_supported()
     from specfx.vllm import configuring
 
-    configuring.prepare(config)
-    complete(config, *rest)
-    return configuring.check(config)
+    with configuring.around_defaults(config):
+        return complete(config, *rest)
 
 
 def _set_up_model(set_up: Callable[..., None], model: Any, *args: Any, **kwargs: Any) -> None:

@@ -95,9 +95,7 @@ def model_being_compiled() -> Any:
     frame, kind = inspect.currentframe(), _compiled_class()
     while frame and not ("self" in frame.f_code.co_varnames[:1] and _is_own(frame, kind)):
         frame = frame.f_back
-    if frame is None:
-        raise SpecfxError("this is for vLLM's compilation config; use backend='specfx' elsewhere")
-    return frame.f_locals["self"]
+    return frame and frame.f_locals["self"]
 
 
 def _is_own(frame: Any, kind: Any) -> bool:
@@ -139,6 +137,15 @@ def tensor_parallel_group() -> Any:
     from vllm.distributed import get_tp_group
 
     return get_tp_group()
+
+
+def tensor_parallel_name() -> str | None:
+    """None outside a worker."""
+    from vllm.distributed import model_parallel_is_initialized
+
+    return (
+        tensor_parallel_group().device_group.group_name if model_parallel_is_initialized() else None
+    )
 
 
 def spell_sums_as_ops(group: Any) -> None:

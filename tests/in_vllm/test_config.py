@@ -39,6 +39,8 @@ def test_an_option_changes_the_key_of_the_cache(folders, passes_only):
 
     keys = [key(), key(sp_min_tokens=7), key(draft_options={"sp_min_tokens": 7})]
     assert (len(set(keys)), key()) == (3, keys[0])
+    with mock.patch.object(private, "tensor_parallel_name", return_value="7"):
+        assert (key() != keys[0]) == passes_only  # only they are stored, with the group's name
 
 
 @pytest.mark.parametrize(
@@ -53,7 +55,9 @@ def test_an_option_changes_the_key_of_the_cache(folders, passes_only):
 )
 def test_a_setting_that_bypasses_specfx_warns(folders, compilation, settings, remedy):
     with pytest.warns(specfx.SpecfxWarning, match=f"vLLM will not run it: .*{remedy}"):
-        config_of(folders["dense"], compilation, **settings)
+        config = config_of(folders["dense"], compilation, **settings)
+    if "enforce_eager" in settings:
+        assert config.compilation_config.custom_ops == ["all"]
 
 
 @pytest.mark.parametrize(

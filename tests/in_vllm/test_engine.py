@@ -137,10 +137,10 @@ def test_an_eager_drafter_is_never_traced(folders, method, settings, options):
 def test_the_passes_alone_shard_the_graphs_above_the_threshold(folders):
     config = compilation_config(passes_only=True, sp_min_tokens=3) | {"splitting_ops": []}
     patches = *OWN_PIPELINE, *CUDA_SPELLINGS
-    outcome = run_on_two(
-        folders["dense"], patches=patches, compilation_config=config, optimization_level=0
-    )
-    assert outcome.tokens == eager_tokens(folders["dense"])
+    settings = {"patches": patches, "compilation_config": config, "optimization_level": 0}
+    outcome, from_the_cache = (run_on_two(folders["dense"], **settings) for _ in range(2))
+    assert outcome.tokens == from_the_cache.tokens == eager_tokens(folders["dense"])
+    assert from_the_cache.reports == [[], []]
     for few, many in outcome.reports:
         assert [each.reason for each in few.declined] == ["this graph is for fewer than 3 tokens"]
         assert (many.sp_min_tokens, many.collectives["reduce_scatter"], many.declined) == (3, 5, ())
