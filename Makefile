@@ -15,7 +15,7 @@ VLLM_PYTEST := bin/pytest --confcutdir tests/in_vllm -o pythonpath="tests exampl
 unexport PYTHONDONTWRITEBYTECODE
 WHEEL_ONLY := --no-deps --no-compile --upgrade --only-binary :all: --python-version 3.11
 
-.PHONY: demo test test-slow test-vllm lint bench
+.PHONY: demo test test-slow test-sweeps test-vllm lint bench
 
 demo: .venv/.installed
 	$(BIN)/specfx generate $(TARGET) --draft $(DRAFT) --max-new-tokens 200 \
@@ -25,7 +25,10 @@ test: .venv/.installed-dev .torch-npu/.installed
 	$(PYTEST)
 
 test-slow: .venv/.installed-dev .torch-npu/.installed .venv-speculators
-	$(PYTEST) -m slow
+	$(PYTEST) -m 'slow and not sweep'
+
+test-sweeps: .venv/.installed-dev .torch-npu/.installed
+	$(PYTEST) -m sweep
 
 # The engine, and all short of one on the newest release, whose CPU engine needs triton-cpu.
 test-vllm: $(VLLM)/.built $(NEWEST_VLLM)/.built .vllm-ascend/.installed .torch-npu/.installed

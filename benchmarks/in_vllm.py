@@ -27,9 +27,7 @@ def measure(model, settings, repeats):
     from vllm import LLM, SamplingParams
 
     began = time.perf_counter()
-    llm = LLM(
-        model, dtype="bfloat16", max_model_len=1024, kv_cache_memory_bytes=1 << 30, **settings
-    )
+    llm = LLM(model, max_model_len=1024, kv_cache_memory_bytes=1 << 30, **settings)
     start = time.perf_counter() - began
 
     def rate(batches, new_tokens, counted):
@@ -59,10 +57,11 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--draft", help="a draft model, for 3 tokens a round")
+    parser.add_argument("--dtype", default="bfloat16")
     parser.add_argument("--repeats", type=int, default=3)
     arguments = parser.parse_args()
     os.environ.update(VLLM_NO_USAGE_STATS="1", VLLM_LOGGING_LEVEL="ERROR", VLLM_HOST_IP="127.0.0.1")
-    common = {"enable_prefix_caching": False}
+    common = {"enable_prefix_caching": False, "dtype": arguments.dtype}
     if arguments.draft:
         speculation = {"method": "draft_model", "num_speculative_tokens": 3}
         common["speculative_config"] = {"model": arguments.draft, **speculation}

@@ -110,8 +110,8 @@ def on_ranks(*sizes):
 
 
 def each_size(*sizes):
-    """More than two ranks take long on few cores, so they run with the slow tests."""
-    cases = [pytest.param(size, marks=[pytest.mark.slow] * (size > 2)) for size in sizes]
+    """More than two ranks take long on few cores, so they run with the sweeps."""
+    cases = [pytest.param(size, marks=[pytest.mark.sweep] * (size > 2)) for size in sizes]
     return pytest.mark.parametrize("size", cases)
 
 

@@ -64,9 +64,9 @@ MIXTURES = {
 }
 
 
-def slow_but(families, *quick):
-    """Test parameters, of which only the quick ones run with `make test`."""
-    return [pytest.param(f, marks=[pytest.mark.slow] * (f not in quick)) for f in families]
+def sweep_of(families, *quick):
+    """Test parameters, of which all but the quick ones are left to the sweeps."""
+    return [pytest.param(f, marks=[pytest.mark.sweep] * (f not in quick)) for f in families]
 
 
 def tiny(family="llama", dtype=torch.float32, seed=0, **overrides):

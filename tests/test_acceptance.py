@@ -144,7 +144,7 @@ def test_seeded_texts_follow_the_target(name):
     assert fit(RULES[name], *PAIRS[2], new_tokens=1, length=1, is_certain=True) > UNLIKELY
 
 
-@pytest.mark.slow
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", RULES)
 def test_with_many_more_seeds(name):
     assert fit(RULES[name], *PAIRS[3], seeds=20_000, new_tokens=2) > UNLIKELY

@@ -121,7 +121,7 @@ def test_a_failure_to_compile_is_shared(failing):
     whole, sliced = whole_and_sliced(Stack(len(failing) + 3))
     x = tokens(5)
 
-    def broken(graph):
+    def broken(*_):
         raise RuntimeError("planted fault")
 
     with pytest.MonkeyPatch.context() as patch:

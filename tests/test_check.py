@@ -12,7 +12,7 @@ import safetensors.torch
 import torch
 import torch.distributed as dist
 from cluster import on_ranks
-from models import FAMILIES, MIXTURES, byte_tokenizer, noisy_copy, random_prompt, slow_but, tiny
+from models import FAMILIES, MIXTURES, byte_tokenizer, noisy_copy, random_prompt, sweep_of, tiny
 
 from specfx.check import Checker, correctness, speed
 from specfx.decode.loop import Loop
@@ -34,7 +34,7 @@ def faults_of(results):
     return {each.topic: each.text for each in results.faults if each.topic != "cost"}
 
 
-@pytest.mark.parametrize("family", slow_but([*FAMILIES, *MIXTURES], "llama"))
+@pytest.mark.parametrize("family", sweep_of([*FAMILIES, *MIXTURES], "llama"))
 def test_a_right_model_passes_every_stage(family):
     results = check(tiny(family, torch.bfloat16), "ngram")
     stages = ["traced", "recognise", "in_place", "lower"]

@@ -209,7 +209,7 @@ def failing(request, monkeypatch):
     if request.param == "in Dynamo":
         return lambda x: untraceable(x) * 2
 
-    def broken_pass(graph):
+    def broken_pass(*_):
         raise RuntimeError("planted fault")
 
     monkeypatch.setattr("specfx.backend.recognise", broken_pass)
@@ -238,9 +238,9 @@ def test_a_failed_target_raises(failing, options):
 def test_a_guard_that_a_pass_adds_is_reported(monkeypatch, new_reports):
     recognise = specfx.backend.recognise
 
-    def guarding(graph):
+    def guarding(graph, rules):
         assert graph.output_node().all_input_nodes[0].meta["val"].shape[0] > 4
-        return recognise(graph)
+        return recognise(graph, rules)
 
     monkeypatch.setattr("specfx.backend.recognise", guarding)
     specfx.compile(torch.sin)(torch.randn(9, 2))

@@ -13,7 +13,7 @@ from models import (
     noisy_copy,
     plain_decoding,
     random_prompt,
-    slow_but,
+    sweep_of,
     tiny,
 )
 from test_recognise import KERNELS
@@ -36,7 +36,7 @@ def target():
     return tiny(dtype=torch.float64)
 
 
-@pytest.mark.parametrize("family", slow_but(FAMILIES, "llama", "gemma2"))
+@pytest.mark.parametrize("family", sweep_of(FAMILIES, "llama", "gemma2"))
 def test_each_family_as_one_compiled_graph(family, new_reports):
     model = tiny(family)
     speculator = specfx.Speculator(model, noisy_copy(model), 3, draft_eager=True)

@@ -52,7 +52,7 @@ def test_sequence_parallel_changes_neither_tokens_nor_acceptance():
         assert (report.calls["plain"], report.declined) == (0, ())
 
 
-@pytest.mark.slow
+@pytest.mark.sweep
 @pytest.mark.parametrize("family", ["gpt2", "phi3"])
 @on_ranks(2)
 def test_a_speculator_needs_no_declarations(family):

@@ -73,7 +73,7 @@ def test_every_method_equals_the_whole_model_and_all_give_the_same_bits():
     check_every_method("qwen3_moe")
 
 
-@pytest.mark.slow
+@pytest.mark.sweep
 @pytest.mark.parametrize("family", [family for family in MIXTURES if family != "qwen3_moe"])
 @on_ranks(2)
 def test_in_every_family(family):

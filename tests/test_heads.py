@@ -7,7 +7,7 @@ import weakref
 import pytest
 import torch
 from heads import DFlash, Eagle1, Eagle3, Mtp, assert_same_logits, checking_every_round, flat
-from models import VOCAB, plain_decoding, random_prompt, slow_but, tiny
+from models import VOCAB, plain_decoding, random_prompt, sweep_of, tiny
 
 import specfx
 from specfx.decode.draft_length import FixedLength
@@ -140,7 +140,7 @@ COMPILED = {  # the graphs of the drafter, and whether they are MoE
 }
 
 
-@pytest.mark.parametrize("name", slow_but(COMPILED, "eagle3 with a reduced vocabulary"))
+@pytest.mark.parametrize("name", sweep_of(COMPILED, "eagle3 with a reduced vocabulary"))
 def test_compiled_each_model_has_whole_graphs_on_the_kernels(name, tmp_path, new_reports):
     target, head, arguments = pair_of(name, tmp_path)
     speculator = specfx.Speculator(*arguments, draft_options={"on_error": "raise"})

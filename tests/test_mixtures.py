@@ -5,7 +5,7 @@ from functools import partial
 import pytest
 import torch
 import transformers.integrations.moe  # noqa: F401  (defines the grouped matmul)
-from models import MIXTURES, VOCAB, plain_decoding, random_prompt, slow_but, tiny
+from models import MIXTURES, VOCAB, plain_decoding, random_prompt, sweep_of, tiny
 from routers import HIDDEN, TOP_K, Mixture, TreeDrafter, all_of_them, grouped, swiglu
 
 import specfx
@@ -37,7 +37,7 @@ def test_a_family_in_bfloat16_is_recognised_without_changing_a_bit(family):
     assert not {"topk", "sort", "histc", "_grouped_mm"} & report.aten_ops.keys()
 
 
-@pytest.mark.parametrize("family", slow_but(MIXTURES, "granitemoe"))
+@pytest.mark.parametrize("family", sweep_of(MIXTURES, "granitemoe"))
 def test_a_family_decodes_as_transformers_does_from_one_graph(family, new_reports):
     model, prompts = tiny(family), [random_prompt(1), random_prompt(9) * 3]
     out = specfx.Speculator(model, "ngram", 3).generate(prompts, 12)

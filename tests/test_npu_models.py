@@ -12,7 +12,7 @@ import torch.distributed as dist
 import transformers
 from cluster import on_ranks
 from devices import ops_run_by
-from models import FAMILIES, MIXTURES, noisy_copy, random_prompt, slow_but, tiny
+from models import FAMILIES, MIXTURES, noisy_copy, random_prompt, sweep_of, tiny
 from npu_wheel import NPU_DEVICE, needs_no_npu, needs_npu, npu_group, vendor_ops
 from torch.fx import GraphModule, Interpreter
 
@@ -24,7 +24,7 @@ from specfx.options import parse_options
 
 pytestmark = pytest.mark.usefixtures("no_grad")
 WIDE = {"hidden_size": 1024, "head_dim": 128, "num_hidden_layers": 1, "initializer_range": 0.03}
-slowly = partial(pytest.param, marks=pytest.mark.slow)
+swept = partial(pytest.param, marks=pytest.mark.sweep)
 
 
 def vendor_calls(function):
@@ -32,7 +32,7 @@ def vendor_calls(function):
     return result, {name.removeprefix("npu_") for name in counts}
 
 
-@pytest.mark.parametrize("family", slow_but([*FAMILIES, *MIXTURES], "llama", "qwen3_moe"))
+@pytest.mark.parametrize("family", sweep_of([*FAMILIES, *MIXTURES], "llama", "qwen3_moe"))
 def test_a_model_gives_its_own_logits(family, new_reports):
     model = tiny(family, num_hidden_layers=1).to(NPU_DEVICE)
     compiled = specfx.compile(model, lowering="npu", npu_chip="A2")
@@ -223,12 +223,12 @@ def test_real_sizes_run_on_the_wheels_meta_functions(make, ranks, expected, new_
     [
         ("A2", 16, 32, {"mc2": 1, "all_gather": 16 * 256 + 1}),
         ("A3", 4, 30, {"all_to_all": 1}),
-        slowly("310P", 2, 32, {"all_gather": 1}),
-        slowly("A2", 4, 32, {"all_gather": 1}),
-        slowly("A2", 16, 400, {"all_gather": 1}),
-        slowly("A3", 2, 16, {"mc2": 1, "all_to_all": 2 * 512 + 1}),
-        slowly("A5", 4, 16, {"mc2": 1, "all_gather": 4 * 512 + 1}),
-        slowly("A5", 16, 16, {"mc2": 1, "all_to_all": 16 * 512 + 1}),
+        swept("310P", 2, 32, {"all_gather": 1}),
+        swept("A2", 4, 32, {"all_gather": 1}),
+        swept("A2", 16, 400, {"all_gather": 1}),
+        swept("A3", 2, 16, {"mc2": 1, "all_to_all": 2 * 512 + 1}),
+        swept("A5", 4, 16, {"mc2": 1, "all_gather": 4 * 512 + 1}),
+        swept("A5", 16, 16, {"mc2": 1, "all_to_all": 16 * 512 + 1}),
     ],
 )
 def test_the_exchange_follows_the_chip(chip, ranks, experts, methods, new_reports):

@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from cluster import on_ranks, same_everywhere
-from models import FAMILIES, MIXTURES, VOCAB, noisy_copy, random_prompt, slow_but, tiny
+from models import FAMILIES, MIXTURES, VOCAB, noisy_copy, random_prompt, sweep_of, tiny
 from statistics_of import UNLIKELY, p_value
 from transformers import RepetitionPenaltyLogitsProcessor
 
@@ -75,7 +75,7 @@ def test_in_bfloat16_a_seed_gives_the_same_tokens_with_any_draft_length_and_batc
     assert speculator.generate(PROMPTS[:1], 40, seed=7, **SETTINGS).tokens[0] != alone[0]
 
 
-@pytest.mark.parametrize("family", slow_but(FAMILIES | MIXTURES, "qwen2_moe"))
+@pytest.mark.parametrize("family", sweep_of(FAMILIES | MIXTURES, "qwen2_moe"))
 def test_a_tokens_logits_have_the_same_bits_alone_among_drafts_and_in_a_batch(family):
     runner = ModelRunner(tiny(family, torch.bfloat16, num_hidden_layers=1), parse_options({}))
     runner.warm_up()

@@ -360,7 +360,7 @@ def test_a_dtensor_plan():
     assert (last().collectives, last().declined) == (regions(2), ())
 
 
-@pytest.mark.parametrize("tied", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("tied", [False, pytest.param(True, marks=pytest.mark.sweep)])
 @on_ranks(2)
 def test_transformers_own_plan_needs_no_declarations(tied):
     whole = tiny("qwen2", vocab_size=96, tie_word_embeddings=tied)
@@ -387,7 +387,7 @@ def test_transformers_own_plan_needs_no_declarations(tied):
     [
         "llama",
         *(
-            pytest.param(name, marks=pytest.mark.slow)
+            pytest.param(name, marks=pytest.mark.sweep)
             for name in ("gemma2", "gpt2", "gpt_neox", "granite")
         ),
     ],

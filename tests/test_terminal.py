@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -61,7 +62,14 @@ def test_a_closed_pipe_is_no_error_message():
 )
 def test_ctrl_c_ends_it_cleanly(checkpoints, command, cue):
     rest = ["--prompt", "hello"] * (command == "check")
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    # A shell's background jobs ignore the signal, and hand that on.
+    listening = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    pipes = {
+        "preexec_fn": listening,
+        "stdout": subprocess.PIPE,
+        "stderr": subprocess.PIPE,
+        "text": True,
+    }
     with subprocess.Popen([*SPECFX, command, checkpoints / "target", *rest], **pipes) as process:
         before = "".join(
             iter(lambda: "" if cue in (line := process.stderr.readline()) else line, "")

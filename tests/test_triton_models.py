@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from devices import TRITON_DEVICE, ops_run_by, quiet_interpreter
-from models import FAMILIES, MIXTURES, noisy_copy, plain_decoding, random_prompt, slow_but, tiny
+from models import FAMILIES, MIXTURES, noisy_copy, plain_decoding, random_prompt, sweep_of, tiny
 
 import specfx
 from specfx.lowering.triton import kernels
@@ -25,7 +25,7 @@ UNLIKE = ("llama", "qwen3_moe", "gemma2", "gpt2", "gpt_neox", "deepseek_v3")
 
 
 @pytest.mark.parametrize(
-    "family", slow_but(UNLIKE if TRITON_DEVICE == "cpu" else FAMILIES | MIXTURES, *UNLIKE[:2])
+    "family", sweep_of(UNLIKE if TRITON_DEVICE == "cpu" else FAMILIES | MIXTURES, *UNLIKE[:2])
 )
 def test_a_familys_step_runs_on_the_kernels_alone(family, new_reports):
     model, prompt = tiny(family, num_hidden_layers=1).to(TRITON_DEVICE), random_prompt(9)
