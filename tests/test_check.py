@@ -94,6 +94,7 @@ def test_a_fault_in_the_cache_shows_against_eager_mode():
     assert "from eager mode's" in faults["target: traced"]
 
 
+@pytest.mark.slow
 @on_ranks(2)
 def test_a_wrong_shard_on_one_rank_is_named_on_all():
     settings = {"mesh": dist.group.WORLD, "tokens": 6}

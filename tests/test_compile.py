@@ -56,6 +56,7 @@ def test_eager_under_torch_compile_says_what_to_use():
         torch.compile(nn.Linear(2, 2), backend="specfx", options={"eager": True})(torch.ones(2))
 
 
+@pytest.mark.slow
 def test_four_graphs_serve_every_batch_and_token_count(new_reports):
     model = tiny(num_hidden_layers=1)
     compiled = specfx.compile(model)

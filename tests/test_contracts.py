@@ -226,6 +226,7 @@ def test_comparing_needs_no_memory_of_a_weights_size(monkeypatch):
     assert 0 < largest < target.lm_head.weight.nbytes / 10
 
 
+@pytest.mark.slow
 def test_a_graph_that_was_compiled_before_sees_the_bound_weights(new_reports):
     target, drafter, ids = model(), model(seed=1), torch.arange(5)
     compiled, old = specfx.compile(drafter, role="draft"), list(map(weakref.ref, weights(drafter)))

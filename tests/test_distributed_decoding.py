@@ -180,6 +180,7 @@ def test_after_a_step_was_cut_short_nothing_more_is_sent():
         speculator.generate(PROMPTS, 5)
 
 
+@pytest.mark.slow
 @on_ranks(2)
 def test_a_model_that_transformers_sharded_brings_its_own_mesh():
     sizes = {"vocab_size": 98, "tie_word_embeddings": True}

@@ -36,6 +36,7 @@ def graphs_of(run, *arguments):
     return document["graphs"], " ".join(document["notes"])
 
 
+@pytest.mark.slow
 def test_a_70b_model_on_eight_npus_needs_no_weights_and_little_memory():
     command = [sys.executable, "-m", "specfx", "dump", LLAMA_70B, "--tp=8", "--lowering=npu"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
@@ -62,6 +63,7 @@ def test_it_finds_what_a_real_run_compiles(run, lowering, new_reports):
     ]
 
 
+@pytest.mark.slow
 def test_each_kind_of_layer_is_traced_and_repeats_are_folded(run, tmp_path):
     path = config_file(tmp_path, "qwen2", num_hidden_layers=6, max_window_layers=4)
     (graph,), notes = graphs_of(run, path)
@@ -106,6 +108,7 @@ def test_a_mixture_shows_each_exchange_and_reads_back_the_same(run, tmp_path):
     assert re.search(r"^-reduce_scatter_\d+: .*# tokens$", diff, re.M)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("make", "op", "count", "is_bare"),
     [(flat, "cached_attention", 2, False), (DFlash, "block_attention", 1, True)],
@@ -224,6 +227,7 @@ def test_a_damaged_dump_is_named(run, tmp_path, damage, message):
     assert (code, message in err, "dump.json" in err) == (2, True, True), err
 
 
+@pytest.mark.slow
 @on_ranks(2)
 def test_a_running_program_writes_each_rank_role_and_graph_apart(tmp_path):
     folder = shared_folder(tmp_path)

@@ -52,6 +52,7 @@ def test_a_model_gives_its_own_logits(family, new_reports):
         assert called > {"moe_gating_top_k", "moe_init_routing_v2", "moe_token_unpermute"}
 
 
+@pytest.mark.slow
 def test_speculative_decoding_gives_the_references_tokens(new_reports):
     target = tiny(dtype=torch.float16, num_hidden_layers=1, head_dim=16).to(NPU_DEVICE)
     draft, prompts = noisy_copy(target), [random_prompt(9), random_prompt(4)]
@@ -189,6 +190,7 @@ def lowered_graphs(model, **options):
     return pairs
 
 
+@pytest.mark.slow
 @needs_no_npu
 @pytest.mark.parametrize(
     ("make", "ranks", "expected"),

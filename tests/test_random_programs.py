@@ -39,6 +39,7 @@ def compare_with_unsharded(steps, shapes):
     return specfx.reports()[-1]
 
 
+@pytest.mark.slow
 @each_size(2, 3, 4)
 def test_sequence_parallel_equals_unsharded(size):
     @settings(max_examples=24 // size, phases=[Phase.explicit, Phase.generate])

@@ -59,6 +59,7 @@ def test_every_setting_applies_at_every_position_with_any_drafter():
             assert out.stats.num_accepted_tokens == out.stats.num_draft_tokens > 0
 
 
+@pytest.mark.slow
 def test_in_bfloat16_a_seed_gives_the_same_tokens_with_any_draft_length_and_batch():
     target = tiny(dtype=torch.bfloat16)
     speculator = specfx.Speculator(target, noisy_copy(target), 0, draft_eager=True)

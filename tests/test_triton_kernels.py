@@ -156,6 +156,7 @@ def assert_attended(actual, ours, theirs, scalars, op=ops.cached_attention):
         )
 
 
+@pytest.mark.slow
 @few
 @given(
     dtypes,
@@ -249,6 +250,7 @@ def test_ties_go_to_low_ids_and_logits_that_are_not_finite_still_name_experts(sc
     torch.testing.assert_close(weights, ops.moe_route(logits, *scalars)[0], equal_nan=True)
 
 
+@pytest.mark.slow
 @few
 @given(
     dtypes,
@@ -307,6 +309,7 @@ def test_drafts_are_accepted_up_to_the_first_that_differs(counts, is_large, seed
     assert on_gpu(kernels.TWINS[ops.accept_drafts], *arguments).tolist() == expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [*DTYPES, torch.float64])
 @settings(few, max_examples=6)
 @example(size=LARGE, layout="padded", kind="rising", ties=(True, False), seed=1)  # with idle parts

@@ -24,6 +24,7 @@ def assert_close(actual, expected):
 UNLIKE = ("llama", "qwen3_moe", "gemma2", "gpt2", "gpt_neox", "deepseek_v3")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "family", sweep_of(UNLIKE if TRITON_DEVICE == "cpu" else FAMILIES | MIXTURES, *UNLIKE[:2])
 )

@@ -35,6 +35,7 @@ def symmetric_kernels():
         yield
 
 
+@pytest.mark.slow
 @on_ranks(2)
 def test_a_sequence_parallel_graph_runs_on_the_kernels():
     group = triton_group()

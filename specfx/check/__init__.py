@@ -69,12 +69,14 @@ class Checker:
     def _usual_calls(self) -> dict[CompiledModel, list[GraphCall]]:
         """Of a batch with drafts, and of one sequence without. Few, since each holds a cache."""
         pair, short = self._pair, min(self._prompts, key=len)
-        length = min(len(short) + _FEW_TOKENS, pair.encoder.context)
         batches = {self._speculator.num_draft_tokens: [short, short[-2:]], 0: [short]}
         with ExitStack() as stack, suppress(BadLogits):
             calls = {r: stack.enter_context(r.reporter.watching()) for r in pair.runners}
             for drafts, batch in batches.items():
-                sequences = [Sequence(row, [*own], length) for row, own in enumerate(batch)]
+                sequences = [
+                    Sequence(row, [*own], min(len(own) + _FEW_TOKENS, pair.encoder.context))
+                    for row, own in enumerate(batch)
+                ]
                 list(pair.new_loop(drafts).run(sequences))
         return {runner: correctness.one_of_each_size(runner, own) for runner, own in calls.items()}
 
@@ -89,9 +91,8 @@ class Checker:
             tracing += correctness.check_tracing(target, again, eager[at])
         found = list(correctness.check_stages("target", target, own, tracing, self._ranks))
         if failure:
-            state = (
-                "are finite" if all(x.isfinite().any(-1).all() for x in eager) else "are not either"
-            )
+            is_finite = all(x.isfinite().any(-1).all() for x in eager)
+            state = "are finite" if is_finite else "are no better"
             return [*found, Finding("tokens", "fault", f"{failure}. Eager mode's {state}")]
 
         has_routers = any(report.is_moe for report in target.reporter.reports)

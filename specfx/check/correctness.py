@@ -2,6 +2,7 @@
 
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
+from itertools import chain
 from typing import Any
 
 import torch
@@ -99,56 +100,43 @@ def check_stages(
         yield Finding(role, "fault" if failures else "note", text)
         return
 
-    found = [(0, each) for each in known] + [
-        (_tokens_in(call, runner), difference)
+    own = known + [
+        difference._replace(tokens=_tokens_in(call, runner))
         for call in calls
         for difference in differences(_compilation_of(call, runner), call[1])
     ]
-    yield from _judged(
-        role, [each for own in ranks.everyones(found) for each in own], runner.model.dtype
-    )
+    yield from _judged(role, [*chain(*ranks.everyones(own))], runner.model.dtype)
 
 
 def _tokens_in(call: GraphCall, runner: CompiledModel) -> int:
     return len(call[1][list(_compilation_of(call, runner).stages.input_names).index("tokens")])
 
 
-def _judged(
-    role: str, found: list[tuple[int, Difference]], dtype: torch.dtype
-) -> Iterator[Finding]:
+def _judged(role: str, found: list[Difference], dtype: torch.dtype) -> Iterator[Finding]:
     """The first stage that diverges ends the list, since later ones only inherit its fault."""
 
     def bound(each: Difference) -> float:
         return (distances.bound_for_one_op if each.op else distances.bound_for_a_model)(dtype)
 
-    for stage in dict.fromkeys(each.stage for _, each in found):
-        own = [(tokens, each) for tokens, each in found if each.stage == stage]
-        topic = f"{role}: {stage}"
-        if faults := [(tokens, each) for tokens, each in own if not each.size <= bound(each)]:
-            tokens, first = min(faults, key=lambda pair: pair[1].op is None)
-            what = first.op or "the result" + ", though no op by itself," * any(
-                e.op for _, e in own
+    for stage in dict.fromkeys(each.stage for each in found):
+        own = [each for each in found if each.stage == stage]
+        of_ops, of_results = [e for e in own if e.op], [e for e in own if not e.op]
+        if fault := next((e for e in (*of_ops, *of_results) if not e.size <= bound(e)), None):
+            what = fault.op or ("the result, though no op by itself," if of_ops else "the result")
+            step = f"in a step of {fault.tokens} token{'s' * (fault.tokens > 1)}"
+            where = step if fault.tokens else "from eager mode's"
+            text = (
+                f"{what} is off by {fault.size:.1e} {where}; rounding explains {bound(fault):.1e}"
             )
-            where = (
-                f"in a step of {tokens} token{'s' * (tokens > 1)}"
-                if tokens
-                else "from eager mode's"
-            )
-            limit = f"rounding explains {bound(first):.1e}"
-            yield Finding(topic, "fault", f"{what} is off by {first.size:.1e} {where}; {limit}")
+            yield Finding(f"{role}: {stage}", "fault", text)
             return
-        parts = {
-            "each op": [e.size for _, e in own if e.op],
-            "the result": [e.size for _, e in own if not e.op],
-        }
-        text = ", ".join(
-            f"{what} is " + (f"within {max(sizes):.1e}" if max(sizes) else "equal")
-            for what, sizes in parts.items()
-            if sizes
-        )
-        yield Finding(
-            topic, "ok", text + " of eager mode's" * (stage == "traced" and "within" in text)
-        )
+        parts = ("each op", of_ops), ("the result", of_results)
+        text = ", ".join(f"{what} is {_closeness(group)}" for what, group in parts if group)
+        yield Finding(f"{role}: {stage}", "ok", text)
+
+
+def _closeness(found: list[Difference]) -> str:
+    return f"within {size:.1e}" if (size := max(each.size for each in found)) else "equal"
 
 
 def check_tokens(

@@ -28,6 +28,7 @@ class Difference(NamedTuple):
     stage: str
     op: str | None  # None: the results of the whole graph
     size: float
+    tokens: int = 0  # of the step, if it was one
 
 
 class _Follower(Interpreter):
