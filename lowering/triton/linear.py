@@ -23,6 +23,7 @@ from specfx.lowering.triton.matmul import Tiling, prefetch, products
 
 FEW_ROWS = 32
 _TILE = 1024
+_REGISTERS = 168  # of a thread, so that three programs of four warps fit on a processor
 _LEAST_SPLIT_DEPTH, _MOST_SPLITS = 512, 4
 
 
@@ -125,6 +126,8 @@ def linears(x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor | None
         else out.view(1, count, width)
         for out, width in zip(outs, widths, strict=True)
     ]
+    # For several layers, ptxas would rather spill than use registers that nothing else needs.
+    limit = {"maxnreg": _REGISTERS} if len(weights) > 1 and chip.overlaps_launches else {}
     launch(
         _project,
         x.device,
@@ -136,6 +139,7 @@ def linears(x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor | None
         depth,
         blocks(depth, splits * tiling.depth) * tiling.depth,
         AHEAD=tiling.ahead,
+        **limit,
         **tiling.settings(),
     )
     for part, out in zip(parts, outs if splits > 1 else (), strict=False):
