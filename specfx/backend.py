@@ -2,14 +2,14 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
 from torch.fx import Graph, GraphModule
 
-from specfx import dynamo
+from specfx import dynamo, repeats
 from specfx.agreement import Agreement, PeerFailed
 from specfx.capture import Capture
 from specfx.context import scope, tokens_in
@@ -47,6 +47,15 @@ _NEEDS_NO_GRAD = Declined(
 _TANGENTS = Declined("forward-mode gradients", "with them on, the model runs as in eager mode")
 
 
+@dataclass(frozen=True)
+class Entry:
+    """One call from Dynamo into a compiled graph."""
+
+    function: dynamo.Function
+    arguments: Sequence[Any]
+    results: Sequence[Any]
+
+
 class Compiler:
     """Compiles the graphs of one model.
 
@@ -65,6 +74,7 @@ class Compiler:
         self.options, self.contexts = options, ModelContexts(options, spreads_experts)
         self._agreement = agreement or Agreement()
         self.reporter = Reporter(options, self.contexts, self._agreement)
+        self.entries: list[Entry] | None = None  # a list, while somebody wants them kept
 
     def __call__(self, captured: GraphModule, inputs: Sequence[Any]) -> dynamo.Function:
         tracing, as_captured = _tracing_record(captured), self._as_captured(captured)
@@ -73,7 +83,7 @@ class Compiler:
             capture = self._host.capture(captured, inputs, tracing, stages.is_wanted)
             self._agreement.group = self._agreement.group or group_among(capture.origins)
             pipeline = partial(self._pipeline, tracing, capture, stages)
-            compiled = dynamo.through_aten(captured, inputs, pipeline)
+            compiled = repeats.through_aten(captured, inputs, pipeline)
         except (dynamo.Restart, SpecfxWarning):
             raise
         except dynamo.RecordsGradients:
@@ -95,11 +105,14 @@ class Compiler:
                     self.reporter.report_eager(_TANGENTS)
                 return as_captured(*arguments)
             try:
-                return compiled(*arguments)
+                results = compiled(*arguments)
             except PeerFailed as failure:
                 self.fail(failure)
                 compiled = as_captured
-            return compiled(*arguments)
+                return compiled(*arguments)
+            if self.entries is not None:
+                self.entries.append(Entry(run, arguments, results))
+            return results
 
         return run
 
@@ -158,8 +171,7 @@ class Compiler:
             sharded.append(Lowered(function, variant.moe_comm, variant.min_tokens))
             code[name] = own.code
             lowered.include(record)
-        is_default = bool(self.options.replay) and self._caller_replays
-        is_replayed, replay = plan_replay(graph, self.options.replay is True, is_default)
+        is_replayed, replay = plan_replay(graph, self.options.replay, self._caller_replays)
         replays = {"captured": 0, "replayed": 0} if is_replayed else {}
         if replays and unlowered:
             recordings = Recordings(self.reporter.decline_loudly)

@@ -1,7 +1,7 @@
 """`specfx.compile`: the backend, with dynamic token dimensions and an explicit eager fallback."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -10,7 +10,7 @@ from torch import nn
 
 from specfx import dynamo
 from specfx.agreement import Agreement
-from specfx.backend import Compiler
+from specfx.backend import Compiler, Entry
 from specfx.context import scope, token_dims, tokens_in
 from specfx.ir.context import ForwardContext
 from specfx.ir.errors import ArgumentError, SpecfxError
@@ -75,6 +75,15 @@ class CompiledCall:
         else:
             self.reporter.report_skipped(dynamo.graph_breaks_since(breaks))
         return result
+
+    @contextmanager
+    def entering(self) -> Iterator[list[Entry]]:
+        """Collects each call that Dynamo makes into a compiled graph meanwhile."""
+        self._compiler.entries = entries = list[Entry]()
+        try:
+            yield entries
+        finally:
+            self._compiler.entries = None
 
     def _describe(self, args: Any, kwargs: Any) -> ForwardContext:
         return self._compiler.contexts.of_eager_code(tokens_in(args, kwargs), self._agreement.group)

@@ -2,6 +2,7 @@
 
 import inspect
 import itertools
+import operator
 import re
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -22,7 +23,9 @@ from torch._functorch import config as aot_config
 from torch._functorch.aot_autograd import make_boxed_func  # type: ignore[attr-defined]
 from torch._guards import TracingContext
 from torch._logging._internal import LazyTraceHandler, trace_log, trace_structured
-from torch.fx import GraphModule, Node
+from torch._subclasses.fake_tensor import FakeTensor
+from torch.amp import autocast_mode
+from torch.fx import Graph, GraphModule, Node
 from torch.fx.experimental import _config as shape_config
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 from torch.utils._pytree import tree_leaves
@@ -109,13 +112,16 @@ def uncompiled(model: Function) -> Function:
     return model._orig_mod if isinstance(model, eval_frame.OptimizedModule) else model
 
 
+def prepare_for_aten(captured: GraphModule) -> None:
+    if _computes_with_gradients(captured):  # the usual case, found without tracing a backward pass
+        raise RecordsGradients
+    _fix_epsilons(captured)
+
+
 def through_aten(
     captured: GraphModule, inputs: Sequence[Any], compile_aten: Callable[[GraphModule], Function]
 ) -> Function:
     """Trace to functional ATen, and wrap `compile_aten`'s result in the handling of aliases."""
-    if _computes_with_gradients(captured):  # the usual case, found without tracing a backward pass
-        raise RecordsGradients
-    _fix_epsilons(captured)
 
     def inference(module: GraphModule, _: Any) -> Any:
         return make_boxed_func(compile_aten(module))
@@ -131,6 +137,59 @@ def through_aten(
     with aot_config.patch({name: False for name in storing if hasattr(aot_config, name)}):
         compiled: Function = trace(captured, inputs)
     return compiled
+
+
+def aten_graph(module: GraphModule, examples: Sequence[Any]) -> Graph:
+    """The trace of a part of the graph that is being compiled."""
+    graphs = []
+
+    def keep(traced: GraphModule) -> Function:
+        graphs.append(traced.graph)
+        return traced
+
+    with torch.no_grad():
+        through_aten(module, examples, keep)
+    return graphs[0]
+
+
+def with_graph(captured: GraphModule, graph: Graph) -> GraphModule:
+    """Another graph of the same inputs, with Dynamo's record of where those come from."""
+    module = GraphModule(captured, graph)
+    pairs = zip(
+        *(each.find_nodes(op="placeholder") for each in (graph, captured.graph)), strict=True
+    )
+    for new, old in [(module, captured), *pairs]:
+        vars(new).update({name: value for name, value in vars(old).items() if "source" in name})
+    module.meta = captured.meta
+    return module
+
+
+def making_fakes() -> AbstractContextManager[Any]:
+    """New tensors are then of the kind that the graph being compiled is traced with."""
+    context = TracingContext.get()
+    assert context.fake_mode is not None
+    return context.fake_mode
+
+
+def is_plain_fake(value: Any) -> bool:
+    return type(value) is FakeTensor and not (value.is_conj() or value.is_neg())
+
+
+_MODE_CHANGES: dict[Any, int] = {
+    autocast_mode._enter_autocast: 1,
+    autocast_mode._exit_autocast: -1,
+    torch._C._set_grad_enabled: 0,  # a graph that records gradients is not traced
+    torch._C._log_api_usage_once: 0,
+    operator.setitem: 0,
+}
+
+
+def mode_change(node: Node) -> int | None:
+    """1 if a node of Dynamo's graph enters a mode, -1 if it leaves one, and None if unknown."""
+    has_a_value = node.op != "call_function" or computes_tensors(node)
+    is_an_op = isinstance(node.target, torch._ops.OpOverload | torch._ops.OpOverloadPacket)
+    is_a_number = isinstance(example_of(node), torch.SymInt | torch.SymFloat | torch.SymBool)
+    return _MODE_CHANGES.get(node.target, 0 if has_a_value or is_an_op or is_a_number else None)
 
 
 class Unstored(SerializableCallable):

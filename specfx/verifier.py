@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.fx import Graph, GraphModule
 
-from specfx import dynamo
+from specfx import dynamo, repeats
 from specfx.compiled import dynamic_tokens, unwrapped
 from specfx.ir import collectives
 from specfx.ir.errors import ArgumentError, CompileError, SpecfxWarning, summarise
@@ -94,7 +94,7 @@ def _trace(function: dynamo.Function, inputs: Sequence[Any]) -> tuple[Graph, lis
             restore_cache_writes(module.graph)
             raise _Traced(module, in_aten_order(module.graph, origins))
 
-        return dynamo.through_aten(captured, examples, stop)
+        return repeats.through_aten(captured, examples, stop)
 
     if dynamo.is_switched_off():
         raise CompileError("verify needs Dynamo, which is switched off")

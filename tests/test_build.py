@@ -4,6 +4,7 @@ import ctypes
 import os
 import shutil
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -65,7 +66,8 @@ def test_a_damaged_library_is_rebuilt(cache, damage, monkeypatch):
     assert (moved / library.name).stat().st_size == library.stat().st_size
 
 
-def test_builds_at_the_same_time_leave_one_whole_library(cache):
+def test_builds_at_the_same_time_leave_one_whole_library(cache, monkeypatch):
+    monkeypatch.setattr(build, "_loading", nullcontext())  # as processes share no lock
     with ThreadPoolExecutor(4) as pool:
         assert list(pool.map(lambda _: answer(), range(4))) == [1] * 4
     assert len(list(cache.iterdir())) == 1

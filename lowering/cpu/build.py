@@ -10,6 +10,8 @@ import shutil
 import stat
 import subprocess
 import tempfile
+import threading
+from contextlib import suppress
 from pathlib import Path
 
 import torch
@@ -33,13 +35,26 @@ _AVX512 = [*_AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]
 _DIGEST_BYTES = hashlib.sha256().digest_size
 _BUILD_SECONDS = 600
 
+_loading = threading.Lock()
+
 
 class BuildError(SpecfxError):
     """The kernels cannot be built or loaded here."""
 
 
 def load_library() -> ctypes.CDLL:
-    return _load(compiler_command(), cache_folder())
+    with _loading:
+        return _load(compiler_command(), cache_folder())
+
+
+def start_loading() -> None:
+    """Build on another core while a model is traced. A failure shows when the kernels are needed."""
+
+    def load() -> None:
+        with suppress(BuildError):
+            load_library()
+
+    threading.Thread(target=load, name="specfx kernels").start()
 
 
 def compiler_command() -> tuple[str, ...]:

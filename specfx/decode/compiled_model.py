@@ -16,7 +16,9 @@ from specfx.decode.attention import Borrowed
 from specfx.decode.cache import KVCache, LayerShape, Memory, is_snug
 from specfx.decode.probe import PROBE_TOKENS
 from specfx.decode.replays import StepReplays
+from specfx.decode.shortcuts import StepShortcuts
 from specfx.ir.devices import GRAPH_NAMES
+from specfx.lowering.cpu.build import start_loading
 from specfx.options import Options
 from specfx.origins import argument_names
 
@@ -33,11 +35,16 @@ class CompiledModel(ABC):
         inputs = argument_names(self._forward)
         options = replace(options, replicated=(*options.replicated, *inputs))
         self._compiled = CompiledCall(self._forward, options, model, whole=True, trial=trial)
-        is_replayed = self.device.type in GRAPH_NAMES and options.replay and not options.eager
         self.reporter = self._compiled.reporter
-        self._replays = StepReplays(self.reporter) if is_replayed else None
+        self._replays: StepReplays | StepShortcuts | None = None
+        if options.replay and not options.eager:
+            has_graphs = self.device.type in GRAPH_NAMES
+            self._replays = (
+                StepReplays(self.reporter) if has_graphs else StepShortcuts(self._compiled)
+            )
         self._spare_memory: list[Memory] = []
         self._reads_hidden_slots = "npu" in (options.lowering, self.device.type)
+        self._has_cpu_kernels = self.device.type == "cpu" and options.lowering in ("auto", "cpu")
         in_context = self._compiled.eager_scope(lambda: PROBE_TOKENS, trial)
         with torch.no_grad(), self._borrowed.for_a_step(traced=False), in_context:
             self._tried = trial()
@@ -70,13 +77,17 @@ class CompiledModel(ABC):
         cache = KVCache(self.layers, capacities, self.device, self._spare_memory)
         if self._reads_hidden_slots:
             cache.zero()
-        if self._replays:  # recordings hold addresses, so the next cache should lie at the same
+        if isinstance(
+            self._replays, StepReplays
+        ):  # they hold addresses, so the next should have them
             weakref.finalize(cache, self._spare_memory.append, (cache.keys, cache.values))
         return cache
 
     @torch.inference_mode()
     def warm_up(self) -> None:
         if not self.is_warm:
+            if self._has_cpu_kernels:
+                start_loading()
             with warnings.catch_warnings():
                 # transformers' experts look up torch's version in a way that Dynamo warns of.
                 warnings.filterwarnings("ignore", "Dynamo detected .*lru_cache.*'moe.py")

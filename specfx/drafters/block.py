@@ -32,7 +32,7 @@ class BlockRunner(CompiledModel):
         """
         logits: Tensor = self._launch(
             cache, _inputs(self.model, cache, rows, counts, states, newest)
-        )
+        )[0]
         return logits
 
     def _first_step(self) -> None:
@@ -53,9 +53,10 @@ class BlockRunner(CompiledModel):
         values: list[Tensor],
     ) -> Any:
         context = states, context_starts, context_positions
-        return self.model(
+        logits = self.model(
             tokens, offsets, keep, starts, positions, *context, keys=keys, values=values
         )
+        return (logits,)
 
 
 def _inputs(

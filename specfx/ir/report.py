@@ -79,7 +79,7 @@ class Report:
         counts = {
             "collectives": self.collectives,
             "calls": self.calls,
-            "NPU graphs" if self.lowering == "npu" else "CUDA graphs": self.replays,
+            "replays": self.replays,
             "kernels": self.kernels,
             "left to ATen": self.aten_ops,
         }

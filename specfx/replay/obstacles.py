@@ -80,11 +80,13 @@ def obstacle_to_replay(graph: Graph) -> Declined | None:
     return None
 
 
-def plan_replay(graph: Graph, is_asked: bool, is_default: bool) -> tuple[bool, StageRecord]:
-    """Whether a lowered graph is to be replayed."""
+def plan_replay(graph: Graph, option: bool | str, is_a_step: bool) -> tuple[bool, StageRecord]:
+    """Whether a lowered graph is to be replayed. A Speculator's steps are, by default."""
     record, is_on_device = StageRecord("replay"), main_device(graph).type in GRAPH_NAMES
-    if not is_asked and not (is_default and is_on_device):
+    if not (option is True or (option and is_a_step)):
         return False, record
+    if is_a_step and not is_on_device:  # the graph itself is called again, so nothing can hinder it
+        return True, record
     if obstacle := obstacle_to_replay(graph) if is_on_device else _NO_DEVICE:
-        (record.decline_loudly if is_asked else record.declined.append)(obstacle)
+        (record.decline_loudly if option is True else record.declined.append)(obstacle)
     return obstacle is None, record
