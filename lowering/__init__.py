@@ -1,10 +1,10 @@
 """Map specfx ops to the kernels of one target. What no op covers stays ATen."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Set
 from functools import partial
 
-from torch.fx import Graph
+from torch.fx import Graph, Node
 
 from specfx.ir import ops
 from specfx.ir.graph import main_device
@@ -26,11 +26,11 @@ def lowering_for(graph: Graph, asked: str) -> str | None:
 
 
 def lower(
-    graph: Graph, lowering: str, npu_chip: str = "auto", moe_comm: str | None = None
+    graph: Graph, lowering: str, npu_chip: str = "auto", moe_comm: str | None = None, int8_weights: Set[Node] | None = None
 ) -> StageRecord:
     """Lower in place. The record is named for the lowering that was in fact used."""
     lowerings: dict[str, Callable[[Graph], StageRecord]] = {
-        "cpu": cpu.lower,
+        "cpu": partial(cpu.lower, int8_weights=int8_weights),
         "triton": triton.lower,
         "npu": partial(npu.lower, chip_name=npu_chip, moe_comm=moe_comm),
         "reference": _reference,

@@ -44,6 +44,7 @@ _NEEDS_NO_GRAD = Declined(
     "the fast path needs torch.no_grad() or torch.inference_mode(); "
     "with gradients on, the model runs as in eager mode",
 )
+_NO_INT8 = Declined("int8 weights", "only the CPU kernels read them")
 _TANGENTS = Declined("forward-mode gradients", "with them on, the model runs as in eager mode")
 
 
@@ -196,7 +197,11 @@ class Compiler:
         # Meta tensors have no values for a kernel to read, and the ops know their results' shapes.
         is_meta = main_device(module.graph).type == "meta"
         unlowered = GraphModule(module, copy_of(module.graph)) if is_meta else None
-        record = lower(module.graph, self.options.lowering, self.options.npu_chip, variant)
+        options, inputs = self.options, module.graph.find_nodes(op="placeholder")
+        rounded = {inputs[at] for at in dynamo.static_inputs()} if options.rounds_weights else None
+        record = lower(module.graph, options.lowering, options.npu_chip, variant, rounded)
+        if options.rounds_weights and record.name != "cpu":
+            record.decline_loudly(_NO_INT8)
         write_to_fresh_tensors(module.graph)
         module.graph.lint()
         module.recompile()

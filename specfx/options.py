@@ -22,9 +22,14 @@ class Options:
     replicated: tuple[str, ...] = ()
     moe: bool | None = None
     replay: bool | Literal["auto"] = "auto"
+    draft_weights: str = "stored"
     eager: bool = False
     on_error: str = "raise"
     dump_dir: str | None = None
+
+    @property
+    def rounds_weights(self) -> bool:
+        return self.role == "draft" and self.draft_weights == "int8"
 
     def sp_threshold(self, is_moe: bool) -> int | None:
         """The fewest tokens that run sequence parallel, or None for never."""
@@ -76,6 +81,7 @@ CHECKS: dict[str, Check] = {
     "replicated": _globs,
     "moe": _one_of(None, True, False),
     "replay": _one_of("auto", True, False),
+    "draft_weights": _one_of("stored", "int8"),
     "eager": _one_of(False, True),
     "on_error": _one_of("raise", "eager"),
     "dump_dir": _path,

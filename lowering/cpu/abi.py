@@ -34,6 +34,8 @@ class Kernel(IntEnum):
     POINTWISE = 11
     FILTER_LOGITS = 12
     SAMPLE = 13
+    LINEAR_INT8 = 14
+    GATED_MLP_INT8 = 15
 
 
 class Status(IntEnum):

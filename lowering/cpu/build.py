@@ -48,7 +48,7 @@ def load_library() -> ctypes.CDLL:
 
 
 def start_loading() -> None:
-    """Build on another core while a model is traced. A failure shows when the kernels are needed."""
+    """Build on another core while a model is traced. A failure shows when they are needed."""
 
     def load() -> None:
         with suppress(BuildError):

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from torch.fx.node import map_arg
 
 from specfx.ir import ops
 from specfx.ir.errors import ArgumentError
-from specfx.lowering.cpu import abi, glue
+from specfx.lowering.cpu import abi, glue, int8
 from specfx.lowering.cpu.kernels import RULES, refusal
 
 _ALIGNMENT = 64
@@ -20,12 +21,13 @@ _ALIGNMENT = 64
 
 @dataclass(frozen=True)
 class Plan:
-    """Calls refer to base addresses: the tensor inputs', then the outputs', then the arena's."""
+    """Calls refer to base addresses: of the tensor inputs, outputs, int8 copies and arena."""
 
     calls: bytes
     num_calls: int
     outputs: list[tuple[torch.Size, torch.dtype]]
     arena_bytes: int
+    rounded: tuple[int8.Weight, ...]
 
 
 def make_plan(segment: Graph, tensors: Sequence[Tensor], numbers: Sequence[int]) -> Plan:
@@ -35,8 +37,9 @@ def make_plan(segment: Graph, tensors: Sequence[Tensor], numbers: Sequence[int])
     inputs = [
         torch.empty_strided(t.shape, t.stride(), dtype=t.dtype, device="meta") for t in tensors
     ]
-    calls, outputs = _trace(segment, [*inputs, *numbers])
-    bases = [*inputs, *outputs]
+    rounding = int8.Planner(inputs)
+    calls, outputs = _trace(segment, [*inputs, *numbers], rounding)
+    bases = [*inputs, *outputs, *chain.from_iterable(rounding.stand_ins.values())]
     places = {_buffer(tensor): (base, 0) for base, tensor in enumerate(bases)}
     offsets, arena_bytes = _lay_out_arena(calls, set(places))
     places.update({buffer: (len(bases), offset) for buffer, offset in offsets.items()})
@@ -45,6 +48,7 @@ def make_plan(segment: Graph, tensors: Sequence[Tensor], numbers: Sequence[int])
         len(calls),
         [(output.shape, output.dtype) for output in outputs],
         arena_bytes,
+        tuple(rounding.stand_ins),
     )
 
 
@@ -52,7 +56,7 @@ def _buffer(tensor: Tensor) -> torch.UntypedStorage:
     return tensor.untyped_storage()
 
 
-def _trace(segment: Graph, inputs: list[Any]) -> tuple[list[abi.Call], list[Tensor]]:
+def _trace(segment: Graph, inputs: list[Any], rounding: int8.Planner) -> tuple[list[abi.Call], list[Tensor]]:
     values: dict[Node, Any] = dict(zip(segment.find_nodes(op="placeholder"), inputs, strict=True))
     calls: list[abi.Call] = []
     for node in segment.nodes:
@@ -69,7 +73,8 @@ def _trace(segment: Graph, inputs: list[Any]) -> tuple[list[abi.Call], list[Tens
         result = values[node] = node.target(*arguments, **keywords)
         if rule:
             results = result if isinstance(result, tuple) else (result,)
-            calls += (call for call in rule.calls(*results, *arguments) if call.first.numel())
+            own = rule.calls(*results, *arguments)
+            calls += (rounding(node, call) for call in own if call.first.numel())
     return calls, [values[node] for node in segment.output_node().all_input_nodes]
 
 

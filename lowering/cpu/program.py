@@ -13,6 +13,7 @@ from torch.fx import Graph
 from specfx.ir.errors import ArgumentError
 from specfx.ir.sampling import RANGES, out_of_range
 from specfx.lowering.cpu.abi import Status
+from specfx.lowering.cpu.int8 import Copies
 from specfx.lowering.cpu.plan import Plan, make_plan
 
 _MAX_PLANS = 64
@@ -27,12 +28,17 @@ class Program:
         self.__name__ = "cpu_program"  # how FX prints the call
         self.graph, self._library = segment, library
         self._plans: dict[tuple[Any, ...], Plan] = {}
+        self._copies = Copies()
 
     def __call__(self, tensors: Sequence[Tensor], numbers: Sequence[int]) -> list[Tensor]:
         plan = self._plan_for(tensors, numbers)
         outputs = [torch.empty(shape, dtype=dtype, device="cpu") for shape, dtype in plan.outputs]
         arena = torch.empty(plan.arena_bytes, dtype=torch.uint8, device="cpu")
-        bases = array("Q", map(Tensor.data_ptr, (*tensors, *outputs, arena)))
+        bases = array("Q", map(Tensor.data_ptr, (*tensors, *outputs)))
+        if plan.rounded:
+            copies = self._copies = self._copies.current(plan.rounded, tensors)
+            bases.extend(copies.addresses)
+        bases.append(arena.data_ptr())
         assert self._library is not None  # a graph of meta tensors is lowered, but never run
         status = self._library.specfx_run(
             plan.calls, plan.num_calls, bases.buffer_info()[0], torch.get_num_threads()

@@ -41,8 +41,8 @@ class Stretch:
 
     def signature(self) -> Hashable:
         """Equal for two stretches that would trace alike."""
-        places = {node: _Place(at) for at, node in enumerate([*self.inputs, *self.nodes])}
-        calls = ((n.target, repr(map_arg((n.args, n.kwargs), places.get))) for n in self.nodes)
+        places: Any = {node: _Place(at) for at, node in enumerate([*self.inputs, *self.nodes])}
+        calls = ((n.target, repr(map_arg((n.args, n.kwargs), places.__getitem__))) for n in self.nodes)
         kinds = (layout_of(dynamo.example_of(node)) for node in self.inputs)
         return (*kinds, *calls, *(places[node] for node in self.outputs))
 

@@ -23,20 +23,20 @@ Matrix<T> matrix_at(const Tensor<T>& weight, int64_t offset = 0) {
 
 // Multiplies `rows` rows of x, each found by row_at(m), by some features of each weight.
 // Calls emit(m, n, projected, count): one vector for each weight, of `count` features from n on.
-template <class T, int Count, class RowAt, class Emit>
+template <class T, class W, int Count, class RowAt, class Emit>
 void project_rows(Workspace& workspace, const Tensor<T>& x, int64_t rows, RowAt row_at,
-                  const Matrix<T> (&weights)[Count], Range features, Emit emit) {
+                  const Matrix<W> (&weights)[Count], Range features, Emit emit) {
   if (features.begin >= features.end) return;
   const int64_t depth = x.size(-1);
 
   // nn.Linear stores [out, in]. GPT-2's Conv1D stores [in, out], and wants long runs of columns.
   bool by_rows = true;
-  for (const Matrix<T>& w : weights) by_rows &= w.depth_stride == 1;
+  for (const Matrix<W>& w : weights) by_rows &= w.depth_stride == 1;
   const int64_t block_rows = round_up(ceil_div(rows, ceil_div(rows, kBlockRows)), kTileRows);
   const int64_t panels = reads_in_streams(rows, depth) ? 64 : 4;
   const int64_t chunk = by_rows ? panels * kPanel : rows <= 2 * kTileRows ? 2048 : 256;
   const int64_t x_stride =
-      by_rows ? packed_vectors<T>(depth) * kLanes : round_up(depth, kLanes) + kLanes;
+      by_rows ? packed_vectors<W>(depth) * kLanes : round_up(depth, kLanes) + kLanes;
   const int64_t sums_stride =
       chunk + kLanes;  // off a power of two, where rows would share cache sets
   float* inputs = workspace.inputs.floats(block_rows * x_stride);
@@ -45,7 +45,7 @@ void project_rows(Workspace& workspace, const Tensor<T>& x, int64_t rows, RowAt 
   for (int64_t first = 0; first < rows; first += block_rows) {
     const int64_t height = std::min(block_rows, rows - first);
     if (by_rows) {
-      pack_rows<T>(reinterpret_cast<Vec*>(inputs), height, depth, x.stride(-1),
+      pack_rows<W>(reinterpret_cast<Vec*>(inputs), height, depth, x.stride(-1),
                    [&](int64_t m) { return row_at(first + m); });
     } else {
       for (int64_t m = 0; m < height; ++m) {
@@ -56,12 +56,12 @@ void project_rows(Workspace& workspace, const Tensor<T>& x, int64_t rows, RowAt 
     for (int64_t n = features.begin; n < features.end; n += chunk) {
       const int64_t width = std::min(chunk, features.end - n);
       for (int i = 0; i < Count; ++i) {
-        const Matrix<T>& w = weights[i];
+        const Matrix<W>& w = weights[i];
         float* to = sums + i * height * sums_stride;
         if (by_rows) {
           times_transposed(to, sums_stride, reinterpret_cast<Vec*>(inputs), height,
                            w.data + n * w.feature_stride, w.feature_stride, width, depth);
-        } else {
+        } else if constexpr (std::is_same_v<T, W>) {  // int8 copies are made by rows
           times(to, sums_stride, inputs, x_stride, height, w.data + n, w.depth_stride, width,
                 depth);
         }
@@ -79,18 +79,21 @@ void project_rows(Workspace& workspace, const Tensor<T>& x, int64_t rows, RowAt 
 }
 
 // out = finish(x @ weight.T + bias for each of `Count` weights that share a layout).
-// Operands: out, x, then a weight and a bias for each projection.
-template <class T, int Count, class Finish>
+// Operands: out, x, then a weight and a bias for each projection, and for int8 weights then the
+// scales of each one's features.
+template <class T, class W, int Count, class Finish>
 void project(const Task& task, Finish finish) {
   const auto out = task.tensor<T>(0), x = task.tensor<T>(1);
   const int64_t features = out.size(-1);
-  Matrix<T> weights[Count];
-  for (int i = 0; i < Count; ++i) weights[i] = matrix_at(task.tensor<T>(2 + 2 * i));
+  Matrix<W> weights[Count];
+  for (int i = 0; i < Count; ++i) weights[i] = matrix_at(task.tensor<W>(2 + 2 * i));
   project_rows(
       task.workspace, x, x.rows(), [&](int64_t m) { return x.row(m); }, weights,
       task.share(features, kPanel),
       [&](int64_t m, int64_t n, Vec* projected, int64_t count) {
         for (int i = 0; i < Count; ++i) {
+          if constexpr (std::is_same_v<W, int8_t>)
+            projected[i] *= load(task.tensor<float>(2 + 2 * Count + i).data + n, count);
           const auto bias = task.tensor<T>(3 + 2 * i);
           if (bias.data) projected[i] += bias.at(bias.data, n);
         }
@@ -103,15 +106,15 @@ SPECFX_INLINE Vec gated(Activation activation, const Vec* projected) {
   return round_to<T>(activate(activation, round_to<T>(projected[0]))) * round_to<T>(projected[1]);
 }
 
-template <class T>
+template <class T, class W = T>
 void linear(const Task& task) {
-  project<T, 1>(task, [](const Vec* projected) { return projected[0]; });
+  project<T, W, 1>(task, [](const Vec* projected) { return projected[0]; });
 }
 
-template <class T>
+template <class T, class W = T>
 void gated_mlp(const Task& task) {
   const auto activation = static_cast<Activation>(int(task.call.scalars[0]));
-  project<T, 2>(task, [=](const Vec* projected) { return gated<T>(activation, projected); });
+  project<T, W, 2>(task, [=](const Vec* projected) { return gated<T>(activation, projected); });
 }
 
 }  // namespace specfx

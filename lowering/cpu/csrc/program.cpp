@@ -18,10 +18,11 @@ using Kernel = void (*)(const Task&);
 
 // In the order of Kernel in abi.py, and of Dtype. The samplers look at the dtype themselves.
 template <class T>
-constexpr Kernel kKernels[] = {linear<T>,     gated_mlp<T>,    rms_norm<T>,    add_rms_norm<T>,
-                               rope<T>,       write_cache<T>,  attend<T>,      route<T>,
-                               experts_up<T>, experts_down<T>, mix_experts<T>, pointwise<T>,
-                               filter_logits, sample};
+constexpr Kernel kKernels[] = {
+    linear<T>,      gated_mlp<T>, rms_norm<T>,   add_rms_norm<T>, rope<T>,
+    write_cache<T>, attend<T>,    route<T>,      experts_up<T>,   experts_down<T>,
+    mix_experts<T>, pointwise<T>, filter_logits, sample,          linear<T, int8_t>,
+    gated_mlp<T, int8_t>};
 constexpr const Kernel* kByDtype[] = {kKernels<float>, kKernels<BF16>, kKernels<F16>,
                                       kKernels<float>};
 

@@ -95,6 +95,17 @@ SPECFX_INLINE Vec load(const F16* from) {
 #endif
 }
 
+SPECFX_INLINE Vec load(const int8_t* from) {
+#if defined(__AVX512F__)
+  return _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(read<__m128i>(from)));
+#elif defined(__AVX2__)
+  return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadl_epi64((const __m128i*)from)));
+#else
+  typedef int8_t Bytes __attribute__((vector_size(kLanes)));
+  return __builtin_convertvector(read<Bytes>(from), Vec);
+#endif
+}
+
 SPECFX_INLINE void store(float* to, Vec value) { std::memcpy(to, &value, sizeof value); }
 
 SPECFX_INLINE void store(BF16* to, Vec value) {

@@ -1,0 +1,109 @@
+"""int8 copies of a drafter's weights, for the steps that wait on memory."""
+
+from collections import Counter
+from collections.abc import Sequence, Set
+from dataclasses import dataclass, replace
+from operator import attrgetter
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from specfx.ir import ops
+from specfx.ir.graph import base_of, source_line
+from specfx.ir.report import Declined, StageRecord
+from specfx.lowering.cpu.abi import Call, Kernel
+
+# More rows are bound by arithmetic, which takes longer on int8, so they read the stored weights.
+MAX_ROWS = 8
+
+_MARK = "specfx_int8"
+_WEIGHTS: dict[Any, tuple[int, ...]] = {ops.linear: (1,), ops.gated_mlp: (1, 3)}  # by argument
+_KERNELS = {Kernel.LINEAR: Kernel.LINEAR_INT8, Kernel.GATED_MLP: Kernel.GATED_MLP_INT8}
+_ROWS_AT_ONCE = 4096  # of a weight, in float32
+
+
+def mark(kernels: Sequence[Node], weights: Set[Node], record: StageRecord) -> None:
+    """Choose the projections by `weights`, which are the graph's inputs that outlast a call."""
+    for node in kernels:
+        name, operands = ops.NAMES[node.target], list[Any](node.args)
+        if node.target == ops.moe_experts:
+            reason = "experts are read as stored"
+        elif node.target not in _WEIGHTS:
+            continue
+        elif all(base_of(operands[place]) in weights for place in _WEIGHTS[node.target]):
+            node.meta[_MARK] = True
+            record.changed -= Counter([name])
+            record.changed[f"{name}_int8"] += 1
+            continue
+        else:
+            reason = "its weight is computed or passed in at each call"
+        record.declined.append(Declined(f"int8 {name}", reason, source_line(node)))
+
+
+class Weight(NamedTuple):
+    """A matrix within one of a segment's inputs."""
+
+    source: int
+    shape: torch.Size
+    strides: tuple[int, ...]
+    offset: int
+
+    def rounded(self, tensors: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+        """Its values, and a scale for each row."""
+        whole = tensors[self.source].detach()
+        matrix = whole.as_strided(self.shape, self.strides, whole.storage_offset() + self.offset)
+        values, scales = _room_for(matrix)
+        for rows, to, scale in zip(
+            *(each.split(_ROWS_AT_ONCE) for each in (matrix, values, scales)), strict=True
+        ):
+            scale.copy_(rows.abs().amax(1)).div_(127)
+            to.copy_((rows / scale[:, None]).nan_to_num_().round_().clamp_(-127, 127))
+        return values, scales
+
+
+def _room_for(matrix: Tensor) -> tuple[Tensor, Tensor]:
+    values = matrix.new_empty(matrix.shape, dtype=torch.int8)
+    return values, matrix.new_empty(len(matrix), dtype=torch.float32)
+
+
+class Planner:
+    """Turns marked calls to the copies. `stand_ins` has the meta tensors that they then name."""
+
+    def __init__(self, inputs: Sequence[Tensor]) -> None:
+        self._sources = {tensor.untyped_storage(): place for place, tensor in enumerate(inputs)}
+        self.stand_ins: dict[Weight, tuple[Tensor, Tensor]] = {}
+
+    def __call__(self, node: Node, call: Call) -> Call:
+        operands = list[Any](call.others)
+        if _MARK not in node.meta or call.first.shape[:-1].numel() > MAX_ROWS:
+            return call
+        if not operands[0].numel():
+            return call
+        for place in _WEIGHTS[node.target]:
+            matrix = operands[place]
+            source = self._sources[matrix.untyped_storage()]
+            weight = Weight(source, matrix.shape, matrix.stride(), matrix.storage_offset())
+            operands[place], scales = self.stand_ins.setdefault(weight, _room_for(matrix))
+            operands.append(scales)
+        return replace(call, kernel=_KERNELS[call.kernel], others=operands)
+
+
+@dataclass(frozen=True)
+class Copies:
+    """Of some weights, as they were at `stamp`."""
+
+    weights: tuple[Weight, ...] = ()
+    stamp: tuple[int, ...] = ()
+    tensors: Sequence[Tensor] = ()
+    addresses: Sequence[int] = ()
+
+    def current(self, weights: tuple[Weight, ...], tensors: Sequence[Tensor]) -> "Copies":
+        sources = [tensors[weight.source] for weight in weights]
+        counted = (source for source in sources if not source.is_inference())
+        stamp = (*map(Tensor.data_ptr, sources), *map(attrgetter("_version"), counted))
+        if (weights, stamp) == (self.weights, self.stamp):
+            return self
+        made = [tensor for weight in weights for tensor in weight.rounded(tensors)]
+        return Copies(weights, stamp, made, [tensor.data_ptr() for tensor in made])
