@@ -26,7 +26,11 @@ def lowering_for(graph: Graph, asked: str) -> str | None:
 
 
 def lower(
-    graph: Graph, lowering: str, npu_chip: str = "auto", moe_comm: str | None = None, int8_weights: Set[Node] | None = None
+    graph: Graph,
+    lowering: str,
+    npu_chip: str = "auto",
+    moe_comm: str | None = None,
+    int8_weights: Set[Node] | None = None,
 ) -> StageRecord:
     """Lower in place. The record is named for the lowering that was in fact used."""
     lowerings: dict[str, Callable[[Graph], StageRecord]] = {

@@ -14,7 +14,7 @@ from specfx.decode.compiled_model import CompiledModel
 from specfx.decode.draft_length import AutoLength, DraftLength, FixedLength
 from specfx.decode.drafter import Drafter
 from specfx.decode.loop import Loop
-from specfx.decode.ranks import Ranks, any_rank, together
+from specfx.decode.ranks import OneRank, Ranks, any_rank, together
 from specfx.decode.runner import ModelRunner
 from specfx.decode.sequence import Sequence
 from specfx.drafters import ModelDrafter, NgramDrafter
@@ -71,8 +71,12 @@ class Pair:
             self.drafter = self._head_drafter(draft)
         elif draft:
             self.drafter = NgramDrafter(recipe.draft_max_len)
-        drafter = self.drafter
-        self._auto = AutoLength(drafter.relative_cost, drafter.block) if drafter else AutoLength(0)
+        self._auto = self._auto_length(self.drafter) if self.drafter else AutoLength(0)
+
+    def _auto_length(self, drafter: Drafter) -> AutoLength:
+        # Elsewhere each verdict would wait for the device, or for the other ranks.
+        is_at_hand = self.target.device.type == "cpu" and isinstance(self._ranks, OneRank)
+        return AutoLength(drafter.relative_cost, drafter.block, is_at_hand and drafter.heeds_judge)
 
     def _probed(self, make: Callable[[Options], Any], options: Options) -> Any:
         if any_rank(self._ranks, options.eager):

@@ -15,7 +15,7 @@ layouts = st.sampled_from(["dense", "padded", "stepped", "transposed"])
 leading = st.lists(st.integers(0, 5), max_size=3) | st.tuples(st.integers(1, 135)).map(list)
 
 
-def lowered(lower, op, *arguments):
+def lowered(lower, op, *arguments, suffix=""):
     """Call the op in a graph of its own, which must get a kernel."""
     graph, tensors, operands = Graph(), [], []
     for argument in arguments:
@@ -29,7 +29,7 @@ def lowered(lower, op, *arguments):
         result = [graph.call_function(operator.getitem, (result, i)) for i in (0, 1)]
     graph.output(result)
     record = lower(graph)
-    assert (record.changed, record.declined) == ({ops.NAMES[op]: 1}, [])
+    assert (record.changed, record.declined) == ({ops.NAMES[op] + suffix: 1}, [])
     assert not graph.find_nodes(op="call_function", target=op)
     return GraphModule({}, graph)(*tensors)
 
@@ -48,6 +48,12 @@ def exactly(op, *arguments):
     """The reference in float64."""
     is_float = [isinstance(a, torch.Tensor) and a.is_floating_point() for a in arguments]
     return op(*(a.double() if wide else a for a, wide in zip(arguments, is_float, strict=True)))
+
+
+def through_int8(weight):
+    """What is left of each row after 127 even steps to its largest value."""
+    step = weight.abs().amax(1, keepdim=True).float() / 127
+    return (weight / step).nan_to_num().round() * step
 
 
 def assert_rounded(actual, exact, roundings=1):

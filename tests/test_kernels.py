@@ -24,6 +24,7 @@ from operands import (
     sampler_settings,
     seeds,
     some_logits,
+    through_int8,
     weight_layouts,
 )
 from torch.fx.experimental.proxy_tensor import make_fx
@@ -87,6 +88,25 @@ def test_gated_mlp(dtype, rows, depth, features, layout, activation, has_bias, s
     projected = [kernel(ops.linear, x, *operands).double() for operands in (gate, up)]
     exact = references.ACTIVATIONS[activation](projected[0]) * projected[1]
     assert_rounded(kernel(ops.gated_mlp, x, *gate, *up, activation), exact, roundings=2)
+
+
+def int8_kernel(op, *arguments):
+    def lower(graph):
+        return cpu.lower(graph, set(graph.find_nodes(op="placeholder")))
+
+    return lowered(lower, op, *arguments, suffix="_int8")
+
+
+@given(dtypes, st.integers(1, 8), depths.filter(bool), st.integers(1, 300), weight_layouts, seeds)
+def test_projections_by_int8_copies(dtype, rows, depth, features, layout, seed):
+    torch.manual_seed(seed)
+    x, bias = random([rows, depth], dtype, "stepped"), random([features], dtype)
+    gate, up = (random([features, depth], dtype, layout, depth**-0.5) for _ in range(2))
+    gate[0] = 0
+    projected = [int8_kernel(ops.linear, x, weight, bias) for weight in (gate, up)]
+    assert_rounded(projected[0], exactly(ops.linear, x, through_int8(gate), bias))
+    exact = projected[0].double().relu() * projected[1]
+    assert_rounded(int8_kernel(ops.gated_mlp, x, gate, bias, up, bias, "relu"), exact)
 
 
 @pytest.mark.parametrize("activation", references.ACTIVATIONS)

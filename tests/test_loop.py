@@ -67,8 +67,8 @@ def test_draft_logits_match_a_fresh_run_after_rejections_and_pauses():
             checked.append(len(sequences))
             return logits
 
-        def propose(self, sequences, limits):
-            proposal = super().propose(sequences, limits)
+        def propose(self, sequences, limits, judge):
+            proposal = super().propose(sequences, limits, judge)
             for sequence, row, count in zip(
                 sequences, proposal.tokens, proposal.counts, strict=True
             ):

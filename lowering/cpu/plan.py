@@ -56,7 +56,9 @@ def _buffer(tensor: Tensor) -> torch.UntypedStorage:
     return tensor.untyped_storage()
 
 
-def _trace(segment: Graph, inputs: list[Any], rounding: int8.Planner) -> tuple[list[abi.Call], list[Tensor]]:
+def _trace(
+    segment: Graph, inputs: list[Any], rounding: int8.Planner
+) -> tuple[list[abi.Call], list[Tensor]]:
     values: dict[Node, Any] = dict(zip(segment.find_nodes(op="placeholder"), inputs, strict=True))
     calls: list[abi.Call] = []
     for node in segment.nodes:

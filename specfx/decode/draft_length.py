@@ -3,10 +3,14 @@
 import math
 from collections import deque
 from dataclasses import dataclass
+from itertools import accumulate
 from statistics import median_low
 from typing import Protocol
 
+from specfx.decode.confidence import Calibration, Judge
+
 MAX_AUTO_LENGTH = 8
+MAX_JUDGED_LENGTH = 16
 
 WORTHWHILE = 1.03  # the least predicted speed-up that is not put down to noise
 _TRIAL_SHARE = 0.015  # of the running time, spent on finding out whether drafting pays again
@@ -38,6 +42,7 @@ class Outcome:
 
 class DraftLength(Protocol):
     why_off: str | None  # the reason, if the last choice was not to draft
+    judge: Judge | None  # may end the drafts short of the last choice
 
     def choose(self, outlook: Outlook) -> int: ...
 
@@ -48,6 +53,7 @@ class DraftLength(Protocol):
 class FixedLength:
     length: int
     why_off: str | None = None
+    judge: Judge | None = None
 
     def choose(self, outlook: Outlook) -> int:
         return self.length
@@ -81,10 +87,15 @@ class AutoLength:
 
     Where none beats plain decoding it picks 0, and tries one token again whenever a small share
     of the time since has paid for the try. With a `block`, one draft step gives up to that many.
+    If it `judges`, it allows long drafts wherever drafting pays, and leaves their end to a judge.
     """
 
-    def __init__(self, relative_cost: float, block: int | None = None) -> None:
+    def __init__(
+        self, relative_cost: float, block: int | None = None, judges: bool = False
+    ) -> None:
         self.why_off: str | None = None
+        self.judge: Judge | None = None
+        self._calibration = Calibration() if judges else None
         self._relative_cost, self._block = relative_cost, block
         self._round = 0
         self._steps: dict[int, _Timing] = {}  # the target's, by the tokens in the step
@@ -94,7 +105,7 @@ class AutoLength:
         self._allowance = 0.0  # in seconds
 
     def choose(self, outlook: Outlook) -> int:
-        self.why_off = None
+        self.why_off = self.judge = None
         times = self._step_times()
         if (plain := times.get(outlook.rows)) is None:
             return 0
@@ -114,7 +125,13 @@ class AutoLength:
         longest = min(self._block or MAX_AUTO_LENGTH, max(times) // outlook.rows + 1)
         best = max(range(1, longest + 1), key=speed_up)
         if speed_up(best) >= WORTHWHILE:
-            return best
+            if self._calibration is None:
+                return best
+            most, speed = min(MAX_JUDGED_LENGTH, 2 * longest), speed_up(best, catch_up=0) / plain
+            # A longer step is never quicker, whatever the noise says.
+            prices = accumulate((seconds(length) * speed for length in range(most + 1)), max)
+            self.judge = Judge(self._calibration, rate, list(prices), outlook.rows)
+            return most
         if self._allowance >= seconds(1) - plain + catch_up:
             return 1
         steady = max(speed_up(length, catch_up=0) for length in range(1, longest + 1))
@@ -150,6 +167,8 @@ class AutoLength:
         rejections = sum(a < d for a, d in zip(outcome.accepted, outcome.drafted, strict=True))
         self._accepted += sum(outcome.accepted)
         self._tried += sum(outcome.accepted) + rejections
+        if self.judge:
+            self.judge.learn(outcome.accepted)
 
     def _draft_steps(self, length: int) -> int:
         return 1 if self._block else length

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from specfx.decode.confidence import Judge
 from specfx.decode.sequence import Sequence
 from specfx.decode.taps import Tap
 
@@ -30,13 +31,16 @@ class Drafter(ABC):
     relative_cost: float = 0.0  # a first guess at one draft token's cost, in target steps
     max_length: int | None = None  # longer sequences get no drafts
     block: int | None = None  # if it drafts this many tokens in one step, and no more
+    heeds_judge: bool = False  # if it asks one after each token
 
     @abstractmethod
     def start(self, sequences: list[Sequence]) -> None:
         """Forget the last batch, and get ready for this one. Nothing costly happens yet."""
 
     @abstractmethod
-    def propose(self, sequences: list[Sequence], limits: list[int]) -> Proposal:
+    def propose(
+        self, sequences: list[Sequence], limits: list[int], judge: Judge | None = None
+    ) -> Proposal:
         """Guess up to `limits[i]` next tokens of each sequence. Rounds may have been skipped."""
 
     def observe(self, sequences: list[Sequence], states: list[Tensor] | None) -> None:  # noqa: B027

@@ -115,7 +115,7 @@ class Loop:
         if self.drafter:
             limits = self.ranks.least([self._limit(sequence, length) for sequence in active])
             if any(limits):
-                own = self.drafter.propose(active, limits)
+                own = self.drafter.propose(active, limits, self.length.judge)
                 counts = self.ranks.least(own.counts)
                 # A sharded target would blend the ranks' tokens if theirs differed at a near tie.
                 tokens = self.ranks.leaders_tensor(own.tokens[:, : max(counts)])

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from specfx.decode.cache import KVCache
 from specfx.decode.compiled_model import CompiledModel
+from specfx.decode.confidence import Judge
 from specfx.decode.drafter import Proposal
 from specfx.decode.sequence import Sequence
 from specfx.drafters.drafts import Drafts
@@ -104,7 +105,9 @@ class BlockDrafter(TappedDrafter):
             [min(s.max_length, self.max_length) + self.block for s in sequences]
         )
 
-    def propose(self, sequences: list[Sequence], limits: list[int]) -> Proposal:
+    def propose(
+        self, sequences: list[Sequence], limits: list[int], judge: Judge | None = None
+    ) -> Proposal:
         terms, device = self._terms, self._runner.device
         places = [place for place, limit in enumerate(limits) if limit]
         drafting = [sequences[place] for place in places]

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from specfx.decode.cache import KVCache
+from specfx.decode.confidence import Judge
 from specfx.decode.drafter import Proposal
 from specfx.decode.runner import ModelRunner
 from specfx.decode.sequence import Sequence
@@ -54,6 +55,7 @@ class ChainDrafter(TappedDrafter):
         super().__init__(terms)
         self._links, self._device = links, links[0].reader.device
         self._caches: list[KVCache] = []
+        self.heeds_judge = len(links) == 1  # several heads all draft while they catch up
 
     def start(self, sequences: list[Sequence]) -> None:
         super().start(sequences)
@@ -61,13 +63,17 @@ class ChainDrafter(TappedDrafter):
         capacities = [min(s.max_length, self.max_length) for s in sequences]
         self._caches += [link.reader.new_cache(capacities) for link in self._links]
 
-    def propose(self, sequences: list[Sequence], limits: list[int]) -> Proposal:
+    def propose(
+        self, sequences: list[Sequence], limits: list[int], judge: Judge | None = None
+    ) -> Proposal:
         heads, terms = len(self._links), self._terms
         width = max(*limits, heads)
         drafts = Drafts(sequences, width, terms.vocabulary, terms.acceptance, self._device)
         places = [place for place, limit in enumerate(limits) if limit]
         states = self._catch_up(sequences, places, drafts)
         for position in range(heads, width):
+            if drafts.are_enough(judge, places, position - 1):
+                break
             going_on = [i for i, place in enumerate(places) if limits[place] > position]
             if len(going_on) < len(places):
                 places, states = [places[i] for i in going_on], self._pick(states, going_on)

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from specfx.decode.acceptance import Acceptance
 from specfx.decode.choices import Choices, Slot
+from specfx.decode.confidence import Judge
 from specfx.decode.drafter import Proposal
 from specfx.decode.sequence import Sequence
 from specfx.ir.devices import upload
@@ -27,6 +28,7 @@ class Drafts:
         self.tokens = upload([[sequence.tokens[-1]] * width for sequence in sequences], device)
         self._probabilities: Tensor | None = None
         self._logits: list[Tensor] = []
+        self._width = width
 
     def column(self, places: list[int], position: int) -> Tensor:
         return self.tokens.view(-1)[self._index([(place, position) for place in places])]
@@ -44,7 +46,20 @@ class Drafts:
             certain = chances if chances is not None else F.one_hot(tokens, self._vocabulary)
             self._probabilities.flatten(0, 1)[index] = certain.to(self._probabilities.dtype)
 
-    def proposal(self, counts: list[int]) -> Proposal:
+    def are_enough(self, judge: Judge | None, places: list[int], position: int) -> bool:
+        """Ask about the column that was chosen last."""
+        if judge is None:
+            return False
+        logits = self._logits[-1].float()
+        # A drafter that has broken down may name a token beyond its own, and has NaN for all.
+        chosen = self.column(places, position).clamp(max=logits.shape[1] - 1)
+        confidences = logits.softmax(-1).gather(1, chosen[:, None]).nan_to_num_()
+        if not judge.wants_more(places, confidences.flatten().tolist()):
+            self._width = position + 1
+        return self._width == position + 1
+
+    def proposal(self, limits: list[int]) -> Proposal:
+        counts = [min(limit, self._width) for limit in limits]
         return Proposal(counts, self.tokens, self._probabilities, tuple(self._logits))
 
     def _index(self, cells: list[tuple[int, int]]) -> slice | Tensor:

@@ -5,6 +5,7 @@ from itertools import accumulate
 from torch import Tensor
 
 from specfx.decode.acceptance import RULES, Acceptance
+from specfx.decode.confidence import Judge
 from specfx.decode.drafter import Drafter, Proposal
 from specfx.decode.runner import ModelRunner
 from specfx.decode.sequence import Sequence
@@ -17,6 +18,8 @@ _USUAL_UNREAD = 2
 
 class ModelDrafter(Drafter):
     """Reads a sequence only when asked to propose, so rounds without drafts cost nothing."""
+
+    heeds_judge = True
 
     def __init__(
         self,
@@ -39,7 +42,9 @@ class ModelDrafter(Drafter):
         )
         self._read = [0] * len(sequences)
 
-    def propose(self, sequences: list[Sequence], limits: list[int]) -> Proposal:
+    def propose(
+        self, sequences: list[Sequence], limits: list[int], judge: Judge | None = None
+    ) -> Proposal:
         vocabulary, device = self._target_vocabulary, self._runner.device
         drafts = Drafts(sequences, max(limits), vocabulary, self._acceptance, device)
         for position in range(max(limits)):
@@ -51,6 +56,8 @@ class ModelDrafter(Drafter):
                 last = drafts.column(places, position - 1)
                 logits = self._read_tokens(drafting, [1] * len(places), last)
             drafts.choose(logits, [(place, position) for place in places])
+            if drafts.are_enough(judge, places, position):
+                break
         return drafts.proposal(limits)
 
     def observe(self, sequences: list[Sequence], states: list[Tensor] | None) -> None:

@@ -4,6 +4,7 @@ from itertools import cycle, islice
 
 import torch
 
+from specfx.decode.confidence import Judge
 from specfx.decode.drafter import Drafter, Proposal
 from specfx.decode.sequence import Sequence
 
@@ -38,7 +39,9 @@ class NgramDrafter(Drafter):
     def start(self, sequences: list[Sequence]) -> None:
         self._indexes = {sequence.row: _Index() for sequence in sequences}
 
-    def propose(self, sequences: list[Sequence], limits: list[int]) -> Proposal:
+    def propose(
+        self, sequences: list[Sequence], limits: list[int], judge: Judge | None = None
+    ) -> Proposal:
         drafts = [
             self._indexes[sequence.row].continuation(sequence.tokens, limit)
             for sequence, limit in zip(sequences, limits, strict=True)

@@ -42,7 +42,9 @@ class Stretch:
     def signature(self) -> Hashable:
         """Equal for two stretches that would trace alike."""
         places: Any = {node: _Place(at) for at, node in enumerate([*self.inputs, *self.nodes])}
-        calls = ((n.target, repr(map_arg((n.args, n.kwargs), places.__getitem__))) for n in self.nodes)
+        calls = (
+            (n.target, repr(map_arg((n.args, n.kwargs), places.__getitem__))) for n in self.nodes
+        )
         kinds = (layout_of(dynamo.example_of(node)) for node in self.inputs)
         return (*kinds, *calls, *(places[node] for node in self.outputs))
 

@@ -1,0 +1,58 @@
+"""End a draft where the drafter's own confidence says that more of it would not pay."""
+
+from bisect import bisect
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from itertools import accumulate
+
+_EDGES = (0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.97)
+_PRIOR_TRIES = 4  # for so many, a confidence is taken at its word
+_MEMORY = 0.98  # how much of a bin's history survives one more try in it
+
+
+class Calibration:
+    """How often the target has accepted drafts, by the probability that the drafter gave them."""
+
+    def __init__(self) -> None:
+        self._accepted, self._tried = [0.0] * (len(_EDGES) + 1), [0.0] * (len(_EDGES) + 1)
+
+    def chance(self, confidence: float) -> float:
+        at = bisect(_EDGES, confidence)
+        return (self._accepted[at] + _PRIOR_TRIES * confidence) / (self._tried[at] + _PRIOR_TRIES)
+
+    def learn(self, confidences: Sequence[float], accepted: int) -> None:
+        """From one draft. Tokens after a rejected one were never put to the test."""
+        for position, confidence in enumerate(confidences[: accepted + 1]):
+            at = bisect(_EDGES, confidence)
+            self._accepted[at] = self._accepted[at] * _MEMORY + (position < accepted)
+            self._tried[at] = self._tried[at] * _MEMORY + 1
+
+
+@dataclass
+class Judge:
+    """Follows one round's drafts. `prices[n]` is the time of a round with n, in tokens per row.
+
+    It never takes back a token: the rules of acceptance are exact only if a draft's length does
+    not depend on what would have come after its end.
+    """
+
+    calibration: Calibration
+    rate: float  # of acceptance, for tokens that are not drafted yet
+    prices: Sequence[float]
+    rows: int
+    _confidences: dict[int, list[float]] = field(default_factory=dict)
+    _reach: dict[int, float] = field(default_factory=dict)  # the chance that a row keeps them all
+
+    def wants_more(self, places: Sequence[int], confidences: Sequence[float]) -> bool:
+        """Called after each draft step, with the rows that it served."""
+        for place, confidence in zip(places, confidences, strict=True):
+            self._confidences.setdefault(place, []).append(confidence)
+            self._reach[place] = self._reach.get(place, 1.0) * self.calibration.chance(confidence)
+        reach = sum(self._reach[place] for place in places) / self.rows
+        now, *later = self.prices[len(self._confidences[places[0]]) :]
+        gains = accumulate(reach * self.rate**more for more in range(1, len(later) + 1))
+        return any(gain > price - now for gain, price in zip(gains, later, strict=True))
+
+    def learn(self, accepted: Sequence[int]) -> None:
+        for place, confidences in self._confidences.items():
+            self.calibration.learn(confidences, accepted[place])

@@ -1,0 +1,136 @@
+"""A layer that is traced once gives the passes the graph that a whole trace would."""
+
+from collections import Counter
+
+import pytest
+import torch
+from models import FAMILIES, MIXTURES, plain_decoding, random_prompt, sweep_of, tiny
+from torch import nn
+
+import specfx
+from specfx import dynamo
+from specfx.ir.graph import is_number, source_line
+from specfx.repeats import folding
+
+pytestmark = pytest.mark.usefixtures("no_grad")
+
+
+@pytest.fixture
+def folds(monkeypatch):
+    """The number of folded stretches in each graph that had any."""
+    counts, expand = [], folding._expand
+
+    def counted(graph, folded):
+        counts.append(len(folded))
+        expand(graph, folded)
+
+    monkeypatch.setattr(folding, "_expand", counted)
+    return counts
+
+
+def traced(function, through_aten, *inputs, **options):
+    """The result, and each ATen op with its result's kind, its line and its module."""
+    found = Counter()
+
+    def keep(module):
+        for node in module.graph.nodes:
+            if node.op == "call_function" and not is_number(node):
+                modules = tuple(path for path, _ in node.meta.get("nn_module_stack", {}).values())
+                found[node.target, repr(node.meta["val"]), source_line(node), modules] += 1
+        return module.forward
+
+    torch.compiler.reset()
+    compiled = torch.compile(
+        function, backend=lambda *graph: through_aten(*graph, keep), fullgraph=True, **options
+    )
+    return compiled(*inputs), found
+
+
+@pytest.mark.parametrize("family", sweep_of(FAMILIES, "llama"))
+def test_the_ops_their_lines_and_their_modules_are_a_whole_traces(family, folds):
+    model, ids = tiny(family, num_hidden_layers=7), torch.tensor([random_prompt(5)])
+
+    def logits(ids):
+        return model(ids, use_cache=False).logits
+
+    (ours, folded), (theirs, whole) = (
+        traced(logits, way.through_aten, ids) for way in (folding, dynamo)
+    )
+    assert folds[0] >= 6
+    assert folded == whole
+    assert torch.equal(ours, theirs)
+
+
+@pytest.mark.parametrize("family", sweep_of(FAMILIES | MIXTURES, "gemma2"))
+def test_a_deep_model_decodes_as_transformers_does(family, folds, new_reports):
+    model, prompts = tiny(family, num_hidden_layers=7), [random_prompt(2), random_prompt(9)]
+    result = specfx.Speculator(model, "ngram", 3).generate(prompts, 8)
+    assert result.tokens == [plain_decoding(model, prompt, 8) for prompt in prompts]
+    assert folds[0] >= 6
+    for report in new_reports():
+        assert (report.kernels["cached_attention"], report.declined) == (7, ())
+
+
+def chain(x, weight):
+    for _ in range(4):
+        x = torch.tanh(x @ weight)
+    return x
+
+
+def in_autocast(x, weight, _):
+    with torch.autocast("cpu", torch.bfloat16):
+        x = chain(x, weight)
+    return x.float()
+
+
+def writes_to_an_input(x, weight, total):
+    total.add_(x)
+    return chain(x, weight)
+
+
+def writes_to_a_view_of_its_result(x, weight, _):
+    x = chain(x, weight)
+    first = x[0]
+    kept = nn.functional.softmax(x, -1)
+    first.mul_(2)
+    return nn.functional.softmax(x, -1) + kept
+
+
+def draws(x, weight, _):
+    return chain(x + torch.rand_like(x), weight)
+
+
+@pytest.mark.parametrize(
+    ("layer", "is_folded"),
+    [
+        (lambda x, weight, _: chain(x, weight), True),
+        (draws, True),
+        (in_autocast, False),
+        (writes_to_an_input, False),
+        (writes_to_a_view_of_its_result, False),
+    ],
+)
+def test_only_functions_of_their_inputs_are_folded(layer, is_folded, folds):
+    def model(x, weights, total):
+        for weight in weights:
+            x = nn.functional.softmax(layer(x, weight, total), -1)
+        return x
+
+    x, weights, results = torch.randn(3, 8), [torch.randn(8, 8) for _ in range(4)], []
+    for run in (model, lambda *inputs: traced(model, folding.through_aten, *inputs)[0]):
+        torch.manual_seed(1)
+        total = torch.zeros(3, 8)
+        results.append((run(x, weights, total), total))
+    torch.testing.assert_close(*results, rtol=0, atol=0)
+    assert folds == [4] * is_folded
+
+
+def test_layers_that_differ_in_a_constant_are_told_apart(folds):
+    def model(x, weight):
+        for scale in (1, 1, 2, 1, 1.0, 2, 2):
+            x = nn.functional.softmax(chain(x * scale, weight), -1)
+        return x
+
+    inputs = torch.randn(3, 8), torch.randn(8, 8)
+    assert torch.equal(traced(model, folding.through_aten, *inputs)[0], model(*inputs))
+    assert folds == [6]
