@@ -13,10 +13,10 @@ from specfx.ir.graph import (
     arguments_of,
     aten,
     call_stack,
-    example_of,
     is_number,
     name_of,
     schema_of,
+    size_as_traced,
     source_line,
     static_int,
     value_of,
@@ -59,7 +59,7 @@ def collective_sequence(graph: Graph, group: Group, same_call: bool = False) -> 
                 and kind != "all_to_all"
                 and node.target is not collectives.gather_features
             ):
-                size = " x ".join(str(example_of(each)) for each in sent.shape)
+                size = " x ".join(str(size_as_traced(each)) for each in sent.shape)
             elif kind in _SAME_SHAPE_EVERYWHERE and sent.ndim > 1 and result.ndim > 1:
                 size = str(static_int(result.shape[-1]) or "") or None
             arguments = arguments_of(node)

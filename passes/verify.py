@@ -10,7 +10,6 @@ from torch.fx import Graph, Node
 from specfx.ir.errors import VerificationError
 from specfx.ir.fused import unfuse
 from specfx.ir.graph import copy_of, tensors_among, value_of
-from specfx.ir.layouts import Layout
 from specfx.ir.report import Declined, StageRecord
 from specfx.passes.layouts import Typing, infer_layouts
 from specfx.passes.layouts.faults import Fault, Problem
@@ -42,13 +41,11 @@ def verify_model(typing: Typing) -> StageRecord:
     return record
 
 
-def verify_variant(
-    variant: Graph, plain: Graph, model: Typing, inputs: Sequence[Layout], declared: Sequence[str]
-) -> None:
+def verify_variant(variant: Graph, plain: Graph, model: Typing) -> None:
     """A pass gets no benefit of the doubt: any fault that the model did not have is refused."""
     variant = copy_of(variant)
     unfuse(variant)
-    typing = infer_layouts(variant, inputs, model.group, declared)
+    typing = infer_layouts(variant, model.inputs, model.group, model.declared)
     results = (tensors_among(graph.output_node().args) for graph in (variant, plain))
     for new, old in zip(*results, strict=True):
         if typing.layouts[new].kind is not model.layouts[old].kind or not _same_type(new, old):

@@ -26,7 +26,6 @@ from specfx.drafters.wiring import Wiring
 from specfx.head_files import HeadCheckpoint
 from specfx.ir.devices import upload
 from specfx.options import Options
-from specfx.parallel.plans import CannotShard
 from specfx.parallel.replication import sharding_group
 from specfx.placement import Placement
 from specfx.prompts import PromptEncoder
@@ -87,12 +86,7 @@ class Pair:
     def _load_drafter(self, load: Callable[..., Any]) -> Any:
         self._progress("Loading the drafter")
         with together(self._ranks):
-            try:
-                return load(self._recipe.placement.draft)
-            except CannotShard:
-                if self._recipe.placement.draft_must_shard:
-                    raise
-                return load(None)
+            return self._recipe.placement.load_drafter(load)
 
     def _model_drafter(self, draft: Checkpoint) -> Drafter:
         self.draft_model = self._load_drafter(draft.load)

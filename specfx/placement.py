@@ -1,5 +1,6 @@
 """Which of a Speculator's models are sharded, and over which ranks."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -7,6 +8,7 @@ from specfx.checkpoints import Checkpoint
 from specfx.head_files import Blueprint, HeadCheckpoint
 from specfx.ir.errors import ArgumentError
 from specfx.ir.groups import Group
+from specfx.parallel.plans import CannotShard
 from specfx.parallel.shares import check_heads, heads_divide
 
 
@@ -17,6 +19,15 @@ class Placement:
     target: Group | None = None
     draft: Group | None = None
     draft_must_shard: bool = False
+
+    def load_drafter(self, load: Callable[[Group | None], Any]) -> Any:
+        """Sharded if it can be, and otherwise whole, unless the user insisted."""
+        try:
+            return load(self.draft)
+        except CannotShard:
+            if self.draft_must_shard:
+                raise
+            return load(None)
 
 
 def place(target: Checkpoint, draft: Any, group: Group | None, draft_tp: int | None) -> Placement:

@@ -63,9 +63,13 @@ class Parallelised:
         return fields | {
             "collectives": count_collectives(self.variants[0].graph),
             "sp_min_tokens": self.variants[0].min_tokens,
-            "sp_rows": ", ".join(f"{s.rows} of {s.count} tokens on each rank" for s in self.splits),
+            "sp_rows": describe_rows(self.splits),
             "calls": {"plain": 0, "sequence_parallel": 0},
         }
+
+
+def describe_rows(splits: Sequence[TokenSplit]) -> str:
+    return ", ".join(f"{split.rows} of {split.count} tokens on each rank" for split in splits)
 
 
 def count_collectives(graph: Graph) -> dict[str, int]:
@@ -80,10 +84,7 @@ def parallelise(
     inputs = input_layouts(origins, group, options.replicated)
     typing = infer_layouts(graph, inputs, group, options.replicated)
     threshold, records = options.sp_threshold(is_moe), [verify_model(typing)]
-    typed_by = partial(
-        layouts_with_fused_ops, inputs=inputs, group=group, declared=options.replicated
-    )
-    keep = partial(stages.keep, typed_by=typed_by)
+    keep = partial(stages.keep, typed_by=partial(layouts_with_fused_ops, model=typing))
     keep("layouts", graph, typing.summary)
     sharded, variants, reliance = None, list[Exchange](), None
     if threshold is None:
@@ -102,7 +103,7 @@ def parallelise(
             for variant in variants:
                 if variant.graph is not sharded.graph:
                     keep("expert_parallel", variant.graph, record.summary, variant.moe_comm)
-                verify_variant(variant.graph, graph, typing, inputs, options.replicated)
+                verify_variant(variant.graph, graph, typing)
             reliance = _reliance(sharded, variants, group, origins, capture)
 
     plain_moe_comm = "all_reduce" if summed_experts(graph, group) else None

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
-from specfx.ir.graph import aten, is_contiguous, is_plain_view, value_of
+from specfx.ir.graph import aten, is_plain_view, is_row_major, value_of
 from specfx.lowering.cpu.abi import MAX_DIMS, POINTWISE, Call, Kernel
 from specfx.lowering.operands import DTYPES, oddity
 
@@ -52,7 +52,7 @@ def _fits(node: Node, device: str) -> bool:
         and (is_cast or all(value.dtype == result.dtype for value in operands))
         and isinstance(node.args[0], Node)
         and (isinstance(node.args[-1], Node) or KINDS[node.target] == "mul")
-        and is_contiguous(result)
+        and is_row_major(result)
     )
 
 

@@ -9,7 +9,7 @@ from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
 from specfx.ir import ops
-from specfx.ir.graph import aten, is_contiguous, is_plain_view, mutates, tensors_among, value_of
+from specfx.ir.graph import aten, is_plain_view, is_row_major, mutates, tensors_among, value_of
 
 _MOST_JOINED = 4  # each adds a copy of the kernel's loop
 
@@ -74,7 +74,7 @@ def _path_to_rope(operand: Node, attention: Node) -> list[Node]:
     is_shared = has_all_dims and all(
         statically_known_true(value_of(each).shape[2] == 1) for each in rope.args[1:]
     )
-    return path if fits and is_shared and is_contiguous(value) else []
+    return path if fits and is_shared and is_row_major(value) else []
 
 
 def _is_same_view(left: Node, right: Node) -> bool:

@@ -10,7 +10,16 @@ from torch.fx import Graph, Node
 
 from specfx.ir import collectives, ops
 from specfx.ir.fused import unfuse
-from specfx.ir.graph import aten, copy_of, is_number, name_of, schema_of, tensors_among, value_of
+from specfx.ir.graph import (
+    aten,
+    copy_of,
+    is_number,
+    is_uninitialised,
+    name_of,
+    schema_of,
+    value_of,
+    written_by,
+)
 from specfx.ir.groups import Group
 from specfx.ir.layouts import REPLICATED, UNKNOWN, Kind, Layout, expression_of, join, undeclared
 from specfx.passes.layouts import across_ranks, padding, partials, shards
@@ -42,7 +51,7 @@ def infer_layouts(
     One rank's graph does not show which constants came from its rank. Where the ranks have
     compared graphs, `rank_dependent` holds the nodes that differ.
     """
-    typing = Typing(group, rank_dependent)
+    typing = Typing(group, inputs, declared, rank_dependent)
     typing.layouts.update(zip(graph.find_nodes(op="placeholder"), inputs, strict=True))
     agreed = _agreed_sizes(graph, typing.layouts, group)
     for node in graph.nodes:
@@ -57,15 +66,13 @@ def infer_layouts(
     return typing
 
 
-def layouts_with_fused_ops(
-    graph: Graph, inputs: Sequence[Layout], group: Group, declared: Sequence[str]
-) -> dict[Node, Layout]:
+def layouts_with_fused_ops(graph: Graph, model: Typing) -> dict[Node, Layout]:
     """A fused op has no rule of its own, and the layout of its last part."""
     apart = copy_of(graph)
     for part, node in zip(apart.nodes, graph.nodes, strict=True):
         part.meta["part_of"] = node
     unfuse(apart)
-    typed = infer_layouts(apart, inputs, group, declared).layouts
+    typed = infer_layouts(apart, model.inputs, model.group, model.declared).layouts
     layouts = {part.meta["part_of"]: layout for part, layout in typed.items()}
     for item in graph.find_nodes(op="call_function", target=operator.getitem):
         layouts.setdefault(item, layouts[item.args[0]])
@@ -103,7 +110,7 @@ def _tensor(node: Node, typing: Typing, declared: Sequence[str]) -> Layout:
         return typing.of(node.args[0])
     if is_uniform(node):
         return REPLICATED
-    if "empty" in name_of(node):
+    if is_uninitialised(node):
         return UNKNOWN
     if Kind.TOKENS in kinds:
         return shards.layout_of(node, typing)
@@ -129,13 +136,8 @@ def _of_the_op_itself(node: Node, declared: Sequence[str]) -> Layout:
 
 
 def _note_writes(node: Node, typing: Typing) -> None:
-    schema = schema_of(node)
-    if schema is None or not schema.is_mutable:
-        return
-    written = join(typing.of_inputs(node))
-    for formal, argument in zip(schema.arguments, node.args, strict=False):
-        if formal.is_write:
-            for target in tensors_among(argument):
-                if typing.of(target) == REPLICATED and written.kind is Kind.VARYING:
-                    typing.fault(Problem.OVERWRITES_INPUT, node, certain=False)
-                typing.overwritten[target] = written
+    for target in written_by(node):
+        written = join(typing.of_inputs(node))
+        if typing.of(target) == REPLICATED and written.kind is Kind.VARYING:
+            typing.fault(Problem.OVERWRITES_INPUT, node, certain=False)
+        typing.overwritten[target] = written

@@ -11,7 +11,14 @@ from torch.fx import Node
 from specfx.ir import collectives
 from specfx.ir.collectives import functional
 from specfx.ir.expert_exchange import combine_tokens, dispatch_tokens, gather_together
-from specfx.ir.graph import arguments_of, aten, example_of, is_plain_view, tensors_among, value_of
+from specfx.ir.graph import (
+    arguments_of,
+    aten,
+    is_plain_view,
+    size_as_traced,
+    tensors_among,
+    value_of,
+)
 from specfx.ir.layouts import REPLICATED, UNKNOWN, VARYING, Kind, Layout, TokenSplit, expression_of
 from specfx.passes.layouts import experts
 from specfx.passes.layouts.faults import Problem
@@ -123,7 +130,7 @@ def _torch_gather(node: Node, x: Node, typing: Typing) -> Layout:
     if layout.split and layout.dim == 0:
         rows = value_of(x).shape[0]
         may_be_padded = expression_of(rows) == layout.split.rows and layout.split.padding != 0
-        if may_be_padded or example_of(rows * layout.split.ranks) != layout.split.example:
+        if may_be_padded or size_as_traced(rows * layout.split.ranks) != layout.split.example:
             typing.padded[node] = 0, layout.split
     return REPLICATED
 

@@ -3,7 +3,7 @@
 from torch.fx import Node
 
 from specfx.ir import collectives, ops
-from specfx.ir.graph import arguments_of, aten, example_of, tensors_among, value_of
+from specfx.ir.graph import arguments_of, aten, size_as_traced, tensors_among, value_of
 from specfx.ir.layouts import TokenSplit
 from specfx.passes.layouts.axes import follow_tokens
 from specfx.passes.layouts.faults import Problem
@@ -50,16 +50,16 @@ def follow(node: Node, typing: Typing) -> None:
 
 def _cuts_off(node: Node, axis: int, split: TokenSplit) -> bool:
     if node.target is aten.select.int:
-        index = example_of(value_of(arguments_of(node)["index"]))
+        index = size_as_traced(value_of(arguments_of(node)["index"]))
         end = index + 1 if index is not None and index >= 0 else None
     elif node.target is aten.slice.Tensor:
-        end = example_of(value_of(arguments_of(node)["end"]))
+        end = size_as_traced(value_of(arguments_of(node)["end"]))
     else:
         return False
     shape = value_of(node.args[0]).shape
     if end is None or arguments_of(node)["dim"] % len(shape) != axis:
         return False
-    rows = example_of(shape[axis])
+    rows = size_as_traced(shape[axis])
     if rows is None or split.example is None:
         return True
     # With fewer rows than tokens it is one rank's part, whose padding starts sooner.

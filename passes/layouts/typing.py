@@ -1,7 +1,7 @@
 """The layouts of one graph, as far as they are worked out."""
 
 from collections import Counter
-from collections.abc import Set
+from collections.abc import Sequence, Set
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,6 +16,8 @@ from specfx.passes.layouts.faults import Fault, Problem
 @dataclass
 class Typing:
     group: Group
+    inputs: Sequence[Layout]
+    declared: Sequence[str]
     rank_dependent: Set[Node] | None
     layouts: dict[Node, Layout] = field(default_factory=dict)
     overwritten: dict[Node, Layout] = field(default_factory=dict)

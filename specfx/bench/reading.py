@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from specfx.lowering.cpu.build import load_library
+from specfx.parallel.layers import is_stacked_experts
 
 
 def read(tensors: Sequence[Tensor]) -> Callable[[], object]:
@@ -31,7 +32,7 @@ def weights_used(model: Any, prompt: list[int], tokens: list[int]) -> list[Tenso
 
     with ExitStack() as hooks:
         for module in model.modules():
-            if hasattr(module, "_apply_gate"):  # transformers' stacked experts
+            if is_stacked_experts(module):
                 hooks.callback(module.register_forward_pre_hook(note).remove)
         model(torch.tensor([prompt + tokens], device=model.device), use_cache=False)
 

@@ -15,7 +15,16 @@ from torch.fx import Graph, GraphModule, Interpreter, Node
 from specfx import dynamo
 from specfx.check import distances
 from specfx.ir import ops
-from specfx.ir.graph import aten, base_of, is_plain_view, layers_of, name_of, source_line, value_of
+from specfx.ir.graph import (
+    aten,
+    base_of,
+    is_plain_view,
+    is_uninitialised,
+    layers_of,
+    name_of,
+    source_line,
+    value_of,
+)
 from specfx.ir.layouts import Kind
 from specfx.ir.stages import STANDS_FOR, Compilation, Stage
 from specfx.ir.transport import parts_of
@@ -41,7 +50,7 @@ class _Follower(Interpreter):
 
     def run_node(self, n: Node) -> Any:
         result, old = super().run_node(n), n.meta.get(STANDS_FOR)
-        if "empty" in name_of(n):  # or a tensor that is filled piece by piece would differ
+        if is_uninitialised(n):  # or a tensor that is filled piece by piece would differ
             return result.zero_()
         expected = self._earlier.get(old) if old else None
         if not (isinstance(result, Tensor) and isinstance(expected, Tensor) and _is_computed(n)):

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from statistics import median
 
 from specfx.check.findings import Finding
+from specfx.decode.confidence import Judge
 from specfx.decode.draft_length import WORTHWHILE, Outcome, Outlook
 from specfx.decode.results import Stats
 from specfx.decode.sequence import Sequence
@@ -20,6 +21,7 @@ class _InTurn:
 
     longest: int
     why_off: str | None = None
+    judge: Judge | None = None
     outcomes: list[Outcome] = field(default_factory=list)
 
     def choose(self, outlook: Outlook) -> int:

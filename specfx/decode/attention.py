@@ -13,6 +13,7 @@ from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedM
 
 from specfx.ir import ops
 from specfx.ir.errors import SpecfxError
+from specfx.parallel.layers import is_stacked_experts
 
 _NAME = "specfx"
 
@@ -122,7 +123,7 @@ class Borrowed:
         self._modules = list(model.modules())
         self._config = model.get_decoder().config if model.config.sub_configs else model.config
         self._lock = _locks.setdefault(model, threading.RLock())
-        self._has_experts = any(hasattr(module, "_apply_gate") for module in self._modules)
+        self._has_experts = any(map(is_stacked_experts, self._modules))
         self._is_float64 = model.dtype == torch.float64
 
     @contextmanager

@@ -24,7 +24,6 @@ from specfx.ir.errors import ArgumentError, CompileError, SpecfxError, summarise
 from specfx.ir.groups import Group
 from specfx.options import Options, split_options
 from specfx.parallel.meshes import group_name
-from specfx.parallel.plans import CannotShard
 from specfx.parallel.replication import sharding_group
 from specfx.parallel.sharding import shard_over
 from specfx.placement import Placement, place
@@ -174,12 +173,14 @@ class Inspection:
 
 
 def _shard(model: Any, placement: Placement, role: str) -> None:
-    try:
-        if group := placement.target if role == "target" else placement.draft:
+    def shard(group: Group | None) -> None:
+        if group:
             shard_over(model, group, warns=role == "target")
-    except CannotShard:
-        if role == "target" or placement.draft_must_shard:
-            raise
+
+    if role == "target":
+        shard(placement.target)
+    else:
+        placement.load_drafter(shard)
 
 
 @contextmanager

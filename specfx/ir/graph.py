@@ -19,6 +19,14 @@ _TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
 _NOT_THE_USERS = (_TORCH_FOLDER, os.path.dirname(os.path.dirname(__file__)) + os.sep)
 
 # Views that are defined by sizes and strides alone, whatever the storage's offset or dtype.
+_UNINITIALISED = {
+    "empty",
+    "empty_like",
+    "empty_permuted",
+    "empty_strided",
+    "new_empty",
+    "new_empty_strided",
+}
 _VIEWS = {
     aten.view.default,
     aten._unsafe_view.default,
@@ -52,13 +60,13 @@ def static_int(number: Any) -> int | None:
     return number if isinstance(number, int) else None
 
 
-def example_of(number: Any) -> int | None:
+def size_as_traced(number: Any) -> int | None:
     """What a size was in the call that was traced, unless it depends on data."""
     example: int | None = number.node.hint if isinstance(number, torch.SymInt) else number
     return example
 
 
-def is_contiguous(value: torch.Tensor) -> bool:
+def is_row_major(value: torch.Tensor) -> bool:
     steps = (math.prod(value.shape[dim + 1 :]) for dim in range(value.ndim))
     return all(
         statically_known_true(size == 1) or statically_known_true(stride == step)
@@ -99,6 +107,16 @@ def tensors_among(nested: Any) -> list[Node]:
     found: list[Node] = []
     map_arg(nested, found.append)
     return [node for node in found if isinstance(value_of(node), torch.Tensor)]
+
+
+def written_by(node: Node) -> list[Node]:
+    """The tensors that an op writes to."""
+    formals = schema_of(node).arguments if mutates(node) else ()
+    return tensors_among([arguments_of(node)[each.name] for each in formals if each.is_write])
+
+
+def is_uninitialised(node: Node) -> bool:
+    return name_of(node) in _UNINITIALISED
 
 
 def is_plain_view(node: Node) -> bool:

@@ -11,14 +11,14 @@ import torch
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.utils._sympy.functions import FloorDiv
 
-from specfx.ir.graph import example_of
+from specfx.ir.graph import size_as_traced
 
 
 def expression_of(size: Any) -> sympy.Expr:
     if not isinstance(size, torch.SymInt):
         return sympy.Integer(size)
     # A model's own guard can pin a size to 1 and still leave it a symbol.
-    is_one = example_of(size) == 1 and statically_known_true(size == 1)
+    is_one = size_as_traced(size) == 1 and statically_known_true(size == 1)
     return sympy.Integer(1) if is_one else size.node.expr
 
 
@@ -32,7 +32,7 @@ class TokenSplit:
 
     @staticmethod
     def of(count: Any, ranks: int) -> TokenSplit:
-        return TokenSplit(expression_of(count), ranks, example_of(count))
+        return TokenSplit(expression_of(count), ranks, size_as_traced(count))
 
     @property
     def rows(self) -> sympy.Expr:

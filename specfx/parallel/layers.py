@@ -10,6 +10,11 @@ from torch import Tensor, nn
 from specfx.ir import collectives, ops
 
 
+def is_stacked_experts(module: nn.Module) -> bool:
+    """transformers gives this method to each module that holds all of a layer's experts."""
+    return hasattr(module, "_apply_gate")
+
+
 class Summed(nn.Module):
     """Holds some input features of a projection. The bias is whole, and added after the sum."""
 

@@ -12,7 +12,7 @@ from specfx.ir.references import ACTIVATIONS
 from specfx.ir.transport import rows_per_rank
 from specfx.parallel.attention_plans import attention_rule
 from specfx.parallel.edits import Cut, Edit, columns, holds_only, inputs_of, outputs_of, rows
-from specfx.parallel.layers import GatheredHead, SpreadExperts, VocabularySlice
+from specfx.parallel.layers import GatheredHead, SpreadExperts, VocabularySlice, is_stacked_experts
 from specfx.parallel.separable import is_separable
 from specfx.parallel.shares import Place, check_heads
 
@@ -87,7 +87,7 @@ def plan_for(model: Any, rank: int, size: int) -> list[Edit]:
     for path, block in model.named_modules():
         if rule := attention_rule(block, path, place.config):
             attention += rule(block, place)
-        if hasattr(block, "_apply_gate"):
+        if is_stacked_experts(block):
             others += _experts(block, place)
         for names in (names for names in MLPS if holds_only(block, names)):
             parts = [

@@ -7,20 +7,19 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
-from specfx.ir.graph import arguments_of, base_of, main_device, mutates, schema_of, tensors_among
+from specfx.ir.graph import (
+    base_of,
+    main_device,
+    tensors_among,
+    written_by,
+)
 from specfx.replay.recordings import Recordings
 
 _MAX_SEEN = 1024
 
 
 def _written(graph: Graph) -> set[Node]:
-    return {
-        base_of(target)
-        for node in filter(mutates, graph.nodes)
-        for formal in schema_of(node).arguments
-        if formal.alias_info and formal.alias_info.is_write
-        for target in tensors_among(arguments_of(node)[formal.name])
-    }
+    return {base_of(target) for node in graph.nodes for target in written_by(node)}
 
 
 def replayed(

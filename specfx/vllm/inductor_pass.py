@@ -27,7 +27,7 @@ from specfx.passes.recognise import apply_rules
 from specfx.passes.sequence_parallel import Variant
 from specfx.passes.sequence_parallel.declines import WHAT
 from specfx.passes.verify import guards_of, verify_model, verify_no_new_guards, verify_variant
-from specfx.variants import count_collectives
+from specfx.variants import count_collectives, describe_rows
 from specfx.vllm import models, private, rules
 
 _PIECEWISE = (
@@ -89,8 +89,7 @@ def rewrite(graph: Graph, model: models.ServedModel) -> None:
         record.decline_loudly(Declined(WHAT, reason))
     elif variant := _variant_of(graph, model, record, stages):
         _take_over(graph, variant.graph)
-        rows = ", ".join(f"{s.rows} of {s.count} tokens on each rank" for s in variant.splits)
-        fields = {"sp_min_tokens": fewest, "sp_rows": rows}
+        fields = {"sp_min_tokens": fewest, "sp_rows": describe_rows(variant.splits)}
     report = reporter.publish(
         "vllm", [record], stages, collectives=count_collectives(graph), **fields
     )
@@ -114,17 +113,12 @@ def _variant_of(
         return None
     typing = infer_layouts(graph, inputs, model.group, declared)
     verified = verify_model(typing)
-    keep = partial(
-        stages.keep,
-        typed_by=partial(
-            layouts_with_fused_ops, inputs=inputs, group=model.group, declared=declared
-        ),
-    )
+    keep = partial(stages.keep, typed_by=partial(layouts_with_fused_ops, model=typing))
     keep("layouts", graph, typing.summary)
     variant, explained = sequence_parallel(graph, typing)
     if variant:
         keep("sequence_parallel", variant.graph, explained.summary)
-        verify_variant(variant.graph, graph, typing, inputs, declared)
+        verify_variant(variant.graph, graph, typing)
     for stage in (verified, explained, verify_no_new_guards(graph, guards, is_parallel=True)):
         record.declined += stage.declined
         record.warnings += stage.warnings

@@ -20,7 +20,7 @@ _NOT_HERE = {
 
 def parse(given: Any) -> dict[str, "Options"]:
     """By role. The drafter has the target's options, but for `moe` and its own."""
-    from specfx.options import parse_options
+    from specfx.options import split_options
 
     own = given.get("draft_options", {}) if isinstance(given, Mapping) else None
     if not isinstance(own, Mapping):
@@ -34,11 +34,8 @@ def parse(given: Any) -> dict[str, "Options"]:
             "for an eager target, set vLLM's enforce_eager; for an eager drafter, "
             'draft_options={"eager": True}'
         )
-    draft = {name: value for name, value in target.items() if name != "moe"}
-    return {
-        "target": parse_options({**target, "replay": False}, ("draft_options", "passes_only")),
-        "draft": parse_options({**draft, **own, "replay": False, "role": "draft"}),
-    }
+    both = split_options({**target, "replay": False}, own, False, ("draft_options", "passes_only"))
+    return {options.role: options for options in both}
 
 
 def selects_backend(compilation: Any) -> bool:
