@@ -1,9 +1,10 @@
 """int8 copies of a drafter's weights, for the steps that wait on memory."""
 
+from array import array
 from collections import Counter
 from collections.abc import Sequence, Set
-from dataclasses import dataclass, replace
-from operator import attrgetter
+from dataclasses import replace
+from operator import attrgetter, itemgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -22,6 +23,8 @@ _MARK = "specfx_int8"
 _WEIGHTS: dict[Any, tuple[int, ...]] = {ops.linear: (1,), ops.gated_mlp: (1, 3)}  # by argument
 _KERNELS = {Kernel.LINEAR: Kernel.LINEAR_INT8, Kernel.GATED_MLP: Kernel.GATED_MLP_INT8}
 _ROWS_AT_ONCE = 4096  # of a weight, in float32
+
+_version = attrgetter("_version")
 
 
 def mark(kernels: Sequence[Node], weights: Set[Node], record: StageRecord) -> None:
@@ -90,20 +93,22 @@ class Planner:
         return replace(call, kernel=_KERNELS[call.kernel], others=operands)
 
 
-@dataclass(frozen=True)
 class Copies:
-    """Of some weights, as they were at `stamp`."""
+    """Of some weights, as they are now."""
 
-    weights: tuple[Weight, ...] = ()
-    stamp: tuple[int, ...] = ()
-    tensors: Sequence[Tensor] = ()
-    addresses: Sequence[int] = ()
+    def __init__(self, weights: tuple[Weight, ...], tensors: Sequence[Tensor]) -> None:
+        self._weights, self._pick = weights, itemgetter(*(weight.source for weight in weights))
+        self._origins = self._pick([tensor.data_ptr() for tensor in tensors])
+        # These count the writes to a weight, and keep a later one from getting its address.
+        self._sources = [tensors[weight.source].detach() for weight in weights]
+        self._counted = [source for source in self._sources if not source.is_inference()]
+        self._versions = [*map(_version, self._counted)]
+        self._tensors = [tensor for weight in weights for tensor in weight.rounded(tensors)]
+        self.addresses = array("Q", map(Tensor.data_ptr, self._tensors))
 
-    def current(self, weights: tuple[Weight, ...], tensors: Sequence[Tensor]) -> "Copies":
-        sources = [tensors[weight.source] for weight in weights]
-        counted = (source for source in sources if not source.is_inference())
-        stamp = (*map(Tensor.data_ptr, sources), *map(attrgetter("_version"), counted))
-        if (weights, stamp) == (self.weights, self.stamp):
-            return self
-        made = [tensor for weight in weights for tensor in weight.rounded(tensors)]
-        return Copies(weights, stamp, made, [tensor.data_ptr() for tensor in made])
+    def are_current(self, weights: tuple[Weight, ...], addresses: Sequence[int]) -> bool:
+        return (
+            weights == self._weights
+            and self._pick(addresses) == self._origins
+            and [*map(_version, self._counted)] == self._versions
+        )

@@ -2,7 +2,7 @@
 
 import ctypes
 from array import array
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from operator import attrgetter
 from typing import Any
 
@@ -12,6 +12,7 @@ from torch.fx import Graph
 
 from specfx.ir.errors import ArgumentError
 from specfx.ir.sampling import RANGES, out_of_range
+from specfx.ir.signatures import same_kind_as
 from specfx.lowering.cpu.abi import Status
 from specfx.lowering.cpu.int8 import Copies
 from specfx.lowering.cpu.plan import Plan, make_plan
@@ -28,7 +29,9 @@ class Program:
         self.__name__ = "cpu_program"  # how FX prints the call
         self.graph, self._library = segment, library
         self._plans: dict[tuple[Any, ...], Plan] = {}
-        self._copies = Copies()
+        # The key of a small model's plan takes a tenth of its step to spell out.
+        self._latest: dict[tuple[Any, ...], tuple[Callable[..., bool], Plan]] = {}
+        self._copies: Copies | None = None
 
     def __call__(self, tensors: Sequence[Tensor], numbers: Sequence[int]) -> list[Tensor]:
         plan = self._plan_for(tensors, numbers)
@@ -36,7 +39,9 @@ class Program:
         arena = torch.empty(plan.arena_bytes, dtype=torch.uint8, device="cpu")
         bases = array("Q", map(Tensor.data_ptr, (*tensors, *outputs)))
         if plan.rounded:
-            copies = self._copies = self._copies.current(plan.rounded, tensors)
+            copies = self._copies
+            if not (copies and copies.are_current(plan.rounded, bases)):
+                copies = self._copies = Copies(plan.rounded, tensors)
             bases.extend(copies.addresses)
         bases.append(arena.data_ptr())
         assert self._library is not None  # a graph of meta tensors is lowered, but never run
@@ -53,9 +58,15 @@ class Program:
 
     def _plan_for(self, tensors: Sequence[Tensor], numbers: Sequence[int]) -> Plan:
         # Weights too: Dynamo's guards can miss `weight.data = ...`, and some hosts drop guards.
+        hint = (*numbers, tensors[0].shape)
+        fits, plan = self._latest.get(hint, (None, None))
+        if fits and plan and fits(*tensors):
+            return plan
+        if max(len(self._plans), len(self._latest)) >= _MAX_PLANS:
+            self._plans.clear()  # those in use are soon made again
+            self._latest.clear()
         key = (*numbers, *map(_shape_and_kind, tensors), *map(Tensor.stride, tensors))
         if (plan := self._plans.get(key)) is None:
-            if len(self._plans) >= _MAX_PLANS:
-                self._plans.clear()  # those in use are soon made again
             plan = self._plans[key] = make_plan(self.graph, tensors, numbers)
+        self._latest[hint] = same_kind_as(tensors), plan
         return plan

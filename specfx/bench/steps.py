@@ -51,7 +51,7 @@ def compare(
         peers["Inductor"] = torch.compile(model, dynamic=False)
         peers["Inductor, frozen"] = dynamo.frozen_inductor(model)
 
-    steps = {"specfx": [_our_step(runner, prompt, ids) for ids in tokens.values()]}
+    steps = {"specfx": [our_step(runner, prompt, ids) for ids in tokens.values()]}
     for name, forward in peers.items():
         progress(f"Preparing the step of: {name}")
         try:
@@ -77,7 +77,7 @@ def _finish(step: Step) -> None:
     step().argmax(-1).tolist()  # waits for the device, as decoding would
 
 
-def _our_step(runner: ModelRunner, prompt: list[int], tokens: list[int]) -> Step:
+def our_step(runner: ModelRunner, prompt: list[int], tokens: list[int]) -> Step:
     count = len(tokens)
     cache = runner.new_cache([len(prompt) + count])
     ids = cache.lengths.new_tensor(prompt)

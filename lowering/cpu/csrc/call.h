@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <atomic>
 #include <memory>
 #include <vector>
 
@@ -66,6 +67,26 @@ struct Range {
   int64_t begin, end;
 };
 
+// Hands out a range in shrinking pieces, so that threads end together even if one core is slower.
+// The range may be gone through several times, each pass by all the threads in the same order.
+struct Claims {
+  Range whole;
+  int threads;
+  std::atomic<int64_t>& taken;
+
+  // Empty at the end of the pass. Both limits are multiples of `grain`.
+  Range next(int64_t pass, int64_t grain, int64_t least, int64_t most) const {
+    const int64_t end = (pass + 1) * (whole.end - whole.begin);
+    int64_t at = taken.load(std::memory_order_relaxed), size;
+    do {
+      if (at >= end) return {0, 0};
+      const int64_t fair = round_up((end - at) / (2 * threads - 1), grain);
+      size = std::min({std::max(fair, least), most, end - at});
+    } while (!taken.compare_exchange_weak(at, at + size, std::memory_order_relaxed));
+    return {whole.end - (end - at), whole.end - (end - at) + size};
+  }
+};
+
 // Working memory that a thread keeps between calls. Growing it drops the contents.
 class Scratch {
  public:
@@ -92,12 +113,13 @@ struct Workspace {
   std::vector<std::pair<float, int64_t>> ranking;
 };
 
-// One thread's part in one call. Kernels split their outputs, so they never synchronise.
+// One thread's part in one call. Kernels split their outputs, so they never wait for each other.
 struct Task {
   const Call& call;
   char* const* bases;
   int thread, threads;
   Workspace& workspace;
+  std::atomic<int64_t>& taken;  // for the call's Claims
 
   template <class T>
   Tensor<T> tensor(int index) const {

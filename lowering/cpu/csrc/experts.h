@@ -74,7 +74,7 @@ void experts_up(const Task& task) {
   const int64_t width = hidden.size(-1);
   for_my_experts(task, choices, width, [&](int64_t e, int64_t* own, int64_t rows, Range features) {
     const int64_t gate = e * w.stride(-3), up = gate + width * w.stride(-2);
-    project_rows(
+    project_own_rows(
         task.workspace, x, rows, [&](int64_t m) { return x.row(own[m] / choices.top_k()); },
         {matrix_at(w, gate), matrix_at(w, up)}, features,
         [&](int64_t m, int64_t n, Vec* projected, int64_t count) {
@@ -90,7 +90,7 @@ void experts_down(const Task& task) {
   const Choices choices{task.tensor<int64_t>(2), int64_t(task.call.scalars[0]), w.size(-3)};
   const int64_t width = results.size(-1);
   for_my_experts(task, choices, width, [&](int64_t e, int64_t* own, int64_t rows, Range features) {
-    project_rows(
+    project_own_rows(
         task.workspace, hidden, rows, [&](int64_t m) { return hidden.row(own[m]); },
         {matrix_at(w, e * w.stride(-3))}, features,
         [&](int64_t m, int64_t n, Vec* projected, int64_t count) {

@@ -9,6 +9,9 @@ namespace specfx {
 // Each block of rows passes over the weights once.
 constexpr int64_t kBlockRows = 20 * kTileRows;
 
+// Each piece of a weight begins with a wait for memory, so small shares are not cut up. In bytes.
+constexpr int64_t kLeastPiece = 128 << 10, kLeastShare = 2 << 20;
+
 // A weight of [features, depth]. One of its strides is 1.
 template <class T>
 struct Matrix {
@@ -25,8 +28,7 @@ Matrix<T> matrix_at(const Tensor<T>& weight, int64_t offset = 0) {
 // Calls emit(m, n, projected, count): one vector for each weight, of `count` features from n on.
 template <class T, class W, int Count, class RowAt, class Emit>
 void project_rows(Workspace& workspace, const Tensor<T>& x, int64_t rows, RowAt row_at,
-                  const Matrix<W> (&weights)[Count], Range features, Emit emit) {
-  if (features.begin >= features.end) return;
+                  const Matrix<W> (&weights)[Count], Claims features, Emit emit) {
   const int64_t depth = x.size(-1);
 
   // nn.Linear stores [out, in]. GPT-2's Conv1D stores [in, out], and wants long runs of columns.
@@ -35,6 +37,10 @@ void project_rows(Workspace& workspace, const Tensor<T>& x, int64_t rows, RowAt 
   const int64_t block_rows = round_up(ceil_div(rows, ceil_div(rows, kBlockRows)), kTileRows);
   const int64_t panels = reads_in_streams(rows, depth) ? 64 : 4;
   const int64_t chunk = by_rows ? panels * kPanel : rows <= 2 * kTileRows ? 2048 : 256;
+  const int64_t share = ceil_div(features.whole.end - features.whole.begin, features.threads);
+  const int64_t row_bytes = depth * sizeof(W);
+  const bool in_pieces = by_rows && share * row_bytes >= kLeastShare;
+  const int64_t least = round_up(in_pieces ? ceil_div(kLeastPiece, row_bytes) : share, kPanel);
   const int64_t x_stride =
       by_rows ? packed_vectors<W>(depth) * kLanes : round_up(depth, kLanes) + kLanes;
   const int64_t sums_stride =
@@ -53,8 +59,10 @@ void project_rows(Workspace& workspace, const Tensor<T>& x, int64_t rows, RowAt 
         for (int64_t k = 0; k < depth; k += kLanes) store(inputs + m * x_stride + k, x.at(row, k));
       }
     }
-    for (int64_t n = features.begin; n < features.end; n += chunk) {
-      const int64_t width = std::min(chunk, features.end - n);
+    while (true) {
+      const auto [n, end] = features.next(first / block_rows, kPanel, least, chunk);
+      const int64_t width = end - n;
+      if (!width) break;
       for (int i = 0; i < Count; ++i) {
         const Matrix<W>& w = weights[i];
         float* to = sums + i * height * sums_stride;
@@ -78,6 +86,15 @@ void project_rows(Workspace& workspace, const Tensor<T>& x, int64_t rows, RowAt 
   }
 }
 
+// The same for features that are one thread's alone.
+template <class T, int Count, class RowAt, class Emit>
+void project_own_rows(Workspace& workspace, const Tensor<T>& x, int64_t rows, RowAt row_at,
+                      const Matrix<T> (&weights)[Count], Range features, Emit emit) {
+  if (features.begin >= features.end) return;
+  std::atomic<int64_t> taken{0};
+  project_rows(workspace, x, rows, row_at, weights, {features, 1, taken}, emit);
+}
+
 // out = finish(x @ weight.T + bias for each of `Count` weights that share a layout).
 // Operands: out, x, then a weight and a bias for each projection, and for int8 weights then the
 // scales of each one's features.
@@ -89,7 +106,7 @@ void project(const Task& task, Finish finish) {
   for (int i = 0; i < Count; ++i) weights[i] = matrix_at(task.tensor<W>(2 + 2 * i));
   project_rows(
       task.workspace, x, x.rows(), [&](int64_t m) { return x.row(m); }, weights,
-      task.share(features, kPanel),
+      {{0, features}, task.threads, task.taken},
       [&](int64_t m, int64_t n, Vec* projected, int64_t count) {
         for (int i = 0; i < Count; ++i) {
           if constexpr (std::is_same_v<W, int8_t>)

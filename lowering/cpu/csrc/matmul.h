@@ -10,6 +10,7 @@ namespace specfx {
 
 constexpr int kTileRows = 6;
 constexpr int kCacheLine = 64;
+constexpr int kReadAhead = 8192;  // in all streams together; the hardware stops at each page
 
 // Calls body(std::integral_constant<int, rows>) for a row count known only at run time.
 template <int Rows = kTileRows, class Body>
@@ -112,13 +113,17 @@ struct NextPanel {
   }
 };
 
-// Stays 2 KB ahead in a tile's rows together.
-struct AlongRows {
+// The same through several streams at once, which are `apart` bytes from each other.
+struct AlongStreams {
+  const char* at;
+  int64_t apart, bytes_per_step;
+
   template <class T, int N>
-  SPECFX_INLINE void advance(const T* const (&rows)[N], int64_t k) {
+  SPECFX_INLINE void advance(const T* const (&)[N], int64_t k) {
     if (k * sizeof(T) % kCacheLine) return;
     SPECFX_UNROLL
-    for (int n = 0; n < N; ++n) __builtin_prefetch(rows[n] + k + 2048 / N / sizeof(T), 0, 2);
+    for (int n = 0; n < N; ++n) __builtin_prefetch(at + n * apart, 0, 2);
+    at += bytes_per_step;
   }
 };
 
@@ -195,27 +200,38 @@ __attribute__((noinline)) void dot_panel(float* out, int64_t out_stride, const V
   shared = prefetcher;
 }
 
-// A product of one tile of long rows waits on memory, which a core reads a third faster as several
-// long streams than as one. That was measured with AVX2, so wider registers do without.
+// A product of a few long rows waits on memory, which a core reads up to a third faster as several
+// long streams than as one.
 constexpr bool reads_in_streams(int64_t rows, int64_t depth) {
-  return kRegisters < 32 && rows <= kTileRows && depth >= 256;
+  return rows <= 2 * kTileRows && depth >= 256;
 }
 
-// Each column of the tile walks through its own run of w's rows.
-template <class T, int M>
-void times_in_streams(float* out, int64_t out_stride, const Vec* packed, const T* w,
+// Each column of a tile walks through its own run of w's rows.
+template <class T>
+void times_in_streams(float* out, int64_t out_stride, const Vec* packed, int64_t rows, const T* w,
                       int64_t w_stride, int64_t count, int64_t depth) {
-  constexpr int kStreams = tile_width(M), kEach = kPanel / kStreams;
-  const int64_t run = ceil_div(count, kPanel) * kEach;
-  for (int64_t n = 0; n < run; n += kEach) {
-    const auto row_of = [&](int i) { return i % kStreams * run + n + i / kStreams; };
+  const int64_t tiles = ceil_div(rows, kTileRows), streams = tile_width(rows / tiles);
+  const int64_t each = kPanel / streams, run = ceil_div(count, kPanel) * each;
+  const int64_t row_bytes = w_stride * sizeof(T);
+  // Each tile fetches its share of a panel, while the first of them already needs all of it.
+  const int64_t lead = kReadAhead / streams + each * row_bytes * (tiles - 1) / tiles;
+  int64_t firsts[kPanel];  // the rows of w in the first panel
+  for (int i = 0; i < kPanel; ++i) firsts[i] = i % streams * run + i / streams;
+  for (int64_t n = 0; n < run; n += each) {
     const T* panel[kPanel];
-    for (int i = 0; i < kPanel; ++i) panel[i] = w + std::min(row_of(i), count - 1) * w_stride;
-    float sums[M * kPanel];
-    AlongRows prefetcher;
-    dot_panel<T, M>(sums, kPanel, packed, panel, depth, prefetcher);
-    for (int m = 0; m < M; ++m)
-      for (int i = 0; i < kPanel; ++i) out[m * out_stride + row_of(i)] = sums[m * kPanel + i];
+    for (int i = 0; i < kPanel; ++i) panel[i] = w + std::min(firsts[i] + n, count - 1) * w_stride;
+    AlongStreams ahead{reinterpret_cast<const char*>(panel[0]) + lead, run * row_bytes,
+                       kCacheLine / tiles};
+    for_row_tiles(rows, [&](int64_t first, int height) {
+      float sums[kTileRows * kPanel];
+      with_constant(height, [&](auto m) {
+        dot_panel<T, m()>(sums, kPanel, packed + first * packed_vectors<T>(depth), panel, depth,
+                          ahead);
+      });
+      for (int m = 0; m < height; ++m)
+        for (int i = 0; i < kPanel; ++i)
+          out[(first + m) * out_stride + firsts[i] + n] = sums[m * kPanel + i];
+    });
   }
 }
 
@@ -223,11 +239,8 @@ void times_in_streams(float* out, int64_t out_stride, const Vec* packed, const T
 template <class T>
 void times_transposed(float* out, int64_t out_stride, const Vec* packed, int64_t rows, const T* w,
                       int64_t w_stride, int64_t count, int64_t depth) {
-  if (reads_in_streams(rows, depth)) {
-    return with_constant(rows, [&](auto m) {
-      times_in_streams<T, m()>(out, out_stride, packed, w, w_stride, count, depth);
-    });
-  }
+  if (reads_in_streams(rows, depth))
+    return times_in_streams(out, out_stride, packed, rows, w, w_stride, count, depth);
   const int64_t tiles = ceil_div(rows, kTileRows);
   for (int64_t n = 0; n < count; n += kPanel) {
     const T* panel[kPanel];

@@ -28,7 +28,9 @@ constexpr const Kernel* kByDtype[] = {kKernels<float>, kKernels<BF16>, kKernels<
 
 enum Status { kOk, kOutOfMemory, kBadSlot, kBadSetting };
 
-constexpr int kReadAhead = 16384;  // the hardware's own prefetching stops at each page
+struct alignas(kCacheLine) Counter {
+  std::atomic<int64_t> value{0};
+};
 
 }  // namespace
 }  // namespace specfx
@@ -38,6 +40,7 @@ extern "C" __attribute__((visibility("default"))) int specfx_run(const specfx::C
                                                                  int threads) {
   using namespace specfx;
   std::atomic<int> status{kOk};
+  Counter taken[2];  // this call's, and the next one's
 #pragma omp parallel num_threads(threads)
   {
     static thread_local Workspace workspace;
@@ -46,10 +49,12 @@ extern "C" __attribute__((visibility("default"))) int specfx_run(const specfx::C
       if (i) {
 #pragma omp barrier
       }
+      if (omp_get_thread_num() == 0) taken[(i + 1) % 2].value.store(0, std::memory_order_relaxed);
       if (status.load(std::memory_order_relaxed) != kOk) continue;
       try {
         kByDtype[calls[i].operands[0].dtype][calls[i].kernel](
-            {calls[i], bases, omp_get_thread_num(), omp_get_num_threads(), workspace});
+            {calls[i], bases, omp_get_thread_num(), omp_get_num_threads(), workspace,
+             taken[i % 2].value});
       } catch (const std::bad_alloc&) {
         status = kOutOfMemory;
       } catch (const std::out_of_range&) {
@@ -67,7 +72,7 @@ extern "C" __attribute__((visibility("default"))) float specfx_read(const char* 
                                                                     const int64_t* bytes,
                                                                     int64_t count, int threads) {
   using namespace specfx;
-  constexpr int kStreams = reads_in_streams(1, INT64_MAX) ? tile_width(1) : 1;
+  constexpr int kStreams = tile_width(1);
   float total = 0;
 #pragma omp parallel num_threads(threads) reduction(+ : total)
   {
@@ -76,11 +81,12 @@ extern "C" __attribute__((visibility("default"))) float specfx_read(const char* 
       const int64_t length = bytes[i] / (omp_get_num_threads() * kStreams);
       const char* begin = begins[i] + omp_get_thread_num() * kStreams * length;
       for (int64_t at = 0; at + kCacheLine <= length; at += kCacheLine) {
-        if (kStreams == 1 && at + kReadAhead < length)
-          __builtin_prefetch(begin + at + kReadAhead, 0, 2);
-        for (int stream = 0; stream < kStreams; ++stream)
+        for (int stream = 0; stream < kStreams; ++stream) {
+          const char* line = begin + stream * length + at;
+          __builtin_prefetch(line + kReadAhead / kStreams, 0, 2);
           for (int part = 0; part < kCacheLine; part += sizeof(Bits))
-            seen ^= read<Bits>(begin + stream * length + at + part);
+            seen ^= read<Bits>(line + part);
+        }
       }
     }
     total += sum((Vec)seen);

@@ -1,0 +1,16 @@
+"""The models and prompts that several benchmarks share."""
+
+import json
+from pathlib import Path
+
+TARGET = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+DRAFT = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def chat_prompts(tokenizer):
+    """Each prompt's kind and ids."""
+    for line in Path(__file__).with_name("prompts.jsonl").read_text().splitlines():
+        entry = json.loads(line)
+        chat = [{"role": "user", "content": entry["prompt"]}]
+        ids = tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
+        yield entry["kind"], ids
