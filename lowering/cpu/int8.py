@@ -107,8 +107,10 @@ class Copies:
         self.addresses = array("Q", map(Tensor.data_ptr, self._tensors))
 
     def are_current(self, weights: tuple[Weight, ...], addresses: Sequence[int]) -> bool:
+        if weights != self._weights:
+            return False
+        self._weights = weights  # each plan has its own, and the same object compares at once
         return (
-            weights == self._weights
-            and self._pick(addresses) == self._origins
+            self._pick(addresses) == self._origins
             and [*map(_version, self._counted)] == self._versions
         )

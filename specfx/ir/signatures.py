@@ -1,6 +1,7 @@
 """Tell whether tensors are of the same kind as some earlier ones, in native code."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from torch import Tensor
 from torch._C._dynamo.guards import TensorGuards
@@ -8,8 +9,6 @@ from torch._C._dynamo.guards import TensorGuards
 
 def same_kind_as(tensors: Sequence[Tensor]) -> Callable[..., bool]:
     """True only for tensors of these shapes, strides, dtypes and devices. It keeps none alive."""
-    return TensorGuards(
-        *tensors,
-        dynamic_dims_sizes=[list(tensor.shape) for tensor in tensors],
-        dynamic_dims_strides=[list(tensor.stride()) for tensor in tensors],
-    ).check
+    sizes: Any = [list(tensor.shape) for tensor in tensors]
+    strides: Any = [list(tensor.stride()) for tensor in tensors]
+    return TensorGuards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check
