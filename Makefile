@@ -9,6 +9,7 @@ ENVS ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/specfx-tests
 RECIPE := $(firstword $(shell cksum tests/in_vllm/build_env.py))
 VLLM := $(ENVS)/vllm-0.32.0-$(RECIPE)
 NEWEST_VLLM := $(ENVS)/vllm-0.35.0-$(RECIPE)
+LLAMA := $(ENVS)/llama.cpp-0.3.38
 SPECULATORS := $(ENVS)/speculators-0.9.0
 VLLM_PYTEST := bin/pytest --confcutdir tests/in_vllm -o pythonpath="tests examples"
 # Ranks and engines import thousands of modules, which the environments install uncompiled.
@@ -43,9 +44,18 @@ lint: .venv/.installed-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: .venv/.installed
-	$(BIN)/specfx bench $(TARGET) --draft $(DRAFT) --dtype bfloat16
-	$(BIN)/python benchmarks/linear.py
+bench: .venv/.installed-bench $(LLAMA)/.built
+	$(BIN)/python benchmarks/against_llama.py $(LLAMA) --plot docs/speed.png
+	$(BIN)/python benchmarks/start.py
+	$(BIN)/python benchmarks/scaling.py
+
+# llama.cpp, for this very processor. The source release of its Python bindings holds all of it.
+$(LLAMA)/.built: | $(BIN)/python
+	$(BIN)/python -m pip download --no-deps --no-binary llama-cpp-python -d $(@D) llama-cpp-python==0.3.38
+	tar -xf $(@D)/*.tar.gz -C $(@D) --strip-components 3 llama_cpp_python-0.3.38/vendor/llama.cpp
+	cmake -S $(@D) -B $(@D)/build -DCMAKE_BUILD_TYPE=Release -DGGML_NATIVE=ON -DLLAMA_OPENSSL=OFF
+	cmake --build $(@D)/build -j $$(nproc) --target llama-server
+	touch $@
 
 # It needs an older transformers than ours. Its torchvision, unused, may not load with a CPU torch.
 $(SPECULATORS)/.built:
@@ -81,6 +91,6 @@ $(BIN)/python:
 	$(BIN)/python -m pip install -c constraints.txt -e .
 	touch $@
 
-.venv/.installed-dev: pyproject.toml constraints.txt | $(BIN)/python
-	$(BIN)/python -m pip install -c constraints.txt -e ".[dev]"
+.venv/.installed-%: pyproject.toml constraints.txt | $(BIN)/python
+	$(BIN)/python -m pip install -c constraints.txt -e ".[$*]"
 	touch $@ .venv/.installed

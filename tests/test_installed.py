@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shlex
 import shutil
 import subprocess
 import sys
@@ -111,7 +112,27 @@ def test_a_real_checkpoint_gives_the_same_text_on_three_ranks():
     assert (report["calls"]["plain"], report["declined"]) == (0, [])
 
 
+def readme_snippets(language):
+    blocks = re.findall(f"```{language}\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
+    return "".join(blocks)
+
+
+@pytest.mark.parametrize("line", readme_snippets("sh").replace("\\\n", "").splitlines())
+def test_the_readmes_commands_run(line, checkpoints, tmp_path):
+    """With tiny models in place of the demo pair."""
+    if line.startswith("make test"):
+        assert "\nmake test\n" in (ROOT / ".ci/run").read_text()
+        return
+    if line.startswith("make"):
+        dry_run = "make", "-n", "--no-print-directory", "-o", ".venv/.installed", "BIN=."
+        line = run(*dry_run, line.split()[1], cwd=ROOT).replace("\\\n", "")
+    for size, folder in (("1.7B", "target"), ("135M", "draft")):
+        line = line.replace(SMALL.replace("135M", size), str(checkpoints / folder))
+    program, *arguments = shlex.split(line, comments=True)
+    (tmp_path / "examples").symlink_to(ROOT / "examples")
+    assert run(Path(sys.executable).parent / program, *arguments, cwd=tmp_path).strip()
+
+
 def test_the_readmes_python_runs(tmp_path):
-    snippets = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
-    script = "\n".join(snippets).replace("SmolLM2-1.7B", "SmolLM2-135M")
+    script = readme_snippets("python").replace("SmolLM2-1.7B", "SmolLM2-135M")
     assert "lowering cpu" in run(sys.executable, "-c", script, cwd=tmp_path)
