@@ -354,8 +354,11 @@ def checking_every_round(speculator, head, target):
     drafter, rounds = speculator._pair.drafter, []
     propose = drafter.propose
 
-    def checked(sequences, limits):
-        proposal = propose(sequences, limits)
+    def checked(sequences, limits, judge=None):
+        proposal = propose(sequences, limits, judge)
+        if judge is None:
+            assert proposal.counts == limits
+        limits = proposal.counts
         own = {
             i: head.draft_logits(target, s.tokens, n)
             for i, (s, n) in enumerate(zip(sequences, limits, strict=True))

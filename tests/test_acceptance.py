@@ -35,14 +35,15 @@ def continuations(model, last, length):
             yield tokens, chance
 
 
-def one_round(rule, target, draft, length):
+def one_round(rule, target, draft, length, cut=lambda drafts: drafts):
     """The exact chance of each thing that a round can gain."""
     gains = Counter()
     for drafts, chance in continuations(draft, 0, length):
+        drafts = cut(drafts)
         before = [0, *drafts]
         drafted = F.pad(draft[before[:-1]], (0, 0, 0, 1))
         chances, residuals = rule.weigh(target[before], drafted, torch.tensor(drafts))
-        for passes in map(torch.tensor, itertools.product([False, True], repeat=length)):
+        for passes in map(torch.tensor, itertools.product([False, True], repeat=len(drafts))):
             if share := float(chances.where(passes, 1 - chances).prod()):
                 kept = int(rule.count(passes))
                 for token, weight in enumerate(residuals[kept] / residuals[kept].sum()):
@@ -50,10 +51,10 @@ def one_round(rule, target, draft, length):
     return gains
 
 
-def distance_from_the_target(rule, target, draft, length):
+def distance_from_the_target(rule, target, draft, length, **cut):
     """Plain decoding fills up what a round gains to k + 1 tokens."""
     texts = Counter({tokens: -chance for tokens, chance in continuations(target, 0, length + 1)})
-    for gained, chance in one_round(rule, target, draft, length).items():
+    for gained, chance in one_round(rule, target, draft, length, **cut).items():
         for rest, share in continuations(target, gained[-1], length + 1 - len(gained)):
             texts[gained + rest] += chance * share
     return sum(map(abs, texts.values()))
@@ -83,6 +84,19 @@ def test_a_rule_is_lossless_by_enumeration(name, length):
     assert (
         distance_from_the_target(resampling_from_the_target(RULES[name]), *PAIRS[0], length) > 0.01
     )
+
+
+@pytest.mark.parametrize("name", ["rejection", "block"])
+def test_a_draft_may_end_at_a_doubtful_token_but_not_take_it_back(name):
+    def through_a_one(drafts):
+        return drafts[: (*drafts, 1).index(1) + 1]
+
+    def before_a_later_one(drafts):
+        return drafts[: (*drafts, 1).index(1, 1)]
+
+    for pair in PAIRS:
+        assert distance_from_the_target(RULES[name], *pair, 3, cut=through_a_one) < 1e-12
+    assert distance_from_the_target(RULES[name], *PAIRS[3], 3, cut=before_a_later_one) > 0.01
 
 
 def test_block_verification_needs_its_own_chances():

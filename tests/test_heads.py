@@ -106,6 +106,20 @@ def test_three_steps_and_then_every_round_equal_the_reference(name, tmp_path):
     decode_with_pauses(speculator, target, head)
 
 
+def test_a_chain_ends_where_its_judge_says(tmp_path):
+    class Impatient:
+        def wants_more(self, places, confidences):
+            asked.append(confidences)
+            return len(asked) % 2
+
+    target, head, arguments = pair_of("eagle3", tmp_path)
+    speculator, asked = specfx.Speculator(*arguments, eager=True), []
+    rounds = checking_every_round(speculator, head, target)
+    speculator._pair._auto = FixedLength(5, judge=Impatient())
+    assert speculator.generate(PROMPTS[:1], 12).tokens == [plain_decoding(target, PROMPTS[0], 12)]
+    assert rounds[:3] == [[2]] * 3
+
+
 @pytest.mark.parametrize("name", ["eagle3", "dflash", "deepseek, three modules"])
 def test_accepted_entries_are_made_anew_from_the_targets_states(name, tmp_path):
     """Random heads are never accepted, so here the right tokens take the drafts' place."""
@@ -117,8 +131,8 @@ def test_accepted_entries_are_made_anew_from_the_targets_states(name, tmp_path):
     )
     checked = speculator._pair.drafter.propose
 
-    def lucky(sequences, limits):
-        proposal = checked(sequences, limits)
+    def lucky(sequences, limits, judge):
+        proposal = checked(sequences, limits, judge)
         for row, sequence, limit in zip(proposal.tokens, sequences, limits, strict=True):
             right = texts[sequence.row][len(sequence.tokens) :][
                 : min(limit, (len(rounds) + sequence.row) % 4)
