@@ -96,6 +96,11 @@ def writes_to_a_view_of_its_result(x, weight, _):
     return nn.functional.softmax(x, -1) + kept
 
 
+def transposes_in_place(x, weight, _):
+    x = nn.functional.softmax(x.t().contiguous(), -1)
+    return chain(x.transpose_(0, 1), weight)
+
+
 def draws(x, weight, _):
     return chain(x + torch.rand_like(x), weight)
 
@@ -107,6 +112,7 @@ def draws(x, weight, _):
         (draws, True),
         (in_autocast, False),
         (writes_to_an_input, False),
+        (transposes_in_place, False),
         (writes_to_a_view_of_its_result, False),
     ],
 )

@@ -64,6 +64,8 @@ def layout_of(value: Any) -> str:
 
 def repeated_stretches(graph: Graph) -> list[list[Stretch]]:
     """Groups of like stretches, which take tensors and sizes, and give tensors."""
+    if any(map(_reshapes_in_place, graph.nodes)):
+        return []  # Dynamo's examples then show only the last of a tensor's layouts
     groups: defaultdict[Hashable, list[Stretch]] = defaultdict(list)
     for stretch in _cut(graph):
         takes, gives = ([*map(dynamo.example_of, n)] for n in (stretch.inputs, stretch.outputs))
@@ -75,6 +77,15 @@ def repeated_stretches(graph: Graph) -> list[list[Stretch]]:
         ):
             groups[stretch.signature()].append(stretch)
     return [group for group in groups.values() if len(group) >= _LEAST_REPEATS]
+
+
+def _reshapes_in_place(node: Node) -> bool:
+    name = getattr(node.target, "__name__", str(node.target)).partition(".")[0]
+    if node.op not in ("call_function", "call_method") or not name.endswith("_"):
+        return False
+    op = getattr(torch.ops.aten, name, None)
+    overloads = (getattr(op, each) for each in getattr(op, "overloads", list)())
+    return any(torch.Tag.inplace_view in overload.tags for overload in overloads)
 
 
 def _cut(graph: Graph) -> Iterator[Stretch]:
