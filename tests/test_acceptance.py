@@ -185,6 +185,15 @@ def test_noise_that_a_later_round_uses_again_would_show(monkeypatch):
     assert fit(RULES["block"], *pair, seeds=3000, new_tokens=2) < UNLIKELY
 
 
+def test_prompts_with_one_seed_share_only_the_noise_that_cannot_steer_a_drafts_length():
+    sequences = [Sequence(0, [first], 9, sampling=Sampling(1.0, seed=5)) for first in (1, 1, 2)]
+    choices = Choices(torch.zeros(3, 9999), [Slot(each, torch.zeros(0)) for each in sequences])
+    for stream in Stream:
+        first, again, other = choices.tokens(stream).tolist()
+        assert first == again
+        assert (first == other) == (stream is Stream.SHARED)
+
+
 def test_a_match_that_keeps_a_wrong_draft_would_show():
     class Lenient(Match):
         def verify(self, choices, proposal):

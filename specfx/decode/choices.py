@@ -31,6 +31,11 @@ class Slot:
     sequence: Sequence
     drafts: Tensor
 
+    def noise_seed(self, stream: Stream) -> int:
+        """Other noise than the shared is a prompt's own, since a row can end another's draft."""
+        seed = self.sequence.sampling.seed or 0
+        return seed if stream is Stream.SHARED else seed ^ self.sequence.prompt_hash
+
     def noise_position(self, stream: Stream) -> int:
         """Other noise than the shared is new in each round, since a rejection has looked at it."""
         start, offset = len(self.sequence.tokens), len(self.drafts)
@@ -39,7 +44,7 @@ class Slot:
 
 def draw(logits: Tensor, slots: list[Slot], stream: Stream, **filters: Any) -> Tensor:
     """A token for each row, by the noise of its slot."""
-    seeds = [slot.sequence.sampling.seed or 0 for slot in slots]
+    seeds = [slot.noise_seed(stream) for slot in slots]
     positions = [slot.noise_position(stream) for slot in slots]
     return sample(logits, **filters, seed=seeds, position=positions, stream=stream.value)
 

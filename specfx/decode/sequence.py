@@ -1,5 +1,7 @@
 """One prompt and what has been generated for it."""
 
+import zlib
+from array import array
 from collections.abc import Set
 from dataclasses import dataclass, field
 
@@ -14,6 +16,10 @@ class Sequence:
     stop_tokens: Set[int] = frozenset()
     sampling: Sampling = field(default_factory=Sampling)
     stopped: bool = False
+    prompt_hash: int = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.prompt_hash = zlib.crc32(array("q", self.tokens))
 
     @property
     def room(self) -> int:
