@@ -1,9 +1,9 @@
 """Call a step's graph directly, where Dynamo's guards would take as long as a small model does."""
 
-import weakref
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from torch import Tensor
 
@@ -42,10 +42,6 @@ class _Shortcut:
             [made.get(id(result)) for result in results],
         )
 
-    @property
-    def footing(self) -> list[Any]:
-        return [self.function, *(id(each) for each in self.arguments if isinstance(each, Tensor))]
-
     def __call__(self, tensors: Sequence[Tensor]) -> tuple[Tensor | None, ...]:
         arguments = self.arguments.copy()
         for place, source in self.gaps:
@@ -55,35 +51,29 @@ class _Shortcut:
 
 
 class StepShortcuts:
-    """The first step over each cache, and the first of each size, go through Dynamo.
+    """Over each cache, the first step of each size goes through Dynamo.
 
-    The former shows which graph and weights the guards now pick. If those have changed, the
-    shortcuts are dropped.
+    No shortcut outlives its cache: by the next batch, the guards may pick another graph or other
+    arguments for any one size.
     """
 
     def __init__(self, compiled: CompiledCall) -> None:
-        self._compiled, self._shortcuts = compiled, dict[Hashable, _Shortcut]()
-        self._cache: Callable[[], KVCache | None] = lambda: None
-        self._first: _Shortcut | None = None
+        self._compiled = compiled
+        self._by_cache = WeakKeyDictionary[KVCache, dict[tuple[int, ...], _Shortcut]]()
 
     def run(self, call: Callable[..., Any], inputs: Sequence[Tensor], cache: KVCache) -> Any:
-        key = (*map(len, inputs), cache.keys[0].shape)
-        tensors, is_first = [*inputs, *cache.keys, *cache.values], self._cache() is not cache
-        if not is_first and (shortcut := self._shortcuts.get(key)):
+        shortcuts, sizes = self._by_cache.setdefault(cache, {}), tuple(map(len, inputs))
+        tensors = [*inputs, *cache.keys, *cache.values]
+        if shortcut := shortcuts.get(sizes):
             shortcut.report.replays["replayed"] += 1
             return shortcut(tensors)
 
         with self._compiled.entering() as entries, self._compiled.reporter.watching() as calls:
             results = call(*inputs)
         is_one_graph = len(entries) == len(calls) == 1
-        shortcut = _Shortcut.of(calls[0][0], entries[0], tensors, results) if is_one_graph else None
-        if is_first:
-            if not (shortcut and self._first and shortcut.footing == self._first.footing):
-                self._shortcuts.clear()
-            self._cache, self._first = weakref.ref(cache), shortcut
-        if shortcut and key not in self._shortcuts:
-            if len(self._shortcuts) >= _MAX_SHORTCUTS:
-                self._shortcuts.clear()  # those in use are soon made again
-            self._shortcuts[key] = shortcut
+        if is_one_graph and (shortcut := _Shortcut.of(calls[0][0], entries[0], tensors, results)):
+            if len(shortcuts) >= _MAX_SHORTCUTS:
+                shortcuts.clear()  # those in use are soon made again
+            shortcuts[sizes] = shortcut
             shortcut.report.replays["captured"] += 1
         return results
