@@ -106,7 +106,7 @@ def plot(rates, path):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("llama", type=Path, help="llama.cpp's source, with its build in build/")
-    parser.add_argument("--tokens", type=int, default=96)
+    parser.add_argument("--tokens", type=int, default=64)
     parser.add_argument("--plot", type=Path, help="a picture of the answers' speeds")
     arguments = parser.parse_args()
 

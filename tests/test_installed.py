@@ -19,7 +19,7 @@ import specfx
 
 pytestmark = pytest.mark.slow
 ROOT = Path(__file__).parent.parent
-SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SMALL, LARGE = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "1.7B"))
 
 
 def run(*command, **settings):
@@ -126,13 +126,14 @@ def test_the_readmes_commands_run(line, checkpoints, tmp_path):
     if line.startswith("make"):
         dry_run = "make", "-n", "--no-print-directory", "-o", ".venv/.installed", "BIN=."
         line = run(*dry_run, line.split()[1], cwd=ROOT).replace("\\\n", "")
-    for size, folder in (("1.7B", "target"), ("135M", "draft")):
-        line = line.replace(SMALL.replace("135M", size), str(checkpoints / folder))
+    if LARGE in line:
+        line = line.replace(LARGE, str(checkpoints / "target"))
+        line = line.replace(SMALL, str(checkpoints / "draft"))
     program, *arguments = shlex.split(line, comments=True)
     (tmp_path / "examples").symlink_to(ROOT / "examples")
     assert run(Path(sys.executable).parent / program, *arguments, cwd=tmp_path).strip()
 
 
 def test_the_readmes_python_runs(tmp_path):
-    script = readme_snippets("python").replace("SmolLM2-1.7B", "SmolLM2-135M")
+    script = readme_snippets("python").replace(LARGE, SMALL)
     assert "lowering cpu" in run(sys.executable, "-c", script, cwd=tmp_path)
