@@ -2,6 +2,7 @@
 
 import argparse
 import itertools
+import sys
 import time
 from collections import defaultdict
 from contextlib import ExitStack
@@ -43,11 +44,12 @@ def answer(speculator, prompt, count):
 def time_answers(systems, prompts, count):
     """Tokens per second by system and kind of prompt, and each system's answers."""
     seconds, answers = defaultdict(list), defaultdict(list)
-    for _, prompt in prompts:
+    for kind, prompt in prompts:
         for name, decode in systems.items():
             started = time.perf_counter()
             answers[name].append(decode(prompt, count))
             seconds[name].append(time.perf_counter() - started)
+        print(f"{kind}, s:", *(f"{each[-1]:.1f}" for each in seconds.values()), file=sys.stderr)
 
     def rate(name, kind):
         own = [at for at, (each, _) in enumerate(prompts) if kind in (each, "all")]
