@@ -10,7 +10,8 @@ namespace specfx {
 
 constexpr int kTileRows = 6;
 constexpr int kCacheLine = 64;
-constexpr int kReadAhead = 8192;  // in all streams together; the hardware stops at each page
+// Bytes, in all streams together; the hardware stops at each page. Tuned on Zen 3 and on Zen 4.
+constexpr int kReadAhead = kRegisters < 32 ? 2048 : 8192;
 
 // Calls body(std::integral_constant<int, rows>) for a row count known only at run time.
 template <int Rows = kTileRows, class Body>

@@ -72,20 +72,23 @@ extern "C" __attribute__((visibility("default"))) float specfx_read(const char* 
                                                                     const int64_t* bytes,
                                                                     int64_t count, int threads) {
   using namespace specfx;
-  constexpr int kStreams = tile_width(1);
+  constexpr int64_t kStreams = tile_width(1), kPiece = 4 << 20;
   float total = 0;
 #pragma omp parallel num_threads(threads) reduction(+ : total)
   {
     Bits seen{};
     for (int64_t i = 0; i < count; ++i) {
-      const int64_t length = bytes[i] / (omp_get_num_threads() * kStreams);
-      const char* begin = begins[i] + omp_get_thread_num() * kStreams * length;
-      for (int64_t at = 0; at + kCacheLine <= length; at += kCacheLine) {
-        for (int stream = 0; stream < kStreams; ++stream) {
-          const char* line = begin + stream * length + at;
-          __builtin_prefetch(line + kReadAhead / kStreams, 0, 2);
-          for (int part = 0; part < kCacheLine; part += sizeof(Bits))
-            seen ^= read<Bits>(line + part);
+      // In pieces, as the kernels do, or the slower core would set the pace.
+#pragma omp for schedule(dynamic) nowait
+      for (int64_t first = 0; first < bytes[i]; first += kPiece) {
+        const int64_t length = std::min(kPiece, bytes[i] - first) / kStreams;
+        for (int64_t at = first; at + kCacheLine <= first + length; at += kCacheLine) {
+          for (int stream = 0; stream < kStreams; ++stream) {
+            const char* line = begins[i] + stream * length + at;
+            __builtin_prefetch(line + kReadAhead / kStreams, 0, 2);
+            for (int part = 0; part < kCacheLine; part += sizeof(Bits))
+              seen ^= read<Bits>(line + part);
+          }
         }
       }
     }
