@@ -36,7 +36,7 @@ template <class T>
 struct Dot {
   static constexpr int kStep = kLanes, kParts = 1;
   static SPECFX_INLINE Vec part(const T* from, int) { return load(from); }
-  static SPECFX_INLINE Vec add(Vec x, Vec w, Vec total) { return fma(x, w, total); }
+  static SPECFX_INLINE Vec add(Vec x, Vec w, Vec total) { return accumulate(x, w, total); }
 };
 
 template <>
@@ -55,7 +55,7 @@ struct Dot<BF16> {
     const Bits pairs = read<Bits>(from);
     return (Vec)(index ? pairs & 0xffff0000 : pairs << 16);
   }
-  static SPECFX_INLINE Vec add(Vec x, Vec w, Vec total) { return fma(x, w, total); }
+  static SPECFX_INLINE Vec add(Vec x, Vec w, Vec total) { return accumulate(x, w, total); }
 #endif
 };
 
@@ -66,7 +66,7 @@ struct Dot<int8_t> {
   static SPECFX_INLINE Vec part(const T* from, int index) {
     return load(from + index * kLanes);
   }
-  static SPECFX_INLINE Vec add(Vec x, Vec w, Vec total) { return fma(x, w, total); }
+  static SPECFX_INLINE Vec add(Vec x, Vec w, Vec total) { return accumulate(x, w, total); }
 };
 
 template <class T>

@@ -69,6 +69,17 @@ SPECFX_INLINE Vec fma(Vec a, Vec b, Vec c) {
 #endif
 }
 
+// The same, with the total kept in its register. Left to choose among AVX2's sixteen, GCC moves
+// a tile's totals around until one spills, and every step then waits for it.
+SPECFX_INLINE Vec accumulate(Vec a, Vec b, Vec total) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  asm("vfmadd231ps %2, %1, %0" : "+x"(total) : "x"(a), "x"(b));
+  return total;
+#else
+  return fma(a, b, total);
+#endif
+}
+
 SPECFX_INLINE Bits zero_extend(const void* from) {
 #if defined(__AVX512F__)
   return (Bits)_mm512_cvtepu16_epi32(read<__m256i>(from));
