@@ -1,8 +1,9 @@
 """Check prompts, and turn them into token ids."""
 
 import operator
+import sys
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -45,6 +46,11 @@ class PromptEncoder:
                 )
                 raise ArgumentError(f"{which} {error}") from None
         return encoded
+
+    def samples(self, chat: bool | None) -> list[list[int]]:
+        """Only their ends, where they would fill more than half of the context."""
+        whole = replace(self, context=sys.maxsize).encode_all(SAMPLE_PROMPTS, chat)
+        return [prompt[-max(1, self.context // 2) :] for prompt in whole]
 
     def _encode(self, prompt: Any, chat: bool) -> list[int]:
         if not isinstance(prompt, str | list):

@@ -45,6 +45,13 @@ def test_a_right_model_passes_every_stage(family):
     ]
 
 
+def test_the_sample_prompts_are_cut_to_a_short_context():
+    model = tiny(vocab_size=256, max_position_embeddings=32)
+    results = check(model, "ngram", prompts=[], tokenizer=byte_tokenizer(), eager=True)
+    assert faults_of(results) == {}
+    assert results.correctness[-1].text == "all 48 are those that eager mode picks"
+
+
 def test_a_wrong_rule_is_named_with_its_op_and_layer():
     right, seen = RULES["gated_mlp"], []
 

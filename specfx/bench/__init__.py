@@ -12,7 +12,6 @@ import transformers
 
 from specfx.bench import decoding, steps
 from specfx.ir.errors import ArgumentError
-from specfx.prompts import SAMPLE_PROMPTS
 from specfx.speculator import Speculator
 
 
@@ -55,7 +54,8 @@ def run_benchmark(
     speculator = Speculator(workload.target, workload.draft, on_progress=progress, **settings)
     pair = speculator._pair
     encoder, by_model = pair.encoder, {runner.model: runner for runner in pair.runners}
-    prompts = encoder.encode_all(workload.prompts or SAMPLE_PROMPTS, workload.chat)
+    given, chat = workload.prompts, workload.chat
+    prompts = encoder.encode_all(given, chat) if given else encoder.samples(chat)
     longest = max(map(len, prompts)) + workload.max_new_tokens
     needed = max(longest, len(prompts[0]) + steps.EXTRA_POSITIONS)
     if needed > encoder.context:

@@ -14,7 +14,6 @@ from specfx.checkpoints import VocabularyError
 from specfx.decode.compiled_model import CompiledModel
 from specfx.decode.loop import BadLogits
 from specfx.decode.sequence import Sequence
-from specfx.prompts import SAMPLE_PROMPTS
 from specfx.reporter import GraphCall
 from specfx.speculator import Speculator
 
@@ -33,7 +32,8 @@ class Checker:
     ) -> Results:
         self._speculator = self._load({**settings, "max_batch_size": 1})
         self._pair, self._ranks = self._speculator._pair, self._speculator._ranks
-        self._prompts = self._pair.encoder.encode_all(given or SAMPLE_PROMPTS, chat)
+        encoder = self._pair.encoder
+        self._prompts = encoder.encode_all(given, chat) if given else encoder.samples(chat)
         for runner in self._pair.runners:
             runner.reporter.compilations = []
         self._speculator.warm_up()
