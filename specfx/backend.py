@@ -24,7 +24,7 @@ from specfx.ir.errors import (
     summarise,
 )
 from specfx.ir.graph import copy_of, is_plain_view, main_device, schema_of
-from specfx.ir.report import Declined, Report, StageRecord
+from specfx.ir.report import COMPILING, Declined, Report, StageRecord
 from specfx.ir.stages import Stages
 from specfx.lowering import lower
 from specfx.model_contexts import ModelContexts
@@ -168,7 +168,7 @@ class Compiler:
         sharded, code = [], {"plain": module.code}
         for variant in parallel.variants if parallel else ():
             own, name = GraphModule(module, variant.graph), variant.moe_comm or "sequence_parallel"
-            function, record = self._lowered(own, stages, name)
+            function, record = self._lowered(own, stages, name, variant.moe_comm)
             sharded.append(Lowered(function, variant.moe_comm, variant.min_tokens))
             code[name] = own.code
             lowered.include(record)
@@ -192,14 +192,18 @@ class Compiler:
         )
 
     def _lowered(
-        self, module: GraphModule, stages: Stages, variant: str | None = None
+        self,
+        module: GraphModule,
+        stages: Stages,
+        variant: str | None = None,
+        moe_comm: str | None = None,
     ) -> tuple[dynamo.Function, StageRecord]:
         # Meta tensors have no values for a kernel to read, and the ops know their results' shapes.
         is_meta = main_device(module.graph).type == "meta"
         unlowered = GraphModule(module, copy_of(module.graph)) if is_meta else None
         options, inputs = self.options, module.graph.find_nodes(op="placeholder")
         rounded = {inputs[at] for at in dynamo.static_inputs()} if options.rounds_weights else None
-        record = lower(module.graph, options.lowering, options.npu_chip, variant, rounded)
+        record = lower(module.graph, options.lowering, options.npu_chip, moe_comm, rounded)
         if options.rounds_weights and record.name != "cpu":
             record.decline_loudly(_NO_INT8)
         write_to_fresh_tensors(module.graph)
@@ -252,7 +256,7 @@ class Compiler:
                 raise error
             remedy = 'if it runs in eager mode, on_error="eager" falls back to that'
             raise CompileError(f"the {role} model failed to compile ({cause}); {remedy}") from error
-        fallback = Declined("compiling", f"failed, so it runs eagerly ({cause})")
+        fallback = Declined(COMPILING, f"failed, so it runs eagerly ({cause})")
         self.reporter.report_eager(fallback, tracing)
 
 

@@ -8,7 +8,7 @@ from typing import Any
 from specfx import observers
 from specfx.agreement import Agreement
 from specfx.ir.errors import SpecfxWarning
-from specfx.ir.report import Declined, Report, StageRecord
+from specfx.ir.report import SHARDING_TOKENS, Declined, Report, StageRecord
 from specfx.ir.stages import Compilation, Stages
 from specfx.model_contexts import ModelContexts
 from specfx.options import Options
@@ -54,7 +54,7 @@ class Reporter:
         return report
 
     def show(self, report: Report, stages: Stages) -> None:
-        compilation = Compilation(report, stages, self._agreement.group)
+        compilation = Compilation(report, stages, self._agreement.group, self._options.npu_chip)
         if self.compilations is not None:
             self.compilations.append(compilation)
         observers.show(compilation, self._options)
@@ -74,7 +74,7 @@ class Reporter:
         self.publish("eager", [record])
 
     def report_objection(self, report: Report, objection: str) -> None:
-        cause = Declined("sharding tokens", f"off on every rank, since {objection}")
+        cause = Declined(SHARDING_TOKENS, f"off on every rank, since {objection}")
         self.decline_loudly(cause, report.lowering)
 
     def report_skipped(self, breaks: list[Declined]) -> None:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from specfx.ir.references import ACTIVATIONS
-from specfx.ir.transport import padded, rows_per_rank
+from specfx.ir.transport import in_whole_shards
 from specfx.lowering.npu import dense, vendor
 from specfx.lowering.npu.chips import Chip
 from specfx.lowering.npu.experts import grouped_mlps
@@ -25,11 +25,6 @@ class Ranks:
     size: int
     rank: int
     chip: Chip
-
-
-def in_whole_shards(rows: Tensor, ranks: int) -> Tensor:
-    count = rows.shape[0]
-    return padded(rows, rows_per_rank(count, ranks) * ranks) if count % ranks else rows.contiguous()
 
 
 def linear_reduce_scatter(x: Tensor, weight: Tensor, _bias: None, ranks: Ranks) -> Tensor:

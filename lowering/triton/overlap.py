@@ -12,7 +12,7 @@ from torch import Tensor
 
 from specfx.ir import collectives
 from specfx.ir.groups import Group
-from specfx.ir.transport import padded, rows_per_rank
+from specfx.ir.transport import in_whole_shards, rows_per_rank
 from specfx.lowering.triton import linear, symmetric_memory
 
 # They read the weights once for each rank's rows, which only a matmul bound by arithmetic hides.
@@ -29,8 +29,7 @@ def linear_reduce_scatter(x: Tensor, weight: Tensor, bias: Tensor | None, group:
     if not _overlaps(rows, group, x.device):
         product = linear.linear(x, weight, bias)
         return cast(Tensor, collectives.reduce_scatter(product, x.ndim - 1, group))
-    x = x.reshape(count, x.shape[-1])
-    x = padded(x, rows * ranks) if count % ranks else x
+    x = in_whole_shards(x.reshape(count, x.shape[-1]), ranks)
     shard: Tensor = torch.ops.symm_mem.fused_matmul_reduce_scatter(x, weight.T, "sum", 0, group)
     if bias is not None:  # each rank's bias is a term of the sum
         shard[: max(0, count - Group(group).rank * rows)] += collectives.all_reduce(bias, group)

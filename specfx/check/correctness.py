@@ -17,6 +17,7 @@ from specfx.decode.compiled_model import CompiledModel
 from specfx.decode.ranks import Ranks
 from specfx.decode.runner import ModelRunner
 from specfx.ir.devices import upload
+from specfx.ir.report import COMPILING, SHARDING_TOKENS
 from specfx.ir.stages import Compilation
 from specfx.reporter import GraphCall
 
@@ -91,11 +92,11 @@ def check_stages(
 ) -> Iterator[Finding]:
     reports = runner.reporter.reports
     causes = [each for report in reports for each in report.declined]
-    if any(each.what == "sharding tokens" for each in causes):
+    if any(each.what == SHARDING_TOKENS for each in causes):
         yield Finding(role, "fault", f"the ranks compiled different graphs: {causes[-1].reason}")
         return
     if not calls:
-        failures = [each.reason for each in causes if each.what == "compiling"]
+        failures = [each.reason for each in causes if each.what == COMPILING]
         text = f"compiling {failures[0]}" if failures else "no graph of it ran, so none is compared"
         yield Finding(role, "fault" if failures else "note", text)
         return

@@ -106,7 +106,7 @@ def differences(compilation: Compilation, inputs: Sequence[Any]) -> Iterator[Dif
             follower.run(*inputs)
             values[stage], sizes = follower.env, follower.sizes
         else:
-            sizes = dict(_kernel_errors(earlier, compilation.report.lowering))
+            sizes = dict(_kernel_errors(earlier, compilation))
         layers = layers_of(next(iter(sizes)).graph) if sizes else {}
         yield from (Difference(stage.title, _described(n, layers), x) for n, x in sizes.items())
 
@@ -127,11 +127,11 @@ def _of_results(
             yield Difference(title, None, distances.usual(ours, theirs))
 
 
-def _kernel_errors(values: Values, lowering: str) -> Iterator[tuple[Node, float]]:
+def _kernel_errors(values: Values, compilation: Compilation) -> Iterator[tuple[Node, float]]:
     """Each op's kernel by itself, on the operands that its reference had."""
     for node in (each for each in values if each.target in ops.NAMES):
         graph = _alone(node)
-        lower(graph, lowering)
+        lower(graph, compilation.report.lowering, compilation.npu_chip)
         actual = GraphModule({}, graph)(*(values[each] for each in node.all_input_nodes))
         expected = dynamo.tensors_in(values[node])
         if node.target is ops.moe_route:

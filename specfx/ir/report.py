@@ -6,6 +6,9 @@ from dataclasses import dataclass, field
 
 from specfx.ir.context import ForwardContext
 
+# What is declined when a graph fails to compile, and when the ranks' graphs differ.
+COMPILING, SHARDING_TOKENS = "compiling", "sharding tokens"
+
 
 @dataclass(frozen=True)
 class Declined:

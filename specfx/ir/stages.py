@@ -74,6 +74,7 @@ class Compilation:
     report: Report
     stages: Stages
     group: Group | None
+    npu_chip: str
 
 
 Observer = Callable[[Compilation], None]

@@ -36,6 +36,12 @@ def padded(part: Tensor, rows: int) -> Tensor:
     return result
 
 
+def in_whole_shards(rows: Tensor, size: int) -> Tensor:
+    """Contiguous, and padded only if the ranks cannot share them equally."""
+    count = len(rows)
+    return padded(rows, rows_per_rank(count, size) * size) if count % size else rows.contiguous()
+
+
 def _exchange(
     group: Group, during: str, outgoing: list[Tensor], incoming: list[Tensor], tag: int = _ROWS
 ) -> None:
@@ -113,9 +119,8 @@ def _direct_all_to_all(rows: Tensor, sent: list[int], received: list[int], group
 
 
 def _native_reduce_scatter(partial: Tensor, group: Group) -> Tensor:
-    rows = rows_per_rank(len(partial), group.size)
-    even = padded(partial, rows * group.size) if len(partial) % group.size else partial
-    shard = partial.new_empty((rows, *partial.shape[1:]))
+    even = in_whole_shards(partial, group.size)
+    shard = partial.new_empty((len(even) // group.size, *partial.shape[1:]))
     with group.waiting("a reduce-scatter"):
         group.handle._reduce_scatter_base(shard, even).wait()
     return shard

@@ -5,7 +5,7 @@ import weakref
 from torch import Tensor
 
 from specfx.ir.groups import Group
-from specfx.ir.transport import NATIVE, padded, rows_per_rank, set_transport
+from specfx.ir.transport import NATIVE, in_whole_shards, set_transport
 from specfx.vllm import private
 
 
@@ -15,13 +15,11 @@ def adopt_group() -> Group | None:
     if theirs.world_size == 1:
         return None
     private.spell_sums_as_ops(theirs)
+    sums_in_place = private.sums_in_place(theirs)
     group, theirs = Group(theirs.device_group.group_name), weakref.proxy(theirs)
 
     def reduce_scatter(partial: Tensor, ranks: Group) -> Tensor:
-        rows = rows_per_rank(len(partial), ranks.size) * ranks.size
-        shard: Tensor = theirs.reduce_scatter(
-            partial if len(partial) == rows else padded(partial, rows), 0
-        )
+        shard: Tensor = theirs.reduce_scatter(in_whole_shards(partial, ranks.size), 0)
         return shard
 
     def all_gather(shard: Tensor, count: int, _: Group) -> Tensor:
@@ -29,8 +27,8 @@ def adopt_group() -> Group | None:
         return whole[:count]
 
     def all_reduce(partial: Tensor, _: Group) -> Tensor:
-        total: Tensor = theirs.all_reduce(partial.clone() if partial.is_cpu else partial)
-        return total  # on a CPU it sums in place
+        total: Tensor = theirs.all_reduce(partial.clone() if sums_in_place else partial)
+        return total
 
     own = {"reduce_scatter": reduce_scatter, "all_gather": all_gather, "all_reduce": all_reduce}
     set_transport(group, NATIVE._replace(**own))  # type: ignore[arg-type]

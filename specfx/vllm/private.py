@@ -161,6 +161,11 @@ def spell_sums_as_ops(group: Any) -> None:
         group._all_reduce_out_place = lambda partial: in_place(group, partial.clone())
 
 
+def sums_in_place(group: Any) -> bool:
+    """Once `spell_sums_as_ops` has run, which makes the op copy its operand."""
+    return platform().is_cpu() and not group.use_custom_op_call
+
+
 def platform() -> Any:
     from vllm.platforms import current_platform
 
