@@ -16,7 +16,7 @@ VLLM_PYTEST := bin/pytest --confcutdir tests/in_vllm -o pythonpath="tests exampl
 unexport PYTHONDONTWRITEBYTECODE
 WHEEL_ONLY := --no-deps --no-compile --upgrade --only-binary :all: --python-version 3.11
 
-.PHONY: demo test test-slow test-sweeps test-vllm lint bench
+.PHONY: demo test test-slow test-sweeps test-vllm vllm-engine vllm-newest vllm-environments lint bench
 
 demo: .venv/.installed
 	$(BIN)/specfx generate $(TARGET) --draft $(DRAFT) --max-new-tokens 200 \
@@ -32,11 +32,18 @@ test-sweeps: .venv/.installed-dev .torch-npu/.installed
 	$(PYTEST) -m sweep
 
 # The engine, and all short of one on the newest release, whose CPU engine needs triton-cpu.
-test-vllm: $(VLLM)/.built $(NEWEST_VLLM)/.built .vllm-ascend/.installed .torch-npu/.installed
+test-vllm: vllm-environments .vllm-ascend/.installed .torch-npu/.installed
 	$(VLLM)/bin/python -m pip install --quiet -e .
-	$(VLLM)/$(VLLM_PYTEST) tests/in_vllm/test_engine.py
 	$(NEWEST_VLLM)/bin/python -m pip install --quiet -e .
+	$(MAKE) --jobs 2 --output-sync vllm-engine vllm-newest
+
+vllm-engine:
+	$(VLLM)/$(VLLM_PYTEST) tests/in_vllm/test_engine.py
+
+vllm-newest:
 	$(NEWEST_VLLM)/$(VLLM_PYTEST) tests/in_vllm --ignore tests/in_vllm/test_engine.py
+
+vllm-environments: $(VLLM)/.built $(NEWEST_VLLM)/.built
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .
