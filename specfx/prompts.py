@@ -47,8 +47,10 @@ class PromptEncoder:
                 raise ArgumentError(f"{which} {error}") from None
         return encoded
 
-    def samples(self, chat: bool | None) -> list[list[int]]:
-        """Only their ends, where they would fill more than half of the context."""
+    def encode_or_samples(self, prompts: Any, chat: bool | None) -> list[list[int]]:
+        """Without prompts, the samples: only their ends, if they would fill half of the context."""
+        if prompts:
+            return self.encode_all(prompts, chat)
         whole = replace(self, context=sys.maxsize).encode_all(SAMPLE_PROMPTS, chat)
         return [prompt[-max(1, self.context // 2) :] for prompt in whole]
 

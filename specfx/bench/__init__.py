@@ -54,8 +54,7 @@ def run_benchmark(
     speculator = Speculator(workload.target, workload.draft, on_progress=progress, **settings)
     pair = speculator._pair
     encoder, by_model = pair.encoder, {runner.model: runner for runner in pair.runners}
-    given, chat = workload.prompts, workload.chat
-    prompts = encoder.encode_all(given, chat) if given else encoder.samples(chat)
+    prompts = encoder.encode_or_samples(workload.prompts, workload.chat)
     longest = max(map(len, prompts)) + workload.max_new_tokens
     needed = max(longest, len(prompts[0]) + steps.EXTRA_POSITIONS)
     if needed > encoder.context:

@@ -32,8 +32,7 @@ class Checker:
     ) -> Results:
         self._speculator = self._load({**settings, "max_batch_size": 1})
         self._pair, self._ranks = self._speculator._pair, self._speculator._ranks
-        encoder = self._pair.encoder
-        self._prompts = encoder.encode_all(given, chat) if given else encoder.samples(chat)
+        self._prompts = self._pair.encoder.encode_or_samples(given, chat)
         for runner in self._pair.runners:
             runner.reporter.compilations = []
         self._speculator.warm_up()
