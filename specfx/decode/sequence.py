@@ -16,6 +16,7 @@ class Sequence:
     stop_tokens: Set[int] = frozenset()
     sampling: Sampling = field(default_factory=Sampling)
     stopped: bool = False
+    error: str | None = None  # why it cannot go on, while the others in its batch do
     prompt_hash: int = field(init=False)
 
     def __post_init__(self) -> None:
@@ -23,7 +24,7 @@ class Sequence:
 
     @property
     def room(self) -> int:
-        return 0 if self.stopped else self.max_length - len(self.tokens)
+        return 0 if self.stopped or self.error else self.max_length - len(self.tokens)
 
     def extend(self, tokens: list[int]) -> list[int]:
         """Append up to and including the first stop, and return what was appended."""
