@@ -13,12 +13,11 @@ import torch
 from specfx.checkpoints import Checkpoint, check_same_tokens, parse_loading
 from specfx.compiled import unwrapped
 from specfx.decode.acceptance import RULES
-from specfx.decode.answer import Answer
+from specfx.decode.answer import Answer, conclude
 from specfx.decode.loop import Loop
 from specfx.decode.ranks import OneRank, Ranks, any_rank, require_equal, together
 from specfx.decode.results import Chunk, Generation
-from specfx.decode.sequence import Sequence
-from specfx.decode.settings import parse_sampling
+from specfx.decode.settings import checked_integer
 from specfx.drafters.wiring import Wiring
 from specfx.head_files import HeadCheckpoint, open_head
 from specfx.ir.errors import ArgumentError, RankError, SpecfxError, SpecfxWarning
@@ -29,7 +28,7 @@ from specfx.parallel.meshes import device_of, group_name
 from specfx.parallel.ranks import GroupRanks
 from specfx.parallel.replication import sharding_group
 from specfx.placement import place
-from specfx.prompts import as_list
+from specfx.prompts.requests import by_argument, parse_requests
 
 MAX_DRAFT_TOKENS = 64
 
@@ -78,9 +77,9 @@ class Speculator:
             if not isinstance(acceptance, str) or acceptance not in RULES:
                 advice = suggest(acceptance, tuple(RULES))
                 raise ArgumentError(f"acceptance cannot be {acceptance!r}; {advice}")
-            self._max_batch_size = _integer("max_batch_size", max_batch_size, least=1)
+            self._max_batch_size = checked_integer("max_batch_size", max_batch_size, least=1)
             if draft_max_len is not None:
-                _integer("draft_max_len", draft_max_len, least=1)
+                checked_integer("draft_max_len", draft_max_len, least=1)
 
             # Whatever can be refused from the small files is, before any weights are fetched.
             loading = parse_loading(device or device_of(mesh), dtype, trust_remote_code)
@@ -151,7 +150,9 @@ class Speculator:
     @num_draft_tokens.setter
     def num_draft_tokens(self, value: int | Literal["auto"]) -> None:
         if value != "auto":
-            _integer('num_draft_tokens, if not "auto",', value, least=0, most=MAX_DRAFT_TOKENS)
+            checked_integer(
+                'num_draft_tokens, if not "auto",', value, least=0, most=MAX_DRAFT_TOKENS
+            )
         self._num_draft_tokens: int | Literal["auto"] = value
 
     def warm_up(self) -> None:
@@ -162,7 +163,7 @@ class Speculator:
     def generate(
         self,
         prompts: Any,
-        max_new_tokens: int = 64,
+        max_new_tokens: Any = 64,
         temperature: Any = 0.0,
         top_k: Any = 0,
         top_p: Any = 1.0,
@@ -172,17 +173,20 @@ class Speculator:
         repetition_penalty: Any = 1.0,
         logit_bias: Any = None,
         eos_token_id: Any = ...,
-        chat: bool | None = False,
+        chat: Any = False,
+        tools: Any = None,
+        chat_template_kwargs: Any = None,
         on_chunk: Callable[[Chunk], object] | None = None,
     ) -> Generation:
         """Continue each prompt: a string, a list of token ids or a list of chat messages.
 
-        The settings from `temperature` to `logit_bias` are one value, or a list with one for each
-        prompt. `eos_token_id` is one id or several; the model's by default, and None for no stop.
-        With `chat`, strings are user messages (None: if the target has a chat template).
-        `on_chunk` gets new tokens as soon as they are final.
+        `eos_token_id` is one id or several; the model's by default, and None for no stop. With
+        `chat`, strings are user messages (None: if the target has a chat template). `tools` and
+        `chat_template_kwargs` go to that template. All settings but `eos_token_id` are one value,
+        or a list with one for each prompt. `on_chunk` gets new tokens as soon as they are final.
         """
         given = {
+            "max_new_tokens": max_new_tokens,
             "temperature": temperature,
             "top_k": top_k,
             "top_p": top_p,
@@ -190,41 +194,31 @@ class Speculator:
             "repetition_penalty": repetition_penalty,
             "logit_bias": logit_bias,
             "seed": seed,
+            "eos_token_id": eos_token_id,
+            "chat": chat,
+            "tools": tools,
+            "chat_template_kwargs": chat_template_kwargs,
         }
         with self._exclusive() as pair:
             with together(self._ranks):
-                _integer("max_new_tokens", max_new_tokens, least=0)
-                stops, context = _stop_tokens(eos_token_id, pair), pair.encoder.context
-                encoded = pair.encoder.encode_all(prompts, chat)
-                settings = parse_sampling(given, len(encoded), pair.encoder.vocabulary)
-            request = {"prompts": encoded, "max_new_tokens": max_new_tokens, "eos_token_id": stops}
-            request |= {name: [getattr(each, name) for each in settings] for name in given}
-            require_equal(self._ranks, request)
-            settings = self._ranks.everyones([each.seeded() for each in settings])[0]
+                requests = parse_requests(prompts, given, pair.encoder, pair.target.model)
+            require_equal(self._ranks, by_argument(requests))
+            seeded = self._ranks.everyones([each.sampling.seeded() for each in requests])[0]
             answers = [
-                Answer(index, prompt, max_new_tokens, settings[index], self.tokenizer)
-                for index, prompt in enumerate(encoded)
+                Answer(index, request, seeded[index], self.tokenizer)
+                for index, request in enumerate(requests)
             ]
             pair.warm_up(self.num_draft_tokens)
             loop = pair.new_loop(self.num_draft_tokens)
             streams = any_rank(self._ranks, on_chunk is not None)
-            for chunks in self._rounds(loop, answers, context, stops):
+            for chunks in self._rounds(loop, answers, pair.encoder.context):
                 # A callback that raises on one rank ends the request on all.
                 with together(self._ranks) if streams else nullcontext():
                     for chunk in chunks:
                         if on_chunk:
                             on_chunk(chunk)
         loop.stats.notes += loop.notes()
-        if any(each.filters_in_vain for each in settings):
-            loop.stats.notes.append("top-k, top-p and min-p need a temperature; at 0 it is greedy")
-
-        reasons = [answer.finish_reason for answer in answers]
-        if "context" in reasons:
-            message = f"generation stopped at the target's context of {pair.encoder.context_words}"
-            warnings.warn(message, SpecfxWarning, stacklevel=2)
-        texts = None if self.tokenizer is None else [answer.text for answer in answers]
-        tokens, seeds = [answer.tokens for answer in answers], [each.seed for each in settings]
-        return Generation(tokens, texts, reasons, loop.stats, seeds)
+        return conclude(answers, loop.stats, pair.encoder.context_words)
 
     def draft_logits(self, prompt: Any, steps: int = 3) -> torch.Tensor:
         """The drafter's logits for `steps` greedy drafts after a prompt: [steps, vocabulary].
@@ -235,7 +229,9 @@ class Speculator:
             with together(self._ranks):
                 if pair.drafter is None or pair.draft_model is None:
                     raise ArgumentError("only a drafter that is a model or a head has logits")
-                _integer("steps", steps, least=1, most=pair.drafter.block or MAX_DRAFT_TOKENS)
+                checked_integer(
+                    "steps", steps, least=1, most=pair.drafter.block or MAX_DRAFT_TOKENS
+                )
                 (tokens,) = pair.encoder.encode_all([prompt], False)
                 longest = (pair.drafter.max_length or sys.maxsize) - steps
                 if not 2 <= len(tokens) <= longest:
@@ -246,17 +242,10 @@ class Speculator:
             pair.warm_up(steps)
             return pair.draft_logits(pair.drafter, tokens, steps)
 
-    def _rounds(
-        self, loop: Loop, answers: list[Answer], context: int, stops: frozenset[int]
-    ) -> Iterator[list[Chunk]]:
+    def _rounds(self, loop: Loop, answers: list[Answer], context: int) -> Iterator[list[Chunk]]:
         for first in range(0, len(answers), self._max_batch_size):
             batch = answers[first : first + self._max_batch_size]
-            sequences = [
-                Sequence(
-                    row, list(answer.prompt), min(answer.wanted, context), stops, answer.sampling
-                )
-                for row, answer in enumerate(batch)
-            ]
+            sequences = [answer.start(row, context) for row, answer in enumerate(batch)]
             self._is_mid_round = True
             for progress in loop.run(sequences):
                 self._is_mid_round = False
@@ -291,23 +280,3 @@ def _announce_guesses(head: HeadCheckpoint) -> None:
         )
         message = f"the drafter {head.name!r}: {guess}. To settle it, pass {argument}"
         warnings.warn(message, SpecfxWarning, stacklevel=3)
-
-
-def _stop_tokens(given: Any, pair: Pair) -> frozenset[int]:
-    name, last = "eos_token_id", pair.encoder.vocabulary - 1
-    if given is ...:
-        model = pair.target.model
-        given = getattr(getattr(model, "generation_config", model.config), name, None)
-        # A default beyond the vocabulary is never generated, and is not the caller's mistake.
-        name, last = f"the model's {name}", sys.maxsize
-    given = [] if given is None else as_list(given)
-    tokens = given if isinstance(given, list | set | frozenset) else [given]
-    return frozenset(_integer(name, token, 0, last) for token in tokens)
-
-
-def _integer(name: str, value: Any, least: int, most: int | None = None) -> int:
-    whole = hasattr(value, "__index__") and not isinstance(value, bool)
-    if not whole or value < least or (most is not None and value > most):
-        bounds = f"of at least {least}" if most is None else f"from {least} to {most}"
-        raise ArgumentError(f"{name} must be an integer {bounds}, not {value!r}")
-    return int(value)

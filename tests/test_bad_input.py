@@ -78,9 +78,11 @@ def test_bad_arguments(settings, message):
 
 
 def test_a_cache_beyond_all_memory():
-    speculator = specfx.Speculator(tiny(max_position_embeddings=10**15), eager=True)
+    speculator = specfx.Speculator(
+        tiny(max_position_embeddings=10**15, head_dim=4096), max_batch_size=4096, eager=True
+    )
     with pytest.raises(specfx.ArgumentError, match="no memory for a cache"):
-        speculator.generate([[1]], 10**14)
+        speculator.generate([[1]] * 4096, 10**7)
 
 
 def test_text_needs_a_tokenizer():

@@ -45,6 +45,7 @@ class Chunk:
     tokens: list[int]
     text: str | None
     finish_reason: str | None
+    seed: int | None = None
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""How one prompt's tokens are chosen, checked."""
+"""What is asked for one prompt, and how its tokens are chosen, checked."""
 
 import math
 from collections.abc import Mapping
@@ -35,18 +35,34 @@ class Sampling:
         return replace(self, seed=int(torch.randint(2**63 - 1, (), device="cpu")))
 
 
+@dataclass(frozen=True)
+class Request:
+    prompt: list[int]
+    max_new_tokens: int
+    stop_tokens: frozenset[int]
+    sampling: Sampling
+
+
+def checked_integer(name: str, value: Any, least: int, most: int | None = None) -> int:
+    whole = hasattr(value, "__index__") and not isinstance(value, bool)
+    if not whole or value < least or (most is not None and value > most):
+        bounds = f"of at least {least}" if most is None else f"from {least} to {most}"
+        raise ArgumentError(f"{name} must be an integer {bounds}, not {value!r}")
+    return int(value)
+
+
 def parse_sampling(
     given: Mapping[str, Any], prompts: int, vocabulary: int | None
 ) -> list[Sampling]:
     """Each setting is one value for all prompts, or a list with one for each."""
-    columns = {name: _per_prompt(name, value, prompts) for name, value in given.items()}
+    columns = {name: per_prompt(name, value, prompts) for name, value in given.items()}
     return [
         Sampling(**{n: _checked(n, column[index], vocabulary) for n, column in columns.items()})
         for index in range(prompts)
     ]
 
 
-def _per_prompt(name: str, value: Any, prompts: int) -> list[Any]:
+def per_prompt(name: str, value: Any, prompts: int) -> list[Any]:
     value = value.tolist() if hasattr(value, "tolist") else value
     if not isinstance(value, list | tuple | range):
         return [value] * prompts
