@@ -1,12 +1,13 @@
 """The backend's options, checked."""
 
 import os
+import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from difflib import get_close_matches
 from typing import Any, Literal
 
-from specfx.ir.errors import ArgumentError
+from specfx.ir.errors import ArgumentError, SpecfxWarning
 
 DENSE_SP_MIN_TOKENS = 1001
 
@@ -118,7 +119,64 @@ def split_options(
     target = parse_options(shared, other_names)
     eager = {} if draft_eager is False else {"eager": draft_eager}
     # What the target is says nothing about its drafter.
-    return target, parse_options({**shared, "moe": None, **draft_only, **eager, "role": "draft"})
+    draft = parse_options({**shared, "moe": None, **draft_only, **eager, "role": "draft"})
+    # A shared option is in use if either model heeds it.
+    theirs, own = unused(target), unused(draft)
+    in_vain = {name: why for name, why in theirs.items() if name in own or name in draft_only}
+    _warn(in_vain | {name: why for name, why in own.items() if name in {*theirs, *draft_only}})
+    return target, draft
+
+
+# The values that ask a compiler for nothing. The others need a compiled model.
+_IDLE: dict[str, tuple[Any, ...]] = {
+    "lowering": ("auto", "reference"),
+    "npu_chip": ("auto",),
+    "sequence_parallel": ("auto", False),
+    "sp_min_tokens": (None,),
+    "moe_comm": ("auto",),
+    "replay": ("auto", False),
+    "draft_weights": ("stored",),
+    "dump_dir": (None,),
+}
+
+
+def unused(options: Options) -> dict[str, str]:
+    """Words for each option that another one leaves without effect."""
+    lowering, forced = options.lowering, options.sequence_parallel
+    causes = {
+        "draft_weights": options.role != "draft" and "the model is not a drafter",
+        "npu_chip": lowering not in ("auto", "npu") and f"lowering is {lowering!r}",
+        "sp_min_tokens": forced != "auto" and f"sequence_parallel is {forced}",
+    }
+    if options.eager:
+        causes = dict.fromkeys(_IDLE, f"the {options.role} model runs eagerly")
+    return {
+        name: f"{name}={value!r} has no effect, since {cause}"
+        for name, cause in causes.items()
+        if cause and (value := getattr(options, name)) not in _IDLE[name]
+    }
+
+
+def warn_of_unused(options: Options) -> None:
+    _warn(unused(options))
+
+
+def warn_of_unused_drafter(
+    options: Options, draft_only: Mapping[str, Any] | None, draft_tp: int | None
+) -> None:
+    """For a Speculator whose drafter is "ngram" or None."""
+    asked = {
+        "draft_weights": options.rounds_weights and not unused(options).get("draft_weights"),
+        "draft_options": draft_only,
+        "draft_tp": draft_tp not in (None, 1),
+    }
+    cause = "has no effect, since the drafter is neither a model nor a head"
+    _warn({name: f"{name} {cause}" for name, is_asked in asked.items() if is_asked})
+
+
+def _warn(messages: Mapping[str, str]) -> None:
+    for message in messages.values():
+        warnings.warn(message, SpecfxWarning, stacklevel=4)
 
 
 def _may_be_npu(lowering: str) -> bool:

@@ -13,6 +13,7 @@ from specfx import dynamo
 from specfx.bench.reading import read, weights_used
 from specfx.bench.timing import median_milliseconds
 from specfx.decode.runner import ModelRunner
+from specfx.ir.devices import upload
 from specfx.ir.errors import summarise
 from specfx.lowering.cpu import BuildError
 
@@ -80,7 +81,7 @@ def _finish(step: Step) -> None:
 def our_step(runner: ModelRunner, prompt: list[int], tokens: list[int]) -> Step:
     count = len(tokens)
     cache = runner.new_cache([len(prompt) + count])
-    ids = cache.lengths.new_tensor(prompt)
+    ids = upload(prompt, runner.device)
     runner.run(cache, [0], [len(prompt)], ids, keep=[0])
 
     def step() -> torch.Tensor:
