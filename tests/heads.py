@@ -72,6 +72,11 @@ class Stored:
         self.window = window or self.window
         return self
 
+    def meaning(self, **flags):
+        """The reference computes so, and the config is left as it is."""
+        self.flags = self.flags | flags
+        return self
+
     def save(self, folder):
         folder.mkdir(parents=True, exist_ok=True)
         (folder / "config.json").write_text(json.dumps(self.config))
@@ -95,12 +100,12 @@ class Stored:
         return x @ self.tensors[f"{name}.weight"].double().T + bias
 
     def embed(self, target, tokens):
-        return self.tensors.get("embed_tokens.weight", target.model.embed_tokens.weight)[
-            tokens
-        ].double()
+        table = self.tensors.get("embed_tokens.weight", target.model.embed_tokens.weight)
+        return table[tokens].double()
 
     def logits(self, target, x):
         own = x @ self.tensors.get("lm_head.weight", target.lm_head.weight).double().T
+        own = own * self.flags.get("logit_scale", 1)
         if "d2t" not in self.tensors:
             return own
         whole = own.new_full((*own.shape[:-1], VOCAB), -torch.inf)
@@ -117,8 +122,12 @@ class Stored:
             if name != "v":
                 speeds = THETA ** -(torch.arange(0, HEAD_DIM, 2).double() / HEAD_DIM)
                 turns = torch.exp(1j * torch.arange(len(x))[:, None, None] * speeds)
-                turned = torch.complex(*x.chunk(2, -1)) * turns
+                is_by_halves = self.flags.get("is_neox_style", True)
+                pairs = x.chunk(2, -1) if is_by_halves else (x[..., ::2], x[..., 1::2])
+                turned = torch.complex(*pairs) * turns
                 x = torch.cat([turned.real, turned.imag], -1)
+            else:
+                x = x * self.flags.get("attention_value_scale", 1)
             heads[name] = x.transpose(0, 1)
         query = heads["q"][:, -len(residual) :]
         if visible is None and self.window:
@@ -223,6 +232,7 @@ def flat():
 
 class DFlash(Stored):
     MASK, BLOCK = 7, 5
+    mask_embedding = None
 
     def __init__(self, layout="z-lab", taps=(1, 2), window=None, **flags):
         tensors = layer("layers.0.", norms_heads=True) | layer("layers.1.", norms_heads=True)
@@ -244,6 +254,17 @@ class DFlash(Stored):
         super().__init__(config, tensors, taps, flags)
         self.layout, self.window = layout, window
 
+    def with_mask_embedding(self):
+        self.mask_embedding = matrix(1, WIDTH)
+        return self
+
+    def save(self, folder):
+        super().save(folder)
+        if self.mask_embedding is not None:
+            stored = {"mask_token_id": self.MASK, "embedding": self.mask_embedding}
+            torch.save(stored, folder / "mask_embedding.pt")
+        return folder
+
     def visible(self, anchor, window):
         keys = torch.arange(anchor + self.BLOCK)
         ahead, visible = keys - keys[anchor:, None], torch.ones(self.BLOCK, len(keys), dtype=bool)
@@ -259,6 +280,10 @@ class DFlash(Stored):
         states = states_of(target, tokens[:-1], self.taps).flatten(1)
         context = self.norm("hidden_norm", self.linear("fc", states))
         x = self.embed(target, [tokens[-1], *[self.MASK] * (self.BLOCK - 1)])
+        if self.mask_embedding is not None:
+            x[torch.tensor([tokens[-1] == self.MASK, *[True] * (self.BLOCK - 1)])] = (
+                self.mask_embedding.double()
+            )
         x *= self.flags.get("input_embedding_scale", 1)
         second = self.window if self.flags.get("use_swa") else None
         for prefix, window in (("layers.0.", self.window), ("layers.1.", second)):
@@ -289,11 +314,11 @@ class Mtp(Stored):
         family, depth = target.config.model_type, target.config.num_hidden_layers
         target.save_pretrained(folder)
         config = json.loads((folder / "config.json").read_text())
-        tensors, self.modules = _read(folder), []
+        tensors, self.modules = read_tensors(folder), []
         for index in range(modules):
             donor = tiny(family, seed=index + 1, **sizes | {"num_hidden_layers": 1})
             donor.save_pretrained(folder)
-            prefix, saved = f"model.layers.{depth + index}.", _read(folder)
+            prefix, saved = f"model.layers.{depth + index}.", read_tensors(folder)
             *names, block = (name.format(prefix) for name in _MTP_NAMES[layout])
             own = scales(), scales(), matrix(WIDTH, 2 * WIDTH), saved["model.norm.weight"]
             tensors |= {f"{name}.weight": tensor for name, tensor in zip(names, own, strict=True)}
@@ -341,7 +366,7 @@ class Mtp(Stored):
         return torch.stack(rows)
 
 
-def _read(folder):
+def read_tensors(folder):
     return safetensors.torch.load((folder / "model.safetensors").read_bytes())
 
 

@@ -75,14 +75,6 @@ def test_an_override_takes_a_guesss_place_and_silences_it(tmp_path):
     assert_drafts_as(load(head, tmp_path, **settled), head)
 
 
-@pytest.mark.parametrize("said", [True, False])
-def test_specforges_norm_output_only_decides_whether_the_norm_precedes_the_head(said, tmp_path):
-    head = Eagle3("SafeAILab", norm_output=said)
-    head.flags = {"norm_before_head": said}
-    with pytest.warns(specfx.SpecfxWarning, match="other trainers mean"):
-        assert_drafts_as(load(head, tmp_path, draft_taps=[0, 1, 2]), head)
-
-
 def test_mtp_can_go_by_the_states_before_the_norms(tmp_path):
     head = Mtp(tiny("qwen3"), tmp_path, "Qwen")
     head.taps, head.flags = (2,), {"norm_output": False}

@@ -47,6 +47,9 @@ HEADS = {
     "dflash with scales": lambda: DFlash(
         input_embedding_scale=3.0, output_multiplier=0.5, final_logit_softcapping=2.0
     ),
+    "dflash with a mask embedding, scaled values and interleaved RoPE": lambda: DFlash(
+        attention_value_scale=0.6, is_neox_style=False
+    ).with_mask_embedding(),
     "dflash from its anchor": lambda: DFlash("speculators", sample_from_anchor=True),
     "dflash with a reduced vocabulary": lambda: DFlash("speculators").reduce_vocabulary(KEPT),
     "dflash with an anchored window": lambda: DFlash(
@@ -143,12 +146,13 @@ def test_accepted_entries_are_made_anew_from_the_targets_states(name, tmp_path):
     speculator._pair.drafter.propose = lucky
     result = speculator.generate(PROMPTS, 16)
     assert [p + new for p, new in zip(PROMPTS, result.tokens, strict=True)] == texts
-    assert all(result.stats.num_accepted_by_position)
+    assert [count > 0 for count in result.stats.num_accepted_by_position] == [True] * 3
 
 
 COMPILED = {  # the graphs of the drafter, and whether they are MoE
     "eagle3 with a reduced vocabulary": [False, False],
     "dflash with a window": [False],
+    "dflash with a mask embedding, scaled values and interleaved RoPE": [False],
     "eagle": [False],
     "deepseek": [True, True],  # a copy in its attention makes torch trace one token apart
 }

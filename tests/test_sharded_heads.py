@@ -14,6 +14,7 @@ from test_heads import pair_of
 import specfx
 
 PROMPTS = [random_prompt(7), random_prompt(2)]
+RICH_DFLASH = "dflash with a mask embedding, scaled values and interleaved RoPE"
 
 
 def sharded_pair(name, folder, **options):
@@ -36,6 +37,7 @@ def test_every_kind_drafts_as_on_one_rank():
         "eagle",
         "eagle3 with a reduced vocabulary",
         "dflash with a window",
+        RICH_DFLASH,
         "deepseek",
         "qwen, moe",
     )
@@ -51,7 +53,13 @@ def test_every_kind_drafts_as_on_one_rank():
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("name", "draft_tp"), [("dflash with a window", 2), ("qwen, moe", 2), ("eagle", 1)]
+    ("name", "draft_tp"),
+    [
+        ("dflash with a window", 2),
+        pytest.param(RICH_DFLASH, 2, marks=pytest.mark.sweep),
+        ("qwen, moe", 2),
+        ("eagle", 1),
+    ],
 )
 @on_ranks(2)
 def test_compiled_and_sequence_parallel(name, draft_tp):

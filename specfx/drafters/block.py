@@ -73,8 +73,9 @@ def _inputs(
     tokens = [token for own in newest for token in (own, *[head.mask_token] * (size - 1))]
     offsets = [*range(size)] * len(rows)
     keep = [place for place, offset in enumerate(offsets) if offset >= head.first_draft]
-    uploaded = (upload(each, states.device) for each in (tokens, offsets, keep))
-    return [*uploaded, *block, states, *context]
+    ids, kept = (upload(each, states.device) for each in (tokens, keep))
+    # The offsets meet the positions, which some devices keep on the host.
+    return [ids, upload(offsets, block[0].device), kept, *block, states, *context]
 
 
 def _sample(head: DFlashHead) -> tuple[KVCache, list[Tensor]]:

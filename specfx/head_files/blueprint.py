@@ -3,16 +3,22 @@
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from specfx.decode.taps import FINAL, Tap
 from specfx.drafters.heads.base import Head, Sizes
+from specfx.head_files.limits import MAX_TAPS, check_count
 from specfx.ir.errors import ArgumentError
 from specfx.options import suggest
 
 Spelling = Mapping[str, str]  # from the start of a name in a `Head` to the checkpoint's
+
+
+class Network(NamedTuple):
+    config: Any  # of its layers
+    spelling: Spelling
 
 
 @dataclass(frozen=True)
@@ -20,8 +26,7 @@ class Blueprint:
     kind: str
     layout: str
     head: Callable[..., Head]
-    config: Any  # of its layers
-    spellings: Sequence[Spelling]  # one for each head; only MTP has several
+    networks: Sequence[Network]  # only MTP has several
     taps: tuple[Tap, ...]
     flags: Mapping[str, bool]
     draft_vocabulary: int
@@ -29,9 +34,13 @@ class Blueprint:
     guesses: Mapping[str, str] = field(default_factory=dict)  # by "taps", or by a flag's name
     scope: str = ""  # a pattern for the start of its tensors' names, if the file has others
 
-    def build(self, dtype: torch.dtype) -> Head:
+    @property
+    def config(self) -> Any:
+        return self.networks[0].config
+
+    def build(self, dtype: torch.dtype, index: int = 0) -> Head:
         sizes = Sizes(len(self.taps), self.target_features, self.draft_vocabulary)
-        return self.head(self.config, sizes, dtype, **self.flags)
+        return self.head(self.networks[index].config, sizes, dtype, **self.flags)
 
     def owns(self, key: str) -> bool:
         return re.match(self.scope, key) is not None
@@ -67,6 +76,7 @@ class Blueprint:
         layers = target.num_hidden_layers
         if not self.taps:
             raise ArgumentError("its config does not say which layers to tap; pass draft_taps")
+        check_count(len(self.taps), "taps", MAX_TAPS)
         for tap in self.taps:
             if tap != FINAL and not (type(tap) is int and 0 <= tap <= layers):
                 raise ArgumentError(

@@ -13,9 +13,10 @@ from transformers.initialization import no_init_weights
 
 from specfx.checkpoints import Checkpoint
 from specfx.drafters.heads.base import Head
-from specfx.head_files import layouts, mtp, names, weights
+from specfx.head_files import layouts, mtp, names, unsupported, weights
 from specfx.head_files.blueprint import Blueprint
 from specfx.head_files.evidence import Evidence
+from specfx.head_files.limits import MAX_CONFIG_BYTES
 from specfx.head_files.settings import Settings
 from specfx.ir.errors import ArgumentError, summarise
 from specfx.ir.groups import Group
@@ -31,10 +32,14 @@ class HeadCheckpoint:
     def __init__(self, name: str, plan: Blueprint, stored: weights.HeadWeights) -> None:
         self.name, self.plan, self.config, self._stored = name, plan, plan.config, stored
         with torch.device("meta"):  # so that a config cannot ask for more memory than the file has
-            head = plan.build(torch.float32)
-        self._sources = [weights.sources_of(head, each, stored) for each in plan.spellings]
+            heads = [plan.build(torch.float32, index) for index in range(len(plan.networks))]
+        self._sources = [
+            weights.sources_of(head, network.spelling, stored)
+            for head, network in zip(heads, plan.networks, strict=True)
+        ]
         weights.check_all_used(plan, stored, [s for each in self._sources for s in each.values()])
         self._target_ids = weights.target_ids(plan, stored)
+        self._mask_embedding = weights.mask_embedding(name, heads[0])
 
     def with_settings(self, taps: Any, flags: Any) -> "HeadCheckpoint":
         return HeadCheckpoint(self.name, self.plan.overridden(taps, flags), self._stored)
@@ -42,11 +47,11 @@ class HeadCheckpoint:
     def load(self, dtype: torch.dtype, group: Group | None = None) -> list[Head]:
         """On the CPU. What the checkpoint leaves to the target is on the meta device."""
         with _explained(self.name):
-            return [self._load_one(sources, dtype, group) for sources in self._sources]
+            return [self._load_one(index, dtype, group) for index in range(len(self._sources))]
 
-    def _load_one(self, sources: dict[str, Any], dtype: torch.dtype, group: Group | None) -> Head:
+    def _load_one(self, index: int, dtype: torch.dtype, group: Group | None) -> Head:
         with no_init_weights(), torch.device("cpu"):
-            head = self.plan.build(dtype)
+            head, sources = self.plan.build(dtype, index), self._sources[index]
         keep_in_float32(head.model)
         for name in weights.BORROWABLE:
             if name not in sources:
@@ -56,6 +61,8 @@ class HeadCheckpoint:
         # A head's first projection is meant to stay whole, since its input is.
         fill(head, self._stored, unread, group, warns=False)
         head.target_ids = self._target_ids
+        if self._mask_embedding is not None:
+            head.mask_embedding = self._mask_embedding.to(dtype, copy=True)
         return head.eval()
 
 
@@ -65,8 +72,8 @@ def open_head(source: Any, target: Checkpoint, taps: Any, flags: Any) -> HeadChe
         return None
     with _explained(candidate.name):
         try:
-            block = candidate.settings.section("quantization_config").integers("weight_block_size")
-            stored = weights.HeadWeights(candidate.name, block)
+            quantisation = candidate.settings.section("quantization_config")
+            stored = weights.HeadWeights(candidate.name, quantisation.integers("weight_block_size"))
         except weights.NoWeights:
             if candidate.is_declared:
                 raise
@@ -100,14 +107,16 @@ class _Candidate:
     is_declared: bool
 
     def plan(self, keys: Collection[str], taps: Any, flags: Any) -> Blueprint | None:
-        found = Evidence(self.settings, keys, self.target.num_hidden_layers)
+        found = Evidence(self.settings, keys, self.target)
         reader = mtp.reader_for(found) if self.is_targets else None
         if self.needs_mtp and not reader:
             raise ArgumentError(
-                "it has no MTP module: no tensor is named `mtp.*` or `*.eh_proj.weight`"
+                "it has no MTP module that specfx reads: no tensor is named `mtp.*`, "
+                "`*.eh_proj.weight` or `model.mtp_block.*`"
             )
         if not (reader := reader or layouts.reader_for(found)):
             return None
+        unsupported.refuse(self.settings.section("quantization_config"), unsupported.QUANTISATION)
         plan = reader(found).overridden(taps, {} if flags is None else flags)
         plan.check_against(self.target)
         return plan
@@ -128,7 +137,7 @@ def _candidate(source: Any, target: Checkpoint) -> _Candidate | None:
     is_targets, layers = _is_same(name, target.name), settings.values.get("num_hidden_layers")
     is_small = isinstance(layers, int) and layers <= _MOST_LAYERS_OF_A_PLAIN_HEAD
     is_at_hand = os.path.isfile(os.path.join(name, "model.safetensors"))
-    has_mtp = is_targets or "num_nextn_predict_layers" in settings
+    has_mtp = is_targets or any(key in settings for key in mtp.COUNT_KEYS)
     if not (is_declared or is_small or is_at_hand or has_mtp):
         return None
     config = target.config.get_text_config()
@@ -137,11 +146,13 @@ def _candidate(source: Any, target: Checkpoint) -> _Candidate | None:
 
 def _read_config(name: str) -> Settings | None:
     try:
-        values = json.loads(
-            Path(name if os.path.isfile(name) else file_of(name, "config.json") or "").read_bytes()
-        )
+        path = Path(name if os.path.isfile(name) else file_of(name, "config.json") or "")
+        is_too_large = path.stat().st_size > MAX_CONFIG_BYTES
+        values = None if is_too_large else json.loads(path.read_bytes())
     except (OSError, ValueError, RecursionError):
         return None
+    if is_too_large and path.suffix == ".json":
+        raise ArgumentError(f"its {path.name} is over the limit of {MAX_CONFIG_BYTES >> 20} MiB")
     return Settings(values) if isinstance(values, dict) else None
 
 

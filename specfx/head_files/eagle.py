@@ -1,25 +1,28 @@
 """The layouts of EAGLE-1 and EAGLE-3."""
 
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from specfx.decode.taps import FINAL
 from specfx.drafters.heads.eagle import Eagle1Head, Eagle3Head
+from specfx.head_files import unsupported
 from specfx.head_files.blueprint import Blueprint
 from specfx.head_files.evidence import Evidence
+from specfx.head_files.layers import qwen3_layers
 from specfx.head_files.settings import Settings
+from specfx.head_files.taps import EAGLE3_KEY, named_taps
 from specfx.ir.errors import ArgumentError
 
 FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
-_EAGLE3_TAPS = "eagle_aux_hidden_state_layer_ids"
+_FLAGS = ("norm_before_fc", "fc_norm", "norm_before_residual", "norm_output")
 
 
 def eagle1(found: Evidence) -> Blueprint:
     settings = found.settings
     qkv_bias = settings.flag("qkv_bias", settings.text("model_type") == "qwen2")
     flags = {"bias": settings.flag("bias", True), "qkv_bias": qkv_bias}
-    head = partial(Eagle1Head, norms_heads=_stores_head_norms(found))
+    scale = settings.positive("logit_scale", 1)
+    head = partial(Eagle1Head, norms_heads=_stores_head_norms(found), logit_scale=scale)
     config = _layers(settings, "llama")
     return found.blueprint("eagle", "SafeAILab", head, config, taps=(FINAL,), flags=flags)
 
@@ -32,11 +35,11 @@ def _layers(settings: Settings, default: str) -> Any:
         raise ArgumentError(
             f"its layers are of the family {family!r}, not one of {', '.join(FAMILIES)}"
         )
+    unsupported.refuse(settings, unsupported.EAGLE)
     heads = settings.integer("num_attention_heads")
     llamas = {"num_key_value_heads": heads, "head_dim": settings.integer("hidden_size") // heads}
-    absent = Settings({key: value for key, value in llamas.items() if key not in settings})
     all_slide = settings.flag("use_sliding_window") and "layer_types" not in settings
-    return (settings | absent).qwen3_layers(all_slide)
+    return qwen3_layers(Settings(llamas) | settings, 0 if all_slide else None)
 
 
 def _stores_head_norms(found: Evidence) -> bool:
@@ -46,51 +49,42 @@ def _stores_head_norms(found: Evidence) -> bool:
 def _eagle3(
     found: Evidence, layout: str, config: Any, settings: Settings, norms_heads: bool
 ) -> Blueprint:
-    names = ("norm_before_fc", "fc_norm", "norm_before_residual", "norm_output")
-    flags = {name: settings.flag(name) for name in names} | {"norm_before_head": True}
+    flags = {name: settings.flag(name) for name in _FLAGS} | {"norm_before_head": True}
     flags["use_aux_hidden_state"] = settings.flag("use_aux_hidden_state", True)
-    taps: Any = settings.integers(_EAGLE3_TAPS) if flags["use_aux_hidden_state"] else (FINAL,)
-    guesses = {}
-    if not taps:
-        taps = _usual_taps(found)
-        guesses["taps"] = f"its config names no taps, so they are EAGLE-3's usual {list(taps)}"
-    fields = {"taps": taps, "flags": flags, "guesses": guesses}
-    return found.blueprint(
-        "eagle3", layout, partial(Eagle3Head, norms_heads=norms_heads), config, **fields
-    )
+    taps, guess = _taps(found, settings) if flags["use_aux_hidden_state"] else ((FINAL,), "")
+    scale = settings.positive("logit_scale", 1)
+    head = partial(Eagle3Head, norms_heads=norms_heads, logit_scale=scale)
+    guesses = {"taps": guess} if guess else {}
+    return found.blueprint("eagle3", layout, head, config, taps=taps, flags=flags, guesses=guesses)
 
 
-def _usual_taps(found: Evidence) -> tuple[int, ...]:
-    return 2, found.target_layers // 2, found.target_layers - 3
+def _taps(found: Evidence, settings: Settings) -> tuple[tuple[int, ...], str]:
+    """With a sentence if they are a guess."""
+    usual = 2, found.target_layers // 2, found.target_layers - 3
+    if taps := named_taps(settings):
+        return taps, ""
+    if not (ids := settings.section("eagle_config").integers(EAGLE3_KEY)):
+        return usual, f"its config names no taps, so they are EAGLE-3's usual {list(usual)}"
+    # SpecForge names the layer whose output is tapped. Others use the key as we count.
+    if found.target_layers in ids:
+        return ids, ""
+    taps = tuple(each + 1 for each in ids)
+    guess = f"its layer ids are read as SpecForge's, so the taps are {list(taps)}; "
+    return taps, "" if taps == usual else guess + f"other trainers mean {list(ids)}"
 
 
 def specforge_eagle3(found: Evidence) -> Blueprint:
-    settings, nested = found.settings, found.settings.section("eagle_config")
-    config = _layers(settings, "llama")
-    plan = _eagle3(found, "SpecForge", config, settings | nested, _stores_head_norms(found))
-    taps, flags, guesses = plan.taps, dict(plan.flags), dict(plan.guesses)
-    if (ids := nested.integers(_EAGLE3_TAPS)) and flags["use_aux_hidden_state"]:
-        # SpecForge names the layer whose output is tapped. Others use the key as we count.
-        is_shifted = found.target_layers not in ids
-        taps = tuple(each + is_shifted for each in ids)
-        if is_shifted and taps != _usual_taps(found):
-            guesses["taps"] = (
-                f"its layer ids are read as SpecForge's, so the taps are {list(taps)}; "
-                f"other trainers mean {list(ids)}"
-            )
-    if "norm_output" in settings:
-        said = flags["norm_output"]
-        flags |= {"norm_output": False, "norm_before_head": said}
-        theirs = "norm_output" if said else "norm_before_head"
-        guesses[theirs] = (
-            "its norm_output is read as SpecForge's, which only decides whether the norm precedes "
-            f"the head; other trainers mean {theirs}=True"
-        )
-    return replace(plan, taps=taps, flags=flags, guesses=guesses)
+    nested = found.settings.section("eagle_config")
+    # Where both levels have a key, the one that vLLM reads decides.
+    own = nested.only(*_FLAGS, "logit_scale") | found.settings
+    own |= nested.only("use_aux_hidden_state", "norm_before_fc")
+    config = _layers(found.settings, "llama")
+    return _eagle3(found, "SpecForge", config, own, _stores_head_norms(found))
 
 
 def speculators_eagle3(found: Evidence) -> Blueprint:
     layers = found.settings.section("transformer_layer_config", required=True)
-    is_qwen3 = layers.text("model_type", "qwen3") == "qwen3"
-    plan = _eagle3(found, "speculators", _layers(layers, "qwen3"), found.settings, is_qwen3)
+    norms_heads = layers.text("model_type", "qwen3") == "qwen3" and layers.flag("qk_norm", True)
+    own = layers.only("logit_scale", "eagle_config", EAGLE3_KEY) | found.settings
+    plan = _eagle3(found, "speculators", _layers(layers, "qwen3"), own, norms_heads)
     return found.noting_default(plan, "norm_before_residual")

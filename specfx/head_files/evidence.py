@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 from typing import Any
 
-from specfx.head_files.blueprint import Blueprint, Spelling
+from specfx.head_files.blueprint import Blueprint, Network, Spelling
 from specfx.head_files.settings import Settings
 
 
@@ -12,7 +12,11 @@ from specfx.head_files.settings import Settings
 class Evidence:
     settings: Settings
     keys: Collection[str]
-    target_layers: int
+    target: Any  # the configuration of its text model
+
+    @property
+    def target_layers(self) -> int:
+        return int(self.target.num_hidden_layers)
 
     @property
     def root(self) -> str:
@@ -35,8 +39,8 @@ class Evidence:
             kind,
             layout,
             head,
-            config,
-            [self.spelling(ties=kind != "eagle")],  # EAGLE-1's config is a copy of its target's
+            # EAGLE-1's config is a copy of its target's, so its tie is not the head's.
+            [Network(config, self.spelling(ties=kind != "eagle"))],
             draft_vocabulary=self.settings.integer("draft_vocab_size", config.vocab_size),
             target_features=self.settings.integer("target_hidden_size", config.hidden_size),
             **fields,

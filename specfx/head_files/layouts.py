@@ -11,7 +11,9 @@ _HEAD_KEYS = ("speculators_model_type", "dflash_config", "draft_vocab_size", "ea
 _HEAD_NAMES = re.compile(r"eagle|dflash|mtp|nextn", re.I)
 # Some of these resemble a supported layout, and would run with hardly a draft accepted.
 _UNSUPPORTED = re.compile(
-    r"medusa|mlp_?speculator|dspark|dflash_?2|p_?eagle|gemma\d_?assistant", re.I
+    r"medusa|mlp_?speculator|dspark|dspine|dflash_?(2|laguna)|lilicorr|(?<!e)xpress|p_?eagle"
+    r"|(gemma\d_?(unified)?|glimmer)_?assistant",
+    re.I,
 )
 _SPECULATORS: dict[str, Reader] = {
     "eagle3": eagle.speculators_eagle3,

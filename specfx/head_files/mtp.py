@@ -1,95 +1,127 @@
-"""The layouts of MTP modules, two of which lie inside the target's own checkpoint."""
+"""The layouts of MTP modules, most of which lie inside the target's own checkpoint."""
 
 import re
-from typing import Any
+from functools import partial
 
 from specfx.decode.taps import FINAL
 from specfx.drafters.heads.mtp import MtpHead
-from specfx.head_files.blueprint import Blueprint
+from specfx.head_files import unsupported
+from specfx.head_files.blueprint import Blueprint, Network, Spelling
 from specfx.head_files.evidence import Evidence, Reader
-from specfx.head_files.settings import MAX_LAYERS, Settings
-from specfx.ir.errors import ArgumentError
+from specfx.head_files.layers import FULL
+from specfx.head_files.limits import MAX_LAYERS, check_count
+from specfx.head_files.mtp_layers import module_configs
+from specfx.head_files.settings import Settings
+
+COUNT_KEYS = ("num_nextn_predict_layers", "num_mtp_layers", "mtp_num_hidden_layers")
 
 _DEEPSEEK_MODULE = re.compile(r"(.*layers\.)(\d+)\.(eh_proj|enorm|hnorm)\.weight")
-_MTP_PARTS = (
-    *("embedding_norm.", "hidden_norm.", "fc.", "norm."),
-    *("model.layers.0.", "model.embed_tokens.", "lm_head."),
-)
+_QWEN_MODULE = re.compile(r"mtp\.layers\.(\d+)\.")
+_BLOCK = "model.layers.0."
+
+# A `MtpHead`'s names, and the checkpoint's. `{}` stands for the start of a module's, or its number.
+_DEEPSEEK = {
+    "embedding_norm.": "{}enorm.",
+    "hidden_norm.": "{}hnorm.",
+    "fc.": "{}eh_proj.",
+    _BLOCK: "{}",
+    "norm.": "{}shared_head.norm.",
+    "model.embed_tokens.": "{}embed_tokens.",
+    "lm_head.": "{}shared_head.head.",
+}
+_HY3 = _DEEPSEEK | {
+    "norm.": "{}final_layernorm.",
+    f"{_BLOCK}mlp.gate.": "{}mlp.router.gate.",
+    f"{_BLOCK}mlp.e_score_correction_bias": "{}mlp.expert_bias",
+    f"{_BLOCK}mlp.shared_experts.": "{}mlp.shared_mlp.",
+}
+_QWEN = {
+    "embedding_norm.": "mtp.pre_fc_norm_embedding.",
+    "hidden_norm.": "mtp.pre_fc_norm_hidden.",
+    "fc.": "mtp.fc.",
+    _BLOCK: "mtp.layers.{}.",
+    "norm.": "mtp.norm.",
+    "model.embed_tokens.": "mtp.embed_tokens.",
+    "lm_head.": "mtp.lm_head.",
+}
+_ERNIE = {
+    "embedding_norm.": "model.mtp_emb_norm.{}.",
+    "hidden_norm.": "model.mtp_hidden_norm.{}.",
+    "fc.": "model.mtp_linear_proj.{}.",
+    _BLOCK: "model.mtp_block.{}.",
+    "norm.": "model.norm.",  # the target's own
+    "model.embed_tokens.": "model.mtp_embed_tokens.",
+    "lm_head.": "model.mtp_lm_head.",
+}
+_SPECULATORS = {
+    "embedding_norm.": "{}token_layernorm.",
+    "hidden_norm.": "{}hidden_layernorm.",
+    "fc.": "{}input_proj.",
+    _BLOCK: "{}",
+    "norm.": "{}final_layernorm.",
+    "model.embed_tokens.": "embed_tokens.",
+}
 
 
 def _mtp(
-    found: Evidence, layout: str, layers: Settings, scope: str, *modules: list[str]
+    found: Evidence, layout: str, layers: Settings, scope: str, names: Spelling, starts: list[str]
 ) -> Blueprint:
-    """Each of `modules` has the checkpoint's names for `_MTP_PARTS`."""
-    is_moe = any(".experts." in key and re.match(scope, key) for key in found.keys)
-    count = layers.integer("num_hidden_layers")
-    one_layer = {
-        key: value[-1:]
-        for key, value in layers.values.items()
-        if isinstance(value, list) and len(value) == count and "layer" in key
-    }
-    one_layer |= {"layer_types": ["full_attention"], "mlp_only_layers": [] if is_moe else [0]}
-    one_layer |= {"mlp_layer_types": ["sparse" if is_moe else "dense"]}
-    switches: dict[str, Any] = {"first_k_dense_replace": int(not is_moe), "decoder_sparse_step": 1}
-    config = layers.layer_config(
-        layers.text("model_type", "qwen3"), num_hidden_layers=1, **one_layer, **switches
-    )
-    spellings = [dict(zip(_MTP_PARTS, names, strict=True)) for names in modules]
-    sizes = config.vocab_size, config.hidden_size
-    flags = {"norm_output": True}
-    return Blueprint(
-        "mtp", layout, MtpHead, config, spellings, (FINAL,), flags, *sizes, scope=scope
-    )
+    unsupported.refuse(layers, unsupported.MTP)
+    spellings = [{own: theirs.format(start) for own, theirs in names.items()} for start in starts]
+    with_experts = [key for key in found.keys if ".experts." in key]
+    are_moe = [any(key.startswith(each[_BLOCK]) for key in with_experts) for each in spellings]
+    configs = module_configs(layers, are_moe)
+    flags = {"norm_output": True, "mtp_hidden_states_first": layers.flag("mtp_hidden_states_first")}
+    # Its full-attention layers have no RoPE, but its MTP modules were trained with it.
+    head = partial(MtpHead, always_rotates=layers.text("model_type") == "exaone_moe")
+    networks = list(map(Network, configs, spellings))
+    sizes = configs[0].vocab_size, configs[0].hidden_size
+    return Blueprint("mtp", layout, head, networks, (FINAL,), flags, *sizes, scope=scope)
 
 
-def _text_settings(found: Evidence) -> Settings:
-    return (
-        found.settings.section("text_config") if "text_config" in found.settings else found.settings
-    )
+def text_settings(settings: Settings) -> Settings:
+    """A multimodal model's config may have the keys of MTP at either level."""
+    if "text_config" not in settings:
+        return settings
+    own = (key for key in settings.values if key.startswith("mtp_") or key in COUNT_KEYS)
+    return settings.only(*own) | settings.section("text_config")
+
+
+def module_count(layers: Settings, stored: int) -> int:
+    count = layers.integer(layers.first_of(*COUNT_KEYS), 0, least=0) or stored
+    return check_count(count, "modules", MAX_LAYERS)
 
 
 def _deepseek_mtp(found: Evidence) -> Blueprint:
-    layers = _text_settings(found)
+    layers = text_settings(found.settings)
     matches = [match for key in found.keys if (match := _DEEPSEEK_MODULE.fullmatch(key))]
     stem, numbers = matches[0][1], {int(match[2]) for match in matches}
-    count = layers.integer("num_nextn_predict_layers", 0, least=0) or len(numbers)
-    if count > MAX_LAYERS:
-        raise ArgumentError(f"it has {count} modules, and a head may have {MAX_LAYERS}")
-    names = (
-        "enorm.",
-        "hnorm.",
-        "eh_proj.",
-        "shared_head.norm.",
-        "",
-        "embed_tokens.",
-        "shared_head.head.",
-    )
-    modules = ([f"{stem}{min(numbers) + i}.{name}" for name in names] for i in range(count))
+    starts = [f"{stem}{min(numbers) + i}." for i in range(module_count(layers, len(numbers)))]
     scope = "|".join(re.escape(f"{stem}{number}.") for number in numbers)
-    return _mtp(found, "DeepSeek", layers, scope, *modules)
+    names = _HY3 if layers.text("model_type") == "hy_v3" else _DEEPSEEK
+    return _mtp(found, "DeepSeek", layers, scope, names, starts)
 
 
 def _qwen_mtp(found: Evidence) -> Blueprint:
-    names = (
-        "pre_fc_norm_embedding",
-        "pre_fc_norm_hidden",
-        "fc",
-        "norm",
-        "layers.0",
-        "embed_tokens",
-        "lm_head",
-    )
-    return _mtp(found, "Qwen", _text_settings(found), r"mtp\.", [f"mtp.{name}." for name in names])
+    layers = text_settings(found.settings)
+    numbers = {match[1] for key in found.keys if (match := _QWEN_MODULE.match(key))}
+    starts = list(map(str, range(module_count(layers, len(numbers) or 1))))
+    return _mtp(found, "Qwen", layers, r"mtp\.", _QWEN, starts)
+
+
+def _ernie_mtp(found: Evidence) -> Blueprint:
+    return _mtp(found, "ERNIE", found.settings, r"model\.mtp_", _ERNIE, ["0"])
 
 
 def speculators_mtp(found: Evidence) -> Blueprint:
     layers = found.settings.section("transformer_layer_config", required=True)
-    own = "token_layernorm.", "hidden_layernorm.", "input_proj.", "final_layernorm.", ""
-    names = [*(f"mtp_layers.0.{name}" for name in own), "embed_tokens.", "lm_head."]
-    return _mtp(found, "speculators", layers, "", names)
+    layers = Settings({"mtp_layer_types": [FULL]}) | layers  # as speculators trains it
+    return _mtp(found, "speculators", layers, "", _SPECULATORS, ["mtp_layers.0."])
 
 
 def reader_for(found: Evidence) -> Reader | None:
     if any(map(_DEEPSEEK_MODULE.fullmatch, found.keys)):
         return _deepseek_mtp
+    if any(key.startswith("model.mtp_block.") for key in found.keys):
+        return _ernie_mtp
     return _qwen_mtp if any(key.startswith("mtp.") for key in found.keys) else None

@@ -7,7 +7,8 @@ from pathlib import Path
 from huggingface_hub import get_safetensors_metadata
 
 from specfx.head_files.layouts import self_description
-from specfx.head_files.settings import MAX_LAYERS, Settings
+from specfx.head_files.mtp import COUNT_KEYS, module_count, text_settings
+from specfx.head_files.settings import Settings
 from specfx.stored_weights import StoredWeights, file_of
 
 
@@ -27,14 +28,15 @@ def stored_names(name: str) -> list[str] | None:
 def presumed_names(settings: Settings, wants_mtp: bool) -> list[str]:
     """The few that tell the layouts apart, as published heads with such a config have them."""
     if wants_mtp:
-        text = settings | settings.section("text_config")
-        first = text.integer("num_hidden_layers")
-        count = min(text.integer("num_nextn_predict_layers", 0, least=0), MAX_LAYERS)
-        stems = [f"model.layers.{first + index}.eh_proj" for index in range(count)]
-        stems = stems or ["mtp.fc"] * ("mtp_num_hidden_layers" in text)
+        text = text_settings(settings)
+        first, count = text.integer("num_hidden_layers"), module_count(text, 0)
+        if text.first_of(*COUNT_KEYS) == "mtp_num_hidden_layers":
+            blocks, part = [f"mtp.layers.{index}" for index in range(count)], "input_layernorm"
+        else:
+            blocks, part = [f"model.layers.{first + index}" for index in range(count)], "eh_proj"
         is_moe = any(value for key, value in text.values.items() if key.endswith("_experts"))
-        experts = [f"{stem.rpartition('.')[0]}.mlp.experts.0" for stem in stems if is_moe]
-        return [f"{stem}.weight" for stem in (*stems, *experts)]
+        parts = [part, "mlp.experts.0"] if is_moe else [part]
+        return [f"{block}.{each}.weight" for block in blocks for each in parts]
     description = self_description(settings).lower()
     if "dflash" in description or "dflash_config" in settings:
         return ["hidden_norm.weight"]

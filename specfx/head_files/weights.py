@@ -2,18 +2,21 @@
 
 import re
 from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from specfx.drafters.heads.base import Head
+from specfx.drafters.heads.dflash import DFlashHead
 from specfx.head_files.blueprint import Blueprint, Spelling, spelt
 from specfx.ir.errors import ArgumentError
 from specfx.stored_weights import NeedsWholeLoad, Stacked, StoredWeights, file_of
 
 BORROWABLE = ("model.embed_tokens.weight", "lm_head.weight")
 
-_SCALE = "_scale_inv"
+_SCALE, _MASK_FILE = "_scale_inv", "mask_embedding.pt"
 _NOT_WEIGHTS = re.compile(r"(model\.)?(d2t|t2d)|.*rotary_emb\.inv_freq")
 
 
@@ -32,7 +35,7 @@ class HeadWeights(StoredWeights):
         except NeedsWholeLoad:
             if not (path := file_of(name, "pytorch_model.bin")):
                 raise NoWeights("it has no model.safetensors and no pytorch_model.bin") from None
-            self._pickled = _unpickle(path)
+            self._pickled = _named_tensors(path)
             self.shapes = {key: list(tensor.shape) for key, tensor in self._pickled.items()}
 
     def mapped(self, key: str) -> Tensor:
@@ -54,14 +57,18 @@ class HeadWeights(StoredWeights):
         return dtype.is_floating_point and (dtype.itemsize > 1 or key + _SCALE in self.shapes)
 
 
-def _unpickle(path: str) -> dict[str, Tensor]:
+def _unpickle(path: str) -> Any:
     try:
-        tensors = torch.load(path, map_location="cpu", weights_only=True)
+        return torch.load(path, map_location="cpu", weights_only=True)
     except Exception as error:
         raise ArgumentError(
-            "pytorch_model.bin is truncated or damaged, or a pickle that holds more than tensors, "
+            f"{Path(path).name} is truncated or damaged, or a pickle that holds more than tensors, "
             "which specfx never runs"
         ) from error
+
+
+def _named_tensors(path: str) -> dict[str, Tensor]:
+    tensors = _unpickle(path)
     if not isinstance(tensors, dict) or not all(
         isinstance(key, str) and isinstance(tensor, Tensor) for key, tensor in tensors.items()
     ):
@@ -130,6 +137,22 @@ def target_ids(plan: Blueprint, stored: HeadWeights) -> Tensor | None:
     if t2d and not torch.equal(stored.mapped(t2d).nonzero()[:, 0], ids.sort().values):
         raise ArgumentError("the tensors d2t and t2d do not name the same target tokens")
     return ids
+
+
+def mask_embedding(name: str, head: Head) -> Tensor | None:
+    """What stands for the mask token, in a DFlash head that trained an embedding of it."""
+    if not isinstance(head, DFlashHead) or not (path := file_of(name, _MASK_FILE)):
+        return None
+    if isinstance(row := _unpickle(path), dict):
+        if (token := row.get("mask_token_id", head.mask_token)) != head.mask_token:
+            raise ArgumentError(
+                f"{_MASK_FILE} is for the mask token {token}, and its config's is {head.mask_token}"
+            )
+        row = row.get("embedding")
+    width = head.config.hidden_size
+    if not (isinstance(row, Tensor) and row.is_floating_point() and row.numel() == width):
+        raise ArgumentError(f"{_MASK_FILE} must hold an embedding of {width} floats")
+    return row.detach().flatten()
 
 
 def leave_unloaded(head: Head, name: str) -> None:

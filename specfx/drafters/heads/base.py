@@ -18,8 +18,9 @@ class Head(nn.Module):
 
     target_ids: Tensor | None  # of each row of a reduced output head
 
-    def __init__(self, config: Any, sizes: Sizes, dtype: torch.dtype) -> None:
+    def __init__(self, config: Any, sizes: Sizes, dtype: torch.dtype, logit_scale: float) -> None:
         super().__init__()
+        self.logit_scale = logit_scale
         # A config could name an attention function that is fetched as code.
         self.model: Any = AutoModel.from_config(config, dtype=dtype, attn_implementation="eager")
         self.config, self.dtype = self.model.config, dtype
@@ -55,7 +56,11 @@ class Head(nn.Module):
         return whole.index_copy(-1, self.target_ids, own)
 
     def adjusted(self, logits: Tensor) -> Tensor:
-        return logits
+        return scaled(logits, self.logit_scale)
+
+
+def scaled(x: Tensor, scale: float) -> Tensor:
+    return x if scale == 1 else x * scale
 
 
 class Output(NamedTuple):
@@ -66,8 +71,15 @@ class Output(NamedTuple):
 class ChainHead(Head):
     """Predicts a token from the one before it, and from the state that predicted that one."""
 
-    def __init__(self, config: Any, sizes: Sizes, dtype: torch.dtype, norm_output: bool) -> None:
-        super().__init__(config, sizes, dtype)
+    def __init__(
+        self,
+        config: Any,
+        sizes: Sizes,
+        dtype: torch.dtype,
+        norm_output: bool,
+        logit_scale: float = 1.0,
+    ) -> None:
+        super().__init__(config, sizes, dtype, logit_scale)
         self.own_shape: tuple[int, ...] = 1, config.hidden_size
         self.norm_output, self.norm_before_head = norm_output, True
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from specfx.decode.cache import LayerShape
-from specfx.drafters.heads.base import Head, Sizes
+from specfx.drafters.heads.base import Head, Sizes, scaled
 from specfx.ir import ops
 
 
@@ -17,11 +17,15 @@ class Block:
     mask_token: int
     window_from_anchor: bool  # a sliding window ends at the block, and not at each of its tokens
     embedding_scale: float = 1.0
+    target_embedding_scale: float = 1.0  # applies too, under the flag `scale_embedding`
+    value_scale: float = 1.0
     logit_scale: float = 1.0
     logit_cap: float = 0.0
 
 
 class DFlashHead(Head):
+    mask_embedding: Tensor | None  # in place of the mask token's row
+
     def __init__(
         self,
         config: Any,
@@ -32,8 +36,14 @@ class DFlashHead(Head):
         sample_from_anchor: bool,
         sliding_window_non_causal: bool,
         is_causal: bool,
+        is_neox_style: bool,
+        scale_embedding: bool,
     ) -> None:
-        super().__init__(config, sizes, dtype)
+        super().__init__(config, sizes, dtype, block.logit_scale)
+        self.register_buffer("mask_embedding", None, persistent=False)
+        self._is_neox_style, self._embedding_scale = is_neox_style, block.embedding_scale
+        if scale_embedding:
+            self._embedding_scale *= block.target_embedding_scale
         self.fc = self.new_linear(sizes.taps * sizes.target_features, config.hidden_size)
         self.hidden_norm = self.new_norm(config.hidden_size)
         self.block_size, self.mask_token, self._block = block.size, block.mask_token, block
@@ -72,9 +82,8 @@ class DFlashHead(Head):
         """
         places = torch.cat([context_starts, starts]), torch.cat([context_positions, positions])
         context = self.hidden_norm(self.fc(states.flatten(1)))
-        hidden = _scaled(self.model.embed_tokens(tokens), self._block.embedding_scale)
-        angles = [each[0, :, None] for each in self.model.rotary_emb(hidden, places[1][None])]
-        own_angles = [each[0, :, None] for each in self.model.rotary_emb(hidden, positions[None])]
+        hidden = self._embed(tokens)
+        angles, own_angles = self._angles(hidden, places[1]), self._angles(hidden, positions)
         reaches = {
             mask: self._reach(starts, positions, offsets, *mask)
             for mask in dict.fromkeys(self._masks)
@@ -85,9 +94,9 @@ class DFlashHead(Head):
             query = attention.q_norm(attention.q_proj(normed).unflatten(1, by_head))
             key = attention.k_norm(attention.k_proj(both).unflatten(1, by_head))
             attended = ops.block_attention(
-                ops.rope(query, *own_angles),
-                ops.rope(key, *angles),
-                attention.v_proj(both).unflatten(1, by_head),
+                self._rotate(query, own_angles),
+                self._rotate(key, angles),
+                scaled(attention.v_proj(both), self._block.value_scale).unflatten(1, by_head),
                 keys[index],
                 values[index],
                 *places,
@@ -99,8 +108,26 @@ class DFlashHead(Head):
         return self.logits(self.norm(hidden)[keep])
 
     def adjusted(self, logits: Tensor) -> Tensor:
-        logits, cap = _scaled(logits, self._block.logit_scale), self._block.logit_cap
+        logits, cap = super().adjusted(logits), self._block.logit_cap
         return (logits / cap).tanh() * cap if cap else logits
+
+    def _embed(self, tokens: Tensor) -> Tensor:
+        embedded = self.model.embed_tokens(tokens)
+        if self.mask_embedding is not None:
+            is_mask = (tokens == self.mask_token)[:, None]
+            embedded = torch.where(is_mask, self.mask_embedding, embedded)
+        return scaled(embedded, self._embedding_scale)
+
+    def _angles(self, like: Tensor, positions: Tensor) -> list[Tensor]:
+        there = positions.to(like.device, non_blocking=True)
+        return [each[0, :, None] for each in self.model.rotary_emb(like, there[None])]
+
+    def _rotate(self, x: Tensor, angles: list[Tensor]) -> Tensor:
+        if not self._is_neox_style:
+            # Neighbours become halves. Queries and keys move alike, so their products stay.
+            x = x.unflatten(-1, (-1, 2)).transpose(-1, -2).flatten(-2)
+        rotated: Tensor = ops.rope(x, *angles)
+        return rotated
 
     def _reach(
         self, starts: Tensor, positions: Tensor, offsets: Tensor, window: int | None, causal: bool
@@ -116,7 +143,3 @@ class DFlashHead(Head):
             first = (positions - (window - 1)).clamp(min=0)
             last = torch.minimum(last, positions + (window - 1))
         return starts + first, last - first
-
-
-def _scaled(x: Tensor, scale: float) -> Tensor:
-    return x if scale == 1 else x * scale

@@ -26,10 +26,11 @@ class Eagle1Head(ChainHead):
         dtype: torch.dtype,
         *,
         norms_heads: bool,
+        logit_scale: float,
         bias: bool,
         qkv_bias: bool,
     ) -> None:
-        super().__init__(config, sizes, dtype, norm_output=False)
+        super().__init__(config, sizes, dtype, norm_output=False, logit_scale=logit_scale)
         _keep_head_norms(self.model, norms_heads)
         width, first = config.hidden_size, self.model.layers[0]
         self.fc = self.new_linear(2 * width, width, bias)
@@ -54,6 +55,7 @@ class Eagle3Head(ChainHead):
         dtype: torch.dtype,
         *,
         norms_heads: bool,
+        logit_scale: float,
         use_aux_hidden_state: bool,
         norm_before_fc: bool,
         fc_norm: bool,
@@ -61,7 +63,7 @@ class Eagle3Head(ChainHead):
         norm_output: bool,
         norm_before_head: bool,
     ) -> None:
-        super().__init__(config, sizes, dtype, norm_output)
+        super().__init__(config, sizes, dtype, norm_output, logit_scale)
         _keep_head_norms(self.model, norms_heads)
         width, joined = config.hidden_size, sizes.taps * sizes.target_features
         self.own_shape, self.norm_before_head = (width,), norm_before_head
