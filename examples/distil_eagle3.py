@@ -5,6 +5,7 @@ import inspect
 import itertools
 import random
 import time
+from pathlib import Path
 
 import torch
 from eagle3 import Head
@@ -68,6 +69,13 @@ def answers(target, tokenizer, prompts, taps, length):
     return tokens, states[:, :, :-1], states[:, :, -1], is_own & ~has_ended
 
 
+def may_overwrite(folder):
+    """A model's checkpoint has files of the same names as a head's."""
+    if (config := folder / "config.json").exists():
+        return b'"Eagle3Speculator"' in config.read_bytes()
+    return folder.is_dir() and not (folder / "model.safetensors").exists()
+
+
 def main(given=None):
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("target", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct")
@@ -77,6 +85,8 @@ def main(given=None):
     parser.add_argument("--epochs", type=int, default=4)
     parser.add_argument("--vocabulary", type=int, default=8192, help="the most tokens of the head")
     arguments = parser.parse_args(given)
+    if Path(arguments.out).exists() and not may_overwrite(Path(arguments.out)):
+        parser.error(f"{arguments.out} holds something other than a head; choose another --out")
     torch.manual_seed(0)
     started = time.perf_counter()
 

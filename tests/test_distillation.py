@@ -1,6 +1,7 @@
 """The example that distils a head, on a tiny checkpoint."""
 
 import re
+from pathlib import Path
 
 import distil_eagle3
 import pytest
@@ -21,3 +22,11 @@ def test_its_head_is_accepted_and_leaves_the_text_as_it_was(tmp_path, capsys):
     assert "embed_tokens: borrowed, since the drafter's was identical" in out
     assert out.count("same text: True") == 3
     assert float(re.search(r"2 draft tokens: .*by position \[([\d.]+)", out)[1]) > 0.15
+
+
+def test_it_does_not_save_its_head_over_a_model(checkpoints, capsys):
+    target = checkpoints / "target"
+    with pytest.raises(SystemExit):
+        distil_eagle3.main([str(target), "--out", str(target)])
+    assert "holds something other than a head" in capsys.readouterr().err
+    assert distil_eagle3.may_overwrite(Path(__file__).parent / "stored" / "head-1" / "head")
