@@ -13,7 +13,7 @@ from torch.fx import Graph, Node
 
 from specfx.ir import collectives, ops
 from specfx.ir.expert_exchange import combine_tokens, dispatch_tokens, gather_together, most_choices
-from specfx.ir.graph import aten, copy_of, is_plain_view, source_line, value_of
+from specfx.ir.graph import aten, copy_of, downstream, is_plain_view, source_line, value_of
 from specfx.ir.groups import Group
 from specfx.ir.report import Declined, StageRecord
 from specfx.passes.editing import insert, insert_typed, replace
@@ -158,7 +158,4 @@ def _join_gathers(layer: Node, count: Any, group: Group, sizes: Sizes) -> None:
 
 def _readers(node: Node) -> Iterator[Node]:
     """Its users, and those of its views."""
-    for user in node.users:
-        yield user
-        if is_plain_view(user):
-            yield from _readers(user)
+    return (user for view in downstream(node, is_plain_view) for user in view.users)

@@ -188,7 +188,9 @@ def is_reshape(node: Node) -> bool:
 
 
 def before_reshapes(node: Any) -> Node:
-    return before_reshapes(node.args[0]) if is_reshape(node) else cast(Node, node)
+    while is_reshape(node):
+        node = node.args[0]
+    return cast(Node, node)
 
 
 _ACROSS_TOKENS = (

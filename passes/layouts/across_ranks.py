@@ -14,6 +14,7 @@ from specfx.ir.expert_exchange import combine_tokens, dispatch_tokens, gather_to
 from specfx.ir.graph import (
     arguments_of,
     aten,
+    downstream,
     is_plain_view,
     size_as_traced,
     tensors_among,
@@ -136,12 +137,9 @@ def _torch_gather(node: Node, x: Node, typing: Typing) -> Layout:
 
 
 def _is_added_up(terms: Node) -> bool:
-    return any(
-        _is_added_up(user)
-        if is_plain_view(user) or user.target is collectives.wait
-        else getattr(user.target, "overloadpacket", None) in (aten.sum, aten.add)
-        for user in terms.users
-    )
+    views = downstream(terms, lambda user: is_plain_view(user) or user.target is collectives.wait)
+    packets = (getattr(user.target, "overloadpacket", None) for v in views for user in v.users)
+    return any(packet in (aten.sum, aten.add) for packet in packets)
 
 
 def _broadcast(node: Node, x: Node, typing: Typing) -> Layout:

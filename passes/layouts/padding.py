@@ -15,11 +15,11 @@ _KEEP_ROWS = (aten.slice.Tensor, aten.split.Tensor, aten.split_with_sizes.defaul
 
 def split_of(whole: Node, dim: int, typing: Typing) -> TokenSplit:
     """The real tokens in a value that is about to be dealt out, and may have been padded for it."""
+    while whole not in typing.padded and whole.target is aten.clone.default:
+        whole = whole.all_input_nodes[0]
     if whole in typing.padded:
         return typing.padded[whole][1]
     parts = tensors_among(whole.args)
-    if whole.target is aten.clone.default:
-        return split_of(parts[0], dim, typing)
     is_padded = whole.target is aten.constant_pad_nd.default or (
         whole.target is aten.cat.default and all(map(is_uniform, parts[1:]))
     )

@@ -9,6 +9,7 @@ from specfx.ir.graph import (
     arguments_of,
     aten,
     base_of,
+    downstream,
     is_plain_view,
     static_int,
     tensors_among,
@@ -106,9 +107,10 @@ def chosen_by_rank(node: Node, typing: Typing) -> Layout:
 
 
 def _is_weight(node: Node) -> bool:
-    return first_result(node).ndim == 2 and any(
-        _is_weight(user)
-        if is_plain_view(user)
-        else user.target in MATMULS and node in user.args[1:]
-        for user in node.users
+    def is_matrix(view: Node) -> bool:
+        return bool(first_result(view).ndim == 2)
+
+    views = downstream(node, lambda user: is_plain_view(user) and is_matrix(user))
+    return is_matrix(node) and any(
+        user.target in MATMULS and view in user.args[1:] for view in views for user in view.users
     )

@@ -134,8 +134,8 @@ _FILTER = (
 
 def _comes_from_a_sort(node: Any) -> bool:
     """Directly, or through masks, casts and a softmax."""
-    if node.target in (aten.masked_fill.Scalar, aten._to_copy.default, aten._softmax.default):
-        return _comes_from_a_sort(node.args[0])
+    while node.target in (aten.masked_fill.Scalar, aten._to_copy.default, aten._softmax.default):
+        node = node.args[0]
     sorts = (aten.sort.default, aten.sort.stable)
     is_sorted = node.target is operator.getitem and node.args[0].target in sorts
     return bool(is_sorted and node.args[1] == 0 and value_of(node).is_floating_point())

@@ -7,7 +7,7 @@ from typing import Any
 from torch.fx import Node
 
 from specfx.ir import ops
-from specfx.ir.graph import aten, value_of
+from specfx.ir.graph import aten, downstream, value_of
 from specfx.passes.editing import insert
 from specfx.passes.patterns import Call, Name, Pattern, tensor
 from specfx.passes.shapes import Features, features_of, is_contiguous, same_shape
@@ -79,4 +79,4 @@ def _projection(node: Node) -> _Projection | None:
 
 def feeds_only(node: Node, sink: Node) -> bool:
     """Whether every use of `node` ends in `sink`. If not, fusing would compute it twice."""
-    return node is sink or (node < sink and all(feeds_only(user, sink) for user in node.users))
+    return node is sink or all(use < sink for use in downstream(node, lambda use: use is not sink))

@@ -7,7 +7,7 @@ import torch
 from torch.fx import Node
 
 from specfx.ir import ops
-from specfx.ir.graph import aten, static_int, value_of
+from specfx.ir.graph import aten, downstream, static_int, value_of
 from specfx.passes.editing import insert, replace
 from specfx.passes.locality import is_pointwise, is_reshape
 from specfx.passes.patterns import (
@@ -27,12 +27,10 @@ from specfx.passes.shapes import is_contiguous, same_shape, width_of
 
 def _reaches_experts(node: Node) -> bool:
     """Sampling spells its top-k in the same way, and is no business of this rule."""
-    return any(
-        node is user.args[2]
-        if user.target is ops.moe_experts
-        else (is_pointwise(user) or is_reshape(user)) and _reaches_experts(user)
-        for user in node.users
-    )
+    layers = node.graph.find_nodes(op="call_function", target=ops.moe_experts, sort=False)
+    ids = {layer.args[2] for layer in layers}
+    reached = downstream(node, lambda user: is_pointwise(user) or is_reshape(user))
+    return bool(ids) and not ids.isdisjoint(reached)
 
 
 def _last(name: str) -> Pattern:

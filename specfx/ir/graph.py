@@ -5,6 +5,7 @@ import operator
 import os
 import re
 from collections import Counter
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -120,14 +121,29 @@ def is_uninitialised(node: Node) -> bool:
 
 
 def is_plain_view(node: Node) -> bool:
-    if node.target is operator.getitem:
-        return is_plain_view(node.all_input_nodes[0])
+    while node.target is operator.getitem:
+        node = node.all_input_nodes[0]
     return node.target in _VIEWS
 
 
 def base_of(node: Node) -> Node:
     """The value whose memory a view shows."""
-    return base_of(node.all_input_nodes[0]) if is_plain_view(node) else node
+    while is_plain_view(node):
+        node = node.all_input_nodes[0]
+    return node
+
+
+def downstream(start: Node, through: Callable[[Node], bool]) -> Iterator[Node]:
+    """`start`, and each node that its value reaches by way of nodes that `through` accepts.
+
+    Each comes once, however many paths lead to it.
+    """
+    pending, seen = [start], {start}
+    while pending:
+        yield (node := pending.pop())
+        found = [user for user in node.users if user not in seen and through(user)]
+        seen.update(found)
+        pending += found
 
 
 def devices_of(graph: Graph) -> set[torch.device]:

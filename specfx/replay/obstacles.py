@@ -47,9 +47,11 @@ def _is_foreign(node: Node) -> bool:
 
 
 def _base(node: Node) -> Node:
-    source: Any = node.args[0] if node.target is operator.getitem else node
-    is_view = schema_of(source) is not None and source.target.is_view
-    return _base(source.all_input_nodes[0]) if is_view else node
+    while True:
+        source: Any = node.args[0] if node.target is operator.getitem else node
+        if schema_of(source) is None or not source.target.is_view:
+            return node
+        node = source.all_input_nodes[0]
 
 
 def _shares_memory(node: Node) -> bool:
