@@ -1,6 +1,7 @@
 """The cache of built kernels. A stand-in source keeps each build short."""
 
 import ctypes
+import errno
 import os
 import shutil
 from concurrent.futures import ThreadPoolExecutor
@@ -83,6 +84,20 @@ def test_a_folder_that_others_can_write_is_not_used(cache):
 def test_a_cache_that_cannot_be_made_does_not_stop_the_build(cache):
     cache.write_text("a file in the way")
     assert answer() == 1
+
+
+def test_a_full_cache_gives_a_private_build(cache, tmp_path, monkeypatch):
+    def no_room(*_, **__):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    compiler = tmp_path / "compiler"  # which cannot write to the cache either
+    real = build.compiler_command()[0]
+    compiler.write_text(f'#!/bin/sh\ncase "$*" in *{cache}/*) exit 1;; esac\nexec {real} "$@"\n')
+    compiler.chmod(0o700)
+    monkeypatch.setenv("CXX", str(compiler))
+    monkeypatch.setattr(shutil, "copyfile", no_room)
+    assert answer() == 1
+    assert not list(cache.iterdir())
 
 
 @pytest.mark.parametrize(

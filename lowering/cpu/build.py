@@ -93,17 +93,22 @@ def _compiler() -> list[str]:
 
 @functools.cache
 def _load(command: tuple[str, ...], folder: Path) -> ctypes.CDLL:
-    name = f"kernels-{_cache_key(command)}.so"
-    try:
+    cached = folder / f"kernels-{_cache_key(command)}.so"
+    with suppress(OSError):
         _claim(folder)
-        return _open(command, folder / name)
-    except OSError:
-        # The cache is read-only, full or not ours alone: build for this process only.
+        if _is_whole(cached):
+            return _open(cached)
+    try:
+        # Not in the cache, where a compiler that finds no room would look like a broken one.
         with tempfile.TemporaryDirectory(prefix="specfx-") as private:
-            try:
-                return _open(command, Path(private, name))
-            except OSError as error:
-                raise BuildError(f"they could not be loaded ({error})") from error
+            built = Path(private, cached.name)
+            _build(command, built)
+            with suppress(OSError):  # a cache that is read-only, full or not ours alone
+                _store(built, cached)
+                return _open(cached)
+            return _open(built)
+    except OSError as error:
+        raise BuildError(f"they could not be loaded ({error})") from error
 
 
 def _claim(folder: Path) -> None:
@@ -122,9 +127,7 @@ def _cache_key(command: tuple[str, ...]) -> str:
     return digest.hexdigest()[:24]
 
 
-def _open(command: tuple[str, ...], path: Path) -> ctypes.CDLL:
-    if not _is_whole(path):
-        _build(command, path)
+def _open(path: Path) -> ctypes.CDLL:
     library = ctypes.CDLL(str(path))
     library.specfx_run.argtypes = [ctypes.c_char_p, ctypes.c_int64, ctypes.c_void_p, ctypes.c_int]
     return library
@@ -137,12 +140,15 @@ def _is_whole(path: Path) -> bool:
 
 
 def _build(command: tuple[str, ...], path: Path) -> None:
-    with tempfile.TemporaryDirectory(dir=path.parent, prefix="building-") as scratch:
-        built = Path(scratch, path.name)
-        _run([*command, str(SOURCES / "program.cpp"), "-o", str(built)])
-        content = built.read_bytes()
-        built.write_bytes(content + hashlib.sha256(content).digest())
-        built.replace(path)
+    _run([*command, str(SOURCES / "program.cpp"), "-o", str(path)])
+    content = path.read_bytes()
+    path.write_bytes(content + hashlib.sha256(content).digest())
+
+
+def _store(built: Path, path: Path) -> None:
+    _claim(path.parent)
+    with tempfile.TemporaryDirectory(dir=path.parent, prefix="storing-") as scratch:
+        os.replace(shutil.copy(built, scratch), path)
 
 
 def _run(command: list[str]) -> str:
