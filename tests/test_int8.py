@@ -38,6 +38,7 @@ def test_a_few_rows_read_the_copy_and_more_read_the_weight():
     "change",
     [
         lambda layer: layer.weight.neg_(),
+        lambda layer: layer.weight.data.neg_(),
         lambda layer: layer.load_state_dict(nn.Linear(64, 32, bias=False).state_dict()),
         lambda layer: setattr(layer.weight, "data", torch.randn(32, 64)),
         lambda layer: setattr(layer, "weight", nn.Parameter(torch.randn(32, 64))),
@@ -49,6 +50,11 @@ def test_the_copy_follows_the_weight(change):
     for _ in range(2):
         torch.testing.assert_close(compiled(x), x @ through_int8(layer.weight).T)
         change(layer)
+
+
+@torch.inference_mode()
+def test_the_copy_follows_a_weight_that_was_made_in_inference_mode():
+    test_the_copy_follows_the_weight(lambda layer: layer.weight.neg_())
 
 
 def test_what_is_not_rounded_is_reported(new_reports):

@@ -3,6 +3,7 @@
 from array import array
 from collections import Counter
 from collections.abc import Sequence, Set
+from ctypes import c_char
 from dataclasses import replace
 from operator import attrgetter, itemgetter
 from typing import Any, NamedTuple
@@ -15,6 +16,7 @@ from specfx.ir import ops
 from specfx.ir.graph import base_of, source_line
 from specfx.ir.report import Declined, StageRecord
 from specfx.lowering.cpu.abi import Call, Kernel
+from specfx.lowering.memory import extent_of
 
 # More rows are bound by arithmetic, which takes longer on int8, so they read the stored weights.
 MAX_ROWS = 8
@@ -23,6 +25,7 @@ _MARK = "specfx_int8"
 _WEIGHTS: dict[Any, tuple[int, ...]] = {ops.linear: (1,), ops.gated_mlp: (1, 3)}  # by argument
 _KERNELS = {Kernel.LINEAR: Kernel.LINEAR_INT8, Kernel.GATED_MLP: Kernel.GATED_MLP_INT8}
 _ROWS_AT_ONCE = 4096  # of a weight, in float32
+_SAMPLE_BYTES = 64
 
 _version = attrgetter("_version")
 
@@ -53,10 +56,13 @@ class Weight(NamedTuple):
     strides: tuple[int, ...]
     offset: int
 
+    def within(self, tensors: Sequence[Tensor]) -> Tensor:
+        whole = tensors[self.source].detach()
+        return whole.as_strided(self.shape, self.strides, whole.storage_offset() + self.offset)
+
     def rounded(self, tensors: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
         """Its values, and a scale for each row."""
-        whole = tensors[self.source].detach()
-        matrix = whole.as_strided(self.shape, self.strides, whole.storage_offset() + self.offset)
+        matrix = self.within(tensors)
         values, scales = _room_for(matrix)
         for rows, to, scale in zip(
             *(each.split(_ROWS_AT_ONCE) for each in (matrix, values, scales)), strict=True
@@ -103,14 +109,26 @@ class Copies:
         self._sources = [tensors[weight.source].detach() for weight in weights]
         self._counted = [source for source in self._sources if not source.is_inference()]
         self._versions = [*map(_version, self._counted)]
+        # Nothing counts writes through `.data` or in inference mode, but they show in the values.
+        self._windows = [_window_on(weight.within(tensors)) for weight in weights]
+        self._sample = b"".join(self._windows)
         self._tensors = [tensor for weight in weights for tensor in weight.rounded(tensors)]
         self.addresses = array("Q", map(Tensor.data_ptr, self._tensors))
 
     def are_current(self, weights: tuple[Weight, ...], addresses: Sequence[int]) -> bool:
+        """`addresses` are those of tensors whose memory is known to be there."""
         if weights != self._weights:
             return False
         self._weights = weights  # each plan has its own, and the same object compares at once
         return (
             self._pick(addresses) == self._origins
             and [*map(_version, self._counted)] == self._versions
+            and b"".join(self._windows) == self._sample
         )
+
+
+def _window_on(weight: Tensor) -> Any:
+    """A view of a few of its bytes, from the middle, since first rows are often padding."""
+    extent = extent_of(weight)
+    size = min(extent, _SAMPLE_BYTES)
+    return (c_char * size).from_address(weight.data_ptr() + (extent - size) // 2)

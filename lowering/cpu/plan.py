@@ -15,6 +15,7 @@ from specfx.ir import ops
 from specfx.ir.errors import ArgumentError
 from specfx.lowering.cpu import abi, glue, int8
 from specfx.lowering.cpu.kernels import RULES, refusal
+from specfx.lowering.memory import Bounds
 
 _ALIGNMENT = 64
 
@@ -28,6 +29,7 @@ class Plan:
     outputs: list[tuple[torch.Size, torch.dtype]]
     arena_bytes: int
     rounded: tuple[int8.Weight, ...]
+    bounds: Bounds
 
 
 def make_plan(segment: Graph, tensors: Sequence[Tensor], numbers: Sequence[int]) -> Plan:
@@ -49,6 +51,7 @@ def make_plan(segment: Graph, tensors: Sequence[Tensor], numbers: Sequence[int])
         [(output.shape, output.dtype) for output in outputs],
         arena_bytes,
         tuple(rounding.stand_ins),
+        Bounds(tensors),
     )
 
 

@@ -38,6 +38,7 @@ class Program:
         outputs = [torch.empty(shape, dtype=dtype, device="cpu") for shape, dtype in plan.outputs]
         arena = torch.empty(plan.arena_bytes, dtype=torch.uint8, device="cpu")
         bases = array("Q", map(Tensor.data_ptr, (*tensors, *outputs)))
+        plan.bounds.check(tensors, bases)
         if plan.rounded:
             copies = self._copies
             if not (copies and copies.are_current(plan.rounded, bases)):
