@@ -57,6 +57,58 @@ def tiling_for(chip: Chip, query: Tensor, key_heads: int, width: int) -> Tiling:
     return Tiling(rows, keys, splits, 4, chip.stages(3, keys * row_bytes, rows * row_bytes))
 
 
+@triton.jit
+def _sweep(
+    rows: tl.tuple,
+    context: tl.tuple,
+    WINDOW: tl.constexpr,
+    SOFTCAP: tl.constexpr,
+    FEATURES: tl.constexpr,
+    PADDED: tl.constexpr,
+    KEYS: tl.constexpr,
+    SPLITS: tl.constexpr,
+    IS_WARY: tl.constexpr,
+) -> tl.tuple:
+    """Each row's best score, sum of weights and weighted sum, over one program's blocks.
+
+    A weight of 0 does not hide a NaN or an infinity. So a wary sweep takes those out of a value, and
+    makes its score NaN, which the mask does hide.
+    """
+    queries, positions, scale = rows
+    caches, key_head, start, low, end, first_block = context
+    ROWS: tl.constexpr = queries.shape[0]
+    depth, width = tl.arange(0, PADDED[0])[None, :], tl.arange(0, PADDED[1])[None, :]
+    is_depth, is_width = depth < FEATURES[0], width < FEATURES[1]
+    best, weight = tl.full([ROWS], -INF, tl.float32), tl.zeros([ROWS], tl.float32)
+    total = tl.zeros([ROWS, PADDED[1]], tl.float32)
+    stages: tl.constexpr = 1 if IS_WARY else None
+    for block in tl.range(first_block, tl.cdiv(end, KEYS), SPLITS, num_stages=stages):
+        seen = block * KEYS + tl.arange(0, KEYS)
+        slot, is_filled = start + seen[:, None], ((seen >= low) & (seen < end))[:, None]
+        keys = tl.load(at(caches[0], (key_head, slot, depth)), is_filled & is_depth, 0.0)
+        values = tl.load(at(caches[1], (key_head, slot, width)), is_filled & is_width, 0.0)
+        scores = add_product(tl.zeros([ROWS, KEYS], tl.float32), queries, keys.T)
+        if SOFTCAP != 0:
+            scores = (2 * tl.sigmoid(scores * (2 * scale / SOFTCAP)) - 1) * (SOFTCAP * _LOG2_E)
+        else:
+            scores *= scale * _LOG2_E
+        if IS_WARY:  # by a product with zeros, since a reduction would spill registers
+            zeros = narrowed(tl.zeros([ROWS, PADDED[1]], tl.float32), values.dtype)
+            scores += add_product(tl.zeros([ROWS, KEYS], tl.float32), zeros, values.T)
+            wide = values.to(tl.float32)
+            values = narrowed(tl.where(tl.abs(wide) < INF, wide, 0.0), values.dtype)
+        is_visible = seen[None, :] <= positions[:, None]
+        if WINDOW:
+            is_visible &= positions[:, None] - seen[None, :] < WINDOW
+        scores = tl.where(is_visible, scores, -INF)
+        new_best = tl.maximum(best, tl.max(scores, 1))
+        shift = tl.where(new_best == -INF, 0.0, new_best)
+        weights, decay = tl.exp2(scores - shift[:, None]), tl.exp2(best - shift)
+        best, weight = new_best, weight * decay + tl.sum(weights, 1)
+        total = add_product(total * decay[:, None], narrowed(weights, values.dtype), values)
+    return best, weight, total
+
+
 @triton.jit(do_not_specialize=["count"])
 def _attend(
     query: Strided,
@@ -102,28 +154,16 @@ def _attend(
     is_depth, is_width = depth < FEATURES[0], width < FEATURES[1]
     row = (tokens[:, None], heads[:, None])
     queries = tl.load(at(query, (row[0], row[1], depth)), is_own[:, None] & is_depth, 0.0)
-    best, weight = tl.full([ROWS], -INF, tl.float32), tl.zeros([ROWS], tl.float32)
-    total = tl.zeros([ROWS, PADDED[1]], tl.float32)
     own_first = low // KEYS + (split + SPLITS - low // KEYS % SPLITS) % SPLITS
-    for block in range(own_first, tl.cdiv(end, KEYS), SPLITS):
-        seen = block * KEYS + tl.arange(0, KEYS)
-        slot, is_filled = start + seen[:, None], ((seen >= low) & (seen < end))[:, None]
-        keys = tl.load(at(caches[0], (key_head, slot, depth)), is_filled & is_depth, 0.0)
-        values = tl.load(at(caches[1], (key_head, slot, width)), is_filled & is_width, 0.0)
-        scores = add_product(tl.zeros([ROWS, KEYS], tl.float32), queries, keys.T)
-        if SOFTCAP != 0:
-            scores = (2 * tl.sigmoid(scores * (2 * scale / SOFTCAP)) - 1) * (SOFTCAP * _LOG2_E)
-        else:
-            scores *= scale * _LOG2_E
-        is_visible = seen[None, :] <= positions[:, None]
-        if WINDOW:
-            is_visible &= positions[:, None] - seen[None, :] < WINDOW
-        scores = tl.where(is_visible, scores, -INF)
-        new_best = tl.maximum(best, tl.max(scores, 1))
-        shift = tl.where(new_best == -INF, 0.0, new_best)
-        weights, decay = tl.exp2(scores - shift[:, None]), tl.exp2(best - shift)
-        best, weight = new_best, weight * decay + tl.sum(weights, 1)
-        total = add_product(total * decay[:, None], narrowed(weights, values.dtype), values)
+    rows, context = (queries, positions, scale), (caches, key_head, start, low, end, own_first)
+    best, weight, total = _sweep(
+        rows, context, WINDOW, SOFTCAP, FEATURES, PADDED, KEYS, SPLITS, False
+    )
+    # Looking for values that are not finite would slow every step, so that waits for a sign of one.
+    if tl.max((total != total).to(tl.int32)) != 0:
+        best, weight, total = _sweep(
+            rows, context, WINDOW, SOFTCAP, FEATURES, PADDED, KEYS, SPLITS, True
+        )
 
     mask = is_own[:, None] & is_width
     if SPLITS == 1:

@@ -97,7 +97,8 @@ def cached_attention(
     Query, key and value are [tokens, heads, features], with the tokens of all sequences packed
     together. The caches are [kv heads, slots, features]. Token `t` has slot
     `starts[t] + positions[t]` and sees the slots from `starts[t]` to its own, or the last `window`
-    of them. A `window` or `softcap` of 0 is none.
+    of them. A `window` or `softcap` of 0 is none. What a slot holds, even a NaN, has no effect on
+    a token that does not see it. `starts` and `positions` may lie on the host.
     """
     _write(key, value, key_cache, value_cache, starts + positions)
     return _attend(query, key_cache, value_cache, starts, positions, scale, window, softcap)
@@ -126,6 +127,7 @@ def block_attention(
 def _write(
     key: Tensor, value: Tensor, key_cache: Tensor, value_cache: Tensor, slots: Tensor
 ) -> None:
+    slots = slots.to(key_cache.device)
     key_cache.index_copy_(1, slots, key.transpose(0, 1).to(key_cache.dtype))
     value_cache.index_copy_(1, slots, value.transpose(0, 1).to(value_cache.dtype))
 
@@ -144,7 +146,7 @@ def _attend(
     grouped = query.to(wide).unflatten(1, (key_cache.shape[0], -1))
     out = query.new_empty((*query.shape[:2], value_cache.shape[-1]))
     places = zip(starts.tolist(), positions.tolist(), strict=True)
-    done = 0
+    positions, done = positions.to(query.device), 0
     for start, run in groupby(places, key=lambda place: place[0]):
         own = [position for _, position in run]
         tokens = slice(done, done + len(own))
@@ -159,8 +161,20 @@ def _attend(
         age = positions[tokens, None] - torch.arange(first, end, device=query.device)
         hidden = (age < 0) | (age >= window) if window else age < 0
         weights = scores.masked_fill(hidden, -torch.inf).softmax(-1)
-        out[tokens] = torch.einsum("hgts,hsd->thgd", weights, values).flatten(1, 2)
+        out[tokens] = _mix(weights, values, hidden).flatten(1, 2)
     return out
+
+
+def _mix(weights: Tensor, values: Tensor, hidden: Tensor) -> Tensor:
+    """A weight of 0 does not hide a NaN or an infinity, so those are added apart from the rest."""
+    weighted_sum = partial(torch.einsum, "hgts,hsd->thgd")
+    mixed = weighted_sum(weights, values)
+    if len(hidden) == 1 or not mixed.isnan().any():
+        return mixed
+    finite = values.nan_to_num(0, 0, 0)
+    others = values - finite
+    seen = torch.stack([others[:, ~own].sum(1) for own in hidden])
+    return weighted_sum(weights, finite) + seen[:, :, None]
 
 
 def moe_route(

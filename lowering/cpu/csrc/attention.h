@@ -80,10 +80,13 @@ void attend_block(const Task& task, const Places& places, Range tokens, int64_t 
   const auto row_index = [&](int64_t m) {
     return (tokens.begin + m / group) * heads + head * group + m % group;
   };
-  Range seen = visible(tokens.begin);
+  Range seen = visible(tokens.begin), shared = seen;  // by any of the tokens, and by all
   for (int64_t token = tokens.begin; token < tokens.end; ++token) {
-    seen = {std::min(seen.begin, visible(token).begin), std::max(seen.end, visible(token).end)};
+    const Range own = visible(token);
+    seen = {std::min(seen.begin, own.begin), std::max(seen.end, own.end)};
+    shared = {std::max(shared.begin, own.begin), std::min(shared.end, own.end)};
   }
+  shared.end = std::max(shared.begin, shared.end);
   const int64_t slot = places.start(tokens.begin) + seen.begin, count = seen.end - seen.begin;
   const int64_t scores_stride = round_up(count, kLanes) + kLanes,
                 mixed_stride = round_up(width, kLanes);
@@ -102,12 +105,23 @@ void attend_block(const Task& task, const Places& places, Range tokens, int64_t 
     const Range own = visible(tokens.begin + m / group);
     float* row = scores + m * scores_stride;
     totals[m] = exponentiate(row + own.begin - seen.begin, own.end - own.begin, scale, softcap);
-    std::fill(row, row + own.begin - seen.begin, 0.f);
-    std::fill(row + own.end - seen.begin, row + count, 0.f);
   }
-  times(mixed, mixed_stride, scores, scores_stride, rows,
-        values.data + head * values.stride(-3) + slot * values.stride(-2), values.stride(-2), width,
-        count);
+
+  // A weight of 0 would not hide a NaN, so a token meets no value that it does not see.
+  const T* first_value = values.data + head * values.stride(-3) + slot * values.stride(-2);
+  const auto mix = [&](Range some, int64_t begin, int64_t end) {
+    if (begin >= end) return;
+    const int64_t m = (some.begin - tokens.begin) * group, skipped = begin - seen.begin;
+    add_times(mixed + m * mixed_stride, mixed_stride, scores + m * scores_stride + skipped,
+              scores_stride, (some.end - some.begin) * group,
+              first_value + skipped * values.stride(-2), values.stride(-2), width, end - begin);
+  };
+  std::fill_n(mixed, rows * mixed_stride, 0.f);
+  for (int64_t t = tokens.begin; t < tokens.end; ++t)
+    mix({t, t + 1}, visible(t).begin, std::min(visible(t).end, shared.begin));
+  mix(tokens, shared.begin, shared.end);
+  for (int64_t t = tokens.begin; t < tokens.end; ++t) mix({t, t + 1}, shared.end, visible(t).end);
+
   for (int64_t m = 0; m < rows; ++m) {
     T* to = out.data + row_index(m) * width;
     for (int64_t d = 0; d < width; d += kLanes)

@@ -292,15 +292,14 @@ __attribute__((noinline)) void axpy_tile(float* out, int64_t out_stride, const f
   }
 }
 
-// out = x @ w, for w of [depth, count]. Writes whole vectors, up to a multiple of kLanes.
+// out += x @ w, for w of [depth, count]. Writes whole vectors, up to a multiple of kLanes.
+// Terms are added one by one, so a sum has the same bits however its depth is cut into calls.
 template <class T>
-void times(float* out, int64_t out_stride, const float* x, int64_t x_stride, int64_t rows,
-           const T* w, int64_t w_stride, int64_t count, int64_t depth) {
+void add_times(float* out, int64_t out_stride, const float* x, int64_t x_stride, int64_t rows,
+               const T* w, int64_t w_stride, int64_t count, int64_t depth) {
   constexpr int V = kRegisters / 8;
   // Few rows wait on memory, which prefers few streams; many rows prefer fewer passes over out.
   const int64_t block_depth = rows <= 2 * kTileRows ? 16 : 64;
-  for (int64_t m = 0; m < rows; ++m)
-    std::fill_n(out + m * out_stride, round_up(count, kLanes), 0.f);
   for (int64_t k = 0; k < depth; k += block_depth) {
     for (int64_t n = 0; n < count;) {
       const bool wide = n + V * kLanes <= count;
@@ -315,6 +314,15 @@ void times(float* out, int64_t out_stride, const float* x, int64_t x_stride, int
       n += wide ? V * kLanes : kLanes;
     }
   }
+}
+
+// out = x @ w.
+template <class T>
+void times(float* out, int64_t out_stride, const float* x, int64_t x_stride, int64_t rows,
+           const T* w, int64_t w_stride, int64_t count, int64_t depth) {
+  for (int64_t m = 0; m < rows; ++m)
+    std::fill_n(out + m * out_stride, round_up(count, kLanes), 0.f);
+  add_times(out, out_stride, x, x_stride, rows, w, w_stride, count, depth);
 }
 
 }  // namespace specfx
