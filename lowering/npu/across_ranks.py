@@ -48,7 +48,7 @@ def gather_linear(
         weights[0].t(),
         ranks.communicator,
         ranks.size,
-        gather_output=len(weights) > 1,
+        gather_output=len(weights) > 1 or ranks.chip.fused_mode == "aiv",  # which allows no other
         comm_mode=ranks.chip.fused_mode,
     )
     count = math.prod(tokens[1:], start=tokens[0])

@@ -21,7 +21,7 @@ class Chip:
     name: str
     soc_versions: range
     mc2: Mc2 | None = None
-    fused_ranks: Container[int] = ()  # for a matmul with its collective
+    fused_ranks: Container[int] = ()  # for a matmul with its collective, in `fused_mode`
     fused_mode: str = "aiv"  # on an A2 or A3, "ai_cpu" is for training only
     has_all_kernels: bool = True
 
@@ -37,7 +37,7 @@ CHIPS = {
             Mc2((16, 32, 64, 128, 256), range(32, 7169, 32), 256, "fullmesh", max_held=24),
             (2, 4, 8),
         ),
-        Chip("A3", range(250, 260), Mc2(range(2, 769), range(1024, 8193), 512), (2, 4, 8, 16)),
+        Chip("A3", range(250, 260), Mc2(range(2, 769), range(1024, 8193), 512), (2, 4, 8)),
         Chip(
             "A5",
             range(260, 270),
