@@ -84,22 +84,55 @@ def npu_scatter_nd_update_(x, indices, updates):
     return x.index_put_(indices.unbind(-1), updates)
 
 
+def from_pages(cache, table, lengths, size):
+    """Each entry of the batch, up to its length."""
+    assert (table.dtype, table.ndim, len(table)) == (torch.int32, 2, len(lengths))
+    assert (size in (128, 256, 384, 512), cache.shape[2], cache.numel() < 2**31) == (1, size, 1)
+    counts = [-(-length // size) for length in lengths]
+    assert (max(counts) <= table.shape[1], sum(counts) <= len(cache)) == (True, True)
+    assert ((table >= 0) & (table < len(cache))).all()
+    return [
+        cache[pages[:count]].transpose(0, 1).flatten(1, 2)[:, :length]
+        for pages, count, length in zip(table, counts, lengths, strict=True)
+    ]
+
+
 @stand_in
 def npu_fused_infer_attention_score(
-    query, key, value, *, atten_mask, input_layout, num_heads=1, scale=1.0, num_key_value_heads=0
+    query,
+    key,
+    value,
+    *,
+    input_layout,
+    atten_mask=None,
+    block_table=None,
+    actual_seq_lengths_kv=None,
+    block_size=0,
+    num_heads=1,
+    scale=1.0,
+    num_key_value_heads=0,
 ):
     alike(query, key, value, dtypes=HALVES)
-    contiguous(query, key, value, atten_mask)
-    batch, heads, length, depth = query.shape
+    contiguous(*(x for x in (query, key, value, atten_mask, block_table) if x is not None))
+    (batch, heads, length, depth), key_heads, slots = query.shape, *key.shape[1:3]
     assert (input_layout, heads, key.shape) == ("BNSD", num_heads, value.shape)
-    assert key.shape[1] == (num_key_value_heads or heads)
-    assert (heads <= 256, heads // key.shape[1] <= 64, depth <= 512) == (True, True, True)
-    assert length > 1 or key.shape[2] <= 262_144
-    assert (atten_mask.dtype, atten_mask.shape) == (torch.bool, (batch, 1, length, key.shape[2]))
-    keys, values = (x.float().repeat_interleave(heads // key.shape[1], 1) for x in (key, value))
-    # The mask is a term of the scores, so what it hides is read all the same.
-    scores = scale * query.float() @ keys.mT + torch.where(atten_mask, -torch.inf, 0)
-    return (scores.softmax(-1) @ values).to(query.dtype), torch.empty(0)
+    assert key_heads == (num_key_value_heads or heads)
+    assert (batch <= 65536, heads <= 256, heads // key_heads <= 64, depth <= 512) == (1, 1, 1, 1)
+    if block_table is not None:
+        paging, slots = (block_table, actual_seq_lengths_kv, block_size), block_size
+        key, value = from_pages(key, *paging), from_pages(value, *paging)
+        slots *= block_table.shape[1]
+    if atten_mask is None:
+        atten_mask = torch.zeros(batch, 1, length, slots, dtype=torch.bool)
+    assert (atten_mask.dtype, atten_mask.shape) == (torch.bool, (batch, 1, length, slots))
+    results = []
+    for queries, mask, *read in zip(query, atten_mask, key, value, strict=True):
+        keys, values = (x.float().repeat_interleave(heads // key_heads, 0) for x in read)
+        assert length > 1 or keys.shape[1] <= 262_144
+        # The mask is a term of the scores, so what it hides is read all the same.
+        hiding = torch.where(mask[..., : keys.shape[1]], -torch.inf, 0)
+        results.append((scale * queries.float() @ keys.mT + hiding).softmax(-1) @ values)
+    return torch.stack(results).to(query.dtype), torch.empty(0)
 
 
 @stand_in
@@ -213,6 +246,7 @@ def npu_mm_reduce_scatter_base(x, weight, communicator, size, *, comm_mode):
 @stand_in
 def npu_all_gather_base_mm(x, weight, communicator, size, *, comm_mode, gather_output=True):
     check_fused(x, weight, communicator, size, comm_mode)
+    assert gather_output or comm_mode != "aiv"
     whole = from_every_rank(x, communicator, size)
     return (whole.float() @ weight.float()).to(x.dtype), whole if gather_output else x.new_empty(0)
 

@@ -72,9 +72,11 @@ norm_settings = st.tuples(
 )
 
 
-def attention_inputs(dtype, spans, cache_heads=2, group=2, depth=16, width=16, layout="dense"):
+def attention_inputs(
+    dtype, spans, cache_heads=2, group=2, depth=16, width=16, layout="dense", capacity=None
+):
     """`spans` gives each sequence's cached and new tokens. Slots that nobody may read hold NaN."""
-    capacity = max(old + new for old, new in spans) + 3
+    capacity = capacity or max(old + new for old, new in spans) + 3
     starts = torch.tensor(
         [row * capacity for row, (_, new) in enumerate(spans) for _ in range(new)]
     )

@@ -1,6 +1,7 @@
 """Whole models with `lowering="npu"`: on one rank, sharded, and with no device at all."""
 
 import copy
+import re
 import sys
 from contextlib import contextmanager
 from functools import partial
@@ -17,6 +18,7 @@ from npu_wheel import NPU_DEVICE, needs_no_npu, needs_npu, npu_group, vendor_ops
 from torch.fx import GraphModule, Interpreter
 
 import specfx
+from specfx.decode import cache
 from specfx.decode.runner import ModelRunner
 from specfx.ir.graph import copy_of, value_of
 from specfx.lowering import npu
@@ -68,7 +70,6 @@ def test_speculative_decoding_gives_the_references_tokens(new_reports):
     assert results["npu"].tokens == results["reference"].tokens
     for report in new_reports()[-2:]:
         assert (report.lowering, report.kernels["cached_attention"]) == ("npu", 1)
-        assert NPU_DEVICE == "cpu" or report.replays["replayed"]
 
 
 def filled_with_nan(empty, *args, **kwargs):
@@ -203,21 +204,38 @@ def lowered_graphs(model, **options):
     ids=["dense", "MoE", "dense SP", "MoE SP"],
 )
 def test_real_sizes_run_on_the_wheels_meta_functions(make, ranks, expected, new_reports):
-    """Fake tensors have no values, so this also shows that a step never waits for the device."""
-    with imagined_ranks(ranks) as group:
+    """Meta tensors have no values, so this also shows that a step never waits for the device."""
+    with imagined_ranks(ranks) as group, mock.patch.object(cache, "PAGED_DEVICES", ("meta",)):
         model = specfx.shard(make(), group) if ranks > 1 else make()
         graphs = lowered_graphs(model, npu_chip="A3")  # with nothing of torch_npu defined
         (report,) = new_reports()
         assert report.declined == ()
         assert any(f"torch.ops.npu.npu_{expected}." in code for code in report.code.values())
         for before, after in graphs:
-            inputs = value_of(list(before.find_nodes(op="placeholder")))
-            mode = next(x for x in inputs if isinstance(x, torch.Tensor)).fake_mode
-            with vendor_ops(), mode, mode.shape_env.suppress_guards():
+            inputs = map(concrete, value_of(list(before.find_nodes(op="placeholder"))))
+            with vendor_ops():
                 results = Interpreter(GraphModule(after.owning_module, after)).run(*inputs)
             for result, exact in zip(results, value_of(before.output_node().args[0]), strict=True):
-                assert (str(result.shape), result.dtype) == (str(exact.shape), exact.dtype)
-                assert isinstance(result.shape[0], torch.SymInt)
+                assert (result.shape, result.dtype) == (concrete(exact).shape, exact.dtype)
+                assert isinstance(exact.shape[0], torch.SymInt)
+
+
+def concrete(fake):
+    """Of the size that it was traced with. Only the places in the cache have values."""
+    if not isinstance(fake, torch.Tensor):
+        return fake.node.hint if isinstance(fake, torch.SymInt) else fake
+    shape = list(map(concrete, fake.shape))
+    return torch.ones(shape, dtype=fake.dtype, device=fake.device)
+
+
+def test_sixteen_ranks_take_a_matmul_and_its_collective_apart(new_reports):
+    with imagined_ranks(16) as group:
+        model = on_meta("llama", intermediate_size=14336, num_key_value_heads=16)
+        runner_of(specfx.shard(model, group), npu_chip="A3", sequence_parallel=True)
+    (report,) = new_reports()
+    assert report.declined
+    assert all("does not take 16 ranks of the A3" in each.reason for each in report.declined)
+    assert not any(re.search("base_mm|mm_reduce", code) for code in report.code.values())
 
 
 @pytest.mark.parametrize(

@@ -1,13 +1,14 @@
 """Each op on the Ascend lowering against its reference, and the kernels' limits."""
 
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from npu_stand_ins import HALVES, STAND_INS
-from npu_wheel import NPU_DEVICE, vendor_ops
+from npu_wheel import NPU_DEVICE, needs_no_npu, vendor_ops
 from operands import (
     assert_rounded,
     attention_inputs,
@@ -36,6 +37,8 @@ from specfx.lowering.npu.chips import CHIPS
 
 halves = st.sampled_from(HALVES)
 rows = leading.filter(all)
+windows = st.sampled_from([0, 1, 5])
+ATTENTION = vendor.fused_infer_attention_score.name
 few = settings(max_examples=20)
 
 
@@ -104,30 +107,55 @@ def test_rope(shape, angles, layout):
 
 
 def check_attention(op, arguments):
-    for cache in arguments[3:5]:
-        cache.nan_to_num_(30.0)  # hidden slots must be finite, and still count for nothing
     exact = [x.double() if i < 5 else x for i, x in enumerate(arguments)]
     assert_near(kernel(op, *arguments), op(*exact))
-    assert all(map(torch.equal, (x.double() for x in arguments[3:5]), exact[3:5]))
+    caches = [x.double() for x in arguments[3:5]]
+    torch.testing.assert_close(caches, exact[3:5], rtol=0, atol=0, equal_nan=True)
 
 
 spans = st.lists(st.tuples(st.integers(0, 70), st.integers(1, 9)), min_size=1, max_size=3)
 
 
 @few
-@given(halves, spans, st.integers(1, 3), st.integers(1, 4), layouts, st.sampled_from([0, 5]), seeds)
-@example(torch.float16, [(150, 200), (3, 140)], 2, 2, "dense", 0, 0)  # too long to be replayed
+@given(halves, spans, st.integers(1, 3), st.integers(1, 4), layouts, windows, seeds)
+@example(torch.float16, [(150, 200), (3, 140)], 2, 2, "dense", 0, 0)  # prompts
 @example(torch.float16, [(400, 300)], 1, 2, "dense", 5, 0)
+@example(torch.float16, [(300, 1), (0, 1), (127, 1)], 2, 2, "dense", 0, 0)  # no mask
+@example(torch.float16, [(380, 9), (126, 4)], 2, 2, "dense", 130, 0)
 def test_attention(dtype, spans, cache_heads, group, layout, window, seed):
     torch.manual_seed(seed)
-    sizes = dtype, spans, cache_heads, group, 16, 16, layout
-    check_attention(ops.cached_attention, [*attention_inputs(*sizes), 0.3, window, 0.0])
-    check_attention(ops.block_attention, [*block_inputs(*sizes), 0.3])
+    for capacity in (None, 768, 768 + 64):  # two rows of the last share a page
+        sizes = dtype, spans, cache_heads, group, 16, 16, layout, capacity
+        check_attention(ops.cached_attention, [*attention_inputs(*sizes), 0.3, window, 0.0])
+        check_attention(ops.block_attention, [*block_inputs(*sizes), 0.3])
+
+
+@needs_no_npu
+@pytest.mark.parametrize(
+    ("spans", "window", "lengths"),
+    [
+        ([(300, 1), (5, 1)], 0, [301, 301, 6, 6]),
+        ([(300, 5), (5, 2)], 0, [305, 305, 7, 7]),
+        ([(300, 5), (5, 2)], 40, [305 - 256, 305 - 256, 7, 7]),
+        ([(300, 40), (5, 2)], 0, None),
+    ],
+)
+def test_attention_reads_only_what_is_filled(spans, window, lengths):
+    inputs, name = attention_inputs(torch.float16, spans, capacity=8192), ATTENTION
+    with mock.patch.dict(STAND_INS, {name: mock.Mock(wraps=STAND_INS[name])}):
+        check_attention(ops.cached_attention, [*inputs, 0.3, window, 0.0])
+        (((_, keys, _), given),) = STAND_INS[name].call_args_list
+    assert given.get("actual_seq_lengths_kv") == lengths
+    if lengths:
+        assert keys.data_ptr() == inputs[3].data_ptr()
+    else:
+        assert keys.shape[2] == 384  # 347 slots, in whole pages
 
 
 def test_one_query_over_more_slots_than_the_kernel_gives_it():
     inputs = attention_inputs(torch.float16, [(attention.MAX_SLOTS_FOR_ONE_QUERY, 1)], 1, 1)
-    check_attention(ops.cached_attention, [*inputs, 1.0, 9, 0.0])
+    for window in (0, 9):
+        check_attention(ops.cached_attention, [*inputs, 1.0, window, 0.0])
 
 
 @given(dtypes, rows, routings(), st.booleans(), seeds)

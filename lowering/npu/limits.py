@@ -130,9 +130,15 @@ def refusal(op: Any, arguments: Sequence[Any], chip: Chip) -> str | None:
             return f"a {chip.name} has no such kernel"
     if op in (ops.filter_logits, ops.sample):  # torch_npu makes float32 of the settings' float64
         arguments = [arguments[0], *map(_as_double, arguments[1:])]
+    if op in (ops.cached_attention, ops.block_attention):  # whose places may lie on the host
+        arguments = [*arguments[:5], *(_on(arguments[0].device, each) for each in arguments[5:])]
     if reason := operands.refusal(op, arguments, arguments[0].device.type):
         return reason
     return "an operand is empty" if any(map(_is_empty, arguments)) else LIMITS[op](*arguments)
+
+
+def _on(device: torch.device, operand: Any) -> Any:
+    return torch.empty_like(operand, device=device) if isinstance(operand, Tensor) else operand
 
 
 def _as_double(setting: Any) -> Any:

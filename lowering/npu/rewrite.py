@@ -1,5 +1,6 @@
 """Put the vendor's kernels in the places of a graph's ops."""
 
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -73,14 +74,16 @@ def _as_it_is(function: Callable[..., Any]) -> Callable[..., Any]:
 def _attention(rewrite: Rewrite, node: Node, *operands: Any) -> Any:
     """The layers of a step share their places in the cache, and their mask."""
     query, key, value, key_cache, value_cache, starts, positions, *rest = operands
+    shared = rewrite.writer.shared
     if node.target is ops.block_attention:
         *seen, scale = rest
-        sight = rewrite.writer.shared(attention.Sight, *seen, 0)
+        step = shared(attention.Step, *seen, 0)
     else:
         scale, window, _ = rest
-        sight = rewrite.writer.shared(attention.Sight, starts, positions, window)
-    places = rewrite.writer.shared(attention.places_in_cache, starts, positions, key.shape[1])
-    return attention.attend(query, key, value, key_cache, value_cache, places, sight, scale)
+        step = shared(attention.Step, starts, positions, window)
+    slots, device = shared(operator.add, starts, positions), value_of(node.args[0]).device
+    places = shared(attention.places_in_cache, slots, key.shape[1], device)
+    return attention.attend(query, key, value, key_cache, value_cache, places, step, scale)
 
 
 def _experts(rewrite: Rewrite, node: Node, *operands: Any) -> Any:

@@ -9,9 +9,12 @@ from torch import Tensor
 from specfx import dynamo
 from specfx.ir.devices import upload
 from specfx.ir.errors import ArgumentError
+from specfx.ir.ops import PAGE
 
 # Sizes are rounded up so that requests of similar length reuse the kernels' plans.
 _SLOT_MULTIPLE = 1024
+# These devices' attention reads whole pages, and takes each sequence's length from the host.
+PAGED_DEVICES = ("npu",)
 
 Memory = tuple[list[Tensor], list[Tensor]]  # each layer's keys, and its values
 
@@ -35,7 +38,8 @@ class LayerShape:
 class KVCache:
     """Each layer's keys and values are [heads, slots, features]; each row owns a run of slots.
 
-    Most kernels read no slot past a row's length, so those are not cleared, or resident until used.
+    No kernel reads a slot past a row's length, so those are not cleared, or resident until used.
+    `starts` and `lengths` lie where attention reads them, which on a paged device is the host.
     The last of `spare`, the memory of dead caches, is taken if it fits, and the rest is freed.
     """
 
@@ -47,6 +51,9 @@ class KVCache:
         device: torch.device,
         spare: list[Memory],
     ) -> None:
+        is_paged = device.type in PAGED_DEVICES
+        if is_paged:  # so that no page holds tokens of two rows
+            capacities = [capacity + -capacity % PAGE for capacity in capacities]
         *starts, needed = accumulate(capacities, initial=0)
         slots = (needed // _SLOT_MULTIPLE + 1) * _SLOT_MULTIPLE
 
@@ -69,7 +76,7 @@ class KVCache:
         if not self.keys:
             self.keys = [allocate(layer, layer.key_features) for layer in layers]
             self.values = [allocate(layer, layer.value_features) for layer in layers]
-        self.starts = upload(starts, device)
+        self.starts = upload(starts, torch.device("cpu") if is_paged else device)
         self.lengths = torch.zeros_like(self.starts)
 
     @torch.inference_mode()

@@ -11,6 +11,7 @@ from specfx.ir import references, sampling
 Op = Callable[..., Any]
 
 CACHES = ("key_cache", "value_cache")
+PAGE = 128  # the slots in a page of a cache, for a kernel that reads it by pages
 
 # Library.define costs a quarter of torch.library.custom_op's time per call.
 _library = torch.library.Library("specfx", "DEF")
