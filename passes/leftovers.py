@@ -32,6 +32,7 @@ MANY_OPS = 8
 
 _LOOKUPS = {"embedding", "gather", "index", "index_select"}  # these read only what they return
 _PRODUCT = re.compile(r"mm(_|$)|^convolution")
+_PARTIAL_WRITE = re.compile("scatter|index_(copy|put|add)|auto_functionalized")
 
 
 def name_leftovers(graph: Graph, weights: Set[int], earlier: Iterable[StageRecord]) -> StageRecord:
@@ -104,10 +105,13 @@ def _stored_tensors(graph: Graph, weights: Set[int]) -> dict[Node, str]:
         if node in kept and _is_view(node):
             kept.add(node.all_input_nodes[0])
 
+    copies = graph.find_nodes(op="call_function", target=aten.copy_.default)
+    written = {copy.args[0] for copy in copies}
+
     def updates(user: Node, node: Node) -> bool:
-        is_written = user.target is aten.copy_.default and user.args[0] is node
-        is_grown = user.target is aten.cat.default and user.all_input_nodes[0] is node
-        return is_written or (is_grown and user in kept)
+        if user.target is aten.cat.default:
+            return user.all_input_nodes[0] is node and user in kept
+        return node in written and _PARTIAL_WRITE.search(str(user.target)) is not None
 
     stored = dict.fromkeys(tensors_among([inputs[place] for place in weights]), "a weight")
     stored |= {n: "a cache" for n in inputs if any(updates(user, n) for user in n.users)}

@@ -1,0 +1,18 @@
+"""The test models that have costly work for which specfx has no op."""
+
+_CASES = {
+    "deepseek": "RoPE on interleaved pairs",
+    "deepseek_v3": "RoPE on interleaved pairs",
+    "gemma2": "eager attention, outside a Speculator",
+    "gpt2": "a spelled-out GELU",
+    "unheard-of": "a norm",
+}
+
+
+def declined_unexpectedly(report, case):
+    """All that the report declines, but for the ATen work of those models."""
+    return tuple(
+        each
+        for each in report.declined
+        if not (case in _CASES and each.reason.startswith("stays ATen"))
+    )
