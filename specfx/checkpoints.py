@@ -3,7 +3,6 @@
 import copy
 import os
 import pickle
-import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -23,6 +22,9 @@ from transformers import (
 from transformers.utils.hub import cached_file
 
 from specfx.compiled import unwrapped
+from specfx.decode.config_limits import check_config_file
+from specfx.decode.context_length import context_of
+from specfx.decode.text import has_vocabulary
 from specfx.ir.errors import ArgumentError, SpecfxWarning, summarise
 from specfx.ir.groups import Group
 from specfx.options import suggest
@@ -32,13 +34,19 @@ from specfx.parallel.sharding import shard_over
 from specfx.sliced_loading import load_slices, unfilled_model
 from specfx.stored_weights import NeedsWholeLoad
 
-MAX_LAYERS = 1024  # of a model without weights, which no file's size bounds
 DTYPES = ("bfloat16", "float16", "float32", "float64")
 _TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json", "tokenizer.model", "vocab.json")
+_WEIGHT_SUFFIXES = (".safetensors", ".bin")
+_PARAMETERS_PER_BYTE = 16  # twice what the narrowest format stores
+_FEW_PARAMETERS = 1 << 26
 
 
 class VocabularyError(ArgumentError):
     """A drafter's token ids are not its target's."""
+
+
+class NoVocabulary(ArgumentError):
+    """A checkpoint has a tokenizer's settings, but not its tokens."""
 
 
 @dataclass(frozen=True)
@@ -89,6 +97,7 @@ class Checkpoint:
         self._role, self._loading = role, loading
         source = unwrapped(source)
         self._model = source if isinstance(source, PreTrainedModel) else None
+        self._was_given = self._model is not None
         if self._model is not None:
             self._check_placement(self._model)
             self.name: str = self._model.name_or_path or ""
@@ -102,22 +111,21 @@ class Checkpoint:
 
     def context(self) -> tuple[int, str]:
         """The most tokens in a sequence, and words for that limit."""
-        config = self.config.get_text_config()
-        limit = getattr(config, "max_position_embeddings", None) or sys.maxsize
-        rope = getattr(config, "rope_parameters", None) or {}
-        for settings in (rope, *(value for value in rope.values() if isinstance(value, dict))):
-            if settings.get("rope_type") == "longrope":
-                limit = min(limit, settings["original_max_position_embeddings"])
-                return limit, f"{limit} tokens (then longrope changes every cached position)"
-        return limit, f"{limit} tokens"
+        return context_of(self.config)
 
     def tokenizer(self) -> Any:
         """None if the checkpoint has none, as with a model made in memory."""
-        if not self.name or not self._has_tokenizer():
+        if not self.name or not any(map(self._has_file, _TOKENIZER_FILES)):
+            return None  # AutoTokenizer would make up an empty one
+        try:
+            return self._load_tokenizer()
+        except NoVocabulary as error:
+            if self._role == "target" and not self._was_given:
+                raise
+            # A drafter needs none, and a model that is already loaded may be given token ids.
+            if self._role == "target":
+                warnings.warn(f"{error}. Only token ids will work", SpecfxWarning, stacklevel=3)
             return None
-        with self._explained("tokenizer"):
-            trust = self._loading.trust_remote_code
-            return AutoTokenizer.from_pretrained(self.name, trust_remote_code=trust)
 
     @property
     def sharded_over(self) -> Group | None:
@@ -131,6 +139,7 @@ class Checkpoint:
         if self._model is None and self._loading.is_weightless:
             self._model = self._build_weightless()
         if self._model is None:
+            self._check_weights_can_be_there()
             model = self._load_slices(group) if group else self._load_whole()
             self._model = model.to(self._loading.device or "cpu")
         elif group:
@@ -138,11 +147,19 @@ class Checkpoint:
         return self._model
 
     def _build_weightless(self) -> PreTrainedModel:
-        if (layers := getattr(self.config.get_text_config(), "num_hidden_layers", 1)) > MAX_LAYERS:
-            raise self._error("model", f"it has {layers} layers, and the limit is {MAX_LAYERS}")
         dtype = self._loading.dtype or self.config.dtype or torch.bfloat16
         with self._explained("model"), torch.device("meta"):
-            return unfilled_model(self.config, dtype, self._loading.trust_remote_code)
+            config = copy.deepcopy(self.config)
+            return unfilled_model(config, dtype, self._loading.trust_remote_code)
+
+    def _check_weights_can_be_there(self) -> None:
+        """transformers draws every missing weight at random before it says that it is missing."""
+        files = Path(self.name).iterdir() if os.path.isdir(self.name) else ()
+        size = sum(f.stat().st_size for f in files if f.suffix in _WEIGHT_SUFFIXES and f.is_file())
+        count = sum(p.numel() for p in self._build_weightless().parameters()) if size else 0
+        if count > max(_FEW_PARAMETERS, _PARAMETERS_PER_BYTE * size):
+            cause = f"its config describes {count:,} parameters, and its weights are {size:,} bytes"
+            raise self._error("model", cause)
 
     def _load_slices(self, group: Group) -> PreTrainedModel:
         dtype, trust = self._loading.dtype, self._loading.trust_remote_code
@@ -203,19 +220,39 @@ class Checkpoint:
         if not os.path.exists(path) and get_close_matches(self.name.lower(), ["ngram"], cutoff=0.8):
             raise self._error("model", 'there is no such folder; did you mean the drafter "ngram"?')
         with self._explained("model"):
+            check_config_file(Path(self.name if path.is_file() else self._file("config.json")))
             return AutoConfig.from_pretrained(
                 self.name, trust_remote_code=self._loading.trust_remote_code
             )
 
-    def _has_tokenizer(self) -> bool:
-        # Given none of these files, AutoTokenizer would make up an empty tokenizer.
-        for name in _TOKENIZER_FILES:
+    def _load_tokenizer(self) -> Any:
+        tokenizer, trust = None, self._loading.trust_remote_code
+        with self._explained("tokenizer"):
             try:
-                if cached_file(self.name, name):
-                    return True
-            except (OSError, ValueError):
-                continue
-        return False
+                tokenizer = AutoTokenizer.from_pretrained(self.name, trust_remote_code=trust)
+            except (TypeError, ValueError) as error:
+                if "trust_remote_code" in str(error) or not self._missing_vocabulary():
+                    raise
+        if tokenizer is None or not has_vocabulary(tokenizer):
+            cause = self._missing_vocabulary() or "its vocabulary is empty; fetch it again"
+            raise NoVocabulary(str(self._error("tokenizer", cause)))
+        return tokenizer
+
+    def _missing_vocabulary(self) -> str | None:
+        if self._has_file("tokenizer.json") or self._has_file("tokenizer.model"):
+            return None
+        lacking = [name for name in ("vocab.json", "merges.txt") if not self._has_file(name)]
+        others = f"tokenizer.model or {' and '.join(lacking)}"
+        return f"it has no tokenizer.json, and no {others} in its place" if lacking else None
+
+    def _has_file(self, name: str) -> bool:
+        try:
+            return bool(self._file(name))
+        except (OSError, ValueError):
+            return False
+
+    def _file(self, name: str) -> str:
+        return cached_file(self.name, name) or ""
 
     @contextmanager
     def _explained(self, what: str) -> Iterator[None]:
@@ -239,7 +276,7 @@ class Checkpoint:
                 "its weights file is damaged, or a pickle that holds more than tensors, "
                 "which specfx never runs; save the model as safetensors"
             )
-        if isinstance(error, OSError) and not os.path.isdir(self.name):
+        if isinstance(error, OSError) and not os.path.exists(self.name):
             return f"it is not a folder, and the Hub did not serve it ({summarise(error)})"
         return summarise(error)
 

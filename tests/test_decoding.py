@@ -20,7 +20,7 @@ from test_recognise import KERNELS
 from torch._dynamo.utils import counters
 
 import specfx
-from specfx.decode.answer import TextStream
+from specfx.decode.text import TextStream
 
 PROMPTS = [random_prompt(length) for length in (1, 9, 30)]
 

@@ -1,5 +1,6 @@
 """The arguments that the commands share."""
 
+import ast
 import json
 from pathlib import Path
 from typing import Annotated, Any
@@ -104,7 +105,7 @@ def by_key(flag: str, pairs: list[str] | None) -> dict[str, Any]:
         key, equals, value = pair.partition("=")
         if not equals:
             raise ArgumentError(f"{flag} takes KEY=VALUE, not {pair!r}")
-        values[key] = literal(value)
+        values[key] = _path(value) if key == "dump_dir" else literal(value)
     return values
 
 
@@ -120,10 +121,23 @@ def logit_biases(pairs: list[str] | None) -> dict[int, float]:
 
 
 def literal(text: str) -> Any:
+    """A value as JSON or Python spells it. Anything else is a string."""
+    if text.lower() == "none":
+        return None
     try:
-        return json.loads(text if text.startswith("[") else text.lower())
-    except ValueError:
+        return json.loads(text if text.startswith(("[", '"')) else text.lower())
+    except (ValueError, RecursionError):
+        pass
+    try:
+        return ast.literal_eval(text) if text.startswith(("[", "(", "'")) else text
+    except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
         return text
+
+
+def _path(text: str) -> str | None:
+    """A folder may be named 123."""
+    value = literal(text)
+    return value if value is None or isinstance(value, str) else text
 
 
 def gather_prompts(texts: list[str] | None, file: Path | None) -> list[Any]:

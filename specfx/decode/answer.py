@@ -1,4 +1,4 @@
-"""Collect one prompt's new tokens, and turn them into text as they come."""
+"""Collect each prompt's new tokens and text, and make the result of them."""
 
 import warnings
 from typing import Any
@@ -7,35 +7,8 @@ from specfx.decode.loop import BadLogits
 from specfx.decode.results import Chunk, Generation, Stats
 from specfx.decode.sequence import Sequence
 from specfx.decode.settings import Request, Sampling
+from specfx.decode.text import TextStream
 from specfx.ir.errors import SpecfxWarning
-
-_CONTEXT_TOKENS = range(4, 8)  # one of these starts between characters, which take up to 4 bytes
-_INCOMPLETE = "\ufffd"
-
-
-class TextStream:
-    """A token's text depends on those before it, and a character may span several tokens."""
-
-    def __init__(self, tokenizer: Any, prompt: list[int]) -> None:
-        self._tokenizer = tokenizer
-        tails = (prompt[-count:] for count in _CONTEXT_TOKENS)
-        self._context = next((tail for tail in tails if _INCOMPLETE not in self._decode(tail)), [])
-        self._pending: list[int] = []
-
-    def push(self, tokens: list[int], last: bool) -> str:
-        self._pending += tokens
-        shown, whole = self._decode(self._context), self._decode(self._context + self._pending)
-        if not last and (whole.endswith(_INCOMPLETE) or whole == shown):
-            return ""
-        text = whole[len(shown) :] if whole.startswith(shown) else self._decode(self._pending)
-        self._context, self._pending = self._pending, []
-        return text
-
-    def _decode(self, tokens: list[int]) -> str:
-        text: str = self._tokenizer.decode(
-            tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False
-        )
-        return text
 
 
 class Answer:

@@ -55,11 +55,26 @@ def parse_sampling(
     given: Mapping[str, Any], prompts: int, vocabulary: int | None
 ) -> list[Sampling]:
     """Each setting is one value for all prompts, or a list with one for each."""
-    columns = {name: per_prompt(name, value, prompts) for name, value in given.items()}
+    columns = {name: _column(name, value, prompts, vocabulary) for name, value in given.items()}
     return [
-        Sampling(**{n: _checked(n, column[index], vocabulary) for n, column in columns.items()})
+        Sampling(**{name: column[index] for name, column in columns.items()})
         for index in range(prompts)
     ]
+
+
+def _column(name: str, given: Any, prompts: int, vocabulary: int | None) -> list[Any]:
+    """A value that several prompts share is checked, and copied, once."""
+    values = per_prompt(name, given, prompts)
+    checked: dict[int, Any] = {}
+    for number, value in enumerate(values, 1):
+        if id(value) not in checked:
+            try:
+                checked[id(value)] = _checked(name, value, vocabulary)
+            except ArgumentError as error:
+                is_shared = all(each is value for each in values)
+                which = "" if is_shared else f" (prompt {number} of {prompts})"
+                raise ArgumentError(f"{error}{which}") from None
+    return [checked[id(value)] for value in values]
 
 
 def per_prompt(name: str, value: Any, prompts: int) -> list[Any]:

@@ -9,6 +9,7 @@ from functools import cached_property
 from typing import Any
 
 from specfx.decode import limits
+from specfx.decode.text import has_vocabulary
 from specfx.ir.errors import ArgumentError
 from specfx.prompts.chats import Chat, is_message, render, template_arguments
 
@@ -97,6 +98,8 @@ class PromptEncoder:
             raise ArgumentError(
                 "is text, but the target has no tokenizer; pass one, or give token ids"
             )
+        if not self._has_vocabulary:
+            raise ArgumentError("is text, but the tokenizer is empty; was tokenizer.json missing?")
         limits.check_characters(len(text))
         if len(text) > self.context and len(text) > self.context * self._longest_token:
             raise self._too_long(f"{len(text)} characters")
@@ -122,6 +125,10 @@ class PromptEncoder:
     @property
     def _has_template(self) -> bool:
         return bool(getattr(self.tokenizer, "chat_template", None))
+
+    @cached_property
+    def _has_vocabulary(self) -> bool:
+        return has_vocabulary(self.tokenizer)
 
     @cached_property
     def _added_start(self) -> list[int]:
@@ -164,7 +171,14 @@ def listed(prompts: Any) -> list[Any]:
         raise ArgumentError(f"prompts must be a list, each entry {_FORMS}")
     if not prompts:
         raise ArgumentError("there are no prompts")
+    longest = max(range(len(prompts)), key=lambda index: _characters(prompts[index]))
+    with naming(longest, len(prompts)):  # before those in front of it are tokenized
+        limits.check_characters(_characters(prompts[longest]))
     return prompts
+
+
+def _characters(prompt: Any) -> int:
+    return len(prompt) if isinstance(prompt, str) else 0
 
 
 @contextmanager
