@@ -131,6 +131,7 @@ def test_a_mask_embedding_may_be_a_bare_tensor_of_another_dtype(tmp_path):
         ({"mask_token_id": 8, "embedding": torch.ones(WIDTH)}, "is for the mask token 8"),
         ({"weight": torch.ones(WIDTH)}, "must hold an embedding of 48 floats"),
         (torch.ones(WIDTH + 1), "must hold an embedding of 48 floats"),
+        (torch.full([WIDTH], torch.nan), "holds numbers that are not finite"),
         (json.JSONDecoder, "is truncated or damaged, or a pickle that holds more than tensors"),
     ],
 )

@@ -33,6 +33,8 @@ FAMILIES = {  # the names of a module's parts, the target's sizes, and what diff
     "deepseek_v3": (_DEEPSEEK, {"first_k_dense_replace": 1}, {"first_k_dense_replace": 0}),
     "glm4_moe": (_DEEPSEEK, _GLM, {"first_k_dense_replace": 0}),
     "glm4_moe_lite": (_DEEPSEEK, MIXTURES["deepseek_v3"], _SPARSE),
+    "sarvam_moe": (_DEEPSEEK, _GLM, {"first_k_dense_replace": 0}),
+    "sarvam_mla": (_DEEPSEEK, MIXTURES["deepseek_v3"], {}),
     "hy_v3": (_DEEPSEEK, {**_HEADS, **_EXPERTS, "num_experts": 4}, _SPARSE),
     "ernie4_5_moe": (
         _ERNIE,
@@ -93,13 +95,14 @@ def exaone(kind, window):
     return {"mtp_layer_types": [kind], "mtp_mlp_layer_types": ["dense"], "sliding_window": window}
 
 
-CASES = {  # the family, its modules, keys of its config, and what the oracle is told
+CASES = {  # by family: the number of modules, keys of its config, and what the oracle is told
     "deepseek_v3": (1, {}, {}),
     "deepseek_v3, two modules": (2, {}, {}),
     "glm4_moe": (1, {}, {}),
     "glm4_moe, the state first": (1, {"mtp_hidden_states_first": True}, {}),
     "glm4_moe_lite": (1, {}, {"mtp_mlp_layer_types": ["sparse"]}),
     "ernie4_5_moe": (1, {}, {}),
+    "sarvam_mla": (1, {}, {}),
     "mellum, which slides by default": (1, {}, {}),
     "mellum, full": (1, {"mtp_layer_types": [FULL]}, {}),
     # Full attention with RoPE is, to transformers' EXAONE, a window that holds everything.
@@ -157,6 +160,7 @@ def test_several_modules_in_qwens_layout_share_their_ends_and_each_has_its_atten
         ("llama", {"mtp_layer_types": [SLIDING]}, "the layers of this llama model cannot have"),
         ("llama", {"mtp_layer_types": ["linear_attention"]}, "mtp_layer_types has 'linear_"),
         ("mellum", {"mtp_mlp_layer_types": ["dense"]}, "mlp.gate_proj.weight is missing"),
+        ("sarvam_moe", {}, "q_proj.weight is missing"),  # it stores fused projections
         ("llama", {"chain_hidden_post_norm": False}, "chain_hidden_post_norm is False"),
         ("llama", {"unpadded_vocab_size": 90}, "unpadded_vocab_size is 90"),
         ("llama", {"num_nextn_predict_layers": 10**9}, "modules, and a head may have 64"),

@@ -152,6 +152,8 @@ def mask_embedding(name: str, head: Head) -> Tensor | None:
     width = head.config.hidden_size
     if not (isinstance(row, Tensor) and row.is_floating_point() and row.numel() == width):
         raise ArgumentError(f"{_MASK_FILE} must hold an embedding of {width} floats")
+    if not row.isfinite().all():
+        raise ArgumentError(f"{_MASK_FILE} holds numbers that are not finite")
     return row.detach().flatten()
 
 
