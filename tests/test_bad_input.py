@@ -34,6 +34,14 @@ def speculator(checkpoints):
         (["x" * 50_000_000], {}, "50000000 characters"),
         (["a\udc80"], {}, "not valid Unicode at character 2"),
         ([[{"content": "hi"}]], {}, 'without a "role"'),
+        (["a"] * (2**18 + 1), {}, "more prompts than the limit of 262,144"),
+        ([range(10**12)], {}, "more tokens than the limit of 2,097,152"),
+        ([[{"role": "user", "content": "a"}] * 10**5], {}, "more values than the limit"),
+        (["a"], {"tools": [{"name": "f"}]}, "has tools, so it must be a chat"),
+        (["a"], {"tools": [{"name": "f"}], "chat": True}, "chat template takes none"),
+        (["a"], {"chat_template_kwargs": {"tokenize": 1}, "chat": True}, "'tokenize' in chat_t"),
+        (["a"], {"max_new_tokens": [1, 2]}, "one for each of the 1 prompts, not 2"),
+        (["a", "b"], {"top_p": [1, 2]}, r"top_p must be .* \(prompt 2 of 2\)"),
         (["a"], {"max_new_tokens": -1}, "max_new_tokens must be an integer of at least 0"),
         (["a"], {"eos_token_id": 999}, "eos_token_id must be an integer from 0 to 255"),
         (["a"], {"temperature": -0.7}, "temperature must be finite and at least 0"),
@@ -85,6 +93,22 @@ def test_a_cache_beyond_all_memory():
         speculator.generate([[1]] * 4096, 10**7)
 
 
+def test_max_new_tokens_may_be_anything_where_the_context_bounds_it():
+    with pytest.warns(specfx.SpecfxWarning, match="context of 8"):
+        out = specfx.Speculator(tiny(max_position_embeddings=8), eager=True).generate([[1]], 10**30)
+    assert len(out.tokens[0]) == 7
+    with pytest.raises(specfx.ArgumentError, match="above the limit of 16,777,216"):
+        specfx.Speculator(tiny(max_position_embeddings=10**30)).generate([[1]], 10**30)
+
+
+def test_a_text_far_past_the_context_is_not_tokenized_whole():
+    tokenizer = byte_tokenizer()
+    tokenizer.add_tokens(["<a long token>"])
+    speculator = specfx.Speculator(tiny(max_position_embeddings=2**16), tokenizer=tokenizer)
+    with pytest.raises(specfx.ArgumentError, match=r"has over 13\d{4} tokens, which leaves no"):
+        speculator.generate(["x" * 2**19])
+
+
 def test_text_needs_a_tokenizer():
     with pytest.raises(specfx.ArgumentError, match="has no tokenizer"):
         specfx.Speculator(tiny()).generate(["hello"])
@@ -93,6 +117,54 @@ def test_text_needs_a_tokenizer():
 @pytest.fixture
 def folder(checkpoints, tmp_path):
     return shutil.copytree(checkpoints / "draft", tmp_path / "model")
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"model_type": "qwen2", "num_hidden_layers": 10**9}, "layers is 1000000000, .* 1024"),
+        ({"text_config": {"n_layer": 2000}}, "n_layer is 2000"),
+        ({"num_local_experts": 10**6}, "the limit is 65536"),
+        ({"num_labels": 10**9}, "the limit is 65536"),
+        ({"intermediate_size": [8, 10**9]}, "the limit is 1048576"),
+        ({"vocab_size": 10**9}, "the limit is 16777216"),
+        ({"vocab_size": 2**24, "hidden_size": 2**12}, "describes 137,.* parameters, and its weig"),
+        ({"note": "x" * 2**23}, "limit of 8 MiB"),
+        ({"note": json.loads("[" * 70 + "1" + "]" * 70)}, "limit of 64 levels"),
+    ],
+    ids=lambda value: str(value)[:30],
+)
+def test_a_config_past_a_limit(folder, change, message):
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | change))
+    with pytest.raises(specfx.ArgumentError, match=message):
+        specfx.Speculator(folder)
+
+
+def test_a_config_that_is_not_json_is_blamed_with_its_line(folder):
+    (folder / "config.json").write_text('{"model_type": "llama",\n}')
+    with pytest.raises(specfx.ArgumentError, match=r"not a valid JSON file: .* line [12] column"):
+        specfx.Speculator(folder)
+
+
+@pytest.mark.parametrize("kind", ["LlamaTokenizer", "Qwen2Tokenizer", "PreTrainedTokenizerFast"])
+def test_a_tokenizer_without_its_vocabulary(checkpoints, folder, kind):
+    (folder / "tokenizer.json").unlink()
+    (folder / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": kind}))
+    with pytest.raises(specfx.ArgumentError, match=r"it has no tokenizer\.json"):
+        specfx.Speculator(folder)
+    with pytest.warns(specfx.SpecfxWarning, match="Only token ids will work"):
+        assert not specfx.Speculator(tiny(name_or_path=str(folder))).tokenizer
+    assert specfx.Speculator(checkpoints / "target", folder).draft_model
+
+
+def test_an_empty_tokenizer_that_was_given_or_saved(folder):
+    empty = transformers.LlamaTokenizer()
+    with pytest.raises(specfx.ArgumentError, match="the tokenizer is empty"):
+        specfx.Speculator(tiny(), tokenizer=empty).generate(["hello"])
+    empty.save_pretrained(folder)
+    with pytest.raises(specfx.ArgumentError, match="its vocabulary is empty"):
+        specfx.Speculator(folder)
 
 
 def test_a_drafter_with_another_tokenizer_of_the_same_size(checkpoints, folder):

@@ -58,7 +58,7 @@ def phimoe(long_mscale):
         ("llama", {"rope_parameters": rope("llama3", **BANDS, **{ORIGINAL: 16})}, 32),
         ("llama", {"rope_scaling": {"type": "linear", "factor": 2.0}}, 64),
         ("gpt2", {"rope_parameters": rope("linear")}, 32),
-        ("cohere2_moe", {"rope_scaling": {"rope_type": "linear", "factor": 2.0}}, 64),
+        ("cohere2_moe", {"rope_parameters": rope("linear")}, 128),
         ("gemma3_text", by_layer(rope("default"), rope("yarn")), 128),
         ("gemma3_text", by_layer(rope("default"), rope("linear")), 32),
         ("gemma3_text", by_layer(rope("yarn"), rope("default")), 32),

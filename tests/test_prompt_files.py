@@ -1,9 +1,16 @@
+import bz2
+import gzip
+import io
 import json
+import lzma
+import sys
+from pathlib import Path
 
 import pytest
 
 import specfx
-from specfx.cli.prompt_files import MAX_BYTES, read_prompts
+from specfx.cli.prompt_files import MAX_BYTES, read_prompts, read_rows
+from specfx.cli.prompt_rows import Row
 
 PROMPTS = ["Grüße aus Köln", "  indented, with\u2028a separator", '"quoted" 😀']
 FORMS = {
@@ -42,10 +49,25 @@ def test_every_kind_of_entry(tmp_path):
         ("a.txt", b"fine\ncaf\xe9", "line 2 is not UTF-8"),
         ("a.txt", b"some text and one \0 byte", "NUL"),
         ("a.jsonl", b'"a"\n\n{"prompt": "b",}', "line 3 is not one whole JSON value"),
-        ("a.jsonl", b'{"question": "a"}', 'line 1 has no "prompt"'),
+        ("a.jsonl", b'{"title": "a"}', 'line 1 has no "prompt"'),
         ("a.jsonl", b'{"prompt": 5}', "line 1 is not a string"),
         ("a.jsonl", b'{"prompt": " "}', "line 1 is an empty prompt"),
         ("a.jsonl", b"[" * 100_000, "too deeply nested"),
+        ("a.json", b'[\n"a",\n"b"\n"c"]', "line 4, column 1"),
+        ("a.jsonl", b'{"prompt": "a", "stop": ["x"]}', 'has "stop", which specfx cannot apply'),
+        ("a.jsonl", b'{"prompt": "a", "n": 2}', 'has "n", which'),
+        ("a.jsonl", b'{"body": {"prompt": "a", "mirostat": 1}}', 'has "mirostat", which'),
+        ("a.jsonl", b'{"prompt": "a", "temprature": 1}', 'did you mean "temperature"'),
+        ("a.jsonl", b'{"prompt": "a", "max_tokens": 0}', "integer of at least 1"),
+        ("a.jsonl", b'{"prompt": "a", "max_tokens": 1, "max_new_tokens": 2}', "two values"),
+        ("a.jsonl", b'{"prompt": "Translate:", "input": "Hund"}', 'both "prompt" and "input"'),
+        ("a.jsonl", b'{"url": "/v1/embeddings", "body": {"input": "a"}}', "not generate text"),
+        ("a.csv", b"title,year\na,1", 'names no column such as "prompt"'),
+        ("a.csv", b"id,prompt\n1,Well, then", "line 2 has more cells"),
+        ("a.csv", b'id,prompt\n1,"a\n2,b', "cannot be read as a table"),
+        ("a.parquet", b"PAR1", "cannot read .parquet files"),
+        ("a.txt.gz", b"plain", "cannot be unpacked"),
+        ("a.txt.gz", gzip.compress(b"a\n" * 99, mtime=0)[:-6], "cannot be unpacked"),
     ],
     ids=lambda value: str(value)[:20],
 )
@@ -60,3 +82,136 @@ def test_a_huge_file_is_refused(tmp_path):
         file.truncate(10 * MAX_BYTES)
     with pytest.raises(specfx.ArgumentError, match="limit of 64 MiB"):
         read_prompts(tmp_path / "huge.txt")
+
+
+PAST_A_LIMIT = {
+    "larger than the limit of 64 MiB": ("a.gz", lambda: gzip.compress(b"a" * 2**20) * 10_000),
+    "more prompts than the limit of 262,144": ("a.txt", lambda: b"a\n" * 2**22),
+    "line 2 has 8388609 characters": ("a.txt", lambda: b"a\n" + b"b" * (2**23 + 1)),
+    "more brackets than the limit": ("a.json", lambda: b"[" + b"[]," * 2**21 + b"[]]"),
+    "more commas than the limit": ("a.json", lambda: b"[" + b"1," * (2**24 + 1) + b"1]"),
+    "limit of 64 levels": ("a.json", lambda: b'{"prompt": ' + b"[" * 70 + b"]" * 70 + b"}"),
+}
+
+
+@pytest.mark.parametrize("message", PAST_A_LIMIT)
+def test_a_limit_is_named(tmp_path, message):
+    name, make = PAST_A_LIMIT[message]
+    (tmp_path / name).write_bytes(make())
+    with pytest.raises(specfx.ArgumentError, match=message):
+        read_prompts(tmp_path / name)
+
+
+@pytest.mark.parametrize("filler", ["\r", "\n", " \n", "\ufeff"])
+def test_a_long_run_of_blanks_is_skipped(tmp_path, filler):
+    (tmp_path / "a").write_text(f"{filler * 2**20}a\n{filler * 2**20}b")
+    assert read_prompts(tmp_path / "a") == ["a", "b"]
+
+
+@pytest.mark.parametrize(("suffix", "library"), [("gz", gzip), ("bz2", bz2), ("xz", lzma)])
+def test_a_compressed_file_is_read_by_its_suffixes(tmp_path, suffix, library):
+    (path := tmp_path / f"tasks.jsonl.{suffix}").write_bytes(library.compress(b'"a"\n[1, 2]'))
+    assert read_prompts(path) == ["a", [1, 2]]
+
+
+def user(text):
+    return {"role": "user", "content": text}
+
+
+BIRD, BRIEF = user("Name a bird."), {"role": "system", "content": "Be brief."}
+TOOL = {"type": "function", "function": {"name": "look"}}
+
+
+@pytest.mark.parametrize(
+    ("text", "prompts"),
+    [
+        (json.dumps([BIRD]), [[BIRD]]),
+        (json.dumps([BIRD], indent=2), [[BIRD]]),
+        (json.dumps({"messages": [BIRD]}, indent=2) * 2, [[BIRD], [BIRD]]),
+        (json.dumps([[BIRD], [BRIEF, BIRD]], indent=2), [[BIRD], [BRIEF, BIRD]]),
+        (json.dumps({"prompts": ["a", "b"]}), ["a", "b"]),
+        ('["a", "b"]', ["a", "b"]),
+        ('"a\\nb"\n"c"\n', ["a\nb", "c"]),
+        ("[1, 2]\n[3]", [[1, 2], [3]]),
+        ("[INST] Hi [/INST]", ["[INST] Hi [/INST]"]),
+        ("[1] is a citation", ["[1] is a citation"]),
+        ('"To be"\nor not', ['"To be"', "or not"]),
+    ],
+)
+def test_standard_input_is_told_by_its_content(monkeypatch, text, prompts):
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(text.encode())))
+    assert read_prompts(Path("-")) == prompts
+
+
+LAYOUTS = {
+    "MT-Bench": ({"question_id": 81, "category": "x", "turns": ["a", "b"]}, Row("a", 81)),
+    "Arena-Hard": ({"question_id": "f", "turns": [{"content": "a"}]}, Row("a", "f")),
+    "HumanEval": ({"task_id": "H/0", "prompt": "def f(", "test": "x"}, Row("def f(", "H/0")),
+    "GSM8K": ({"question": "a", "answer": "b"}, Row("a")),
+    "MATH": ({"problem": "a", "solution": "b", "unique_id": "u"}, Row("a", "u")),
+    "MMLU": ({"question": "a", "choices": ["x", "y"], "answer": 1}, Row("a\n\nA. x\nB. y")),
+    "Alpaca": ({"instruction": "Add.", "input": "1 2", "text": "Add. 1 2 3"}, Row("Add.\n\n1 2")),
+    "SQuAD": ({"context": "Passage.", "question": "Why?"}, Row("Passage.\n\nWhy?")),
+    "OpenOrca": ({"system_prompt": "Be brief.", "question": "Name a bird."}, Row([BRIEF, BIRD])),
+    "UltraChat": ({"prompt": "a", "messages": [user("a"), {"role": "assistant"}]}, Row("a")),
+    "ShareGPT": (
+        {
+            "conversations": [
+                {"from": "system", "value": "Be brief."},
+                {"from": "human", "value": "Name a bird."},
+                {"from": "gpt", "value": "Wren."},
+            ]
+        },
+        Row([BRIEF, BIRD]),
+    ),
+    "OpenAI's chats": (
+        {
+            "custom_id": "r",
+            "method": "POST",
+            "url": "/v1/chat/completions",
+            "body": {"model": "m", "messages": [BIRD], "tools": [TOOL], "n": 1, "stop": None},
+        },
+        Row([BIRD], "r", {"chat": True, "tools": [TOOL]}),
+    ),
+    "OpenAI's completions": (
+        {"url": "/v1/completions", "body": {"prompt": "a", "logit_bias": {"7": -100}}},
+        Row("a", None, {"chat": False, "logit_bias": {7: -100}}),
+    ),
+    "Anthropic": (
+        {"custom_id": "r", "params": {"system": "Be brief.", "messages": [BIRD], "max_tokens": 4}},
+        Row([BRIEF, BIRD], "r", {"max_new_tokens": 4}),
+    ),
+    "Gemini": (
+        {
+            "key": "r",
+            "request": {
+                "contents": [{"parts": [{"text": "Name a bird."}]}],
+                "systemInstruction": {"parts": [{"text": "Be brief."}]},
+                "generationConfig": {"maxOutputTokens": 4, "topP": 0.5},
+            },
+        },
+        Row([BRIEF, BIRD], "r", {"max_new_tokens": 4, "top_p": 0.5}),
+    ),
+    "TGI": (
+        {"inputs": "a", "parameters": {"do_sample": False, "temperature": 0.7}},
+        Row("a", None, {"temperature": 0.0}),
+    ),
+}
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_the_layouts_of_prompt_sets_and_batch_jobs(tmp_path, layout):
+    entry, row = LAYOUTS[layout]
+    (tmp_path / "lines.jsonl").write_text(f"{json.dumps(entry)}\n" * 2)
+    (tmp_path / "array.json").write_text(json.dumps([entry], indent=2))
+    (tmp_path / "one.json").write_text(json.dumps(entry, indent=2))
+    assert read_rows(tmp_path / "lines.jsonl") == [row, row]
+    assert read_rows(tmp_path / "array.json") == read_rows(tmp_path / "one.json") == [row]
+
+
+@pytest.mark.parametrize("delimiter", ",;\t")
+def test_a_table(tmp_path, delimiter):
+    lines = [["id", "Question", "max_tokens"], ["a", '"x, ""y""\nz"', "4"], ["b", "w", ""]]
+    (tmp_path / "a.csv").write_text("\r\n".join(map(delimiter.join, lines)))
+    expected = [Row('x, "y"\nz', "a", {"max_new_tokens": 4}), Row("w", "b")]
+    assert read_rows(tmp_path / "a.csv") == expected

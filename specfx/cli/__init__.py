@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 import specfx
-from specfx.cli import bench, check, dump, generate, terminal
+from specfx.cli import bench, check, dump, generate, signals, terminal
 from specfx.ir.errors import ArgumentError, SpecfxError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
@@ -40,10 +40,10 @@ def _root(
 
 
 def main(arguments: list[str] | None = None) -> None:
-    """Exits with 2 on bad input, and with 1 on any other failure."""
+    """Exits with 2 on bad input, 1 on any other failure, and 128 plus a signal's number."""
     if not sys.stderr.isatty():  # transformers would draw its bars into the log
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
-    with terminal.warnings_as_lines():
+    with terminal.warnings_as_lines(), signals.as_exits():
         try:
             app(arguments, prog_name="specfx")
         except SpecfxError as error:

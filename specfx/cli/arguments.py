@@ -2,14 +2,17 @@
 
 import ast
 import json
+import warnings
 from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from specfx.cli.prompt_files import read_prompts
-from specfx.ir.errors import ArgumentError
+from specfx.cli.prompt_files import read_rows
+from specfx.cli.prompt_rows import Row
+from specfx.ir.errors import ArgumentError, SpecfxWarning
 from specfx.options import parse_options
+from specfx.prompts import Chat as ChatPrompt
 
 MAX_RANKS = 128
 
@@ -31,7 +34,7 @@ DraftFlags = Annotated[
 Prompt = Annotated[list[str] | None, Option("--prompt", help="A prompt. May be repeated.")]
 PromptFile = Annotated[
     Path | None,
-    Option("--prompts", help="A text file with a prompt on each line, or JSON Lines; - for stdin."),
+    Option("--prompts", help="A prompt on each line, JSON, JSON Lines or CSV; - for stdin."),
 ]
 Chat = Annotated[
     bool | None,
@@ -140,9 +143,24 @@ def _path(text: str) -> str | None:
     return value if value is None or isinstance(value, str) else text
 
 
-def gather_prompts(texts: list[str] | None, file: Path | None) -> list[Any]:
+def gather_rows(texts: list[str] | None, file: Path | None) -> list[Row]:
     if texts and file:
         raise ArgumentError("give --prompt or --prompts, not both")
     if not all(text.strip() for text in texts or []):
         raise ArgumentError("the prompt is empty")
-    return read_prompts(file) if file else list(texts or [])
+    return read_rows(file) if file else [Row(text) for text in texts or []]
+
+
+def gather_prompts(texts: list[str] | None, file: Path | None) -> list[Any]:
+    """For a command that measures, and so decodes all prompts greedily and alike."""
+    rows = gather_rows(texts, file)
+    unused = {name for row in rows for name in row.settings} - {"tools", "chat_template_kwargs"}
+    if unused:
+        message = f"only `specfx generate` applies a row's own {', '.join(sorted(unused))}"
+        warnings.warn(message, SpecfxWarning, stacklevel=2)
+    return [_with_template_inputs(row) for row in rows]
+
+
+def _with_template_inputs(row: Row) -> Any:
+    tools, kwargs = row.settings.get("tools"), row.settings.get("chat_template_kwargs", {})
+    return ChatPrompt(row.prompt, tools, kwargs) if tools or kwargs else row.prompt

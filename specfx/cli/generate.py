@@ -1,19 +1,18 @@
 """`specfx generate`."""
 
 import json
-from collections import defaultdict
-from collections.abc import Sequence
-from contextlib import closing
-from dataclasses import asdict
+from contextlib import closing, nullcontext
+from dataclasses import asdict, dataclass
 from functools import partial
 from typing import Annotated, Any
 
-from typer import Option
+from typer import Exit, Option
 
 import specfx
-from specfx.cli import arguments, terminal
+from specfx.cli import arguments, outputs, signals, terminal
+from specfx.cli.prompt_rows import Row
 from specfx.cli.tensor_parallel import run_on_ranks
-from specfx.decode.results import Chunk, Generation, Stats
+from specfx.decode.results import Chunk, Stats
 from specfx.ir.errors import ArgumentError
 
 FORMAT_VERSION = 1
@@ -54,8 +53,8 @@ def generate(
     timeout: arguments.Timeout = 120,
 ) -> None:
     """Stream the target's answer to each prompt."""
-    given, options = arguments.gather_prompts(prompt, prompts), arguments.backend_options(option)
-    if not given:
+    rows, options = arguments.gather_rows(prompt, prompts), arguments.backend_options(option)
+    if not rows:
         raise ArgumentError("give --prompt TEXT or --prompts FILE")
     sampling = {
         "temperature": temperature,
@@ -66,9 +65,7 @@ def generate(
         "logit_bias": arguments.logit_biases(logit_bias),
         "seed": seed[0] if seed and len(seed) == 1 else seed or None,
     }
-    from specfx.decode.settings import parse_sampling
-
-    parse_sampling(sampling, len(given), vocabulary=None)  # before any model is loaded
+    request = _request(rows, sampling, max_new_tokens, chat)
     settings = {
         "acceptance": acceptance,
         "target": target,
@@ -81,67 +78,87 @@ def generate(
         "trust_remote_code": trust_remote_code,
         **arguments.head_settings(draft_taps, draft_flag),
     }
-    request = {"prompts": given, "max_new_tokens": max_new_tokens, "chat": chat, **sampling}
-    job = partial(_answer, settings | options, request, report, as_json)
-    run_on_ranks(job, tp, device, timeout)
+    with outputs.collecting([row.id for row in rows], is_on_ranks=tp > 1) as finished:
+        job = partial(_answer, settings | options, request, finished, report, as_json)
+        ending = None
+        try:
+            ending = run_on_ranks(job, tp, device, timeout)
+        finally:
+            with signals.deferred():
+                _print(finished, ending, as_json)
+    if ending and ending.has_errors:
+        raise Exit(1)
+
+
+def _request(
+    rows: list[Row], sampling: dict[str, Any], max_new_tokens: int, chat: bool | None
+) -> dict[str, Any]:
+    """The arguments of `Speculator.generate`. A row's own setting goes before the flag."""
+    from specfx.decode.settings import parse_sampling, per_prompt
+
+    flags = {"max_new_tokens": max_new_tokens, "chat": chat, **sampling}
+    request = {"prompts": [row.prompt for row in rows], **flags}
+    for name in sorted({name for row in rows for name in row.settings}):
+        defaults = zip(rows, per_prompt(name, flags.get(name), len(rows)), strict=True)
+        request[name] = [row.settings.get(name, default) for row, default in defaults]
+    # Before any model is loaded.
+    parse_sampling({name: request[name] for name in sampling}, len(rows), vocabulary=None)
+    return request
+
+
+@dataclass(frozen=True)
+class _Ending:
+    """What is known only once all answers are."""
+
+    details: dict[str, Any]
+    remarks: list[str]
+    has_errors: bool
 
 
 def _answer(
     settings: dict[str, Any],
     request: dict[str, Any],
+    finished: outputs.Finished,
     report: bool,
     as_json: bool,
     is_leader: bool = True,
     **placement: Any,
-) -> None:
+) -> _Ending | None:
     if not is_leader:
         specfx.Speculator(**settings, **placement).generate(**request)
-        return
-    printer = _InOrder(len(request["prompts"]))
-    with closing(terminal.Activity()) as activity, closing(printer):
+        return None
+    stream = outputs.Stream(finished.ids)
+    with closing(terminal.Activity()) as activity, closing(stream):
         speculator = specfx.Speculator(**settings, **placement, on_progress=activity)
 
         def show(chunk: Chunk) -> None:
             activity.close()
-            if not as_json:
-                printer.add(chunk)
+            with signals.deferred() if chunk.finish_reason else nullcontext():
+                if not as_json:
+                    stream.add(chunk)
+                finished.add(chunk)
 
         result = speculator.generate(**request, on_chunk=show)
 
-    if as_json:
-        print(json.dumps(_document(result, speculator.wiring)))
     reports = filter(None, [speculator.wiring, *specfx.reports()] if report else [])
-    for line in [*map(str, reports), *_summary(result.stats)]:
+    remarks = [*map(str, reports), *_summary(result.stats)]
+    if request["seed"] is None and any(result.seeds):
+        remarks.append("drawn with " + " ".join(f"--seed {seed or 0}" for seed in result.seeds))
+    details = _details(result.stats, speculator.wiring)
+    return _Ending(details, remarks, "error" in result.finish_reasons)
+
+
+def _print(finished: outputs.Finished, ending: _Ending | None, as_json: bool) -> None:
+    """Without an ending, the run was interrupted or has failed."""
+    if not as_json:
+        outputs.print_held_back(finished)
+    elif answers := finished.in_order():
+        header = {"format": "specfx.generate", "format_version": FORMAT_VERSION}
+        details = ending.details if ending else {"stats": None, "reports": [], "wiring": None}
+        document = header | {"complete": bool(ending), "outputs": answers} | details
+        terminal.write(json.dumps(document) + "\n")
+    for line in ending.remarks if ending else ():
         terminal.say(line)
-    if request["seed"] is None and request["temperature"]:
-        terminal.say("drawn with " + " ".join(f"--seed {seed}" for seed in result.seeds))
-
-
-class _InOrder:
-    """Streams the first unfinished answer, and holds the later ones back until it ends."""
-
-    def __init__(self, count: int) -> None:
-        self._count, self._current, self._begun = count, 0, False
-        self._waiting: defaultdict[int, list[Chunk]] = defaultdict(list)
-
-    def add(self, chunk: Chunk) -> None:
-        self._waiting[chunk.index].append(chunk)
-        while self._current in self._waiting:
-            for ready in self._waiting.pop(self._current):
-                self._print(ready)
-
-    def close(self) -> None:
-        if self._begun:  # cut short, and the error needs a line of its own
-            terminal.write("\n")
-
-    def _print(self, chunk: Chunk) -> None:
-        if self._count > 1 and not self._begun:
-            terminal.write(f"--- {chunk.index + 1} of {self._count} ---\n")
-        self._begun = chunk.finish_reason is None
-        terminal.write("".join(f"{t} " for t in chunk.tokens) if chunk.text is None else chunk.text)
-        if chunk.finish_reason:
-            terminal.write("\n")
-            self._current += 1
 
 
 def _summary(stats: Stats) -> list[str]:
@@ -159,20 +176,10 @@ def _summary(stats: Stats) -> list[str]:
     return [*lines, *stats.notes]
 
 
-def _document(result: Generation, wiring: Any) -> dict[str, Any]:
+def _details(stats: Stats, wiring: Any) -> dict[str, Any]:
     derived = "num_accepted_tokens mean_acceptance_length acceptance_by_position tokens_per_second"
-    texts: Sequence[str | None] = result.texts or [None for _ in result.tokens]
     return {
-        "format": "specfx.generate",
-        "format_version": FORMAT_VERSION,
-        "outputs": [
-            {"text": text, "tokens": tokens, "finish_reason": reason, "seed": seed}
-            for text, tokens, reason, seed in zip(
-                texts, result.tokens, result.finish_reasons, result.seeds, strict=True
-            )
-        ],
-        "stats": asdict(result.stats)
-        | {name: getattr(result.stats, name) for name in derived.split()},
+        "stats": asdict(stats) | {name: getattr(stats, name) for name in derived.split()},
         "reports": [asdict(report) for report in specfx.reports()],
         "wiring": wiring and asdict(wiring),
     }

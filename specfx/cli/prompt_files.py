@@ -1,119 +1,181 @@
-"""Read a file of prompts, as editors and shells save them."""
+"""Read a file of prompts: plain lines, JSON or a table, compressed or not."""
 
-import codecs
+import bz2
+import csv
+import gzip
+import io
 import json
+import lzma
 import re
 import sys
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import nullcontext
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from specfx.ir.errors import ArgumentError
+from specfx.cli.prompt_rows import Row, entries_of, names_a_prompt, parse_row
+from specfx.decode import limits
+from specfx.ir.errors import ArgumentError, summarise
 
 MAX_BYTES = 64 << 20
+MAX_BRACKETS, MAX_COMMAS = 1 << 21, 1 << 24  # each costs many times its byte once it is parsed
 
-_KEYS = ("prompt", "messages", "text")
-_BYTE_ORDER_MARKS = (  # UTF-32's begins with UTF-16's
-    ((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf-32"),
-    ((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE), "utf-16"),
-)
-_OPENS_AN_OBJECT = re.compile(r'\s*\{\s*"')
+Entries = Iterator[tuple[str, Any]]  # where each is in the file, and its value
+
+_OPENERS: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
+_UNREADABLE = (".parquet", ".arrow", ".xlsx", ".zip", ".zst", ".tar")
+# Joining saved files leaves a byte order mark at the start of later lines too.
+_INK = re.compile(r"[^\s\ufeff]")
+_OPENS_AN_OBJECT = re.compile(r'[\[\s]*\{\s*"')
+_OPENS_A_LIST = re.compile(r'\[[\[\s]*("|\d[\d,\s\[\]]*\] *(\n|$))')
+
+
+def read_rows(path: Path) -> list[Row]:
+    name = "standard input" if str(path) == "-" else str(path)
+    try:
+        entries = list(islice(_entries(path), limits.MAX_PROMPTS + 1))
+        limits.check_count(len(entries))
+        if not entries:
+            raise ArgumentError("there are no prompts in it")
+        return [parse_row(value, place) for place, value in entries]
+    except ArgumentError as error:
+        raise ArgumentError(f"{name}: {error}") from None
 
 
 def read_prompts(path: Path) -> list[Any]:
-    """One prompt for each line that is not blank: its text, or in JSON Lines its value."""
-    name = "standard input" if str(path) == "-" else str(path)
-    try:
-        text = _decode(_read(path))
-        prompts = _parse(text, path.suffix.lower())
-    except ArgumentError as error:
-        raise ArgumentError(f"{name}: {error}") from None
-    if not prompts:
-        raise ArgumentError(f"{name}: there are no prompts in it")
-    return prompts
+    return [row.prompt for row in read_rows(path)]
 
 
-def _read(path: Path) -> bytes:
+def _entries(path: Path) -> Entries:
+    opener = _OPENERS.get(path.suffix.lower())
+    suffix = (Path(path.stem) if opener else path).suffix.lower()
+    if suffix in _UNREADABLE:
+        raise ArgumentError(f"specfx cannot read {suffix} files; save the prompts as JSON Lines")
+    text = _decode(_read(path, opener or open))
+    # Not splitlines(), which also cuts at separators that are legal inside a JSON string.
+    text = text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
+    if not (first := _INK.search(text)):
+        return iter(())
+    if suffix in (".csv", ".tsv"):
+        return _table_entries(text)
+    is_json = suffix in (".json", ".jsonl", ".ndjson") or _is_json(text, first.start(), suffix)
+    return _json_entries(text) if is_json else _lines(text)
+
+
+def _read(path: Path, opener: Callable[..., Any]) -> bytes:
     try:
-        if str(path) == "-":
-            content = sys.stdin.buffer.read(MAX_BYTES + 1)
-        else:
-            with path.open("rb") as file:
-                content = file.read(MAX_BYTES + 1)
-    except OSError as error:
-        raise ArgumentError(error.strerror or str(error)) from None
+        with nullcontext(sys.stdin.buffer) if str(path) == "-" else opener(path, "rb") as file:
+            content: bytes = file.read(MAX_BYTES + 1)
+    except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
+        cause = getattr(error, "strerror", None) or f"it cannot be unpacked ({summarise(error)})"
+        raise ArgumentError(cause) from None
     if len(content) > MAX_BYTES:
         raise ArgumentError(f"it is larger than the limit of {MAX_BYTES >> 20} MiB")
     return content
 
 
 def _decode(content: bytes) -> str:
-    encoding = next(
-        (name for marks, name in _BYTE_ORDER_MARKS if content.startswith(marks)), "utf-8"
-    )
-    if encoding == "utf-8" and b"\0" in content:
-        # UTF-16 without its mark: spaces and line ends put their zero bytes on one side.
-        even, odd = content[0::2].count(0), content[1::2].count(0)
-        if len(content) % 2 == 0 and max(even, odd) >= len(content) / 8:
-            encoding = "utf-16-be" if even > odd else "utf-16-le"
     try:
-        text = content.decode(encoding)
+        text = content.decode(json.detect_encoding(content))
     except UnicodeDecodeError as error:
         line = content.count(b"\n", 0, error.start) + 1
         raise ArgumentError(
-            f"line {line} is not {encoding.upper()}; save the file as UTF-8"
+            f"line {line} is not {error.encoding.upper()}; save the file as UTF-8"
         ) from None
     if "\0" in text:
         raise ArgumentError("it holds NUL bytes, so it is not text; save the file as UTF-8")
-    return text.removesuffix("\x1a")
+    return text
 
 
-def _parse(text: str, suffix: str) -> list[Any]:
-    # Not splitlines(), which also cuts at separators that are legal inside a JSON string.
-    # Joining saved files leaves a byte order mark at the start of later lines too.
-    stripped = (line.lstrip("\ufeff") for line in re.split(r"\r*\n|\r", text))
-    lines = [(number, line) for number, line in enumerate(stripped, 1) if line.strip()]
-    is_json = suffix in (".json", ".jsonl", ".ndjson") or (
-        lines and _OPENS_AN_OBJECT.match(lines[0][1])
-    )
-    if not is_json:
+def _is_json(text: str, start: int, suffix: str) -> bool:
+    """A prompt may well begin with a bracket or a quote, as "[INST]" does."""
+    if _OPENS_AN_OBJECT.match(text, start):
+        return True
+    lines = (line for _, line in islice(_lines(text), limits.MAX_PROMPTS))
+    are_quoted = all(line.startswith('"') and line.endswith('"') for line in lines)
+    return suffix != ".txt" and (are_quoted or bool(_OPENS_A_LIST.match(text, start)))
+
+
+def _lines(text: str) -> Entries:
+    number, end = 1, 0
+    while found := _INK.search(text, end):
+        number += text.count("\n", end, found.start())
+        start, end = text.rfind("\n", 0, found.start()) + 1, text.find("\n", found.start())
+        end = len(text) if end < 0 else end
         # A space at the end is invisible in an editor, yet changes the tokens.
-        return [line.rstrip() for _, line in lines]
-    if _is_list_of_prompts(whole := _try_json(text.lstrip("\ufeff"))):
-        return [_prompt(entry, f"entry {number}") for number, entry in enumerate(whole, 1)]
-    return [_prompt(_json_line(line, number), f"line {number}") for number, line in lines]
+        yield f"line {number}", text[start:end].lstrip("\ufeff").rstrip()
 
 
-def _try_json(text: str) -> Any:
+def _json_entries(text: str) -> Entries:
+    if text.count("[") + text.count("{") > MAX_BRACKETS:
+        raise ArgumentError(f"it opens more brackets than the limit of {MAX_BRACKETS:,}")
+    if text.count(",") > MAX_COMMAS:
+        raise ArgumentError(f"it has more commas than the limit of {MAX_COMMAS:,}")
+    values = _json_values(text)
+    first = list(islice(values, 2))
+    if len(first) == 1 and (entries := entries_of(first[0][1])) is not None:
+        yield from ((f"entry {number}", entry) for number, entry in enumerate(entries, 1))
+    else:
+        yield from first
+        yield from values
+
+
+def _json_values(text: str) -> Entries:
+    """One on each line, or each indented over many."""
+    decoder, number, start, end = json.JSONDecoder(), 1, 0, 0
+    while found := _INK.search(text, end):
+        number, start = number + text.count("\n", start, found.start()), found.start()
+        try:
+            value, end = decoder.raw_decode(text, start)
+        except json.JSONDecodeError as error:
+            cause = f"{error.msg}: line {error.lineno}, column {error.colno}"
+            raise ArgumentError(f"line {number} is not one whole JSON value ({cause})") from None
+        except (ValueError, RecursionError):
+            raise ArgumentError(
+                f"line {number} is too deeply nested, or too long a number"
+            ) from None
+        yield f"line {number}", value
+
+
+def _table_entries(text: str) -> Entries:
+    """A header names the columns, as keys do in JSON. Without one, it must be a single column."""
+    _, header = next(_lines(text))
     try:
-        return json.loads(text)
-    except (ValueError, RecursionError):
-        return None
+        for delimiter in ",;\t":
+            if names_a_prompt(next(csv.reader([header], delimiter=delimiter))):
+                yield from _records(text, delimiter)
+                return
+    except csv.Error as error:
+        raise ArgumentError(f"it cannot be read as a table ({error})") from None
+    if any(delimiter in header for delimiter in ",;\t"):
+        raise ArgumentError(
+            'its first line names no column such as "prompt"; if each line is a prompt, name '
+            "the file .txt"
+        )
+    yield from _lines(text)
 
 
-def _is_list_of_prompts(value: Any) -> bool:
-    """A list of ids, or of messages, is one prompt."""
-    return isinstance(value, list) and not any(
-        isinstance(entry, int) or (isinstance(entry, dict) and "role" in entry)
-        for entry in value[:1]
-    )
-
-
-def _json_line(line: str, number: int) -> Any:
+def _records(text: str, delimiter: str) -> Entries:
+    if text.count("\n") > MAX_BRACKETS or text.count(delimiter) > MAX_COMMAS:
+        raise ArgumentError(f"it has over {MAX_BRACKETS:,} lines or {MAX_COMMAS:,} cells")
+    # Tab-separated files seldom escape their quotes, and strict reading shows that they did not.
     try:
-        return json.loads(line)
-    except (ValueError, RecursionError) as error:
-        cause = getattr(error, "msg", "too large or too deeply nested")
-        raise ArgumentError(f"line {number} is not one whole JSON value ({cause})") from None
+        rows = _cells(text, delimiter=delimiter, strict=True)
+    except csv.Error:
+        if delimiter != "\t":
+            raise
+        rows = _cells(text, delimiter=delimiter, quoting=csv.QUOTE_NONE)
+    (_, names), *records = rows
+    for number, cells in records:
+        if any(cell.strip() for cell in cells[len(names) :]):
+            raise ArgumentError(f"line {number} has more cells than the header; quote its prompt")
+        named = zip(names, cells, strict=False)
+        yield f"line {number}", {name.strip(): cell for name, cell in named if cell.strip()}
 
 
-def _prompt(value: Any, place: str) -> Any:
-    if isinstance(value, dict):
-        key = next((key for key in _KEYS if key in value), None)
-        if key is None:
-            raise ArgumentError(f'{place} has no "prompt", "messages" or "text"')
-        value = value[key]
-    if not isinstance(value, str | list):
-        raise ArgumentError(f"{place} is not a string, a list of token ids or a list of messages")
-    if not (value.strip() if isinstance(value, str) else value):
-        raise ArgumentError(f"{place} is an empty prompt")
-    return value
+def _cells(text: str, **dialect: Any) -> list[tuple[int, list[str]]]:
+    reader = csv.reader(io.StringIO(text), **dialect)
+    rows = ((reader.line_num, cells) for cells in reader if "".join(cells).strip())
+    return list(islice(rows, limits.MAX_PROMPTS + 2))

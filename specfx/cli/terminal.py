@@ -1,14 +1,18 @@
 """Progress and messages go to standard error; standard output holds only the result."""
 
+import os
 import re
 import sys
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import zip_longest
+from typing import TextIO
 
 from rich.console import Console
 from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
+
+from specfx.ir.errors import SpecfxError
 
 Line = tuple[str, str]  # and its style
 
@@ -21,13 +25,28 @@ def _inert(text: str) -> str:
 
 
 def say(message: str) -> None:
-    print(_inert(message), file=sys.stderr, flush=True)
+    try:
+        print(_inert(message), file=sys.stderr, flush=True)
+    except OSError:  # the work goes on when nobody reads of its progress
+        _discard(sys.stderr)
 
 
 def write(text: str) -> None:
     text = _inert(text) if sys.stdout.isatty() else text
     encoding = sys.stdout.encoding or "utf-8"
-    print(text.encode(encoding, "replace").decode(encoding), end="", flush=True)
+    try:
+        print(text.encode(encoding, "backslashreplace").decode(encoding), end="", flush=True)
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        _discard(sys.stdout)
+        raise SpecfxError(f"cannot write to standard output: {error.strerror}") from None
+
+
+def _discard(stream: TextIO) -> None:
+    """Or what is left in its buffer would fail again as Python exits."""
+    with open(os.devnull, "wb") as nowhere:
+        os.dup2(nowhere.fileno(), stream.fileno())
 
 
 def show(lines: Iterable[Line]) -> None:

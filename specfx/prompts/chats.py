@@ -15,7 +15,6 @@ from specfx.decode.limits import check_nested
 from specfx.ir.errors import ArgumentError, summarise
 
 Message = dict[str, Any]
-Spelling = Callable[[Message], Message]
 
 _MARK = "<\x01>"  # a repr and JSON both escape it
 _NEWER_ROLES = {"developer": "system", "function": "tool"}
@@ -53,17 +52,21 @@ def template_arguments(chat: Chat, tokenizer: Any) -> dict[str, Any]:
     given = [{"role": "user", "content": given}] if isinstance(given, str) else given
     check_nested([given, chat.tools, chat.template_kwargs])
     messages = [_checked(message) for message in given]
-    if not any(value for each in messages for key, value in each.items() if key != "role"):
+    if not any(map(_says_something, messages)):
         raise ArgumentError("is empty")
+    if messages[-1]["role"] == "assistant" and not _says_something(messages[-1]):
+        del messages[-1]  # an answer that begins with nothing is a new one
     if not getattr(tokenizer, "chat_template", None):
         raise ArgumentError("is a chat, but the target has no chat template")
 
+    _check_parts_are_known(messages, str(tokenizer.chat_template))
     settings = {"tools": chat.tools or None, **_settings(chat, messages[-1], tokenizer)}
     messages = [_with_known_names(each, str(tokenizer.chat_template)) for each in messages]
     probe = _Probe(tokenizer, {**settings, "continue_final_message": False})
     arguments = {"conversation": probe.respelt(messages), **settings}
-    if chat.tools and probe.ignores_tools(arguments["conversation"]):
-        raise ArgumentError("has tools, but the target's chat template takes none")
+    for name in ("tools", "documents"):
+        if settings.get(name) and probe.ignores(name, arguments["conversation"]):
+            raise ArgumentError(f"has {name}, but the target's chat template takes none")
     return arguments
 
 
@@ -121,6 +124,16 @@ def _checked_part(part: Any) -> Any:
     return part
 
 
+def _check_parts_are_known(messages: list[Message], template: str) -> None:
+    """A tool's result may have any form, but another part needs a template that names its type."""
+    for message in messages:
+        content = message.get("content")
+        for part in content if isinstance(content, list) and message["role"] != "tool" else ():
+            kind = str(part.get("type", "text")) if isinstance(part, Mapping) else "text"
+            if kind != "text" and kind not in template:
+                raise ArgumentError(f"has a part of type {kind!r:.40}, which the template lacks")
+
+
 def _with_known_names(message: Message, template: str) -> Message:
     """OpenAI has renamed two roles and its calls. Most templates know one name for each."""
 
@@ -133,6 +146,10 @@ def _with_known_names(message: Message, template: str) -> Message:
     if "function_call" in message and ".function_call" not in template and not knows("function"):
         message["tool_calls"] = [{"type": "function", "function": message.pop("function_call")}]
     return message
+
+
+def _says_something(message: Message) -> bool:
+    return any(value for key, value in message.items() if key not in ("role", "name"))
 
 
 def _calls(message: Message) -> bool:
@@ -201,25 +218,23 @@ class _Probe:
 
     def respelt(self, messages: list[Message]) -> list[Message]:
         parsed = [_with_arguments(each, _parsed) for each in messages]
-        spelling = self._content_spelling(parsed)
-        if parsed == messages:
-            return [*map(spelling, messages)]
-        marked = [_with_arguments(each, lambda _: _MARK) for each in messages]
-        prints_strings = self._marks_shown([*map(self._content_spelling(marked), marked)]) > 0
-        if prints_strings:
-            return [*map(self._content_spelling(messages), messages)]
-        return [*map(spelling, parsed)]
+        if parsed != messages:
+            marked = [_with_arguments(each, lambda _: _MARK) for each in messages]
+            prints_strings = self._marks_shown(self._with_readable_content(marked)) > 0
+            messages = messages if prints_strings else parsed
+        return self._with_readable_content(messages)
 
-    def ignores_tools(self, messages: list[Message]) -> bool:
+    def ignores(self, name: str, messages: list[Message]) -> bool:
         text = self._rendered(messages)
-        return text is not None and text == self._rendered(messages, tools=None)
+        return text is not None and text == self._rendered(messages, **{name: None})
 
-    def _content_spelling(self, messages: list[Message]) -> Spelling:
+    def _with_readable_content(self, messages: list[Message]) -> list[Message]:
         marked = [_with_marked_text(each) for each in messages]
-        if self._marks_shown(marked) >= sum(bool(_texts(each)) for each in messages):
-            return _as_given
-        spellings = (_as_string, _as_given, _as_parts)
-        return max(spellings, key=lambda spelling: self._marks_shown([*map(spelling, marked)]))
+        shown = {_as_given: self._marks_shown(marked)}
+        if shown[_as_given] == sum(bool(_texts(each)) for each in messages):
+            return messages
+        shown |= {each: self._marks_shown([*map(each, marked)]) for each in (_as_string, _as_parts)}
+        return [*map(max((_as_string, _as_given, _as_parts), key=shown.__getitem__), messages)]
 
     def _marks_shown(self, messages: list[Message]) -> int:
         text = self._rendered(messages)
