@@ -167,12 +167,12 @@ REFUSED = [  # the head, keys for its layers, and the error
     (flat, {"logit_scale": 0}, "logit_scale must be above 0"),
     (flat, {"rms_norm_eps": float("nan")}, "rms_norm_eps must be finite"),
     (flat, {"rope_theta": -1}, "rope_theta must be above 0"),
-    (flat, {"num_labels": 10**9}, "num_labels is 1000000000, and the limit is 4096"),
+    (flat, {"num_labels": 10**9}, "num_labels is 1000000000, and the limit is 65536"),
     (flat, {"num_attention_heads": 10**9}, "num_attention_heads is 1000000000, and the limit"),
     (flat, {"sliding_window": 10**30, "use_sliding_window": True}, "the limit is 1073741824"),
     (flat, {TAPS: [1] * 10**5, "fc_norm": True}, "100000 taps, and a head may have 256"),
     (lambda: DFlash(block_size=10**9), {}, "block_size is 1000000000, and the limit is 128"),
-    (flat, {"notes": "x" * 2**24}, "config.json is over the limit of 16 MiB"),
+    (flat, {"notes": "x" * 2**23}, "larger than the limit of 8 MiB"),
 ]
 
 

@@ -6,6 +6,7 @@ import weakref
 
 import pytest
 import torch
+from aten_work import declined_unexpectedly
 from heads import DFlash, Eagle1, Eagle3, Mtp, assert_same_logits, checking_every_round, flat
 from models import VOCAB, plain_decoding, random_prompt, sweep_of, tiny
 
@@ -167,7 +168,7 @@ def test_compiled_each_model_has_whole_graphs_on_the_kernels(name, tmp_path, new
     ours, *drafts = new_reports()
     assert [(r.role, r.is_moe) for r in drafts] == [("draft", each) for each in COMPILED[name]]
     for report in (ours, *drafts):
-        assert (report.lowering, report.declined) == ("cpu", ())
+        assert (report.lowering, declined_unexpectedly(report, name)) == ("cpu", ())
         assert {"rope", "linear"} < report.kernels.keys() or name == "deepseek"
     assert not any(module._forward_hooks for module in speculator._pair.target.model.modules())
 

@@ -163,7 +163,7 @@ def test_several_modules_in_qwens_layout_share_their_ends_and_each_has_its_atten
         ("sarvam_moe", {}, "q_proj.weight is missing"),  # it stores fused projections
         ("llama", {"chain_hidden_post_norm": False}, "chain_hidden_post_norm is False"),
         ("llama", {"unpadded_vocab_size": 90}, "unpadded_vocab_size is 90"),
-        ("llama", {"num_nextn_predict_layers": 10**9}, "modules, and a head may have 64"),
+        ("llama", {"num_nextn_predict_layers": 100}, "100 modules, and a head may have 64"),
         ("glm4_moe", {"n_routed_experts": 10**9}, "n_routed_experts is 1000000000, and the limit"),
     ],
 )

@@ -12,11 +12,11 @@ import torch
 from transformers.initialization import no_init_weights
 
 from specfx.checkpoints import Checkpoint
+from specfx.decode.config_limits import MAX_CONFIG_BYTES
 from specfx.drafters.heads.base import Head
 from specfx.head_files import layouts, mtp, names, unsupported, weights
 from specfx.head_files.blueprint import Blueprint
 from specfx.head_files.evidence import Evidence
-from specfx.head_files.limits import MAX_CONFIG_BYTES
 from specfx.head_files.settings import Settings
 from specfx.ir.errors import ArgumentError, summarise
 from specfx.ir.groups import Group
@@ -147,12 +147,9 @@ def _candidate(source: Any, target: Checkpoint) -> _Candidate | None:
 def _read_config(name: str) -> Settings | None:
     try:
         path = Path(name if os.path.isfile(name) else file_of(name, "config.json") or "")
-        is_too_large = path.stat().st_size > MAX_CONFIG_BYTES
-        values = None if is_too_large else json.loads(path.read_bytes())
+        values = json.loads(path.read_bytes()) if path.stat().st_size <= MAX_CONFIG_BYTES else None
     except (OSError, ValueError, RecursionError):
         return None
-    if is_too_large and path.suffix == ".json":
-        raise ArgumentError(f"its {path.name} is over the limit of {MAX_CONFIG_BYTES >> 20} MiB")
     return Settings(values) if isinstance(values, dict) else None
 
 

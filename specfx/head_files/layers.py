@@ -4,6 +4,7 @@ from typing import Any
 
 from transformers import CONFIG_MAPPING, AutoConfig
 
+from specfx.decode.config_limits import check_sizes
 from specfx.head_files import limits, unsupported
 from specfx.head_files.settings import Settings
 from specfx.ir.errors import ArgumentError
@@ -30,7 +31,7 @@ def qwen3_layers(settings: Settings, first_sliding: int | None = None) -> Any:
     # Qwen3's configuration would drop a window that only the layer types ask for.
     changes: dict[str, Any] = {"layer_types": kinds, "use_sliding_window": SLIDING in kinds}
     if SLIDING in kinds:
-        changes["sliding_window"] = settings.integer("sliding_window")
+        changes["sliding_window"] = settings.integer("sliding_window", most=limits.MAX_WINDOW)
     if settings.first_of("rope_theta", "rotary_emb_base") == "rotary_emb_base":
         changes["rope_theta"] = settings.positive("rotary_emb_base")
     unsupported.refuse(settings, unsupported.LAYERS)
@@ -60,5 +61,6 @@ def layer_config(settings: Settings, family: str, **changes: Any) -> Any:
         if not key.startswith("_") and key not in ("model_type", *_NOT_FOR_LAYERS)
     }
     fields |= {"pad_token_id": None, "tie_word_embeddings": False, **changes}
-    limits.check_sizes(Settings(fields))
+    # A wrong width takes no memory, and comparing it with the stored tensors names one of them.
+    check_sizes({key: value for key, value in fields.items() if not key.endswith("_size")})
     return AutoConfig.for_model(family, **fields)

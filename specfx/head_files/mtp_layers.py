@@ -3,6 +3,7 @@
 from typing import Any
 
 from specfx.head_files.layers import FULL, SLIDING, check_attention, layer_config
+from specfx.head_files.limits import MAX_WINDOW
 from specfx.head_files.settings import Settings
 from specfx.ir.errors import ArgumentError
 
@@ -72,9 +73,11 @@ def _window(layers: Settings, whole: Any, kind: str, index: int) -> dict[str, An
         return {"layer_types": [kind]}
     key = layers.first_of("mtp_sliding_windows", "sliding_windows")
     if windows := layers.integers(key):
-        size = Settings({key: _each(key, list(windows), index + 1)[index]}).integer(key)
+        size = Settings({key: _each(key, list(windows), index + 1)[index]}).integer(
+            key, most=MAX_WINDOW
+        )
     else:
-        size = (Settings(vars(whole)) | layers).integer("sliding_window")
+        size = (Settings(vars(whole)) | layers).integer("sliding_window", most=MAX_WINDOW)
     return {"layer_types": [kind], "use_sliding_window": True, "sliding_window": size}
 
 
