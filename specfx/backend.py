@@ -14,6 +14,8 @@ from specfx.agreement import Agreement, PeerFailed
 from specfx.capture import Capture
 from specfx.context import scope, tokens_in
 from specfx.dispatch import Dispatcher, Lowered, token_counter
+from specfx.dynamo.frames import KeepsRecompiling, exhausted_limit
+from specfx.dynamo.guards import grows_a_list, guard_hooks_and_methods, has_python_effects
 from specfx.host import Host
 from specfx.ir import collectives, ops
 from specfx.ir.errors import (
@@ -28,11 +30,12 @@ from specfx.ir.report import COMPILING, Declined, Report, StageRecord
 from specfx.ir.stages import Stages
 from specfx.lowering import lower
 from specfx.model_contexts import ModelContexts
-from specfx.options import Options, parse_options
+from specfx.options import Options, parse_options, warn_of_unused
 from specfx.origins import in_aten_order
 from specfx.parallel.replication import group_among
 from specfx.passes import main_group, recognise, restore_cache_writes
 from specfx.passes.in_place import write_to_fresh_tensors
+from specfx.passes.leftovers import name_leftovers
 from specfx.passes.mixtures import computes_experts
 from specfx.passes.verify import guards_of, verify_no_new_guards
 from specfx.replay import Recordings, plan_replay, replayed
@@ -67,17 +70,24 @@ class Compiler:
         self,
         options: Options,
         agreement: Agreement | None = None,
-        spreads_experts: bool = False,
+        model: Any = None,
         caller_replays: bool = False,
         host: Host | None = None,
     ) -> None:
         self._caller_replays, self._host = caller_replays, host or Host()
-        self.options, self.contexts = options, ModelContexts(options, spreads_experts)
+        self._keeps_guards = host is None  # a serving engine drops them
+        self.options, self.contexts = options, ModelContexts(options, model)
         self._agreement = agreement or Agreement()
         self.reporter = Reporter(options, self.contexts, self._agreement)
         self.entries: list[Entry] | None = None  # a list, while somebody wants them kept
 
     def __call__(self, captured: GraphModule, inputs: Sequence[Any]) -> dynamo.Function:
+        if self._keeps_guards:
+            guard_hooks_and_methods()
+        if self._caller_replays and grows_a_list():
+            raise KeepsRecompiling(
+                "a hook or a module adds to a list, so no graph would serve twice"
+            )
         tracing, as_captured = _tracing_record(captured), self._as_captured(captured)
         stages = self.reporter.new_stages()
         try:
@@ -121,7 +131,7 @@ class Compiler:
         def run(*arguments: Any) -> Any:
             group = self._agreement.group
             with scope(lambda: self.contexts.of_eager_code(tokens_in(arguments, {}), group)):
-                return captured.forward(*arguments)
+                return dynamo.forward_of(captured)(*arguments)
 
         return run
 
@@ -154,6 +164,7 @@ class Compiler:
         verdict = f"{len(parallel.variants) + 1} graphs typed, " if parallel else ""
         stages.note("verify", verdict + ("a" if records[-1].declined else "no") + " new guard")
 
+        records.append(name_leftovers(graph, dynamo.static_inputs(), records))
         count_tokens = token_counter(graph, parallel.splits if parallel else ())
         fields = {
             "is_moe": is_moe,
@@ -172,7 +183,10 @@ class Compiler:
             sharded.append(Lowered(function, variant.moe_comm, variant.min_tokens))
             code[name] = own.code
             lowered.include(record)
-        is_replayed, replay = plan_replay(graph, self.options.replay, self._caller_replays)
+        has_effects = self._caller_replays and has_python_effects()
+        is_replayed, replay = plan_replay(
+            graph, self.options.replay, self._caller_replays, has_effects
+        )
         replays = {"captured": 0, "replayed": 0} if is_replayed else {}
         if replays and unlowered:
             recordings = Recordings(self.reporter.decline_loudly)
@@ -209,7 +223,7 @@ class Compiler:
         write_to_fresh_tensors(module.graph)
         module.graph.lint()
         module.recompile()
-        function = (unlowered or module).forward
+        function = dynamo.forward_of(unlowered or module)
 
         def checked_first(*inputs: Any) -> Any:
             check, record.joint_check = record.joint_check, None
@@ -247,6 +261,14 @@ class Compiler:
         if self.options.on_error == "eager" or not self._agreement.is_settled:
             self._agreement.tell_of_failure(summarise(error))
 
+    def give_up(self, cause: BaseException) -> None:
+        """Go eager whatever `on_error` says, unless other ranks could not follow."""
+        self.tell_other_ranks(cause)
+        if self._agreement.concerns_others and self._agreement.is_settled:
+            self.fail(cause)
+        else:
+            self.reporter.report_eager(Declined(COMPILING, f"{cause}, so the model runs eagerly"))
+
     def fail(self, error: BaseException, tracing: StageRecord | None = None) -> None:
         """Do what `on_error` says about a failed compile."""
         role = self.options.role
@@ -264,7 +286,7 @@ def _tracing_record(captured: GraphModule) -> StageRecord:
     record = StageRecord("trace")
     if cause := dynamo.graph_break(captured):
         record.declined.append(cause)
-    if limit := dynamo.exhausted_limit():
+    if limit := exhausted_limit():
         reason = (
             f"Dynamo's limit of {limit} graphs for this function is reached, so inputs that fit "
             "none of them will run eagerly (see torch._dynamo.config.recompile_limit)"
@@ -298,6 +320,7 @@ def backend(
             "eager=True cannot work under torch.compile, which has already traced the model; "
             "use specfx.compile(model, eager=True)"
         )
+    warn_of_unused(compiler.options)
     if (compilation := dynamo.current_compilation()) is not None:
         compiler = _compilers.setdefault(compilation, compiler)
     return compiler(captured, inputs)

@@ -12,69 +12,77 @@ from specfx import dynamo
 from specfx.agreement import Agreement
 from specfx.backend import Compiler, Entry
 from specfx.context import scope, token_dims, tokens_in
-from specfx.ir.context import ForwardContext
+from specfx.dynamo.frames import Attempt, Frames, KeepsRecompiling
+from specfx.dynamo.modules import call_with_own_hooks, eager_stance, has_compiled_parts
 from specfx.ir.errors import ArgumentError, SpecfxError
-from specfx.options import Options, parse_options
-from specfx.parallel.layers import spreads_experts
+from specfx.options import Options, parse_options, warn_of_unused
 from specfx.parallel.replication import sharding_group
-from specfx.rehearsal import stand_in_for
 
 
 class CompiledCall:
     """One function's compiled form.
 
     With `whole`, it must be one graph on every rank, and a graph break is a failure to compile.
-    Replaying it is then left to the caller.
-    `trial` is a call to classify the model by if it runs eagerly, in place of the real one.
+    Marking its dynamic sizes and replaying it are then left to the caller, who also calls again
+    after `KeepsRecompiling`.
     """
 
     def __init__(
-        self,
-        function: dynamo.Function,
-        options: Options,
-        owner: Any,
-        whole: bool = False,
-        trial: partial[Any] | None = None,
+        self, function: dynamo.Function, options: Options, owner: Any, whole: bool = False
     ) -> None:
-        self._function, self._trial = function, trial
+        self._whole = whole
         self._agreement = Agreement(sharding_group(owner), all_compile=whole)
-        self._compiler = Compiler(options, self._agreement, spreads_experts(owner), whole)
+        self._compiler = Compiler(options, self._agreement, owner, whole)
         self.reporter = self._compiler.reporter
         self._untraced = _untraced(function, owner)
-        self._compiled = (
-            None if options.eager else dynamo.compile_apart(function, self._compiler, whole)
-        )
+        self._compiled = None if options.eager else Frames(function, self._compiler, whole)
 
     @property
     def is_traced(self) -> bool:
         return self._compiled is not None
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        on_whole_tensors = partial(self._describe, args, kwargs)
-        if stand_in := stand_in_for(self._function):
-            with scope(on_whole_tensors):
-                return _untraced(stand_in, None)(*args, **kwargs)
-        if self._compiled is None:
-            return self._eager(*args, **kwargs)
-        breaks = dynamo.graph_break_counts()
-        run = self._eager if dynamo.is_switched_off() else self._compiled
-        try:
-            # Each graph sets a context of its own. This one is for the code between them.
-            with scope(on_whole_tensors):
-                result = run(*args, **kwargs)
-        except dynamo.TracingError as error:
-            cause = dynamo.root_cause(error)
-            if isinstance(cause, SpecfxError | Warning):
-                raise cause from cause.__cause__
-            self._compiler.tell_other_ranks(cause)
-            if self._compiler.options.on_error == "eager":
-                # First, so that a bad input raises its own error and is not blamed on compiling.
-                result = self._eager(*args, **kwargs)
-            self._compiler.fail(cause)
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        # Each graph sets a context of its own. This one is for the code outside them.
+        with self.eager_scope(partial(tokens_in, args, kwargs)):
+            if (compiled := self._compiled) is None:
+                return self._untraced(*args, **kwargs)
+            marks = partial(dynamic_tokens, () if self._whole else (args, kwargs))
+            attempt = Attempt(marks, self._goes_on_after)
+            try:
+                if dynamo.is_switched_off():
+                    result = self._untraced(*args, **kwargs)
+                else:
+                    result = compiled.run(attempt, args, kwargs)
+            except dynamo.TracingError as error:
+                self._explain(dynamo.root_cause(error))
+                raise
+        # Only now, so that a bad input raises its own error and is not blamed on compiling.
+        if attempt.failure:
+            self._compiler.fail(dynamo.root_cause(attempt.failure))
             self._compiled = None
         else:
-            self.reporter.report_skipped(dynamo.graph_breaks_since(breaks))
+            self.reporter.report_skipped(attempt.declined)
         return result
+
+    def _goes_on_after(self, error: Exception) -> bool:
+        """The call goes on from the frame that failed. A new one would repeat what came before."""
+        cause = dynamo.root_cause(error)
+        is_ours = isinstance(cause, SpecfxError | Warning | KeepsRecompiling)
+        if goes_on := self._compiler.options.on_error == "eager" and not is_ours:
+            self._compiler.tell_other_ranks(cause)
+        return goes_on
+
+    def _explain(self, cause: BaseException) -> None:
+        """Raise the error for the user, unless it is one that comes from another compiled call."""
+        if isinstance(cause, SpecfxError | Warning):
+            raise cause from cause.__cause__
+        if isinstance(cause, KeepsRecompiling):
+            self._compiler.give_up(cause)
+            self._compiled = None
+            raise cause
+        if self._compiler.options.on_error == "raise":
+            self._compiler.tell_other_ranks(cause)
+            self._compiler.fail(cause)
 
     @contextmanager
     def entering(self) -> Iterator[list[Entry]]:
@@ -85,29 +93,17 @@ class CompiledCall:
         finally:
             self._compiler.entries = None
 
-    def _describe(self, args: Any, kwargs: Any) -> ForwardContext:
-        return self._compiler.contexts.of_eager_code(tokens_in(args, kwargs), self._agreement.group)
-
-    def eager_scope(
-        self, tokens: Callable[[], int], trial: partial[Any]
-    ) -> AbstractContextManager[None]:
-        contexts = self._compiler.contexts
-        return scope(lambda: contexts.of_eager_model(tokens(), self._agreement.group, trial))
-
-    def _eager(self, /, *args: Any, **kwargs: Any) -> Any:
-        trial = self._trial or partial(self._function, *args, **kwargs)
-        self._compiler.contexts.before_eager_call(partial(self._describe, args, kwargs), trial)
-        with self.eager_scope(partial(tokens_in, args, kwargs), trial):
-            return self._untraced(*args, **kwargs)
+    def eager_scope(self, tokens: Callable[[], int]) -> AbstractContextManager[None]:
+        return scope(lambda: self._compiler.contexts.of_eager_code(tokens(), self._agreement.group))
 
 
 def _untraced(function: dynamo.Function, owner: Any) -> dynamo.Function:
     # A part that was compiled in place would switch Dynamo back on. The stance that prevents it
     # holds for the whole process while it lasts, so it is taken only then.
-    insist = isinstance(owner, nn.Module) and dynamo.has_compiled_parts(owner)
+    insist = isinstance(owner, nn.Module) and has_compiled_parts(owner)
 
     def call(*args: Any, **kwargs: Any) -> Any:
-        with torch.compiler.set_stance("force_eager") if insist else nullcontext():
+        with eager_stance if insist else nullcontext():
             return function(*args, **kwargs)
 
     untraced: dynamo.Function = torch.compiler.disable(call)
@@ -124,8 +120,7 @@ def _with_dynamic_tokens(function: dynamo.Function, options: Options) -> dynamo.
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def call(*args: Any, **kwargs: Any) -> Any:
-        with dynamic_tokens(() if options.eager else (args, kwargs)):
-            return compiled(*args, **kwargs)
+        return compiled(*args, **kwargs)
 
     wrapped: dynamo.Function = call
     return wrapped
@@ -135,6 +130,7 @@ class CompiledModule(nn.Module):
     """Calls go to the compiled model. Weights, submodules and their names are the original's."""
 
     _original: nn.Module
+    _call_impl = call_with_own_hooks
 
     def __init__(self, original: nn.Module, options: Options) -> None:
         super().__init__()
@@ -181,6 +177,7 @@ def compile(model: dynamo.Function, /, **options: Any) -> Any:
     arguments dynamic, gives the model its own budget of recompiles, and supports `eager=True`.
     """
     checked, model = parse_options(options), unwrapped(model)
+    warn_of_unused(checked)
     if isinstance(model, nn.Module):
         return CompiledModule(model, checked)
     if not callable(model):

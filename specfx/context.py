@@ -37,10 +37,6 @@ def scope(describe: Describe) -> Iterator[None]:
         _current.reset(token)
 
 
-def is_innermost(describe: Describe) -> bool:
-    return _current.get() is describe
-
-
 def token_dims(tensor: Tensor) -> range:
     """Ids, positions and masks hold one number per token; activations hold a row of features."""
     return range(tensor.ndim - 1 if tensor.is_floating_point() else tensor.ndim)

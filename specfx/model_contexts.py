@@ -1,28 +1,25 @@
 """What one model knows about itself, from which each of its calls' contexts is made."""
 
-import warnings
-from functools import partial
+from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
-import torch
+from torch import nn
 
-from specfx.context import Describe, is_innermost, scope
 from specfx.ir.context import ForwardContext
-from specfx.ir.errors import SpecfxWarning, summarise
 from specfx.ir.groups import Group
 from specfx.ir.transport import rows_per_rank
 from specfx.options import Options
-from specfx.rehearsal import rehearse
+from specfx.parallel.layers import is_stacked_experts, spreads_experts
 
 
 class ModelContexts:
     """Makes the contexts of one model, from its own options and what it was seen to compute."""
 
-    def __init__(self, options: Options, spreads_experts: bool = False) -> None:
-        self._role, self._declared = options.role, options.moe
-        self._eager_comm = "all_reduce" if spreads_experts else None
-        self._computes_experts = spreads_experts
-        self._rehearsals, self._has_failed = 0, False
+    def __init__(self, options: Options, model: Any = None) -> None:
+        self._role, self._declared, self._model = options.role, options.moe, model
+        self._computes_experts = spreads_experts(model)
+        self._eager_comm = "all_reduce" if self._computes_experts else None
 
     @property
     def is_moe(self) -> bool:
@@ -41,40 +38,26 @@ class ModelContexts:
         return ForwardContext(self._role, self.is_moe, tokens, padded, sharded, moe_comm, name)
 
     def of_eager_code(self, tokens: int, group: Group | None) -> ForwardContext:
-        return self.of_graph(tokens, group, moe_comm=self._eager_comm)
+        """No graph shows what this code computes, so the model's modules count too."""
+        context = self.of_graph(tokens, group, moe_comm=self._eager_comm)
+        is_settled = context.is_moe or self._declared is not None
+        return context if is_settled else replace(context, is_moe=self._holds_experts)
 
-    def of_eager_model(
-        self, tokens: int, group: Group | None, call: partial[Any]
-    ) -> ForwardContext:
-        """With no graph to go by, a copy of `call` is run to see its ops, when first needed."""
-        context = self.of_eager_code(tokens, group)
-        if not (self._rehearsals or self._computes_experts or self._declared is not None):
-            self._rehearse(context, call)
-            # The copy got this very object, and may have kept it.
-            object.__setattr__(context, "is_moe", self.is_moe)
-        return context
+    @cached_property
+    def _holds_experts(self) -> bool:
+        model = getattr(self._model, "__self__", self._model)  # a method stands for its module
+        return isinstance(model, nn.Module) and any(map(_is_mixture, model.modules()))
 
-    def before_eager_call(self, context: Describe, call: partial[Any]) -> None:
-        """A rehearsal that failed may have met a cache that its call had already filled."""
-        if self._rehearsals == 1 and self._has_failed:
-            self._rehearse(context(), call)
 
-    def _rehearse(self, context: ForwardContext, call: partial[Any]) -> None:
-        def provisional() -> ForwardContext:
-            return context
-
-        try:
-            with scope(provisional):
-                run = torch.compiler.disable(rehearse)
-                self._computes_experts |= run(call, partial(is_innermost, provisional))
-        except Exception as error:
-            if not self._has_failed:
-                self._has_failed = True
-                warnings.warn(
-                    f"specfx ({self._role}): this eager model counts as dense, since a trial "
-                    f"run of a copy failed ({summarise(error)}); pass moe=True or moe=False",
-                    SpecfxWarning,
-                    stacklevel=2,
-                )
-        finally:
-            self._rehearsals += 1
+def _is_mixture(module: nn.Module) -> bool:
+    """It has experts, listed or stacked, and beside them a router with a row for each."""
+    if is_stacked_experts(module):
+        return True
+    children = dict(module.named_children())
+    experts = [child for name, child in children.items() if "experts" in name]
+    weights = (w for each in (module, *experts) for w in each.parameters(recurse=False))
+    stacks = [len(weight) for weight in weights if weight.ndim == 3]
+    counts = {count for count in stacks if stacks.count(count) > 1}
+    counts |= {len(each) for each in experts if isinstance(each, nn.ModuleList | nn.ModuleDict)}
+    routers = (w for each in (module, *children.values()) for w in each.parameters(recurse=False))
+    return any(router.ndim == 2 and len(router) in counts - {1} for router in routers)

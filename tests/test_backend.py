@@ -140,7 +140,10 @@ def test_float64_runs_the_references_and_says_so(compile_, new_reports):
     assert_close(compile_(model)(x), model(x), rtol=1e-13, atol=1e-13)
     (report,) = new_reports()
     assert (report.recognised, report.kernels) == (KERNELS, {})
-    assert all("no kernel for torch.float64" in declined.reason for declined in report.declined)
+    refused = {
+        each.what for each in report.declined if "no kernel for torch.float64" in each.reason
+    }
+    assert refused == KERNELS.keys()
 
 
 def test_another_device_runs_the_references_with_a_warning(new_reports):

@@ -133,8 +133,6 @@ class Scaled(nn.Linear):
 
 @pytest.mark.parametrize("pause", [False, True])
 def test_models_of_one_class_do_not_share_a_budget(pause, new_reports):
-    if pause and torch.__version__ < "2.13":
-        pytest.skip("frames behind a graph break can be set apart from torch 2.13 on")
     x = torch.randn(2, 3)
     with torch._dynamo.config.patch(recompile_limit=3):
         for model in (Scaled(3, 3), Scaled(3, 3), Scaled(3, 3)):
@@ -254,6 +252,28 @@ def test_a_bad_input_does_not_turn_a_drafter_eager(new_reports):
         compiled(torch.randn(2, 5))
     compiled(torch.randn(2, 3))
     assert [report.lowering for report in new_reports()] == ["cpu"]
+
+
+def test_a_fallback_behind_a_graph_break_repeats_nothing(new_reports):
+    def function(x):
+        x.mul_(2)
+        torch._dynamo.graph_break()
+        return untraceable(x)
+
+    compiled, x = specfx.compile(function, role="draft"), torch.ones(2)
+    with pytest.warns(specfx.SpecfxWarning, match="planted fault"):
+        assert compiled(x).tolist() == [3, 3]
+    assert x.tolist() == [2, 2]
+    assert compiled(x).tolist() == [5, 5]
+    assert [report.lowering for report in new_reports()] == ["cpu", "eager"]
+
+
+def test_a_function_that_is_disabled_without_its_callees_is_not_traced():
+    @torch.compiler.disable(recursive=False)
+    def plain(x):
+        return x + torch.compiler.is_compiling()
+
+    assert specfx.compile(lambda x: plain(x * 2))(torch.ones(1)) == 2
 
 
 def test_a_function_that_dynamo_skips_is_reported(new_reports):

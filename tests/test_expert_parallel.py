@@ -7,6 +7,7 @@ import warnings
 import pytest
 import torch
 import torch.distributed as dist
+from aten_work import declined_unexpectedly
 from blocks import assert_close
 from cluster import on_ranks, same_everywhere
 from models import MIXTURES, VOCAB, noisy_copy, plain_decoding, random_prompt, tiny
@@ -55,7 +56,8 @@ def check_every_method(family):
         report, *others = specfx.reports()[earlier:]
         assert len(others) == (family == "deepseek_v3")  # whose attention guards on a single token
         assert all(other.forward_context.moe_comm == method for other in others)
-        assert (report.sp_min_tokens, report.moe_comm, report.declined) == (1, {method: 1}, ())
+        assert (report.sp_min_tokens, report.moe_comm) == (1, {method: 1})
+        assert not declined_unexpectedly(report, family)
         assert report.calls["plain"] == 0
         assert report.collectives.get("all_to_all", 0) == (0 if method == "all_gather" else 2)
         assert "all_reduce" not in report.collectives

@@ -171,76 +171,49 @@ def test_it_is_an_error_in_traced_code(wrap, role):
         specfx.compile(lambda x: scaled(x + 1), role=role)(tokens(3))
 
 
-@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
-@pytest.mark.parametrize("experts", [in_a_loop, all_of_them, grouped])
-def test_an_eager_model_is_classified_by_its_ops_before_they_run(experts, mode, new_reports):
-    with mode():
-        specfx.compile(Peeking(Mixture(experts)), eager=True)(tokens(3))
-    assert all(context.is_moe for context in seen)
+class Listed(nn.Module):
+    def __init__(self, name):
+        super().__init__()
+        self.router = nn.Linear(HIDDEN, 3)
+        self.add_module(name, nn.ModuleList(nn.Linear(HIDDEN, HIDDEN) for _ in range(3)))
+
+    def forward(self, x):
+        return x
+
+
+@pytest.mark.parametrize(
+    ("make", "is_moe"),
+    [
+        (lambda: Mixture(in_a_loop), True),
+        (lambda: Mixture(all_of_them), True),
+        (lambda: Listed("experts"), True),
+        (lambda: Listed("layers"), False),
+        (TreeDrafter, False),
+    ],
+)
+def test_an_eager_model_is_classified_by_its_modules_before_they_run(make, is_moe, new_reports):
+    model = Peeking(make())
+    for callee in (model, model.forward):
+        specfx.compile(callee, eager=True)(tokens(3))
+    assert [context.is_moe for context in seen] == [is_moe] * 2
     assert not new_reports()
 
 
-def test_classifying_an_eager_model_leaves_no_trace():
-    class Stateful(nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.calls, self.mixture, self.total = 0, Mixture(in_a_loop), nn.Buffer(torch.zeros(()))
-
-        def forward(self, x, log):
-            self.calls += 1
-            self.total += 1
-            self.total.data = self.total + 1
-            log.append(specfx.forward_context().is_moe)
-            return self.mixture(x.mul_(2) + torch.rand(()))
-
-    model, x, log, hooked = Stateful(), tokens(3), [], []
-    model.mixture.register_forward_hook(lambda *_: hooked.append(1))
-    torch.manual_seed(1)
-    expected = model.mixture.forward(2 * x + torch.rand(()))
-    torch.manual_seed(1)
-    step = torch.no_grad()(lambda x: model(x, log))
-    assert torch.equal(specfx.compile(step, eager=True)(x), expected)
-    assert (model.calls, model.total, log, hooked) == (1, 2, [True], [1])
-
-
-def test_a_trial_that_reaches_the_real_model_stops_before_it_changes_a_cache():
-    class Caching(Peeking):
-        def forward(self, x):
-            self.cache.append(super().forward(x))
-            return self.cache[-1]
-
-    model = Caching(Mixture(in_a_loop))
-    model.cache, model.forward = [], torch.no_grad()(model.forward)
-    with pytest.warns(specfx.SpecfxWarning, match="cannot be copied"):
-        specfx.compile(model, eager=True)(tokens(3))
-    assert len(model.cache) == 1
-
-
-def test_a_trial_that_came_too_late_is_repeated_before_the_next_call():
-    mixture = Mixture(in_a_loop)
-    step = specfx.compile(lambda queue: peek(mixture(queue.pop())), eager=True)
-    with pytest.warns(specfx.SpecfxWarning, match="counts as dense"):
-        step([tokens(3)])
-    step([tokens(3)])
-    assert seen[-1].is_moe
-
-
-def test_an_eager_model_runs_once_if_nobody_asks():
-    specfx.compile(lambda x: seen.append(x), eager=True)(tokens(1))
-    assert len(seen) == 1
+def test_asking_for_the_context_does_not_run_the_model_again():
+    model, calls = tiny("mixtral", num_hidden_layers=1), []
+    model.register_forward_pre_hook(lambda *_: calls.append(None))
+    specfx.Speculator(model, eager=True).generate([[1, 2]], 3)
+    without_asking = len(calls)
+    model.register_forward_pre_hook(lambda *_: seen.append(specfx.forward_context()))
+    specfx.Speculator(model, eager=True).generate([[1, 2]], 3)
+    assert len(calls) == 2 * without_asking
+    assert [context.is_moe for context in seen] == [True] * without_asking
 
 
 def test_a_dense_eager_model_does_not_take_after_a_mixture_that_it_calls():
     inner, outer = compiled(True), nn.Linear(HIDDEN, HIDDEN)
     specfx.compile(lambda x: outer(inner.forward(peek(x))), role="draft", eager=True)(tokens(3))
     assert list(map(summary, seen[-2:])) == [("draft", False, 3), ("target", True, 3)]
-
-
-def test_an_eager_model_that_cannot_be_tried_says_so():
-    model = Peeking(Mixture(in_a_loop))
-    model.lock = threading.Lock()
-    with pytest.warns(specfx.SpecfxWarning, match="counts as dense.*moe=True"):
-        specfx.compile(model, eager=True)(tokens(3))
 
 
 def test_a_speculators_eager_models_are_each_classified_alone():

@@ -5,6 +5,7 @@ from functools import partial
 import pytest
 import torch
 import transformers.integrations.moe  # noqa: F401  (defines the grouped matmul)
+from aten_work import declined_unexpectedly
 from models import MIXTURES, VOCAB, plain_decoding, random_prompt, sweep_of, tiny
 from routers import HIDDEN, TOP_K, Mixture, TreeDrafter, all_of_them, grouped, swiglu
 
@@ -33,7 +34,7 @@ def test_a_family_in_bfloat16_is_recognised_without_changing_a_bit(family):
     report = compile_and_compare(lambda: model(ids).logits, lowering="reference", rtol=0, atol=0)
     assert (report.recognised["moe_route"], report.recognised["moe_experts"]) == (1, 1)
     assert report.is_moe
-    assert not report.declined
+    assert not declined_unexpectedly(report, family)
     assert not {"topk", "sort", "histc", "_grouped_mm"} & report.aten_ops.keys()
 
 
@@ -44,7 +45,7 @@ def test_a_family_decodes_as_transformers_does_from_one_graph(family, new_report
     assert out.tokens == [plain_decoding(model, prompt, 12) for prompt in prompts]
     (report,) = new_reports()
     assert (report.kernels["moe_route"], report.kernels["moe_experts"]) == (2, 2)
-    assert not report.declined
+    assert not declined_unexpectedly(report, family)
 
 
 @pytest.mark.parametrize("implementation", ["eager", "grouped_mm"])
@@ -147,7 +148,7 @@ def test_a_graph_is_moe_by_what_it_computes():
     assert not moe_ops(unrecognised.recognised)
     drafter = compile_and_compare(TreeDrafter(), x)
     assert not drafter.is_moe
-    assert not drafter.declined
+    assert [each.reason[:10] for each in drafter.declined] == ["stays ATen"]
 
     # A mixture's config, and not one expert.
     model, ids = tiny("qwen3_moe", num_hidden_layers=1, mlp_only_layers=[0]), torch.tensor([[1, 2]])

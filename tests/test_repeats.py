@@ -4,6 +4,7 @@ from collections import Counter
 
 import pytest
 import torch
+from aten_work import declined_unexpectedly
 from models import FAMILIES, MIXTURES, plain_decoding, random_prompt, sweep_of, tiny
 from torch import nn
 
@@ -68,7 +69,8 @@ def test_a_deep_model_decodes_as_transformers_does(family, folds, new_reports):
     assert result.tokens == [plain_decoding(model, prompt, 8) for prompt in prompts]
     assert folds[0] >= 6
     for report in new_reports():
-        assert (report.kernels["cached_attention"], report.declined) == (7, ())
+        assert report.kernels["cached_attention"] == 7
+        assert not declined_unexpectedly(report, family)
 
 
 def chain(x, weight):

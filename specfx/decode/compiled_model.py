@@ -1,22 +1,25 @@
 """A model's step over a cache, as one graph for every size."""
 
-import warnings
 import weakref
 from abc import ABC, abstractmethod
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import PreTrainedModel
 
 from specfx import dynamo
 from specfx.compiled import CompiledCall
 from specfx.decode.attention import Borrowed
-from specfx.decode.cache import KVCache, LayerShape, Memory, is_snug
+from specfx.decode.cache import KVCache, LayerShape, Memory
+from specfx.decode.changes import Watch, wiring_of
 from specfx.decode.probe import PROBE_TOKENS
 from specfx.decode.replays import StepReplays
 from specfx.decode.shortcuts import StepShortcuts
+from specfx.dynamo.frames import KeepsRecompiling
 from specfx.ir.devices import GRAPH_NAMES
 from specfx.lowering.cpu.build import start_loading
 from specfx.options import Options
@@ -34,7 +37,7 @@ class CompiledModel(ABC):
         # The loop gives every rank the same inputs, but for the cache.
         inputs = argument_names(self._forward)
         options = replace(options, replicated=(*options.replicated, *inputs))
-        self._compiled = CompiledCall(self._forward, options, model, whole=True, trial=trial)
+        self._compiled = CompiledCall(self._forward, options, model, whole=True)
         self.reporter = self._compiled.reporter
         self._replays: StepReplays | StepShortcuts | None = None
         if options.replay and not options.eager:
@@ -43,13 +46,15 @@ class CompiledModel(ABC):
                 StepReplays(self.reporter) if has_graphs else StepShortcuts(self._compiled)
             )
         self._spare_memory: list[Memory] = []
-        self._reads_hidden_slots = "npu" in (options.lowering, self.device.type)
+        self._watch: Watch | None = None
         self._has_cpu_kernels = self.device.type == "cpu" and options.lowering in ("auto", "cpu")
-        in_context = self._compiled.eager_scope(lambda: PROBE_TOKENS, trial)
+        in_context = self._compiled.eager_scope(lambda: PROBE_TOKENS)
         with torch.no_grad(), self._borrowed.for_a_step(traced=False), in_context:
             self._tried = trial()
         self.is_warm = options.eager
-        self._probed, self._traced_hooks = self._weight_kinds(), list[Any]()
+        # A head is loaded anew when it is stale, which would undo the very change.
+        self._tries_new_code = not options.eager and isinstance(model, PreTrainedModel)
+        self._probed = self._nature()
 
     @abstractmethod
     def _forward(self, *inputs: Any, **cache: Any) -> Any:
@@ -60,26 +65,36 @@ class CompiledModel(ABC):
         """On sizes that are unlike each other and 1, so that none is tied to another."""
 
     def is_stale(self) -> bool:
-        """Whether the model has changed in more than its weights' values."""
-        hooks_changed = self._traced_hooks and self._traced_hooks != dynamo.hooks_of(self.model)
-        return bool(hooks_changed) or self._probed != self._weight_kinds()
+        """Whether the model has changed so that its trial no longer speaks for it."""
+        return self._probed != self._nature()
 
-    def _weight_kinds(self) -> list[Any]:
-        return [(weight.shape, weight.dtype, weight.device) for weight in self.model.parameters()]
+    def _nature(self) -> list[Any]:
+        kinds = [(weight.shape, weight.dtype, weight.device) for weight in self.model.parameters()]
+        return [kinds, self._tries_new_code and wiring_of(self.model)]
+
+    @property
+    def watch(self) -> Watch | None:
+        """None if every step runs the model's Python or its guards."""
+        if self._watch is None and self._replays and self._compiled.is_traced:
+            self._watch = Watch(self.model, isinstance(self._replays, StepReplays))
+        return self._watch
+
+    def forget_steps(self, has_changed: bool) -> None:
+        if has_changed:
+            self._watch, self._borrowed = None, Borrowed(self.model)
+        if self._replays:
+            self._replays.forget()
 
     @property
     def weight_bytes(self) -> int:
         return sum(parameter.nbytes for parameter in self.model.parameters())
 
     def new_cache(self, capacities: list[int]) -> KVCache:
-        if self._reads_hidden_slots:  # so a large dead cache would slow every later step
-            self._spare_memory[:] = [m for m in self._spare_memory if is_snug(m, capacities)]
-        cache = KVCache(self.layers, capacities, self.device, self._spare_memory)
-        if self._reads_hidden_slots:
-            cache.zero()
-        if isinstance(
-            self._replays, StepReplays
-        ):  # they hold addresses, so the next should have them
+        cache, self._watch = KVCache(self.layers, capacities, self.device, self._spare_memory), None
+        if isinstance(self._replays, StepReplays):
+            if self.watch and self.watch.runs_users_code:  # which may differ for any one size
+                self._replays.forget()
+            # They hold addresses, so the next cache should have the same.
             weakref.finalize(cache, self._spare_memory.append, (cache.keys, cache.values))
         return cache
 
@@ -88,11 +103,9 @@ class CompiledModel(ABC):
         if not self.is_warm:
             if self._has_cpu_kernels:
                 start_loading()
-            with warnings.catch_warnings():
-                # transformers' experts look up torch's version in a way that Dynamo warns of.
-                warnings.filterwarnings("ignore", "Dynamo detected .*lru_cache.*'moe.py")
+            with suppress(KeepsRecompiling):  # then there is nothing to warm up
                 self._first_step()
-            self.is_warm, self._traced_hooks = True, dynamo.hooks_of(self.model)
+            self.is_warm = True
 
     def _launch(self, cache: KVCache, inputs: list[Tensor]) -> Any:
         # Copies, because Dynamo would guard on whether each one is a view.
@@ -103,8 +116,13 @@ class CompiledModel(ABC):
         for tensor in inputs:
             dynamo.mark_dynamic(tensor, [0])
         borrowed = self._borrowed.for_a_step(self._compiled.is_traced)
-        with borrowed, dynamo.without_special_case_for_one():
-            return self._call(cache, *inputs)
+        try:
+            with borrowed, dynamo.without_special_case_for_one():
+                return self._call(cache, *inputs)
+        except KeepsRecompiling:
+            if not self.is_warm:
+                raise
+        return self._step(cache, *inputs)  # eagerly
 
     def _call(self, cache: KVCache, *inputs: Tensor) -> Any:
         return self._compiled(*inputs, keys=cache.keys, values=cache.values)

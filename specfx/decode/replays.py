@@ -24,6 +24,9 @@ class StepReplays:
         self._cache: Callable[[], KVCache | None] = lambda: None
         self._footing: Any = None
 
+    def forget(self) -> None:
+        self._cache, self._footing = lambda: None, None
+
     def run(self, call: Callable[..., Any], inputs: Sequence[Tensor], cache: KVCache) -> Any:
         key, device = tuple(map(len, inputs)), inputs[0].device
         is_first = self._cache() is not cache

@@ -29,7 +29,7 @@ class _Shortcut:
     def of(
         report: Report, entry: Entry, tensors: Sequence[Tensor], results: Sequence[Tensor | None]
     ) -> "_Shortcut | None":
-        """None if the graph's results go anywhere but to the step, as to a user's hook."""
+        """None if the graph's results go anywhere but to the step."""
         given = {id(tensor): place for place, tensor in enumerate(tensors)}
         made = {id(result): place for place, result in enumerate(entry.results)}
         if made.keys() != {id(result) for result in results if result is not None}:
@@ -61,6 +61,9 @@ class StepShortcuts:
         self._compiled = compiled
         self._by_cache = WeakKeyDictionary[KVCache, dict[tuple[int, ...], _Shortcut]]()
 
+    def forget(self) -> None:
+        self._by_cache.clear()
+
     def run(self, call: Callable[..., Any], inputs: Sequence[Tensor], cache: KVCache) -> Any:
         shortcuts, sizes = self._by_cache.setdefault(cache, {}), tuple(map(len, inputs))
         tensors = [*inputs, *cache.keys, *cache.values]
@@ -70,8 +73,8 @@ class StepShortcuts:
 
         with self._compiled.entering() as entries, self._compiled.reporter.watching() as calls:
             results = call(*inputs)
-        is_one_graph = len(entries) == len(calls) == 1
-        if is_one_graph and (shortcut := _Shortcut.of(calls[0][0], entries[0], tensors, results)):
+        may_skip = len(entries) == len(calls) == 1 and calls[0][0].replays
+        if may_skip and (shortcut := _Shortcut.of(calls[0][0], entries[0], tensors, results)):
             if len(shortcuts) >= _MAX_SHORTCUTS:
                 shortcuts.clear()  # those in use are soon made again
             shortcuts[sizes] = shortcut

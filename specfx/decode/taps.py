@@ -8,7 +8,7 @@ from typing import Any, Final, Literal
 import torch
 from torch import Tensor, nn
 
-from specfx import dynamo
+from specfx.dynamo.modules import forward_hooks
 from specfx.ir.errors import ArgumentError
 
 FINAL: Final = "final"  # the state after the final norm
@@ -19,21 +19,25 @@ Tap = int | Literal["final"]
 
 class Taps:
     def __init__(self, model: Any, taps: tuple[Tap, ...]) -> None:
-        self._taps, self._seen = taps, dict[Tap, Tensor]()
-        self._hooks: dict[nn.Module, Any] = {}
-        if taps:
-            decoder, layers = stack_of(model)
-            by_module: dict[nn.Module, list[Tap]] = {}
-            for tap in dict.fromkeys(taps):
-                module = decoder if tap == FINAL else layers[max(tap - 1, 0)]
-                by_module.setdefault(module, []).append(tap)
-            self._hooks = {module: partial(self._note, own) for module, own in by_module.items()}
+        self._model, self._taps, self._seen = model, taps, dict[Tap, Tensor]()
+        by_layer: dict[Tap, list[Tap]] = {}
+        for tap in dict.fromkeys(taps):
+            by_layer.setdefault(tap if tap == FINAL else max(tap - 1, 0), []).append(tap)
+        self._hooks = {layer: partial(self._note, own) for layer, own in by_layer.items()}
+        self._hooks_by_module()  # refuses a model that cannot be tapped
+
+    def _hooks_by_module(self) -> dict[nn.Module, Any]:
+        """As they are now, since a user may replace a layer."""
+        if not self._hooks:
+            return {}
+        decoder, layers = stack_of(self._model)
+        return {decoder if at == FINAL else layers[at]: hook for at, hook in self._hooks.items()}
 
     @contextmanager
     def attached(self) -> Iterator[None]:
         """For one step, so that the model is left as it was given."""
         self._seen.clear()
-        with dynamo.forward_hooks(self._hooks):
+        with forward_hooks(self._hooks_by_module()):
             yield
 
     def take(self) -> Tensor | None:

@@ -22,6 +22,7 @@ from specfx.ir.graph import (
 from specfx.ir.report import Declined, StageRecord
 
 _NO_DEVICE = Declined("CUDA graphs", "the graph does not run on a GPU or an NPU")
+_EFFECTS = Declined("replaying steps", "a hook or a module changes Python objects in each")
 _WAITING = (torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output)
 _WAITING_REFERENCES = (ops.cached_attention, ops.block_attention, ops.moe_experts)
 _INDEXING = (aten.index.Tensor, aten.index_put.default, aten.index_put_.default)
@@ -82,13 +83,19 @@ def obstacle_to_replay(graph: Graph) -> Declined | None:
     return None
 
 
-def plan_replay(graph: Graph, option: bool | str, is_a_step: bool) -> tuple[bool, StageRecord]:
+def plan_replay(
+    graph: Graph, option: bool | str, is_a_step: bool, has_effects: bool = False
+) -> tuple[bool, StageRecord]:
     """Whether a lowered graph is to be replayed. A Speculator's steps are, by default."""
     record, is_on_device = StageRecord("replay"), main_device(graph).type in GRAPH_NAMES
     if not (option is True or (option and is_a_step)):
         return False, record
-    if is_a_step and not is_on_device:  # the graph itself is called again, so nothing can hinder it
-        return True, record
-    if obstacle := obstacle_to_replay(graph) if is_on_device else _NO_DEVICE:
+    if has_effects:
+        obstacle: Declined | None = _EFFECTS
+    elif is_on_device:
+        obstacle = obstacle_to_replay(graph)
+    else:  # a step's graph is itself called again, so nothing in it is in the way
+        obstacle = None if is_a_step else _NO_DEVICE
+    if obstacle:
         (record.decline_loudly if option is True else record.declined.append)(obstacle)
     return obstacle is None, record

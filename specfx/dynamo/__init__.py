@@ -1,24 +1,17 @@
 """Every use of Dynamo's and AOTAutograd's private interfaces."""
 
-import inspect
-import itertools
 import operator
 import re
 import traceback
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from types import SimpleNamespace
 from typing import Any
 
 import torch
 import torch._dynamo
-from torch import nn
 from torch._dynamo import convert_frame, eval_frame, exc
 from torch._dynamo.aot_compile_types import SerializableCallable
 from torch._dynamo.backends.common import aot_autograd
-from torch._dynamo.cache_size import compute_cache_size
-from torch._dynamo.symbolic_convert import InstructionTranslator
-from torch._dynamo.utils import counters
 from torch._functorch import config as aot_config
 from torch._functorch.aot_autograd import make_boxed_func  # type: ignore[attr-defined]
 from torch._guards import TracingContext
@@ -26,10 +19,12 @@ from torch._logging._internal import LazyTraceHandler, trace_log, trace_structur
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.amp import autocast_mode
 from torch.fx import Graph, GraphModule, Node
+from torch.fx._lazy_graph_module import _LazyGraphModule
 from torch.fx.experimental import _config as shape_config
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 from torch.utils._pytree import tree_leaves
 
+from specfx.dynamo.frames import Frames, current_translator, headline
 from specfx.ir.errors import SpecfxError
 from specfx.ir.graph import is_torchs
 from specfx.ir.report import Declined
@@ -40,9 +35,6 @@ Function = Callable[..., Any]
 Restart = exc.RestartAnalysis
 TracingError = exc.TorchDynamoException
 
-_entry_numbers = itertools.count()
-_HOOK_KEY = -1  # torch counts up from 0
-
 
 class RecordsGradients(Exception):
     """The graph takes part in autograd, which specfx's ops do not."""
@@ -50,43 +42,11 @@ class RecordsGradients(Exception):
 
 def compile_apart(function: Function, backend: Function, whole: bool) -> Function:
     """`torch.compile` with a budget of recompiles, and a memory of sizes seen, of its own."""
-
-    def entry(*args: Any, **kwargs: Any) -> Any:
-        return function(*args, **kwargs)
-
-    # Dynamo keeps its graphs on the code object, and the sizes it saw under the code's name.
-    entry.__code__ = entry.__code__.replace(co_name=f"specfx_model_{next(_entry_numbers)}")
-    # Frames behind a graph break keep their shared code; torch 2.13 can set those apart too.
-    can_isolate = "isolate_recompiles" in inspect.signature(torch.compile).parameters
-    extra: dict[str, Any] = {"isolate_recompiles": True} if can_isolate else {}
-    compiled: Function = torch.compile(entry, backend=backend, fullgraph=whole, **extra)
-    return compiled
+    return Frames(function, backend, whole)
 
 
 def is_switched_off() -> bool:
     return bool(torch._dynamo.config.disable)
-
-
-def hooks_of(model: nn.Module) -> list[Any]:
-    """Dynamo traces forward hooks, but does not notice later ones."""
-    return [(*module._forward_pre_hooks, *module._forward_hooks) for module in model.modules()]
-
-
-@contextmanager
-def forward_hooks(hooks: Mapping[nn.Module, Function]) -> Iterator[None]:
-    """Under the same key each time. Dynamo guards on keys, and registering makes a new one."""
-    for module, hook in hooks.items():
-        module._forward_hooks[_HOOK_KEY] = hook
-    try:
-        yield
-    finally:
-        for module in hooks:
-            module._forward_hooks.pop(_HOOK_KEY, None)
-
-
-def remove_hooks(module: nn.Module) -> None:
-    module._forward_pre_hooks.clear()
-    module._forward_hooks.clear()
 
 
 def refuse_if_traced(message: str) -> None:
@@ -99,13 +59,6 @@ def refuse_if_traced(message: str) -> None:
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _raise_while_tracing(message: str) -> None:
     raise SpecfxError(message)
-
-
-def has_compiled_parts(model: nn.Module) -> bool:
-    return any(
-        isinstance(module, eval_frame.OptimizedModule) or module._compiled_call_impl is not None
-        for module in model.modules()
-    )
 
 
 def uncompiled(model: Function) -> Function:
@@ -162,6 +115,12 @@ def with_graph(captured: GraphModule, graph: Graph) -> GraphModule:
         vars(new).update({name: value for name, value in vars(old).items() if "source" in name})
     module.meta = captured.meta
     return module
+
+
+def forward_of(module: GraphModule) -> Function:
+    """A lazy module's own `forward` calls the module, which would run the user's global hooks."""
+    _LazyGraphModule.force_recompile(module)
+    return module.forward
 
 
 def making_fakes() -> AbstractContextManager[Any]:
@@ -245,13 +204,13 @@ def tensors_in(nested: Any) -> list[torch.Tensor]:
 
 def current_compilation() -> object | None:
     """An object that stands for the `torch.compile` call whose graph is being compiled."""
-    translator = _translator()
+    translator = current_translator()
     return None if translator is None else translator.output.compiler_fn
 
 
 def frame_scope() -> dict[str, Any]:
     """The variables of the frame being compiled, under the names that Dynamo's sources use."""
-    translator = _translator()
+    translator = current_translator()
     return {} if translator is None else {"L": translator.f_locals, "G": translator.f_globals}
 
 
@@ -268,7 +227,7 @@ def is_outermost_frame() -> bool:
 
 def frame_place() -> str:
     """Such as `forward@12`: the function being compiled, and the line where this graph begins."""
-    code = _translator().f_code
+    code = current_translator().f_code
     resumed = re.fullmatch(r"torch_dynamo_resume_in_(.+)_at_(\d+)", code.co_name)
     return "@".join(resumed.groups() if resumed else (code.co_name, str(code.co_firstlineno)))
 
@@ -289,43 +248,7 @@ def graph_break(captured: GraphModule) -> Declined | None:
     source = next(
         (f"{frame.filename}:{frame.lineno}" for frame in reversed(cause.user_stack)), None
     )
-    return Declined("graph break", _headline(cause.reason), source)
-
-
-def graph_break_counts() -> dict[str, int]:
-    """Every break in this process so far, also those that gave no graph for a backend to see."""
-    return {**counters["unimplemented"], **counters["graph_break"]}
-
-
-def graph_breaks_since(earlier: dict[str, int]) -> list[Declined]:
-    new = (cause for cause, count in graph_break_counts().items() if count > earlier.get(cause, 0))
-    return [Declined("graph break", headline) for headline in dict.fromkeys(map(_headline, new))]
-
-
-def _headline(message: str) -> str:
-    return message.strip().partition("\n")[0]
-
-
-def exhausted_limit() -> int | None:
-    """Dynamo's limit on graphs per function, if the graph being compiled is the last within it."""
-    translator = _translator()
-    if translator is None:
-        return None
-    if hasattr(eval_frame, "_get_cache_entries_for_region"):
-        region = torch._C._dynamo.eval_frame.get_eval_frame_isolate_recompiles_id()
-        entries: Any = eval_frame._get_cache_entries_for_region(translator.f_code, region)
-    else:  # before torch 2.13: a linked list
-        entries = next(iter(eval_frame._debug_get_cache_entry_list(translator.f_code)), None)
-    frame: Any = SimpleNamespace(f_locals=translator.f_locals)
-    limit = torch._dynamo.config.recompile_limit
-    return limit if compute_cache_size(frame, entries).will_compilation_exceed(limit - 1) else None
-
-
-def _translator() -> Any:
-    try:
-        return InstructionTranslator.current_tx()
-    except AttributeError:  # the backend was called directly
-        return None
+    return Declined("graph break", headline(cause.reason), source)
 
 
 def root_cause(error: BaseException) -> BaseException:
@@ -360,17 +283,18 @@ def mark_dynamic(tensor: torch.Tensor, dims: Sequence[int]) -> None:
 
 @contextmanager
 def dynamic_dims(marks: Sequence[tuple[torch.Tensor, Sequence[int]]]) -> Iterator[None]:
-    """Mark the caller's tensors for one call. A mark left on one would steer other compilers."""
+    """Mark the caller's tensors for a while. A mark left on one would steer other compilers."""
     before = [set(vars(tensor)) for tensor, _ in marks]
     for tensor, dims in marks:
-        if not any("dynamo" in name for name in vars(tensor)):  # the caller's own marks stand
+        if not any("dynamo" in name for name in list(vars(tensor))):  # the caller's own marks stand
             mark_dynamic(tensor, dims)
     try:
         yield
     finally:
         for (tensor, _), names in zip(marks, before, strict=True):
-            for name in [name for name in vars(tensor) if "dynamo" in name and name not in names]:
-                vars(tensor).pop(name, None)
+            for name in vars(tensor).keys() - names:
+                if "dynamo" in name:
+                    vars(tensor).pop(name, None)
 
 
 def without_special_case_for_one() -> AbstractContextManager[Any]:

@@ -1,0 +1,62 @@
+"""Notice what a user's callback does to a model between two steps, which skip Dynamo's guards."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any, Protocol
+
+from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
+
+from specfx.dynamo.modules import hooks_of, namespaces_of, versions_of
+
+_STOCK = ("torch", "transformers", "specfx")
+
+
+def wiring_of(model: nn.Module) -> list[Any]:
+    """Changes when the model runs other code: a hook, a submodule or a `forward`."""
+    modules = list(model.modules())
+    return [*hooks_of(modules), *((type(module), module.forward) for module in modules)]
+
+
+class Watch:
+    """Of a model as it is now. Stock code reads only attributes; the user's may read anything."""
+
+    def __init__(self, model: nn.Module, holds_addresses: bool) -> None:
+        modules = list(model.modules())
+        attributes = [value for module in modules for value in vars(module).values()]
+        configs = {id(c): c for module in modules if (c := vars(module).get("config")) is not None}
+        self._classes = list(set(map(type, modules)))
+        self._namespaces = [namespace for m in modules for namespace in namespaces_of(m)]
+        self._namespaces += (getattr(config, "__dict__", {}) for config in configs.values())
+        tensors = (*model.parameters(), *model.buffers()) if holds_addresses else ()
+        self._tensors = [each for each in tensors if type(each) in (Tensor, nn.Parameter)]
+        code = [*filter(callable, attributes), *hooks_of(modules).values(), *self._classes]
+        self.runs_users_code = not all(map(_is_stock, [*code, *self._forwards()]))
+
+    def state(self) -> list[Any]:
+        addresses = [*map(Tensor.data_ptr, self._tensors)]
+        return [RemovableHandle.next_id, versions_of(self._namespaces), self._forwards(), addresses]
+
+    def _forwards(self) -> list[Any]:
+        return [kind.forward for kind in self._classes]
+
+
+def _is_stock(code: Any) -> bool:
+    return str(getattr(code, "__module__", None)).partition(".")[0] in _STOCK
+
+
+class Watched(Protocol):
+    @property
+    def watch(self) -> Watch | None: ...
+
+    def forget_steps(self, has_changed: bool) -> None: ...
+
+
+@contextmanager
+def following_changes(runners: Iterable[Watched]) -> Iterator[None]:
+    """Around a user's callback. A model that it may have changed goes through Dynamo again."""
+    before = [(runner, watch, watch.state()) for runner in runners if (watch := runner.watch)]
+    yield
+    for runner, watch, state in before:
+        if (has_changed := watch.state() != state) or watch.runs_users_code:
+            runner.forget_steps(has_changed)

@@ -1,0 +1,212 @@
+"""Compiled code follows what the user changes: between calls, and between two steps."""
+
+from contextlib import ExitStack, contextmanager
+from unittest.mock import patch
+
+import pytest
+import torch
+from models import plain_decoding, random_prompt, tiny
+from torch import nn
+from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
+from torch.testing import assert_close
+
+import specfx
+
+pytestmark = pytest.mark.usefixtures("no_grad")
+PROMPT = random_prompt(6)
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.linear, self.point = nn.Linear(4, 4), nn.Identity()
+
+    def forward(self, x):
+        return self.finish(self.point(self.linear(x)))
+
+    def finish(self, x):
+        return x.sin()
+
+
+def plus_one(module, inputs, output):
+    return output + 1
+
+
+def doubled(module, inputs):
+    return inputs[0] * 2
+
+
+BLOCK_CHANGES = {
+    "hook": lambda block: block.register_forward_hook(plus_one),
+    "inner hook": lambda block: block.point.register_forward_hook(plus_one),
+    "pre-hook": lambda block: block.linear.register_forward_pre_hook(doubled),
+    "global hook": lambda _: register_module_forward_hook(plus_one),
+    "global pre-hook": lambda _: register_module_forward_pre_hook(doubled),
+    "forward": lambda block: patch.object(block.point, "forward", lambda x: -x),
+    "forward of the class": lambda _: patch.object(nn.Identity, "forward", lambda _, x: -x),
+    "method of the class": lambda _: patch.object(Block, "finish", lambda _, x: x.cos()),
+    "submodule": lambda block: patch.dict(block._modules, point=nn.Tanh()),
+}
+COMPILERS = {
+    "specfx.compile": specfx.compile,
+    "torch.compile": lambda block: torch.compile(lambda x: block(x), backend="specfx"),
+}
+
+
+@pytest.mark.parametrize("compiler", COMPILERS)
+@pytest.mark.parametrize("change", BLOCK_CHANGES)
+def test_a_change_and_its_undoing(change, compiler, new_reports):
+    torch._dynamo.reset()
+    block, x = Block(), torch.randn(3, 4)
+    compiled = COMPILERS[compiler](block)
+    before = compiled(x)
+    with BLOCK_CHANGES[change](block):
+        assert not torch.allclose(block(x), before)
+        assert_close(compiled(x), block(x))
+    assert_close(compiled(x), before)
+    assert [report.kernels for report in new_reports()] == [{"linear": 1}] * 2
+
+
+def test_a_hook_on_code_that_computed_nothing_and_one_on_the_wrapper():
+    point, x = nn.Identity(), torch.zeros(2)
+    compiled = specfx.compile(point)
+    with pytest.warns(specfx.SpecfxWarning, match="no graph"):
+        compiled(x)
+    point.register_forward_hook(plus_one)
+    compiled.register_forward_hook(plus_one)
+    assert (compiled(x).tolist(), point(x).tolist()) == ([2, 2], [1, 1])
+
+
+def test_a_backward_hook_that_is_added_later():
+    block, x, seen = Block(), torch.randn(3, 4, requires_grad=True), []
+    compiled = specfx.compile(block)
+    with torch.enable_grad():
+        with pytest.warns(specfx.SpecfxWarning, match="no_grad"):
+            compiled(x)
+        block.linear.register_full_backward_hook(lambda *_: seen.append(None))
+        compiled(x).sum().backward()
+    assert len(seen) == 1
+
+
+def negating(kind):
+    return lambda module, _, output: -output if isinstance(module, kind) else None
+
+
+def mlp_of(model):
+    return model.model.layers[0].mlp
+
+
+def noise_like(weight):
+    return nn.Parameter(torch.randn(weight.shape, generator=torch.Generator().manual_seed(1)))
+
+
+MODEL_CHANGES = {
+    "hook": lambda model: model.lm_head.register_forward_hook(negating(nn.Linear)),
+    "global hook": lambda _: register_module_forward_hook(negating(nn.Embedding)),
+    "parameter": lambda m: patch.dict(m.lm_head._parameters, weight=noise_like(m.lm_head.weight)),
+    "submodule": lambda model: patch.dict(mlp_of(model)._modules, act_fn=nn.Tanh()),
+    "forward": lambda model: patch.object(mlp_of(model), "forward", lambda x: -9 * x),
+    "class": lambda model: patch.object(type(mlp_of(model)), "forward", lambda _, x: 9 * x),
+    "attribute": lambda model: patch.object(model.model.layers[0].self_attn, "scaling", -3.0),
+}
+
+
+@pytest.fixture(scope="module")
+def speculators():
+    model = tiny(num_hidden_layers=1)
+    return model, specfx.Speculator(model), specfx.Speculator(model, eager=True)
+
+
+def tokens_with(speculator, change):
+    """The change holds from the fourth token to the eighth."""
+    chunks = []
+    with ExitStack() as changed:
+
+        def on_chunk(chunk):
+            chunks.append(chunk)
+            if len(chunks) == 4:
+                changed.enter_context(change())
+            elif len(chunks) == 8:
+                changed.close()
+
+        return speculator.generate([PROMPT], 12, on_chunk=on_chunk).tokens[0]
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        pytest.param(name, marks=[] if name in ("hook", "parameter") else [pytest.mark.slow])
+        for name in MODEL_CHANGES
+    ],
+)
+def test_a_change_between_two_steps(change, speculators):
+    model, *both = speculators
+    ours, eagers = (tokens_with(each, lambda: MODEL_CHANGES[change](model)) for each in both)
+    assert ours == eagers != plain_decoding(model, PROMPT, 12)
+
+
+def test_a_callback_that_changes_nothing_keeps_the_shortcuts(speculators):
+    _, speculator, _ = speculators
+    speculator.warm_up()
+    reports = speculator._pair.target.reporter.reports
+    before = sum(report.replays["replayed"] for report in reports)
+    speculator.generate([PROMPT], 10, on_chunk=lambda _: None)
+    assert sum(report.replays["replayed"] for report in reports) == before + 8
+
+
+def test_a_global_hook_between_two_calls_and_its_tensor_rebound_between_two_steps(speculators):
+    model, *both = speculators
+    shift = torch.zeros(48)
+
+    @contextmanager
+    def steered():
+        nonlocal shift
+        earlier, shift = shift, torch.linspace(-3, 3, 48)
+        yield
+        shift = earlier
+
+    def steer(module, _, output):
+        return output + shift if isinstance(module, nn.Embedding) else None
+
+    both[0].generate([PROMPT], 2)
+    with register_module_forward_hook(steer):
+        ours, eagers = (tokens_with(each, steered) for each in both)
+    assert ours == eagers != plain_decoding(model, PROMPT, 12)
+
+
+def test_a_hook_that_collects_activations(new_reports):
+    model, ours, theirs = tiny(num_hidden_layers=1), [], []
+    with model.model.norm.register_forward_hook(lambda _, __, out: theirs.append(out)):
+        expected = plain_decoding(model, PROMPT, 12)
+    with model.model.norm.register_forward_hook(lambda _, __, out: ours.append(out)):
+        speculator = specfx.Speculator(model)
+        ours.clear()  # of the probe's
+        with pytest.warns(specfx.SpecfxWarning, match="adds to a list"):
+            assert speculator.generate([PROMPT], 12).tokens == [expected]
+    assert_close(ours, theirs, atol=1e-4, rtol=1e-4)
+    assert [report.lowering for report in new_reports()] == ["eager"]
+
+
+def test_a_hook_that_only_writes_to_python_runs_at_each_step(new_reports):
+    model, sizes = tiny(num_hidden_layers=1), {}
+    model.lm_head.register_forward_hook(lambda *_: sizes.update(was_called=True))
+    speculator = specfx.Speculator(model)
+    assert speculator.generate([PROMPT], 6).tokens == [plain_decoding(model, PROMPT, 6)]
+    (report,) = new_reports()
+    assert not report.replays
+    assert [each.what for each in report.declined].count("replaying steps") == 1
+
+
+@pytest.mark.slow
+def test_a_model_that_needs_ever_new_graphs_goes_on_eagerly(new_reports):
+    model, seen = tiny(num_hidden_layers=1), {}
+    expected = plain_decoding(model, PROMPT, 8)
+    hook = model.lm_head.register_forward_hook(lambda _, __, out: seen.update({len(seen): out}))
+    speculator = specfx.Speculator(model)
+    with torch._dynamo.config.patch(recompile_limit=2), pytest.warns(specfx.SpecfxWarning):
+        assert speculator.generate([PROMPT], 8).tokens == [expected]
+    assert [report.lowering for report in new_reports()] == ["cpu", "cpu", "eager"]
+    assert [each[0, -1].argmax() for each in list(seen.values())[-8:]] == expected
+    hook.remove()
+    assert speculator.generate([PROMPT], 8).tokens == [expected]
+    assert new_reports()[-1].lowering == "cpu"
