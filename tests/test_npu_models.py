@@ -11,6 +11,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import transformers
+from aten_work import declined_unexpectedly
 from cluster import on_ranks
 from devices import ops_run_by
 from models import FAMILIES, MIXTURES, noisy_copy, random_prompt, sweep_of, tiny
@@ -44,7 +45,7 @@ def test_a_model_gives_its_own_logits(family, new_reports):
             result, called = vendor_calls(partial(compiled, ids, use_cache=False))
             torch.testing.assert_close(result.logits, model(ids).logits, rtol=1e-4, atol=1e-4)
     report = new_reports()[-1]
-    left = {each.what for each in report.declined}
+    left = {each.what for each in declined_unexpectedly(report, family)}
     assert left == {"gemma2": {"gated_mlp"}}.get(family, set())
     assert report.kernels == {op: n for op, n in report.recognised.items() if op not in left}
     assert all(f"torch.ops.npu.npu_{name}.default(" in report.code["plain"] for name in called)

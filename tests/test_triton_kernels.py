@@ -196,6 +196,13 @@ def test_block_attention(dtype):
     assert_attended(actual, ours, theirs, [0.25], ops.block_attention)
 
 
+def test_a_weight_whose_memory_was_freed_is_an_error():
+    x, weight = (random([3, 8], torch.float32).to(TRITON_DEVICE) for _ in range(2))
+    weight.untyped_storage().resize_(0)
+    with pytest.raises(RuntimeError, match="out of bounds for storage"):
+        kernels.linears(x, [weight], [None])
+
+
 def test_a_prompt_attends_without_splitting_its_context():
     ours = attention_inputs(torch.bfloat16, [(0, 140), (60, 3)], cache_heads=1)
     theirs = [t.clone() for t in ours]

@@ -71,8 +71,8 @@ def _sweep(
 ) -> tl.tuple:
     """Each row's best score, sum of weights and weighted sum, over one program's blocks.
 
-    A weight of 0 does not hide a NaN or an infinity. So a wary sweep takes those out of a value, and
-    makes its score NaN, which the mask does hide.
+    A weight of 0 does not hide a NaN or an infinity. So a wary sweep takes those out of a value,
+    and makes its score NaN, which the mask does hide.
     """
     queries, positions, scale = rows
     caches, key_head, start, low, end, first_block = context

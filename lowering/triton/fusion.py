@@ -78,10 +78,9 @@ def _path_to_rope(operand: Node, attention: Node) -> list[Node]:
 
 
 def _is_same_view(left: Node, right: Node) -> bool:
-    if left is right:
-        return True
-    is_alike = is_plain_view(left) and (left.target, left.args[1:]) == (
-        right.target,
-        right.args[1:],
-    )
-    return is_alike and _is_same_view(left.all_input_nodes[0], right.all_input_nodes[0])
+    while left is not right:
+        is_alike = (left.target, left.args[1:]) == (right.target, right.args[1:])
+        if not (is_alike and is_plain_view(left)):
+            return False
+        left, right = left.all_input_nodes[0], right.all_input_nodes[0]
+    return True

@@ -8,8 +8,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
 
 from specfx.ir import collectives, ops
+from specfx.lowering.memory import require_memory
 from specfx.lowering.operands import LOGITS_DTYPES
 from specfx.lowering.triton import (
     acceptance,
@@ -30,6 +32,7 @@ SPLIT_DTYPES = (*LOGITS_DTYPES, torch.int64, torch.int32, torch.uint8, torch.boo
 def _define(launcher: ops.Op, fake: ops.Op, mutates: tuple[str, ...] = ()) -> Any:
     @wraps(launcher)
     def run(first: Tensor, *rest: Any) -> Any:
+        require_memory(x for x in tree_leaves((first, rest)) if isinstance(x, Tensor))
         if first.is_cuda and first.device.index != torch.cuda.current_device():
             with torch.cuda.device(first.device):  # Triton launches on the current one
                 return launcher(first, *rest)
