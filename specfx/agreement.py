@@ -4,7 +4,8 @@ import hashlib
 import uuid
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import astuple, dataclass
+from dataclasses import astuple, dataclass, field
+from functools import cached_property
 from itertools import zip_longest
 from typing import Any
 
@@ -13,8 +14,9 @@ from torch import nn
 
 from specfx.ir.errors import VerificationError
 from specfx.ir.groups import Group
+from specfx.parallel.digests import digest_of, digest_on_host, sampled_digest_of
 from specfx.parallel.ledger import Meeting, turn_page
-from specfx.parallel.sketches import differ, sketch_of
+from specfx.parallel.openings import Opening
 from specfx.passes.outline import Line, Step
 from specfx.passes.verify import first_difference
 
@@ -33,6 +35,18 @@ class Reliance:
     spelling: str  # the same as the model spells it, which sizes and strides do not change
     inputs: Mapping[str, int]  # by name, their index
 
+    def notes(self, inputs: Sequence[Any]) -> dict[str, str]:
+        """For every call. Only the first reads all of a large weight, or waits for a device."""
+        values = {name: torch.as_tensor(inputs[index]) for name, index in self.inputs.items()}
+        return {
+            f"{name}, which should be replicated": (
+                sampled_digest_of(value)
+                if isinstance(value, nn.Parameter) and value.is_cpu
+                else digest_on_host(value)
+            )
+            for name, value in values.items()
+        }
+
 
 @dataclass(frozen=True)
 class Claim:
@@ -43,9 +57,10 @@ class Claim:
     starts_call: bool
     ends_call: bool
     reliance: Reliance | None
+    opening: Opening = field(default_factory=Opening)
     fusions: Sequence[str] = ()
 
-    @property
+    @cached_property
     def key(self) -> str:
         """The same for a rank's later graphs of the same code."""
         plain, sp = [(step.kind, step.dtype) for step in self.collectives], self.reliance
@@ -60,7 +75,7 @@ class Agreement:
         self.group = group  # None until some graph or weight has shown it
         self.objection: str | None = None
         self._agreed: set[str] = set()
-        self._all_compile = all_compile
+        self.all_compile = all_compile
 
     @property
     def is_settled(self) -> bool:
@@ -72,14 +87,14 @@ class Agreement:
         return not alone and self.objection is None
 
     @contextmanager
-    def first_call(self, claim: Claim, inputs: Sequence[Any], will_shard: bool) -> Iterator[None]:
-        """A plain call matches eager ranks too, so it waits long only if there are none."""
+    def first_call(self, claim: Claim, inputs: Sequence[Any], insists: bool) -> Iterator[None]:
+        """A call that can also meet eager ranks need not insist that the others come."""
         self.group = claim.group
         if not self.concerns_others or claim.key in self._agreed:
             yield
             return
         meeting = _meet(claim, inputs)
-        if entries := meeting.wait() if will_shard or self._all_compile else meeting.wait_briefly():
+        if entries := meeting.wait() if insists or self.all_compile else meeting.wait_briefly():
             self._judge(claim, entries)
             yield
             return
@@ -121,9 +136,9 @@ class Agreement:
 def _meet(claim: Claim, inputs: Sequence[Any]) -> Meeting:
     sp = claim.reliance
     values = {name: inputs[index] for name, index in (sp.inputs if sp else {}).items()}
-    sketches = {name: sketch_of(torch.as_tensor(value)) for name, value in values.items()}
+    digests = {name: digest_of(torch.as_tensor(value)) for name, value in values.items()}
     # With its weights in the key, another model of the same shape is checked too.
-    weights = [sketches[name] for name, value in values.items() if isinstance(value, nn.Parameter)]
+    weights = [digests[name] for name, value in values.items() if isinstance(value, nn.Parameter)]
     entry = {
         "plain": [astuple(step) for step in claim.collectives],
         "starts_call": claim.starts_call,
@@ -131,7 +146,7 @@ def _meet(claim: Claim, inputs: Sequence[Any]) -> Meeting:
         "sharded": sp and [sp.choices, sp.collectives],
         "fusions": list(claim.fusions),
         "program": sp.program if sp else [],
-        "sketches": sketches,
+        "digests": digests,
     }
     key = hashlib.sha256(repr((claim.key, weights)).encode()).hexdigest()
     return Meeting(claim.group, key, entry)
@@ -162,8 +177,8 @@ def _objection(entries: list[Any]) -> str | None:
         if len({line and line[0] for line in lines}) > 1:
             text, source = next(filter(None, lines))
             return f"the ranks would treat tokens differently: only some run {text} ({source})"
-    for name in entries[0]["sketches"]:
-        if differ([entry["sketches"].get(name, [-1, 0, 0]) for entry in entries]):
+    for name in entries[0]["digests"]:
+        if len({entry["digests"].get(name) for entry in entries}) > 1:
             raise VerificationError(
                 f"{name} should be replicated, but differs between the ranks; make it equal on "
                 "all of them, or do not declare it in `replicated`"

@@ -1,5 +1,6 @@
 """A compiled graph at call time: count its tokens, pick a variant, run it in its context."""
 
+import zlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
@@ -11,8 +12,10 @@ from torch.fx import Graph
 from specfx import dynamo
 from specfx.agreement import Agreement, Claim
 from specfx.context import scope, tokens_in
+from specfx.ir.channel import channel_of
 from specfx.ir.layouts import TokenSplit
 from specfx.ir.report import Report
+from specfx.ir.transport import uses_channel
 from specfx.model_contexts import ModelContexts
 from specfx.passes.sequence_parallel.sizes import symbol_sources, tokens_of_first_layer
 
@@ -65,13 +68,14 @@ class Dispatcher:
     def __call__(self, *inputs: Any) -> Any:
         self.on_call(self.report, inputs)
         tokens = self.count_tokens(inputs)
-        if self.claim is None:
-            return self._run(inputs, tokens)
-        with self.claim.group.waiting("one of the model's collectives"):
+        if (claim := self.claim) is None:
+            return self._run(self._choose(tokens), inputs, tokens)
+        with claim.group.waiting("one of the model's collectives"):
             if self._has_run:
-                return self._run(inputs, tokens)
-            with self.agreement.first_call(self.claim, inputs, self._choose(tokens) is not None):
-                result = self._run(inputs, tokens)
+                return self._run_jointly(claim, inputs, tokens)
+            insists = self._choose(tokens) is not None and not claim.opening.is_on_channel
+            with self.agreement.first_call(claim, inputs, insists):
+                result = self._run_jointly(claim, inputs, tokens)
         self._has_run = True
         if self.sharded and self.agreement.objection:
             self.on_objection(self.report, self.agreement.objection)
@@ -81,8 +85,34 @@ class Dispatcher:
         reached = [variant for variant in self.sharded if tokens >= variant.min_tokens]
         return reached[-1] if reached and not self.agreement.objection else None
 
-    def _run(self, inputs: Sequence[Any], tokens: int) -> Any:
-        chosen = self._choose(tokens) or self.plain
+    def _run_jointly(self, claim: Claim, inputs: Sequence[Any], tokens: int) -> Any:
+        chosen, opening, group = self._choose(tokens), claim.opening, claim.group
+        is_step = self.agreement.all_compile  # of a Speculator, whose loop answers for the inputs
+        if opening.is_on_device:
+            is_heard = opening.is_on_channel and not is_step
+        else:
+            is_heard = opening.is_on_channel or (chosen and uses_channel(group))
+        if not is_heard:
+            return self._run(chosen, inputs, tokens)
+
+        channel = channel_of(group)
+        with channel.call(begins=claim.starts_call):
+            if not is_step:
+                channel.note_unless_vouched_for(lambda: opening.notes(inputs))
+            if chosen and claim.reliance and not is_step:
+                channel.note(claim.reliance.notes(inputs))
+            # A rank that runs eagerly makes no offer, and meets only the plain variant.
+            if chosen and opening.is_on_channel and channel.can_offer(opening.is_on_device):
+                offer = f"sequence parallelism, as {zlib.crc32(claim.key.encode()):08x}"
+                chosen = chosen if channel.offer(offer) else None
+                if chosen and opening.is_on_device:
+                    channel.expect_device_work()
+            if opening.is_on_device:
+                channel.before_device_work()  # which a replayed graph would not come to
+            return self._run(chosen, inputs, tokens)
+
+    def _run(self, sharded: Lowered | None, inputs: Sequence[Any], tokens: int) -> Any:
+        chosen = sharded or self.plain
         group = self.claim.group if self.claim else self.agreement.group
         context = self.contexts.of_graph(tokens, group, chosen is not self.plain, chosen.moe_comm)
         self.report.note_call(context)

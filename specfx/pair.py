@@ -27,6 +27,7 @@ from specfx.head_files import HeadCheckpoint
 from specfx.ir.devices import upload
 from specfx.options import Options
 from specfx.parallel.replication import sharding_group
+from specfx.parallel.sameness import weights_in_common
 from specfx.placement import Placement
 from specfx.prompts import PromptEncoder
 
@@ -64,6 +65,7 @@ class Pair:
         self.draft_model: nn.Module | None = None
         self.wiring: Wiring | None = None
         self._lent: set[Tensor] = set()
+        self._is_half_compiled = False
         if isinstance(draft, Checkpoint):
             self.drafter = self._model_drafter(draft)
         elif isinstance(draft, HeadCheckpoint):
@@ -136,15 +138,28 @@ class Pair:
 
     def is_stale(self) -> bool:
         was_replaced = bool(self._lent) and not self._lent <= set(self.target.model.parameters())
-        return any_rank(self._ranks, was_replaced or any(r.is_stale() for r in self.runners))
+        has_changed = was_replaced or any(runner.is_stale() for runner in self.runners)
+        return any_rank(self._ranks, has_changed or self._is_half_compiled)
+
+    def weights_in_common(self) -> dict[str, str]:
+        models = {"target": self.target.model, "drafter": self.draft_model}
+        return {
+            f"{name} in the {role}": digest
+            for role, model in models.items()
+            if model is not None and not isinstance(self._ranks, OneRank)
+            for name, digest in weights_in_common(model).items()
+        }
 
     def warm_up(self, num_draft_tokens: int | Literal["auto"]) -> None:
         for runner in self.runners if self._drafts(num_draft_tokens) else [self.target]:
             if not runner.is_warm:
                 self._progress(f"Compiling the {'target' if runner is self.target else 'drafter'}")
+                # After an error, some ranks may have a graph that the others lack.
+                self._is_half_compiled = not isinstance(self._ranks, OneRank)
                 self._ranks.start_compiling()
                 with together(self._ranks):
                     runner.warm_up()
+                self._is_half_compiled = False
 
     def new_loop(self, num_draft_tokens: int | Literal["auto"]) -> Loop:
         count = num_draft_tokens if self._drafts(num_draft_tokens) else 0

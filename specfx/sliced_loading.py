@@ -1,19 +1,26 @@
 """Load one rank's part of a checkpoint, without ever holding the rest."""
 
 import re
+import zlib
 from collections import defaultdict
+from dataclasses import fields
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, GenerationConfig, PreTrainedModel
 from transformers.initialization import no_init_weights
+from transformers.utils.loading_report import LoadStateDictInfo, log_state_dict_report
+from transformers.utils.logging import get_logger
 
 from specfx.ir.errors import ArgumentError
 from specfx.ir.groups import Group
+from specfx.parallel.cuts import cut_from
+from specfx.parallel.digests import digest_of, digest_of_parts
 from specfx.parallel.edits import Cut
-from specfx.parallel.sharding import cut_from, shard_over
-from specfx.stored_weights import NeedsWholeLoad, Stacked, StoredWeights, file_of
+from specfx.parallel.sameness import Source
+from specfx.parallel.sharding import shard_over
+from specfx.stored_weights import NeedsWholeLoad, Stacked, StoredWeights, file_of, keys_of
 
 
 def load_slices(
@@ -21,10 +28,14 @@ def load_slices(
 ) -> PreTrainedModel:
     if getattr(config, "quantization_config", None):
         raise NeedsWholeLoad("it is quantised")
+    if getattr(config, "transformers_weights", None) or file_of(name, "adapter_config.json"):
+        raise NeedsWholeLoad("it names further files of weights")
     stored = StoredWeights(name)
     dtype = dtype or config.dtype or stored.first_float_dtype()
     model = unfilled_model(config, dtype, trust_remote_code)
-    fill(model, stored, _match_weights(model, stored), group)
+    sources = _match_weights(model, stored)
+    _report_unused(name, model, stored, sources)
+    fill(model, stored, sources, group)
     if file_of(name, "generation_config.json"):
         model.generation_config = GenerationConfig.from_pretrained(name)
     return model
@@ -64,8 +75,15 @@ def fill(
             cut_from(whole, cut, parameter.dtype) if cut else whole.to(parameter.dtype, copy=True)
         )
 
+    def digest(tensor: Tensor) -> str:
+        if (source := unread.get(tensor)) is None:
+            return digest_of(tensor)
+        return digest_of_parts(map(stored.mapped, keys_of(source)), tensor.shape, tensor.dtype)
+
     if group:
-        shard_over(model, group, fetch, warns)
+        reading = [(source, tensor.dtype) for tensor, source in unread.items()]
+        files = stored.identity and f"{stored.identity} {zlib.crc32(repr(reading).encode())}"
+        shard_over(model, group, fetch, warns, Source(digest, files))
     for tensor in list(unread):
         tensor.data = fetch(tensor, None)
 
@@ -89,13 +107,30 @@ def _stack(stored: StoredWeights, source: Stacked, like: Tensor, cut: Cut | None
     return stacked
 
 
-def _match_weights(model: PreTrainedModel, stored: StoredWeights) -> dict[Tensor, str | Stacked]:
-    """For each weight and saved buffer, where the checkpoint has it."""
+def _aliases(model: PreTrainedModel) -> dict[Tensor, list[str]]:
+    """The names under which a checkpoint may have each weight and saved buffer."""
     names: defaultdict[Tensor, list[str]] = defaultdict(list)
     for name, tensor in model.state_dict(keep_vars=True).items():
         names[tensor] += name, name.removeprefix(f"{model.base_model_prefix}.")
+    return names
+
+
+def _report_unused(
+    name: str, model: PreTrainedModel, stored: StoredWeights, sources: dict[Tensor, str | Stacked]
+) -> None:
+    """By transformers' own rules and in its own words, as if it had loaded the model."""
+    used = {key for source in sources.values() for key in keys_of(source)}
+    used.update(*map(stored.keys_for, _aliases(model).values()))
+    outcome = LoadStateDictInfo(**{field.name: set() for field in fields(LoadStateDictInfo)})
+    outcome.unexpected_keys, outcome.conversion_errors = stored.shapes.keys() - used, {}
+    model._adjust_missing_and_unexpected_keys(outcome)
+    log_state_dict_report(model, name, True, outcome, get_logger("transformers.modeling_utils"))
+
+
+def _match_weights(model: PreTrainedModel, stored: StoredWeights) -> dict[Tensor, str | Stacked]:
+    """For each weight and saved buffer, where the checkpoint has it."""
     matched: dict[Tensor, str | Stacked] = {}
-    for tensor, aliases in names.items():
+    for tensor, aliases in _aliases(model).items():
         keys = stored.keys_for(aliases)
         experts = len(tensor) if tensor.ndim == 3 else 0
         if (source := keys[0] if keys else stored.stacked_for(aliases, experts)) is None:

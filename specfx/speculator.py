@@ -3,6 +3,7 @@
 import inspect
 import sys
 import threading
+import uuid
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
@@ -20,7 +21,7 @@ from specfx.decode.results import Chunk, Generation
 from specfx.decode.settings import checked_integer
 from specfx.drafters.wiring import Wiring
 from specfx.head_files import HeadCheckpoint, open_head
-from specfx.ir.errors import ArgumentError, RankError, SpecfxError, SpecfxWarning
+from specfx.ir.errors import ArgumentError, SpecfxError, SpecfxWarning
 from specfx.ir.groups import Group
 from specfx.options import split_options, suggest
 from specfx.pair import Pair, Recipe
@@ -68,7 +69,7 @@ class Speculator:
         group = sharding_group(unwrapped(target)) if mesh is None else Group(group_name(mesh))
         ranks: Ranks = GroupRanks(group) if group and group.size > 1 else OneRank()
         self._ranks = ranks
-        with together(ranks):
+        with ranks.call():
             own_names = tuple(inspect.signature(Speculator).parameters)
             target_options, own_options = split_options(
                 options, draft_options or {}, draft_eager, own_names
@@ -99,34 +100,34 @@ class Speculator:
                 draft = Checkpoint(draft, "draft", loading)
                 check_same_tokens(checkpoint, tokenizer, draft)
             placement = place(checkpoint, draft, group, draft_tp)
-        require_equal(
-            ranks,
-            {
-                "kind of drafter": type(draft).__name__,
-                "taps and flags": head and (head.plan.kind, head.plan.taps, head.plan.flags),
-                "draft_tp": placement.draft is None,
-                "max_batch_size": self._max_batch_size,
-                "acceptance": acceptance,
-                "dtype": str(loading.dtype),
-            },
-        )
+            require_equal(
+                ranks,
+                {
+                    "kind of drafter": type(draft).__name__,
+                    "taps and flags": head and (head.plan.kind, head.plan.taps, head.plan.flags),
+                    "draft_tp": placement.draft is None,
+                    "max_batch_size": self._max_batch_size,
+                    "acceptance": acceptance,
+                    "dtype": str(loading.dtype),
+                },
+            )
 
-        progress = on_progress or (lambda _: None)
-        self._recipe = Recipe(
-            checkpoint,
-            target_options,
-            draft,
-            own_options,
-            draft_max_len,
-            tokenizer,
-            progress,
-            placement,
-            ranks,
-            RULES[acceptance],
-        )
-        self._pair = Pair(self._recipe)
+            progress = on_progress or (lambda _: None)
+            self._recipe = Recipe(
+                checkpoint,
+                target_options,
+                draft,
+                own_options,
+                draft_max_len,
+                tokenizer,
+                progress,
+                placement,
+                ranks,
+                RULES[acceptance],
+            )
+            self._pair = Pair(self._recipe)
+            self._identity = ranks.everyones(uuid.uuid4())[0]
         self._lock, self._busy = threading.RLock(), False
-        self._is_mid_round = False
 
     @property
     def tokenizer(self) -> Any:
@@ -157,7 +158,7 @@ class Speculator:
 
     def warm_up(self) -> None:
         """Compile now. Otherwise the first `generate` does, once it has checked its prompts."""
-        with self._exclusive() as pair:
+        with self._exclusive("warm_up") as pair:
             pair.warm_up(self.num_draft_tokens)
 
     def generate(
@@ -199,7 +200,7 @@ class Speculator:
             "tools": tools,
             "chat_template_kwargs": chat_template_kwargs,
         }
-        with self._exclusive() as pair:
+        with self._exclusive("generate") as pair:
             with together(self._ranks):
                 requests = parse_requests(prompts, given, pair.encoder, pair.target.model)
             require_equal(self._ranks, by_argument(requests))
@@ -225,7 +226,7 @@ class Speculator:
 
         The text cannot show a miswired drafter, since the target corrects it. These can.
         """
-        with self._exclusive() as pair:
+        with self._exclusive("draft_logits") as pair:
             with together(self._ranks):
                 if pair.drafter is None or pair.draft_model is None:
                     raise ArgumentError("only a drafter that is a model or a head has logits")
@@ -246,28 +247,21 @@ class Speculator:
         for first in range(0, len(answers), self._max_batch_size):
             batch = answers[first : first + self._max_batch_size]
             sequences = [answer.start(row, context) for row, answer in enumerate(batch)]
-            self._is_mid_round = True
             for progress in loop.run(sequences):
-                self._is_mid_round = False
                 yield [batch[sequence.row].add(sequence, tokens) for sequence, tokens in progress]
-                self._is_mid_round = True
-            self._is_mid_round = False
 
     @contextmanager
-    def _exclusive(self) -> Iterator[Pair]:
+    def _exclusive(self, method: str) -> Iterator[Pair]:
         """The pair, up to date. Other threads wait, since a drafter holds one batch's state."""
-        with self._lock:
+        with self._ranks.call(), self._lock:
             if self._busy:
                 raise SpecfxError("a Speculator cannot be called from its own callbacks")
-            if self._is_mid_round and not isinstance(self._ranks, OneRank):
-                raise RankError(
-                    "an earlier call ended in the middle of a step, so the ranks are out of step; "
-                    "make a new process group and Speculator"
-                )
             self._busy = True
             try:
+                require_equal(self._ranks, {"Speculator": self._identity, "method": method})
                 if self._pair.is_stale():
                     self._pair = Pair(self._recipe)
+                require_equal(self._ranks, self._pair.weights_in_common())
                 yield self._pair
             finally:
                 self._busy = False

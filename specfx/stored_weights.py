@@ -1,6 +1,7 @@
 """Find a model's weights in a checkpoint's safetensors files, without reading them."""
 
 import json
+import socket
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -43,7 +44,14 @@ class Stacked:
     keys: Sequence[Sequence[str]]
 
 
+def keys_of(source: str | Stacked) -> list[str]:
+    """In the order of the weight's elements."""
+    return [source] if isinstance(source, str) else [key for each in source.keys for key in each]
+
+
 class StoredWeights:
+    identity: str | None = None  # the same only for the very same files
+
     def __init__(self, name: str) -> None:
         files = ["model.safetensors"]
         if not file_of(name, files[0]):
@@ -56,6 +64,7 @@ class StoredWeights:
             with _open(path) as tensors:
                 for key in tensors.keys():  # noqa: SIM118
                     self._paths[key], self.shapes[key] = path, tensors.get_slice(key).get_shape()
+        self.identity = ", ".join(map(_identity_of, sorted(set(self._paths.values()))))
 
     def mapped(self, key: str) -> Tensor:
         """A view of the file. It is opened anew each time, so that pages once read can go."""
@@ -88,17 +97,25 @@ class StoredWeights:
         return name
 
     def misfit(self, source: str | Stacked, shape: Sequence[int]) -> str | None:
-        keys, shape = [source], list(shape)
+        shape = list(shape)
         if isinstance(source, Stacked):
-            keys = [key for each in source.keys for key in each]
             shape = [shape[1] // len(source.keys[0]), *shape[2:]]
-        wrong = next((key for key in map(str, keys) if self.shapes[key] != shape), None)
+        wrong = next((key for key in keys_of(source) if self.shapes[key] != shape), None)
         return wrong and f"the tensor {wrong} is {self.shapes[wrong]}, and should be {shape}"
 
 
 def _spellings(names: Sequence[str]) -> Iterator[str]:
     yield from names
     yield from (name.replace(new, old) for name in names for new, old in _OLDER_SPELLINGS)
+
+
+def _identity_of(path: str) -> str:
+    file = Path(path).resolve()
+    status = file.stat()
+    if file.parent.name == "blobs" and len(file.name) == 64:  # the Hub's name is its SHA-256
+        return f"{file.name} {status.st_size}"
+    place = socket.gethostname(), status.st_dev, status.st_ino
+    return repr((place, status.st_size, status.st_mtime_ns, status.st_ctime_ns))
 
 
 def _open(path: str) -> Any:

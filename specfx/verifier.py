@@ -6,22 +6,22 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 from torch.fx import Graph, GraphModule
 
 from specfx import dynamo, repeats
 from specfx.compiled import dynamic_tokens, unwrapped
 from specfx.ir import collectives
+from specfx.ir.channel import channel_of
 from specfx.ir.errors import ArgumentError, CompileError, SpecfxWarning, summarise
 from specfx.ir.graph import source_line, tensors_among
 from specfx.ir.groups import Group
 from specfx.ir.layouts import PARTIAL, REPLICATED, VARYING, Kind, Layout
 from specfx.options import parse_options
 from specfx.origins import Origin, in_aten_order, origins_of
+from specfx.parallel.digests import digest_of
 from specfx.parallel.meshes import group_name
 from specfx.parallel.replication import input_layouts
-from specfx.parallel.sketches import Sketch, differ, sketch_of
 from specfx.passes import infer_layouts, main_group, recognise, restore_cache_writes
 from specfx.passes.layouts import Typing
 from specfx.passes.layouts.faults import Problem
@@ -35,7 +35,7 @@ class _Account:
 
     steps: list[Step]
     wiring: dict[Label, list[Label]]
-    sketches: dict[str, Sketch]
+    digests: dict[str, str]
 
 
 def verify(
@@ -58,17 +58,17 @@ def verify(
     ranks = ranks if group is not None else main_group(graph) or ranks
 
     plain = (o for o in origins if type(o.value) in (Tensor, torch.nn.Parameter))
-    sketches = {o.names[0]: sketch_of(o.value) for o in plain if not o.value.is_meta}
+    digests = {o.names[0]: digest_of(o.value) for o in plain if not o.value.is_meta}
     mine = _Account(
-        collective_sequence(graph, ranks, same_call=True), dict(wiring_of(graph).values()), sketches
+        collective_sequence(graph, ranks, same_call=True), dict(wiring_of(graph).values()), digests
     )
     accounts: list[_Account] = _everyones(mine, ranks)
     refuse(filter(None, [first_difference([account.steps for account in accounts])]))
 
     differing = {
         name
-        for name, sketch in sketches.items()
-        if differ([account.sketches.get(name, sketch) for account in accounts])
+        for name, digest in digests.items()
+        if any(account.digests.get(name, digest) != digest for account in accounts)
     }
     layouts, findings = _input_layouts(origins, ranks, declared, differing)
     own = rank_dependent(graph, [account.wiring for account in accounts])
@@ -114,8 +114,7 @@ def _everyones(value: Any, group: Group) -> list[Any]:
     """A string stands for a rank's failure to trace."""
     values = [value] * group.size
     if not group.is_fake:
-        with group.waiting("specfx.verify"):
-            dist.all_gather_object(values, value, group.handle)
+        values = channel_of(group).all_gather_object(value, "specfx.verify")
     for rank, each in enumerate(values):
         if isinstance(each, str):
             raise CompileError(f"verify needs one whole graph, and rank {rank} got none ({each})")

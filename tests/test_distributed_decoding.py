@@ -169,15 +169,14 @@ def test_one_ranks_mistake_is_an_error_on_all_and_harms_nothing():
 
 
 @on_ranks(2)
-def test_after_a_step_was_cut_short_nothing_more_is_sent():
+def test_after_a_step_was_cut_short_on_all_ranks_it_works_again():
     target = tiny()
     speculator = on_all(target, eager=True)
     hook = target.lm_head.register_forward_hook(lambda *_: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         speculator.generate(PROMPTS, 5)
     hook.remove()
-    with pytest.raises(specfx.RankError, match="out of step"):
-        speculator.generate(PROMPTS, 5)
+    assert speculator.generate(PROMPTS, 5).tokens == expected(5)
 
 
 @pytest.mark.slow

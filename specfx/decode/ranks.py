@@ -1,16 +1,22 @@
 """The points at which the ranks of a group must agree."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, Protocol
 
 from torch import Tensor
 
-from specfx.ir.errors import ArgumentError, RankError, SpecfxError, summarise
+from specfx.parallel.sameness import require_same
 
 
 class Ranks(Protocol):
     """Timings and near ties differ between ranks, so the loop acts only on these answers."""
+
+    def call(self) -> AbstractContextManager[None]:
+        """Other threads wait for this block. An error ends it on all ranks that are still in it."""
+
+    def barrier(self) -> None:
+        """Wait for all ranks."""
 
     def least(self, values: list[int]) -> list[int]:
         """The smallest of each value over all ranks."""
@@ -29,6 +35,12 @@ class Ranks(Protocol):
 
 
 class OneRank:
+    def call(self) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    def barrier(self) -> None:
+        pass
+
     def least(self, values: list[int]) -> list[int]:
         return values
 
@@ -52,24 +64,11 @@ def any_rank(ranks: Ranks, condition: bool) -> bool:
 @contextmanager
 def together(ranks: Ranks) -> Iterator[None]:
     """If the block fails on one rank it fails on all, rather than leave them waiting."""
-    try:
+    with ranks.call():
         yield
-    except RankError:
-        raise
-    except Exception as error:
-        cause = str(error) if isinstance(error, SpecfxError) else summarise(error)
-        any_rank(ranks, True)
-        ranks.everyones((isinstance(error, ArgumentError), cause))
-        raise
-    for rank, failure in enumerate(ranks.everyones(None) if any_rank(ranks, False) else []):
-        if failure:
-            raise (ArgumentError if failure[0] else RankError)(f"on rank {rank}: {failure[1]}")
+        ranks.barrier()
 
 
 def require_equal(ranks: Ranks, settings: Mapping[str, Any]) -> None:
-    first, *others = ranks.everyones(settings)
-    for rank, theirs in enumerate(others, start=1):
-        if differing := [name for name in first if theirs[name] != first[name]]:
-            raise ArgumentError(
-                f"every rank needs the same {differing[0]}, but ranks 0 and {rank} differ"
-            )
+    with ranks.call():
+        require_same(ranks.everyones(settings))

@@ -47,7 +47,8 @@ def _gather_tokens(shard: Tensor, tokens: Sequence[int], group: str) -> Tensor:
 
 def _all_reduce(x: Tensor, group: str) -> Tensor:
     ranks = Group(group)
-    return transport_for(x, ranks).all_reduce(x.reshape(-1).contiguous(), ranks).view(x.shape)
+    rows = _as_rows(x, max(x.ndim - 1, 0)).contiguous()
+    return transport_for(x, ranks).all_reduce(rows, ranks).view(x.shape)
 
 
 def _gather_features(x: Tensor, width: int, group: str) -> Tensor:

@@ -20,7 +20,11 @@ class VerificationError(CompileError):
 
 
 class RankError(SpecfxError, RuntimeError):
-    """Another rank failed, ended or did not answer in time."""
+    """Another rank failed, ended, did not answer in time, or did something else."""
+
+
+class MismatchError(RankError, ArgumentError):
+    """The ranks were given different things, or another was given one that it cannot use."""
 
 
 class SpecfxWarning(UserWarning):

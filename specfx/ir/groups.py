@@ -43,6 +43,12 @@ class Group:
         return "cpu:gloo" in dist.get_backend_config(self.handle)
 
     @property
+    def has_device_backend(self) -> bool:
+        """Such as NCCL, whose collectives run apart from the host."""
+        backends = dist.get_backend_config(self.handle).split(",")
+        return not all(backend.endswith("gloo") for backend in backends)
+
+    @property
     def timeout(self) -> float:
         """In seconds: what the group was made with."""
         for device in self.handle._device_types:
@@ -65,6 +71,11 @@ class Group:
                 )
             c10d._world.pg_group_ranks[twin] = {rank: place for place, rank in enumerate(ranks)}
         return Group(name)
+
+    def abort(self) -> None:
+        """End the collectives that devices are waiting in, before torch's watchdog ends us."""
+        if self.has_device_backend:
+            self.handle.abort()
 
     @contextmanager
     def waiting(self, during: str, peer: int | None = None) -> Iterator[None]:

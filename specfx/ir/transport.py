@@ -10,11 +10,10 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
+from specfx.ir.channel import channel_of
 from specfx.ir.groups import Group
 from specfx.ir.references import accumulation_dtype
 
-# Tags keep messages apart from the program's own, and a decision from a step that one rank left.
-_ROWS, _DECISIONS = 0x5FEC, 0x5FED
 _ONE_ROUND_BYTES = 1 << 18  # below this, a second round of messages costs more than it saves
 
 
@@ -42,26 +41,12 @@ def in_whole_shards(rows: Tensor, size: int) -> Tensor:
     return padded(rows, rows_per_rank(count, size) * size) if count % size else rows.contiguous()
 
 
-def _exchange(
-    group: Group, during: str, outgoing: list[Tensor], incoming: list[Tensor], tag: int = _ROWS
-) -> None:
-    handle, rank = group.handle, group.rank
-    pending = []
-    for start, tensors in ((handle.recv, incoming), (handle.send, outgoing)):
-        for peer, tensor in enumerate(tensors):
-            if peer != rank and tensor.numel():
-                with group.waiting(during, peer):
-                    pending.append((peer, start([tensor], peer, tag)))
-    for peer, work in pending:
-        with group.waiting(during, peer):
-            work.wait()
+def _described(collective: str, dtype: torch.dtype, *shape: object) -> str:
+    return f"{collective} of {' x '.join(map(str, shape))} {str(dtype).removeprefix('torch.')}"
 
 
-def exchange_numbers(values: list[int], group: Group) -> Tensor:
-    """Each rank's integers as a row, over gloo."""
-    table = torch.tensor([values] * group.size, dtype=torch.int64, device="cpu")
-    _exchange(group, "a joint decision", [table[group.rank]] * group.size, list(table), _DECISIONS)
-    return table
+def _exchange(group: Group, during: str, outgoing: list[Tensor], incoming: list[Tensor]) -> None:
+    channel_of(group).exchange(during, outgoing, incoming)
 
 
 def _sum_over_ranks(group: Group, during: str, outgoing: list[Tensor], out: Tensor) -> None:
@@ -86,7 +71,8 @@ def add_in_order(terms: Sequence[Tensor], out: Tensor) -> None:
 def _direct_reduce_scatter(partial: Tensor, group: Group) -> Tensor:
     parts = parts_of(partial, group.size)
     shard, real = torch.empty_like(parts[0]), len(parts[group.rank])
-    _sum_over_ranks(group, "a reduce-scatter", parts, shard[:real])
+    during = _described("a reduce-scatter", partial.dtype, *partial.shape)
+    _sum_over_ranks(group, during, parts, shard[:real])
     shard[real:] = 0
     return shard
 
@@ -95,18 +81,21 @@ def _direct_all_gather(shard: Tensor, count: int, group: Group) -> Tensor:
     whole = shard.new_empty((count, *shard.shape[1:]))
     parts = parts_of(whole, group.size)
     own = parts[group.rank].copy_(shard[: len(parts[group.rank])])
-    _exchange(group, "an all-gather", [own] * group.size, parts)
+    _exchange(
+        group, _described("an all-gather", whole.dtype, *whole.shape), [own] * group.size, parts
+    )
     return whole
 
 
 def _direct_all_reduce(partial: Tensor, group: Group) -> Tensor:
-    total, during = torch.empty_like(partial), "an all-reduce"
+    total = torch.empty_like(partial)
+    during = _described("an all-reduce", partial.dtype, *partial.shape)
     if partial.nbytes < _ONE_ROUND_BYTES:
         _sum_over_ranks(group, during, [partial] * group.size, total)
     else:
-        parts = parts_of(total, group.size)
-        _sum_over_ranks(group, during, parts_of(partial, group.size), parts[group.rank])
-        _exchange(group, during, [parts[group.rank]] * group.size, parts)
+        terms, parts = (parts_of(each.view(-1), group.size) for each in (partial, total))
+        _sum_over_ranks(group, during, terms, parts[group.rank])
+        _exchange(group, f"the sums of {during}", [parts[group.rank]] * group.size, parts)
     return total
 
 
@@ -114,7 +103,9 @@ def _direct_all_to_all(rows: Tensor, sent: list[int], received: list[int], group
     arrived = rows.new_empty((sum(received), *rows.shape[1:]))
     outgoing, incoming = list(rows.split(sent)), list(arrived.split(received))
     incoming[group.rank].copy_(outgoing[group.rank])
-    _exchange(group, "an all-to-all", outgoing, incoming)
+    _exchange(
+        group, _described("an all-to-all", rows.dtype, "rows", *rows.shape[1:]), outgoing, incoming
+    )
     return arrived
 
 
@@ -173,7 +164,16 @@ def set_transport(group: Group, transport: Transport) -> None:
     _own_transports[group.handle] = transport
 
 
+def uses_channel(group: Group) -> bool:
+    """A host keeps its own ranks in step, and imagined ranks need nothing."""
+    return group.handle not in _own_transports and not group.is_fake
+
+
 def transport_for(tensor: Tensor, group: Group) -> Transport:
     if _own_transports and (own := _own_transports.get(group.handle)):
         return own
-    return DIRECT if tensor.is_cpu and group.has_gloo else NATIVE
+    if tensor.is_cpu and group.has_gloo:
+        return DIRECT
+    if not group.is_fake:
+        channel_of(group).before_device_work()
+    return NATIVE

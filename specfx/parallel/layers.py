@@ -8,6 +8,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from specfx.ir import collectives, ops
+from specfx.ir.channel import channel_of
+from specfx.ir.groups import Group
+from specfx.parallel.digests import digest_on_host
 
 
 def is_stacked_experts(module: nn.Module) -> bool:
@@ -78,6 +81,8 @@ class VocabularySlice(nn.Module):
     num_embeddings: int
 
     def forward(self, ids: Tensor) -> Tensor:
+        if not torch.compiler.is_dynamo_compiling():
+            _note_ids(ids, self.group_name)
         rows, local = self.weight.shape[0], ids - self.first_token
         is_mine = (local >= 0) & (local < rows)
         # An id beyond the vocabulary must fail on every rank, and not be zeros on all.
@@ -87,6 +92,13 @@ class VocabularySlice(nn.Module):
             found.masked_fill(~is_mine[..., None], 0), self.group_name
         )
         return total
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _note_ids(ids: Tensor, group: str) -> None:
+    """For a caller that goes round the model, whose own call would have compared them."""
+    if not (ranks := Group(group)).is_fake:
+        channel_of(ranks).note_unless_vouched_for(lambda: {"token ids": digest_on_host(ids)})
 
 
 class GatheredHead(nn.Module):
@@ -110,4 +122,11 @@ def become(module: nn.Module, role: type, **attributes: Any) -> None:
 
 @cache
 def _combined(role: type, base: type) -> type:
-    return type(f"{role.__name__}{base.__name__}", (role, base), {})
+    def reduce(self: nn.Module, _: Any) -> Any:  # this class has no name to be found by
+        return _blank, (role, base), vars(self)
+
+    return type(f"{role.__name__}{base.__name__}", (role, base), {"__reduce_ex__": reduce})
+
+
+def _blank(role: type, base: type) -> Any:
+    return object.__new__(_combined(role, base))

@@ -8,9 +8,10 @@ key finds the others' entries there, and nobody waits for it.
 import json
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
+from specfx.ir.channel import channel_of
 from specfx.ir.groups import Group
 
 _DURING = "the check that all ranks compiled the same collectives"
@@ -22,6 +23,30 @@ def turn_page(group: Group) -> None:
     """Leave all entries behind. Every rank does so at the same point of the program."""
     with group.waiting(_DURING):
         group.store.add(f"page/{group.rank}", 1)
+
+
+def do_all_come(group: Group, purpose: str) -> bool:
+    """Whether every rank asks at about this time. If not, the group is left as it was."""
+    store, key = group.store, f"roll/{purpose}"
+
+    def change(move: Callable[[int, int], tuple[int, int]]) -> int:
+        """At once for all: the number of full rolls so far, and that of the ranks who wait."""
+        while True:
+            old = store.compare_set(key, "", "0 0").decode()
+            rolls, waiting, *_ = old.split()
+            new = "{} {} {}".format(*move(int(rolls), int(waiting)), uuid.uuid4().hex)
+            if store.compare_set(key, old, new).decode() == new:
+                return int(rolls)
+
+    with group.waiting(purpose):
+        mine = change(lambda rolls, n: (rolls + 1, 0) if n + 1 == group.size else (rolls, n + 1))
+        try:
+            for _ in _ticks(min(_PATIENCE, group.timeout / 4)):
+                if int(store.get(key).split()[0]) != mine:
+                    break
+        finally:
+            latest = change(lambda rolls, n: (rolls, n - (rolls == mine)))
+    return latest != mine
 
 
 class Meeting:
@@ -63,11 +88,17 @@ class Meeting:
         return None if self.missing else [self._posts[r]["entry"] for r in sorted(self._posts)]
 
     def _poll(self, seconds: float) -> list[Any] | None:
+        channel = channel_of(self._group)
         with self._group.waiting(_DURING):
             for _ in _ticks(seconds):
+                has_failed = channel.has_failure_waiting()  # first, as its entry would be older
                 self._collect(also_elsewhere=True)
                 if not self.missing:
                     break
+                if has_failed:
+                    self._store.set(f"waiting/{self._me}", "")
+                    channel.offer(_DURING)
+                    self._store.set(f"waiting/{self._me}", self._key)
         return self._entries()
 
     def _collect(self, also_elsewhere: bool) -> None:

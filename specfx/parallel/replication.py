@@ -2,19 +2,22 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from typing import Any
 
 import torch.distributed as dist
 from torch import nn
 
+from specfx.ir.errors import SpecfxError
 from specfx.ir.groups import Group
 from specfx.ir.layouts import PARTIAL, REPLICATED, UNKNOWN, Kind, Layout, undeclared
 from specfx.origins import Origin
+from specfx.parallel.edits import Cut
+from specfx.parallel.overrides import NOT_PICKLED
 
 # Tensor parallelism means that every rank gets the same of these.
-_MODEL_INPUTS = {"input_ids", "inputs_embeds", "position_ids", "token_type_ids", "attention_mask"}
+MODEL_INPUTS = {"input_ids", "inputs_embeds", "position_ids", "token_type_ids", "attention_mask"}
 
 
 @dataclass(frozen=True)
@@ -22,7 +25,19 @@ class Slices:
     """Left on every module by `specfx.shard`. What `dims` does not name is whole on each rank."""
 
     group: Group
-    dims: dict[str, int]
+    model: str  # the same on all ranks, and another for other weights
+    dims: dict[str, int] = field(default_factory=dict)
+    cuts: dict[str, Cut] = field(default_factory=dict)
+    shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)  # before the cuts
+    loaded: dict[str, str] = field(default_factory=dict)  # digests of whole weights loaded since
+
+    def __deepcopy__(self, _: Any) -> "Slices":
+        return replace(self, loaded=dict(self.loaded))
+
+    def __reduce__(self) -> Any:
+        if self.dims:
+            raise SpecfxError(NOT_PICKLED)
+        return Slices, (self.group, self.model)
 
     @staticmethod
     def of(module: nn.Module) -> "Slices | None":
@@ -63,7 +78,7 @@ def input_layouts(origins: Sequence[Origin], group: Group, declared: Sequence[st
         if is_declared(origin.names, declared):
             return REPLICATED
         variable = re.sub(r".*@\d+\.", "", origin.names[0])
-        is_model_input = is_sharded_model and variable in _MODEL_INPUTS
+        is_model_input = is_sharded_model and variable in MODEL_INPUTS
         return REPLICATED if is_model_input else undeclared(origin.names[0])
 
     return list(map(layout_of, origins, planned))

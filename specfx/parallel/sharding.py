@@ -2,18 +2,24 @@
 
 import warnings
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from specfx.ir.channel import channel_of
 from specfx.ir.errors import ArgumentError, SpecfxWarning
 from specfx.ir.groups import Group
-from specfx.parallel.edits import Cut
+from specfx.parallel.calls import join_calls_of
+from specfx.parallel.cuts import cut_from
+from specfx.parallel.edits import Cut, Edit
 from specfx.parallel.layers import become
-from specfx.parallel.meshes import group_of_mesh
+from specfx.parallel.meshes import group_name, group_of_mesh
 from specfx.parallel.plans import plan_for
 from specfx.parallel.replication import Slices, sharding_group
+from specfx.parallel.sameness import Source, require_same_model
+from specfx.parallel.saving import keep_weights_whole
 
 _MOST_LEFT_WHOLE = 0.05  # of the weights, before it is worth a warning
 
@@ -21,22 +27,18 @@ _MOST_LEFT_WHOLE = 0.05  # of the weights, before it is worth a warning
 def shard(model: Any, mesh: Any) -> Any:
     """Make a transformers model tensor and expert parallel over `mesh`, in place, and return it.
 
-    `mesh` is a one-dimensional DeviceMesh or a ProcessGroup. Every rank must start from the same
-    weights, and call the model with the same inputs.
+    `mesh` is a one-dimensional DeviceMesh or a ProcessGroup. Every rank calls this with the same
+    weights, and later calls the model with the same inputs. Otherwise all raise `RankError`.
     """
-    if not isinstance(model, nn.Module) or not hasattr(model, "get_input_embeddings"):
-        raise ArgumentError(f"shard takes a transformers model, not {type(model).__name__}")
-    shard_over(model, group_of_mesh(mesh, next(model.parameters()).device.type))
+    with _on_all(Group(group_name(mesh))):
+        if not isinstance(model, nn.Module) or not hasattr(model, "get_input_embeddings"):
+            raise ArgumentError(f"shard takes a transformers model, not {type(model).__name__}")
+        shard_over(model, group_of_mesh(mesh, next(model.parameters()).device.type))
     return model
 
 
-def cut_from(whole: Tensor, cut: Cut, dtype: torch.dtype | None = None) -> Tensor:
-    """A copy, which keeps nothing else of `whole` alive."""
-    shape = (*whole.shape[: cut.dim], cut.length, *whole.shape[cut.dim + 1 :])
-    kept = whole.new_empty(shape, dtype=dtype)
-    for part, span in zip(kept.split(list(map(len, cut.ranges)), cut.dim), cut.ranges, strict=True):
-        part.copy_(whole.narrow(cut.dim, span.start, len(span)))
-    return kept
+def _on_all(group: Group) -> AbstractContextManager[None]:
+    return nullcontext() if group.is_fake or group.size == 1 else channel_of(group).call()
 
 
 def shard_over(
@@ -44,6 +46,7 @@ def shard_over(
     group: Group,
     fetch: Callable[[nn.Parameter, Cut], Tensor] = cut_from,
     warns: bool = True,
+    source: Source | None = None,
 ) -> None:
     """`fetch` gives the part of a parameter that this rank keeps."""
     if current := sharding_group(model):
@@ -52,30 +55,41 @@ def shard_over(
         raise ArgumentError(f"this {type(model).__name__} is already sharded, over other ranks")
     if group.size == 1:
         return
-    edits = plan_for(model, group.rank, group.size)
+    with _on_all(group):
+        edits = plan_for(model, group.rank, group.size)
+        name = "" if group.is_fake else require_same_model(model, group, source or Source())
     if warns:
         _warn_of_whole_weights(model, {id(p) for e in edits for p in e.module.parameters(False)})
+    _apply(model, edits, Slices(group, name), fetch)
 
+
+def _apply(
+    model: nn.Module, edits: list[Edit], whole: Slices, fetch: Callable[[nn.Parameter, Cut], Tensor]
+) -> None:
     for module in model.modules():
-        Slices(group, {}).mark(module)
-    done = set[int]()
+        whole.mark(module)
+    shapes: dict[Tensor, tuple[int, ...]] = {}
     for edit in edits:
-        for name, cut in edit.cuts.items():
-            parameter = getattr(edit.module, name)
-            if id(parameter) not in done:  # tied weights are cut once, and stay tied
+        module, own = edit.module, {name: getattr(edit.module, name) for name in edit.cuts}
+        for name, parameter in own.items():
+            if parameter not in shapes:  # tied weights are cut once, and stay tied
+                shapes[parameter] = tuple(parameter.shape)
                 with torch.no_grad():
-                    parameter.data = fetch(parameter, cut)
-                done.add(id(parameter))
+                    parameter.data = fetch(parameter, edit.cuts[name])
         for name, span in edit.indices.items():
-            indices = torch.tensor(span, device=next(edit.module.parameters()).device)
-            edit.module.register_buffer(name, indices, persistent=False)
-        if dims := {name: cut.dim for name, cut in edit.cuts.items()} | dict.fromkeys(
-            edit.indices, 0
-        ):
-            Slices(group, dims).mark(edit.module)
-        vars(edit.module).update(edit.attributes)
+            indices = torch.tensor(span, device=next(module.parameters()).device)
+            module.register_buffer(name, indices, persistent=False)
+        dims = {name: cut.dim for name, cut in edit.cuts.items()} | dict.fromkeys(edit.indices, 0)
+        if dims:
+            before = {name: shapes[parameter] for name, parameter in own.items()}
+            Slices(whole.group, whole.model, dims, edit.cuts, before).mark(module)
+        vars(module).update(edit.attributes)
         if edit.role:
-            become(edit.module, edit.role, group_name=group.name)
+            become(module, edit.role, group_name=whole.group.name)
+    for module in model.modules():
+        keep_weights_whole(module)
+        if hasattr(module, "save_pretrained") and not whole.group.is_fake:
+            join_calls_of(module)
 
 
 def _warn_of_whole_weights(model: nn.Module, planned: set[int]) -> None:

@@ -1,0 +1,59 @@
+"""A few words that differ, almost surely, wherever two tensors differ in a single bit."""
+
+import zlib
+from collections.abc import Iterable, Sequence
+
+import torch
+from torch import Tensor, nn
+
+_AT_ONCE = 1 << 22  # elements, which bounds the memory for copies
+_SAMPLE = 1 << 13
+
+
+def digest_of(tensor: Tensor) -> str:
+    """This waits for the tensor's device."""
+    return digest_of_parts([tensor], tensor.shape, tensor.dtype)
+
+
+def digest_of_parts(parts: Iterable[Tensor], shape: Sequence[int], dtype: torch.dtype) -> str:
+    """That of the tensor which the parts make, once they are cast and joined end to end."""
+    checksum = 0
+    for part in parts:
+        checksum = _checksum(part, dtype, checksum)
+    return f"{_type_of(shape, dtype)} with checksum {checksum:08x}"
+
+
+def digest_on_host(tensor: Tensor) -> str:
+    """Of a tensor on a device, only what the host knows."""
+    return digest_of(tensor) if tensor.is_cpu else _type_of(tensor.shape, tensor.dtype)
+
+
+def sampled_digest_of(tensor: Tensor) -> str:
+    """Cheap enough for every call: a large tensor is read at evenly spaced places."""
+    if tensor.numel() <= _SAMPLE or not _is_plain(tensor) or not tensor.is_contiguous():
+        return digest_of_parts([tensor] * (tensor.numel() <= _SAMPLE), tensor.shape, tensor.dtype)
+    sample = tensor.detach().view(-1)[:: tensor.numel() // _SAMPLE | 1]
+    return digest_of_parts([sample], tensor.shape, tensor.dtype)
+
+
+def _type_of(shape: Sequence[int], dtype: torch.dtype) -> str:
+    return f"{' x '.join(map(str, shape)) or 'one'} {str(dtype).removeprefix('torch.')}"
+
+
+def _is_plain(tensor: Tensor) -> bool:
+    """Whether it has values of its own. An offloaded weight's storage is empty."""
+    is_dense = type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided
+    return is_dense and not tensor.is_meta and tensor.untyped_storage().nbytes() > 0
+
+
+def _checksum(tensor: Tensor, dtype: torch.dtype, checksum: int) -> int:
+    if not _is_plain(tensor):
+        names = tensor.__tensor_flatten__()[0] if hasattr(tensor, "__tensor_flatten__") else ()
+        for inner in (getattr(tensor, name) for name in names):  # as in a quantised weight
+            if isinstance(inner, Tensor):
+                checksum = _checksum(inner, inner.dtype, checksum)
+        return checksum
+    for piece in tensor.detach().reshape(-1).split(_AT_ONCE):
+        own = torch.empty(len(piece), dtype=dtype, device="cpu").copy_(piece)
+        checksum = zlib.crc32(own.view(torch.uint8).numpy().data, checksum)
+    return checksum

@@ -1,0 +1,105 @@
+"""A sharded model saves and loads whole weights, so that no file ever holds one rank's slices."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from specfx.ir.channel import channel_of
+from specfx.ir.errors import ArgumentError, RankError
+from specfx.ir.groups import Group
+from specfx.parallel.cuts import cut_from, put_back, shape_after
+from specfx.parallel.digests import digest_of_parts
+from specfx.parallel.edits import Cut
+from specfx.parallel.ledger import do_all_come
+from specfx.parallel.overrides import Override
+from specfx.parallel.replication import Slices, sharding_group
+
+
+def keep_weights_whole(module: nn.Module) -> None:
+    """For every module of a sharded model, since any of them can be saved by itself."""
+    if (slices := Slices.of(module)) and slices.cuts:
+        module.register_state_dict_post_hook(_join_slices)  # type: ignore[no-untyped-call]
+        module.register_load_state_dict_pre_hook(_cut_slices)  # type: ignore[no-untyped-call]
+    if hasattr(module, "save_pretrained"):
+        vars(module)["save_pretrained"] = Override(module, _save_pretrained)
+
+
+def _join_slices(module: nn.Module, state: dict[str, Any], prefix: str, _metadata: Any) -> None:
+    """With `keep_vars`, the caller has asked for the parameters themselves."""
+    slices = _slices_of(module)
+    names = [name for name in slices.cuts if type(state.get(prefix + name)) is Tensor]
+    if names and not slices.group.is_fake and not state[prefix + names[0]].is_meta:
+        _require_all(slices.group, "state_dict()")
+        with channel_of(slices.group).call():
+            for name in names:
+                state[prefix + name] = _whole(state[prefix + name], slices, name, prefix + name)
+
+
+def _save_pretrained(model: Any, /, *args: Any, **kwargs: Any) -> None:
+    """Only the first rank holds all weights, and the others return once it has written them."""
+    group = sharding_group(model)
+    assert group is not None
+    save = type(model).save_pretrained
+    if kwargs.get("state_dict") is not None or len(args) > 2:
+        save(model, *args, **kwargs)
+        return
+    _require_all(group, "save_pretrained()")
+    channel, state, joined = channel_of(group), model.state_dict(keep_vars=True), dict[Any, Any]()
+    with channel.call():
+        for key, tensor in state.items():
+            path, _, name = key.rpartition(".")
+            slices = Slices.of(model.get_submodule(path))
+            if slices and name in slices.cuts and tensor not in joined:  # tied weights stay tied
+                joined[tensor] = _whole(tensor.detach(), slices, name, key, only_first=True)
+        if group.rank == 0:
+            whole = {key: joined.get(tensor, tensor.detach()) for key, tensor in state.items()}
+            save(model, *args, **kwargs | {"state_dict": whole})
+        channel.barrier("the end of save_pretrained()")
+
+
+def _require_all(group: Group, method: str) -> None:
+    if not do_all_come(group, method):
+        raise RankError(
+            f"every rank must call {method} of a sharded model, since each holds a slice of its "
+            f"weights, but not all joined rank {group.rank}. Nothing was saved"
+        )
+
+
+def _whole(part: Tensor, slices: Slices, name: str, key: str, only_first: bool = False) -> Tensor:
+    """On the CPU, since it may not fit a device."""
+    group, channel, part = slices.group, channel_of(slices.group), part.cpu().contiguous()
+    what = f"the joining of {key} of {slices.model}, as {part.dtype}"
+    cuts: list[Cut] = channel.all_gather_object(slices.cuts[name], what)
+    takers = range(1 if only_first else group.size)
+    nothing, shape = part.new_empty(0), slices.shapes[name]
+    parts = [
+        part.new_empty(shape_after(shape, cut)) if group.rank in takers else nothing for cut in cuts
+    ]
+    channel.exchange(what, [part if r in takers else nothing for r in range(group.size)], parts)
+    if group.rank not in takers:
+        return nothing
+    parts[group.rank], whole = part, part.new_empty(shape)
+    for cut, own in zip(cuts, parts, strict=True):
+        put_back(own, whole, cut)
+    return whole
+
+
+def _cut_slices(module: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    slices = _slices_of(module)
+    for name, cut in slices.cuts.items():
+        if isinstance(whole := state.get(prefix + name), Tensor):
+            if tuple(whole.shape) != (shape := slices.shapes[name]):
+                raise ArgumentError(
+                    f"a sharded model loads whole weights, but {prefix}{name} is "
+                    f"{list(whole.shape)} and not {list(shape)}; is it one rank's slice?"
+                )
+            slices.loaded[name] = digest_of_parts([whole], shape, getattr(module, name).dtype)
+            with torch.no_grad():
+                state[prefix + name] = cut_from(whole, cut)
+
+
+def _slices_of(module: nn.Module) -> Slices:
+    slices = Slices.of(module)
+    assert slices is not None
+    return slices
