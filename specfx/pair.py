@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from specfx.checkpoints import Checkpoint
 from specfx.decode.acceptance import Acceptance
 from specfx.decode.compiled_model import CompiledModel
+from specfx.decode.context_length import context_of
 from specfx.decode.draft_length import AutoLength, DraftLength, FixedLength
 from specfx.decode.drafter import Drafter
 from specfx.decode.loop import Loop
@@ -120,7 +121,7 @@ class Pair:
         cost = sum(parameter.nbytes for parameter in read) / self.target.weight_bytes
         vocabulary, acceptance = self.target.anatomy.vocabulary, self._recipe.acceptance
         # A head's limit is only the length it was trained on, so the user may go beyond it.
-        max_length = self._recipe.draft_max_len or plan.config.max_position_embeddings
+        max_length = self._recipe.draft_max_len or context_of(plan.config)[0]
         terms = Terms(plan.taps, max_length, vocabulary, cost, acceptance)
         if plan.kind == "dflash":
             self.runners.append(runner := self._probed(partial(BlockRunner, heads[0]), options))

@@ -23,7 +23,7 @@ from specfx.drafters.wiring import Wiring
 from specfx.head_files import HeadCheckpoint, open_head
 from specfx.ir.errors import ArgumentError, SpecfxError, SpecfxWarning
 from specfx.ir.groups import Group
-from specfx.options import split_options, suggest
+from specfx.options import split_options, suggest, warn_of_unused_drafter
 from specfx.pair import Pair, Recipe
 from specfx.parallel.meshes import device_of, group_name
 from specfx.parallel.ranks import GroupRanks
@@ -100,6 +100,8 @@ class Speculator:
                 draft = Checkpoint(draft, "draft", loading)
                 check_same_tokens(checkpoint, tokenizer, draft)
             placement = place(checkpoint, draft, group, draft_tp)
+            if draft is None or draft == "ngram":
+                warn_of_unused_drafter(own_options, draft_options, draft_tp)
             require_equal(
                 ranks,
                 {

@@ -6,6 +6,7 @@ import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from unittest import mock
 
 import pytest
@@ -67,11 +68,11 @@ def test_a_collective_says_what_differed_and_the_next_one_works():
         (torch.ones(400_000, 2), "an all-reduce of 400000 x 2 float32"),
         (None, "a reduce-scatter of 4 x 2 float32"),
     ]:
+        call = partial(collectives.all_reduce, own if is_odd else rows)
+        if is_odd and own is None:
+            call = partial(collectives.reduce_scatter, rows, 1)
         with pytest.raises(specfx.RankError, match=f"of 4 x 2 float32, and rank 1 to {said}"):
-            if is_odd and own is None:
-                collectives.reduce_scatter(rows, 1, name)
-            else:
-                collectives.all_reduce(own if is_odd else rows, name)
+            call(name)
         for each in (rows, torch.ones(500_001, 2)):
             assert torch.equal(collectives.all_reduce(each, name), each * dist.get_world_size())
 

@@ -253,14 +253,14 @@ def test_nothing_is_assumed_replicated_and_the_report_says_what_to_declare():
 
 @on_ranks(2)
 def test_a_weight_that_differs_between_ranks_is_never_given_shards():
-    _, sliced = whole_and_sliced(Stack(1))
+    whole, sliced = whole_and_sliced(Stack(1))
     sliced.norm.weight += dist.get_rank()
     x = tokens(6)
     with pytest.warns(specfx.SpecfxWarning, match=r"replicated=\['norm.weight'\]"):
         assert_close(forced(sliced, replicated=["x"])(x), sliced(x))
     with pytest.raises(specfx.VerificationError, match=r"norm\.weight should be replicated"):
         forced(sliced, replicated=DECLARED)(x)
-    sliced.norm.weight -= dist.get_rank()
+    sliced.norm.weight.copy_(whole.norm.weight)
     assert_close(forced(sliced, replicated=DECLARED)(x), sliced(x))
 
 
