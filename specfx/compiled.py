@@ -60,7 +60,7 @@ class CompiledCall:
         if attempt.failure:
             self._compiler.fail(dynamo.root_cause(attempt.failure))
             self._compiled = None
-        else:
+        elif not attempt.has_yielded:
             self.reporter.report_skipped(attempt.declined)
         return result
 

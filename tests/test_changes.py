@@ -9,6 +9,7 @@ from models import plain_decoding, random_prompt, tiny
 from torch import nn
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 from torch.testing import assert_close
+from transformers.models.llama import modeling_llama
 
 import specfx
 
@@ -108,6 +109,7 @@ MODEL_CHANGES = {
     "forward": lambda model: patch.object(mlp_of(model), "forward", lambda x: -9 * x),
     "class": lambda model: patch.object(type(mlp_of(model)), "forward", lambda _, x: 9 * x),
     "attribute": lambda model: patch.object(model.model.layers[0].self_attn, "scaling", -3.0),
+    "function": lambda _: patch.object(modeling_llama, "rotate_half", lambda x: -9 * x),
 }
 
 
@@ -135,7 +137,7 @@ def tokens_with(speculator, change):
 @pytest.mark.parametrize(
     "change",
     [
-        pytest.param(name, marks=[] if name in ("hook", "parameter") else [pytest.mark.slow])
+        pytest.param(name, marks=[] if name in ("hook", "parameter") else [pytest.mark.sweep])
         for name in MODEL_CHANGES
     ],
 )
@@ -174,6 +176,33 @@ def test_a_global_hook_between_two_calls_and_its_tensor_rebound_between_two_step
     assert ours == eagers != plain_decoding(model, PROMPT, 12)
 
 
+def test_a_window_that_is_changed_in_the_config():
+    model = tiny("mistral", num_hidden_layers=1)
+    speculator, before = specfx.Speculator(model, eager=True), plain_decoding(model, PROMPT, 12)
+    model.config.sliding_window = 2
+    assert (
+        speculator.generate([PROMPT], 12).tokens[0] == plain_decoding(model, PROMPT, 12) != before
+    )
+
+
+def test_a_hook_that_mixes_tokens_is_refused_when_it_is_added_later():
+    model = tiny(num_hidden_layers=1)
+    speculator = specfx.Speculator(model)
+    model.model.norm.register_forward_hook(lambda _, __, out: out + out.roll(1, dims=1))
+    with pytest.raises(specfx.ArgumentError, match="not supported"):
+        speculator.generate([PROMPT], 4)
+
+
+def test_a_compiled_block_gives_a_hooks_list_each_activation_once():
+    block, inputs, seen = Block(), torch.randn(5, 3, 4), []
+    compiled, expected = specfx.compile(block), [block.linear(x) for x in inputs]
+    block.point.register_forward_hook(lambda _, __, out: seen.append(out))
+    limit = torch._dynamo.config.patch(recompile_limit=2)
+    with limit, pytest.warns(specfx.SpecfxWarning, match="limit of 2 graphs"):
+        results = [compiled(x) for x in inputs]
+    assert_close((seen, results), (expected, [each.sin() for each in expected]))
+
+
 def test_a_hook_that_collects_activations(new_reports):
     model, ours, theirs = tiny(num_hidden_layers=1), [], []
     with model.model.norm.register_forward_hook(lambda _, __, out: theirs.append(out)):
@@ -187,14 +216,18 @@ def test_a_hook_that_collects_activations(new_reports):
     assert [report.lowering for report in new_reports()] == ["eager"]
 
 
+@pytest.mark.slow
 def test_a_hook_that_only_writes_to_python_runs_at_each_step(new_reports):
-    model, sizes = tiny(num_hidden_layers=1), {}
-    model.lm_head.register_forward_hook(lambda *_: sizes.update(was_called=True))
+    model, state = tiny(num_hidden_layers=1), {"calls": 0}
+    model.lm_head.register_forward_hook(lambda *_: state.update(calls=state["calls"] + 1))
     speculator = specfx.Speculator(model)
-    assert speculator.generate([PROMPT], 6).tokens == [plain_decoding(model, PROMPT, 6)]
-    (report,) = new_reports()
-    assert not report.replays
-    assert [each.what for each in report.declined].count("replaying steps") == 1
+    speculator.warm_up()
+    earlier = state["calls"]
+    speculator.generate([PROMPT], 6)
+    assert state["calls"] == earlier + 6
+    assert {(r.lowering, r.declined[-1].what) for r in new_reports()} == {
+        ("cpu", "replaying steps")
+    }
 
 
 @pytest.mark.slow

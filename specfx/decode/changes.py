@@ -1,5 +1,6 @@
 """Notice what a user's callback does to a model between two steps, which skip Dynamo's guards."""
 
+import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, Protocol
@@ -26,19 +27,20 @@ class Watch:
         attributes = [value for module in modules for value in vars(module).values()]
         configs = {id(c): c for module in modules if (c := vars(module).get("config")) is not None}
         self._classes = list(set(map(type, modules)))
+        files = {kind.__module__ for kind in self._classes}
         self._namespaces = [namespace for m in modules for namespace in namespaces_of(m)]
         self._namespaces += (getattr(config, "__dict__", {}) for config in configs.values())
+        self._namespaces += (vars(sys.modules[name]) for name in files & sys.modules.keys())
         tensors = (*model.parameters(), *model.buffers()) if holds_addresses else ()
         self._tensors = [each for each in tensors if type(each) in (Tensor, nn.Parameter)]
         code = [*filter(callable, attributes), *hooks_of(modules).values(), *self._classes]
-        self.runs_users_code = not all(map(_is_stock, [*code, *self._forwards()]))
+        code += (kind.forward for kind in self._classes)
+        self.runs_users_code = not all(map(_is_stock, code))
 
     def state(self) -> list[Any]:
+        methods = [[*filter(callable, vars(kind).values())] for kind in self._classes]
         addresses = [*map(Tensor.data_ptr, self._tensors)]
-        return [RemovableHandle.next_id, versions_of(self._namespaces), self._forwards(), addresses]
-
-    def _forwards(self) -> list[Any]:
-        return [kind.forward for kind in self._classes]
+        return [RemovableHandle.next_id, versions_of(self._namespaces), methods, addresses]
 
 
 def _is_stock(code: Any) -> bool:

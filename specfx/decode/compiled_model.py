@@ -70,7 +70,7 @@ class CompiledModel(ABC):
 
     def _nature(self) -> list[Any]:
         kinds = [(weight.shape, weight.dtype, weight.device) for weight in self.model.parameters()]
-        return [kinds, self._tries_new_code and wiring_of(self.model)]
+        return [kinds, self.model.config.to_dict(), self._tries_new_code and wiring_of(self.model)]
 
     @property
     def watch(self) -> Watch | None:

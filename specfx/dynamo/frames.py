@@ -41,6 +41,7 @@ class Attempt:
     while_tracing: Callable[[], AbstractContextManager[Any]] = nullcontext
     goes_on_after: Callable[[Exception], bool] = lambda _: False  # eagerly, from where it is
     failure: Exception | None = None
+    has_yielded: bool = False  # to another thread, which was compiling the same frame
     declined: list[Declined] = field(default_factory=list)
     started: int = field(default_factory=_clock.__next__)
     compiled: set[CodeType] = field(default_factory=set)
@@ -96,7 +97,8 @@ class _Converter:
         attempt, code = _attempt.get(), frame.f_code
         # A thread that waited for the lock would compile the other one's graph again.
         is_in_hand = self._in_hand_until.get(code, -1) > attempt.started
-        if attempt.failure or (is_in_hand and code not in attempt.compiled):
+        attempt.has_yielded |= is_in_hand and code not in attempt.compiled
+        if attempt.failure or attempt.has_yielded:
             return _eagerly_this_time()
 
         # Behind a graph break, the code and its graphs are shared with other models.
