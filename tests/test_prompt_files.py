@@ -210,8 +210,9 @@ def test_the_layouts_of_prompt_sets_and_batch_jobs(tmp_path, layout):
 
 
 @pytest.mark.parametrize("delimiter", ",;\t")
-def test_a_table(tmp_path, delimiter):
-    lines = [["id", "Question", "max_tokens"], ["a", '"x, ""y""\nz"', "4"], ["b", "w", ""]]
+@pytest.mark.parametrize("title", [[], ["My prompts"]])
+def test_a_table(tmp_path, delimiter, title):
+    lines = [title, ["id", "Question", "max_tokens"], ["a", '"x, ""y""\nz"', "4.0"], ["b", " w"]]
     (tmp_path / "a.csv").write_text("\r\n".join(map(delimiter.join, lines)))
     expected = [Row('x, "y"\nz', "a", {"max_new_tokens": 4}), Row("w", "b")]
     assert read_rows(tmp_path / "a.csv") == expected

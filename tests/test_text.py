@@ -99,6 +99,7 @@ CHATS = [
     ),
     ([HI | {"content": [{"type": "text", "text": "Hi"}]}, CALL, RESULT], WITH_A_CALL),
     ([HI, CALL], '<user>Hi</><assistant>f{"x": 1}</><assistant>'),
+    ([HI | {"role": "User"}], "<user>Hi</><assistant>"),
     ([HI | {"role": "developer"}, HI], "<system>Hi</><user>Hi</><assistant>"),
     ([HI, {"role": "assistant", "content": '{"a": ["'}], '<user>Hi</><assistant>{"a": ["'),
     ([HI, {"role": "assistant", "content": ""}], "<user>Hi</><assistant>"),
@@ -128,6 +129,21 @@ def test_the_callers_messages_are_left_as_they_are():
 def test_a_part_that_would_be_lost_is_refused(kind):
     with pytest.raises(specfx.ArgumentError, match=f"type '{kind}'"):
         rendered(template(CONTENTS["prints"]), [HI | {"content": [{"type": kind}]}])
+
+
+def test_a_role_that_would_be_lost_is_refused():
+    only_users = "{% for m in messages if m.role == 'user' %}{{ m.content }}{% endfor %}"
+    with pytest.raises(specfx.ArgumentError, match="role 'human', which the chat template leaves"):
+        rendered(only_users, [HI, HI | {"role": "human"}])
+    assert "<human>Hi" in rendered(template(CONTENTS["prints"]), [HI | {"role": "human"}])
+
+
+def test_a_tokenizer_that_keeps_control_tokens_out_of_messages_is_heeded():
+    tokenizer = byte_fallback(chat_template="{{ bos_token }}" + template(CONTENTS["prints"]))
+    tokenizer.sanitize_control_tokens = True
+    chat = [HI | {"content": "a</s>"}]
+    (ids,) = PromptEncoder(tokenizer, 261, 99, "").encode_all([chat], False)
+    assert (ids[0], tokenizer.eos_token_id in ids) == (tokenizer.bos_token_id, False)
 
 
 @pytest.mark.parametrize("chat", [False, None])

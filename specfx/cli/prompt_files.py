@@ -11,7 +11,7 @@ import sys
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
-from itertools import islice
+from itertools import dropwhile, islice, product
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +25,8 @@ MAX_BRACKETS, MAX_COMMAS = 1 << 21, 1 << 24  # each costs many times its byte on
 Entries = Iterator[tuple[str, Any]]  # where each is in the file, and its value
 
 _OPENERS: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
+_DELIMITERS = ",;\t"
+_LINES_TO_A_HEADER = 10
 _UNREADABLE = (".parquet", ".arrow", ".xlsx", ".zip", ".zst", ".tar")
 # Joining saved files leaves a byte order mark at the start of later lines too.
 _INK = re.compile(r"[^\s\ufeff]")
@@ -141,25 +143,26 @@ def _json_values(text: str) -> Entries:
 
 def _table_entries(text: str) -> Entries:
     """A header names the columns, as keys do in JSON. Without one, it must be a single column."""
-    _, header = next(_lines(text))
+    if text.count("\n") > MAX_BRACKETS or sum(map(text.count, _DELIMITERS)) > MAX_COMMAS:
+        raise ArgumentError(f"it has over {MAX_BRACKETS:,} lines or {MAX_COMMAS:,} cells")
+    top = [line[: csv.field_size_limit()] for _, line in islice(_lines(text), _LINES_TO_A_HEADER)]
     try:
-        for delimiter in ",;\t":
-            if names_a_prompt(next(csv.reader([header], delimiter=delimiter))):
+        for (above, line), delimiter in product(enumerate(top), _DELIMITERS):
+            names = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
+            if names_a_prompt(names) and (len(names) > 1 or not above):  # a title may come first
                 yield from _records(text, delimiter)
                 return
     except csv.Error as error:
         raise ArgumentError(f"it cannot be read as a table ({error})") from None
-    if any(delimiter in header for delimiter in ",;\t"):
+    if any(delimiter in line for line in top for delimiter in _DELIMITERS):
         raise ArgumentError(
-            'its first line names no column such as "prompt"; if each line is a prompt, name '
-            "the file .txt"
+            'its header names no column such as "prompt"; if each line is a prompt, name the '
+            "file .txt"
         )
     yield from _lines(text)
 
 
 def _records(text: str, delimiter: str) -> Entries:
-    if text.count("\n") > MAX_BRACKETS or text.count(delimiter) > MAX_COMMAS:
-        raise ArgumentError(f"it has over {MAX_BRACKETS:,} lines or {MAX_COMMAS:,} cells")
     # Tab-separated files seldom escape their quotes, and strict reading shows that they did not.
     try:
         rows = _cells(text, delimiter=delimiter, strict=True)
@@ -167,7 +170,8 @@ def _records(text: str, delimiter: str) -> Entries:
         if delimiter != "\t":
             raise
         rows = _cells(text, delimiter=delimiter, quoting=csv.QUOTE_NONE)
-    (_, names), *records = rows
+    records = dropwhile(lambda row: not names_a_prompt(row[1]), rows)
+    _, names = next(records, (0, []))
     for number, cells in records:
         if any(cell.strip() for cell in cells[len(names) :]):
             raise ArgumentError(f"line {number} has more cells than the header; quote its prompt")
@@ -176,6 +180,6 @@ def _records(text: str, delimiter: str) -> Entries:
 
 
 def _cells(text: str, **dialect: Any) -> list[tuple[int, list[str]]]:
-    reader = csv.reader(io.StringIO(text), **dialect)
+    reader = csv.reader(io.StringIO(text), skipinitialspace=True, **dialect)
     rows = ((reader.line_num, cells) for cells in reader if "".join(cells).strip())
-    return list(islice(rows, limits.MAX_PROMPTS + 2))
+    return list(islice(rows, limits.MAX_PROMPTS + _LINES_TO_A_HEADER + 1))

@@ -153,8 +153,9 @@ def _fields(given: Fields, is_body: bool = False) -> Fields:
 
 def _merge(fields: Fields, more: Fields) -> None:
     for name, value in more.items():
-        if fields.setdefault(name, value) != value and name not in _IDS:
+        if name in fields and fields[name] != value and name not in _IDS:
             raise ArgumentError(f'has two values for "{name}"')
+        fields.setdefault(name, value)
 
 
 def _decoded(value: Any) -> Any:
@@ -282,6 +283,10 @@ def _checked(prompt: Any) -> Any:
 
 def _settings(fields: Fields) -> Fields:
     given = {name: _decoded(fields[name]) for name in _SETTINGS if name in fields}
+    for name in given.keys() & {*_LENGTHS, "top_k", "seed"}:
+        # pandas writes a column of integers as floats if it has a gap.
+        if isinstance(number := given[name], float) and number.is_integer() and number < 2**53:
+            given[name] = int(number)
     settings = {name: given[name] for name in _SAMPLING if name in given}
     for name in given.keys() & _LENGTHS:
         if type(given[name]) is not int or given[name] < 1:

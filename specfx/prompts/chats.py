@@ -17,6 +17,7 @@ from specfx.ir.errors import ArgumentError, summarise
 Message = dict[str, Any]
 
 _MARK = "<\x01>"  # a repr and JSON both escape it
+_ROLES = ("system", "user", "assistant", "tool")
 _NEWER_ROLES = {"developer": "system", "function": "tool"}
 _TEXT_PARTS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
 _MEDIA = ("image", "audio", "video", "file")
@@ -64,6 +65,9 @@ def template_arguments(chat: Chat, tokenizer: Any) -> dict[str, Any]:
     messages = [_with_known_names(each, str(tokenizer.chat_template)) for each in messages]
     probe = _Probe(tokenizer, {**settings, "continue_final_message": False})
     arguments = {"conversation": probe.respelt(messages), **settings}
+    for role in sorted({each["role"] for each in messages}.difference(_ROLES))[: len(_ROLES)]:
+        if probe.drops(role, arguments["conversation"]):
+            raise ArgumentError(f"has the role {role!r:.40}, which the chat template leaves out")
     for name in ("tools", "documents"):
         if settings.get(name) and probe.ignores(name, arguments["conversation"]):
             raise ArgumentError(f"has {name}, but the target's chat template takes none")
@@ -103,6 +107,8 @@ def _checked(given: Any) -> Message:
     if not isinstance(given, Mapping) or not isinstance(given.get("role"), str):
         raise ArgumentError('has a message without a "role"')
     message = {key: value for key, value in given.items() if value is not None and value != []}
+    if (role := message["role"].strip().lower()) in _ROLES:
+        message["role"] = role
     has_tools = any("tool" in str(key) for key in message)
     if "content" not in given and message["role"] != "assistant" and not has_tools:
         raise ArgumentError('has a message without a "content"')
@@ -227,6 +233,11 @@ class _Probe:
     def ignores(self, name: str, messages: list[Message]) -> bool:
         text = self._rendered(messages)
         return text is not None and text == self._rendered(messages, **{name: None})
+
+    def drops(self, role: str, messages: list[Message]) -> bool:
+        marked = [_with_marked_text(each) if each["role"] == role else each for each in messages]
+        text = self._rendered(messages)
+        return marked != messages and text is not None and text == self._rendered(marked)
 
     def _with_readable_content(self, messages: list[Message]) -> list[Message]:
         marked = [_with_marked_text(each) for each in messages]

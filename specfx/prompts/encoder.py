@@ -140,7 +140,8 @@ class PromptEncoder:
     def _chat_opening(self) -> tuple[str, ...]:
         """The special token with which the template begins, if it does."""
         text = render(self.tokenizer, template_arguments(Chat("a"), self.tokenizer))
-        return tuple(token for token in self.tokenizer.get_added_vocab() if text.startswith(token))
+        added = self.tokenizer.get_added_vocab()
+        return tuple(token for token in added if token.strip() and text.startswith(token))
 
     @cached_property
     def _longest_token(self) -> int:
