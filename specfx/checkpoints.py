@@ -25,7 +25,7 @@ from specfx.compiled import unwrapped
 from specfx.decode.config_limits import check_config_file
 from specfx.decode.context_length import context_of
 from specfx.decode.text import has_vocabulary
-from specfx.ir.errors import ArgumentError, SpecfxWarning, summarise
+from specfx.ir.errors import ArgumentError, RankError, SpecfxWarning, summarise
 from specfx.ir.groups import Group
 from specfx.options import suggest
 from specfx.parallel.plans import CannotShard
@@ -258,7 +258,7 @@ class Checkpoint:
     def _explained(self, what: str) -> Iterator[None]:
         try:
             yield
-        except (CannotShard, Warning):
+        except (CannotShard, RankError, Warning):
             raise
         except Exception as error:  # damaged files fail in many libraries, each in its own way
             raise self._error(what, self._explain(error)) from error

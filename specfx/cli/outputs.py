@@ -50,7 +50,7 @@ class Finished:
     def in_order(self) -> list[Output]:
         """Up to the last finished one. Each keeps its prompt's place, so a gap gets an entry."""
         outputs = self.by_index()
-        gap = {"text": None, "tokens": [], "finish_reason": "abort", "seed": None}
+        gap: Output = {"text": None, "tokens": [], "finish_reason": "abort", "seed": None}
         return [
             outputs.get(index) or {"id": self.ids[index], **gap}
             for index in range(max(outputs, default=-1) + 1)

@@ -28,7 +28,7 @@ def check_config_file(path: Path) -> None:
     try:
         config = json.loads(content.decode())
     except ValueError as error:
-        raise ArgumentError(f"its config is not a valid JSON file: {error}") from None
+        raise ArgumentError(f"its {path.name} is not a valid JSON file: {error}") from None
     except RecursionError:
         raise _too_deep() from None
     if not isinstance(config, dict):

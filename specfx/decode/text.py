@@ -24,7 +24,8 @@ class TextStream:
         self._tokenizer = tokenizer
         # A tokenizer with byte fallback loses a whole run of bytes to a single bad one.
         self._bytes = codecs.getincrementaldecoder("utf-8")("replace")
-        self._look_back(prompt[-_KEPT:])
+        self._window: list[int] = prompt[-_KEPT:]
+        self._text: str = self._decode(self._window)
         if self._text.endswith(_INCOMPLETE):
             self._start_afresh()
 

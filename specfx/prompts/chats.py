@@ -18,6 +18,7 @@ Message = dict[str, Any]
 
 _MARK = "<\x01>"  # a repr and JSON both escape it
 _ROLES = ("system", "user", "assistant", "tool")
+_ROLES_TO_TRY = 8  # each costs a run of the template
 _NEWER_ROLES = {"developer": "system", "function": "tool"}
 _TEXT_PARTS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
 _MEDIA = ("image", "audio", "video", "file")
@@ -65,7 +66,8 @@ def template_arguments(chat: Chat, tokenizer: Any) -> dict[str, Any]:
     messages = [_with_known_names(each, str(tokenizer.chat_template)) for each in messages]
     probe = _Probe(tokenizer, {**settings, "continue_final_message": False})
     arguments = {"conversation": probe.respelt(messages), **settings}
-    for role in sorted({each["role"] for each in messages}.difference(_ROLES))[: len(_ROLES)]:
+    unusual = sorted({each["role"] for each in messages}.difference(_ROLES))
+    for role in unusual[:_ROLES_TO_TRY]:
         if probe.drops(role, arguments["conversation"]):
             raise ArgumentError(f"has the role {role!r:.40}, which the chat template leaves out")
     for name in ("tools", "documents"):
@@ -166,7 +168,7 @@ def _texts(message: Message) -> list[str] | None:
     """None for content that is more than text, such as a tool's structured result."""
     content = message.get("content", [])
     parts = content if isinstance(content, list) else [content]
-    texts = [
+    texts: list[Any] = [
         part.get("text") if isinstance(part, Mapping) and part.get("type") == "text" else part
         for part in parts
     ]

@@ -51,12 +51,7 @@ class PromptEncoder:
 
     def encode(self, prompt: Any, chat: bool | None) -> tuple[list[int], bool]:
         """The ids, and whether they are a chat."""
-        if (
-            hasattr(prompt, "__len__")
-            and not isinstance(prompt, str)
-            and getattr(prompt, "ndim", 1)
-        ):
-            limits.check_tokens(len(prompt))
+        limits.check_tokens(_entries(prompt))
         prompt = as_list(prompt)
         if not isinstance(prompt, str | list | Chat):
             raise ArgumentError(f"is of type {type(prompt).__name__}; each prompt is {_FORMS}")
@@ -165,8 +160,7 @@ class PromptEncoder:
 def listed(prompts: Any) -> list[Any]:
     if isinstance(prompts, str):
         return [prompts]
-    if hasattr(prompts, "__len__") and getattr(prompts, "ndim", 1):
-        limits.check_count(len(prompts))
+    limits.check_count(_entries(prompts))
     prompts = as_list(prompts)
     if not isinstance(prompts, list):
         raise ArgumentError(f"prompts must be a list, each entry {_FORMS}")
@@ -176,6 +170,12 @@ def listed(prompts: Any) -> list[Any]:
     with naming(longest, len(prompts)):  # before those in front of it are tokenized
         limits.check_characters(_characters(prompts[longest]))
     return prompts
+
+
+def _entries(value: Any) -> int:
+    """Of a list, a range or a tensor, before it is copied."""
+    has_entries = isinstance(value, list | tuple | range) or getattr(value, "ndim", None)
+    return len(value) if has_entries else 0
 
 
 def _characters(prompt: Any) -> int:
