@@ -47,6 +47,7 @@ _NEEDS_NO_GRAD = Declined(
     "the fast path needs torch.no_grad() or torch.inference_mode(); "
     "with gradients on, the model runs as in eager mode",
 )
+_GAVE_UP = "its hooks or modules need a new graph for each step"
 _NO_INT8 = Declined("int8 weights", "only the CPU kernels read them")
 _TANGENTS = Declined("forward-mode gradients", "with them on, the model runs as in eager mode")
 
@@ -86,7 +87,7 @@ class Compiler:
             guard_hooks_and_methods()
         if self._caller_replays and grows_a_list():
             raise KeepsRecompiling(
-                "a hook or a module adds to a list, so no graph would serve twice"
+                "a hook or a module adds to a list, which each time needs a new graph"
             )
         tracing, as_captured = _tracing_record(captured), self._as_captured(captured)
         stages = self.reporter.new_stages()
@@ -261,19 +262,17 @@ class Compiler:
         if self.options.on_error == "eager" or not self._agreement.is_settled:
             self._agreement.tell_of_failure(summarise(error))
 
-    def give_up(self, cause: BaseException) -> None:
-        """Go eager whatever `on_error` says, unless other ranks could not follow."""
-        self.tell_other_ranks(cause)
-        if self._agreement.concerns_others and self._agreement.is_settled:
-            self.fail(cause)
-        else:
-            self.reporter.report_eager(Declined(COMPILING, f"{cause}, so the model runs eagerly"))
+    def give_up(self, cause: KeepsRecompiling) -> None:
+        """Go eager whatever `on_error` says. Ranks that wait for this one's first graph follow."""
+        if not self._agreement.is_settled:
+            self._agreement.tell_of_failure(_GAVE_UP)
+        self.reporter.report_eager(Declined(COMPILING, f"{cause}, so the model runs eagerly"))
 
     def fail(self, error: BaseException, tracing: StageRecord | None = None) -> None:
         """Do what `on_error` says about a failed compile."""
         role = self.options.role
         cause = str(error) if isinstance(error, PeerFailed) else summarise(error)
-        if self.options.on_error == "raise":
+        if self.options.on_error == "raise" and _GAVE_UP not in cause:
             if isinstance(error, VerificationError):
                 raise error
             remedy = 'if it runs in eager mode, on_error="eager" falls back to that'

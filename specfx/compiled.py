@@ -16,6 +16,7 @@ from specfx.dynamo.frames import Attempt, Frames, KeepsRecompiling
 from specfx.dynamo.modules import call_with_own_hooks, eager_stance, has_compiled_parts
 from specfx.ir.errors import ArgumentError, SpecfxError
 from specfx.options import Options, parse_options, warn_of_unused
+from specfx.parallel.calls import joint_call
 from specfx.parallel.replication import sharding_group
 
 
@@ -30,7 +31,7 @@ class CompiledCall:
     def __init__(
         self, function: dynamo.Function, options: Options, owner: Any, whole: bool = False
     ) -> None:
-        self._whole = whole
+        self._whole, self._owner = whole, owner
         self._agreement = Agreement(sharding_group(owner), all_compile=whole)
         self._compiler = Compiler(options, self._agreement, owner, whole)
         self.reporter = self._compiler.reporter
@@ -42,6 +43,10 @@ class CompiledCall:
         return self._compiled is not None
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        with joint_call(None if self._whole else self._owner, args, kwargs):
+            return self._call(args, kwargs)
+
+    def _call(self, args: Any, kwargs: Any) -> Any:
         # Each graph sets a context of its own. This one is for the code outside them.
         with self.eager_scope(partial(tokens_in, args, kwargs)):
             if (compiled := self._compiled) is None:

@@ -1,10 +1,13 @@
 """Compiled code follows what the user changes: between calls, and between two steps."""
 
+import warnings
 from contextlib import ExitStack, contextmanager
 from unittest.mock import patch
 
 import pytest
 import torch
+import torch.distributed as dist
+from cluster import on_ranks
 from models import plain_decoding, random_prompt, tiny
 from torch import nn
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
@@ -243,3 +246,26 @@ def test_a_model_that_needs_ever_new_graphs_goes_on_eagerly(new_reports):
     hook.remove()
     assert speculator.generate([PROMPT], 8).tokens == [expected]
     assert new_reports()[-1].lowering == "cpu"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("from_chunk", [0, 3])
+@on_ranks(2)
+def test_only_one_rank_collects_activations(from_chunk):
+    model, chunks, seen = tiny(num_hidden_layers=1), [], []
+    expected = plain_decoding(model, PROMPT, 8)
+    speculator = specfx.Speculator(model, mesh=dist.group.WORLD, sequence_parallel=True)
+
+    def hook_in_time():
+        if dist.get_rank() == 0 and len(chunks) == from_chunk:
+            model.lm_head.register_forward_hook(lambda _, __, out: seen.append(out))
+
+    hook_in_time()
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", specfx.SpecfxWarning)  # that the model runs eagerly
+        out = speculator.generate(
+            [PROMPT], 8, on_chunk=lambda c: (chunks.append(c), hook_in_time())
+        )
+    assert out.tokens == [expected]
+    if dist.get_rank() == 0:
+        assert [each[0, -1].argmax() for each in seen[-5:]] == expected[-5:]

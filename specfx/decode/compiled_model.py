@@ -24,6 +24,7 @@ from specfx.ir.devices import GRAPH_NAMES
 from specfx.lowering.cpu.build import start_loading
 from specfx.options import Options
 from specfx.origins import argument_names
+from specfx.parallel.replication import sharding_group
 
 
 class CompiledModel(ABC):
@@ -120,7 +121,7 @@ class CompiledModel(ABC):
             with borrowed, dynamo.without_special_case_for_one():
                 return self._call(cache, *inputs)
         except KeepsRecompiling:
-            if not self.is_warm:
+            if not (self.is_warm or sharding_group(self.model)):  # whose other ranks may go on
                 raise
         return self._step(cache, *inputs)  # eagerly
 
