@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from specfx.ir.channel import channel_of
 from specfx.ir.errors import VerificationError
 from specfx.ir.groups import Group
 from specfx.parallel.digests import digest_of, digest_on_host, sampled_digest_of
@@ -76,6 +77,7 @@ class Agreement:
         self.objection: str | None = None
         self._agreed: set[str] = set()
         self.all_compile = all_compile
+        self._meets_eager_ranks = True  # as far as the graphs that have run show
 
     @property
     def is_settled(self) -> bool:
@@ -87,14 +89,19 @@ class Agreement:
         return not alone and self.objection is None
 
     @contextmanager
-    def first_call(self, claim: Claim, inputs: Sequence[Any], insists: bool) -> Iterator[None]:
+    def first_call(self, claim: Claim, inputs: Sequence[Any], will_shard: bool) -> Iterator[None]:
         """A call that can also meet eager ranks need not insist that the others come."""
-        self.group = claim.group
+        self.group, opening = claim.group, claim.opening
+        # The steps of a Speculator on devices make no offers.
+        makes_offers = opening.is_on_channel and not (opening.is_on_device and self.all_compile)
+        self._meets_eager_ranks &= makes_offers
         if not self.concerns_others or claim.key in self._agreed:
             yield
             return
         meeting = _meet(claim, inputs)
-        if entries := meeting.wait() if insists or self.all_compile else meeting.wait_briefly():
+        are_all_coming = self.all_compile and not (self.is_settled and makes_offers)
+        insists = are_all_coming or (will_shard and not makes_offers)
+        if entries := meeting.wait() if insists else meeting.wait_briefly():
             self._judge(claim, entries)
             yield
             return
@@ -126,11 +133,21 @@ class Agreement:
 
     def tell_of_failure(self, cause: str) -> None:
         """Wait until the others can know that this rank has no compiled graph."""
-        if self.group and self.concerns_others:
-            entries = Meeting(self.group, uuid.uuid4().hex, {"failure": cause}).wait()
-            if not all("failure" in entry for entry in entries):
-                self.objection = f"rank {self.group.rank} failed to compile ({cause})"
-                turn_page(self.group)
+        if not (self.group and self.concerns_others):
+            return
+        objection = f"rank {self.group.rank} failed to compile ({cause})"
+        if self.is_settled and self._meets_eager_ranks:  # the others notice by its lack of offers
+            self.objection = objection
+            return
+        meeting = Meeting(self.group, uuid.uuid4().hex, {"failure": cause})
+        # In a sharded model's own call the others may be eager, and will hear of an error anyway.
+        if self.all_compile or not channel_of(self.group).is_in_call:
+            entries = meeting.wait()
+        elif not (entries := meeting.wait_briefly() or meeting.leave() or []):
+            self.objection = objection
+        if not all("failure" in entry for entry in entries):
+            self.objection = objection
+            turn_page(self.group)
 
 
 def _meet(claim: Claim, inputs: Sequence[Any]) -> Meeting:

@@ -37,7 +37,8 @@ def token_counter(graph: Graph, splits: Sequence[TokenSplit]) -> TokenCounter:
     symbols = list(set().union(*(count.free_symbols for count in counts)))
     sources = symbol_sources(graph.find_nodes(op="placeholder"))
     if not splits and not (counts and sources.keys() >= set(symbols)):
-        return lambda inputs: tokens_in(inputs, {})
+        weights = dynamo.static_inputs()
+        return lambda inputs: tokens_in([x for at, x in enumerate(inputs) if at not in weights], {})
     places = [sources[symbol] for symbol in symbols]
 
     @lru_cache(maxsize=4096)
@@ -73,8 +74,7 @@ class Dispatcher:
         with claim.group.waiting("one of the model's collectives"):
             if self._has_run:
                 return self._run_jointly(claim, inputs, tokens)
-            insists = self._choose(tokens) is not None and not claim.opening.is_on_channel
-            with self.agreement.first_call(claim, inputs, insists):
+            with self.agreement.first_call(claim, inputs, self._choose(tokens) is not None):
                 result = self._run_jointly(claim, inputs, tokens)
         self._has_run = True
         if self.sharded and self.agreement.objection:

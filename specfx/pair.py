@@ -8,6 +8,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
+from specfx import dynamo
 from specfx.checkpoints import Checkpoint
 from specfx.decode.acceptance import Acceptance
 from specfx.decode.compiled_model import CompiledModel
@@ -81,7 +82,8 @@ class Pair:
         return AutoLength(drafter.relative_cost, drafter.block, is_at_hand and drafter.heeds_judge)
 
     def _probed(self, make: Callable[[Options], Any], options: Options) -> Any:
-        if any_rank(self._ranks, options.eager):
+        cannot_follow = dynamo.is_switched_off() and not isinstance(self._ranks, OneRank)
+        if any_rank(self._ranks, options.eager or cannot_follow):
             options = replace(options, eager=True)
         with together(self._ranks):  # apart from loading, since the probe runs collectives
             return make(options)

@@ -15,6 +15,7 @@ from specfx.checkpoints import Checkpoint, check_same_tokens, parse_loading
 from specfx.compiled import unwrapped
 from specfx.decode.acceptance import RULES
 from specfx.decode.answer import Answer, conclude
+from specfx.decode.changes import following_changes
 from specfx.decode.loop import Loop
 from specfx.decode.ranks import OneRank, Ranks, any_rank, require_equal, together
 from specfx.decode.results import Chunk, Generation
@@ -217,9 +218,10 @@ class Speculator:
             for chunks in self._rounds(loop, answers, pair.encoder.context):
                 # A callback that raises on one rank ends the request on all.
                 with together(self._ranks) if streams else nullcontext():
-                    for chunk in chunks:
-                        if on_chunk:
-                            on_chunk(chunk)
+                    if on_chunk:
+                        with following_changes(pair.runners):
+                            for chunk in chunks:
+                                on_chunk(chunk)
         loop.stats.notes += loop.notes()
         return conclude(answers, loop.stats, pair.encoder.context_words)
 

@@ -114,7 +114,8 @@ def _everyones(value: Any, group: Group) -> list[Any]:
     """A string stands for a rank's failure to trace."""
     values = [value] * group.size
     if not group.is_fake:
-        values = channel_of(group).all_gather_object(value, "specfx.verify")
+        with (channel := channel_of(group)).call():
+            values = channel.all_gather_object(value, "specfx.verify")
     for rank, each in enumerate(values):
         if isinstance(each, str):
             raise CompileError(f"verify needs one whole graph, and rank {rank} got none ({each})")

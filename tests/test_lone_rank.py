@@ -274,6 +274,39 @@ def test_an_interrupt_while_one_rank_compiles_ends_the_others_wait():
     assert speculator.generate([PROMPT], 4).tokens == [plain_decoding(small(), PROMPT, 4)]
 
 
+@pytest.mark.sweep
+@on_ranks(2)
+def test_one_rank_of_a_speculator_may_reach_the_recompile_limit():
+    target, seen = small(), []
+    if dist.get_rank() == 1:
+        target.model.norm.register_forward_hook(lambda *_: seen.append(len(seen)))
+    speculator = specfx.Speculator(target, mesh=dist.group.WORLD, sequence_parallel=True)
+    with torch._dynamo.config.patch(recompile_limit=2), mock.patch("warnings.warn"):
+        for _ in range(2):
+            assert speculator.generate([PROMPT], 6).tokens == [plain_decoding(small(), PROMPT, 6)]
+    assert (specfx.reports()[-1].lowering == "eager") == (dist.get_rank() == 1)
+
+
+@on_ranks(2)
+def test_a_rank_without_dynamo_makes_all_eager():
+    with torch._dynamo.config.patch(disable=dist.get_rank() == 1):
+        result = specfx.Speculator(small(), mesh=dist.group.WORLD).generate([PROMPT], 3)
+    assert result.tokens == [plain_decoding(small(), PROMPT, 3)]
+
+
+@pytest.mark.sweep
+@on_ranks(2)
+def test_torch_compile_takes_a_sharded_model_as_one_graph_and_shares_its_errors():
+    model, ids, before = sharded(), torch.tensor([PROMPT]), len(specfx.reports())
+    compiled = torch.compile(model, backend="specfx", options={"sequence_parallel": True})
+    assert_close(compiled(ids, use_cache=False).logits, small()(ids).logits)
+    (report,) = specfx.reports()[before:]
+    assert report.calls == {"plain": 0, "sequence_parallel": 1}
+    with fails_with(IndexError, on=1):
+        compiled(ids + VOCAB * dist.get_rank(), use_cache=False)
+    assert_close(compiled(ids, use_cache=False).logits, small()(ids).logits)
+
+
 @on_ranks(2)
 def test_two_speculators_and_their_threads_share_a_group():
     models, rank = [small(), noisy_copy(small(), 0.5)], dist.get_rank()

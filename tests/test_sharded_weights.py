@@ -92,6 +92,8 @@ def test_one_rank_alone_is_refused_before_a_byte_is_written():
                 model.save_pretrained(folder)
             with pytest.raises(specfx.RankError, match="every rank must call state_dict"):
                 torch.save(model.state_dict(), Path(folder, "model.pt"))
+            with pytest.raises(specfx.ArgumentError, match="is it one rank's slice"):
+                model.save_pretrained(folder, state_dict=dict(model.named_parameters()))
             assert not list(Path(folder).iterdir())
         mlp = model.model.layers[0].mlp
         for part in (model, mlp, mlp.up_proj, mlp.down_proj, specfx.compile(model)):

@@ -50,7 +50,7 @@ class Channel:
             depth, was_vouched_for = self._depth, self._is_vouched_for
             try:
                 if not depth:
-                    self._is_first, self._is_on_device = begins, False
+                    self._is_first, self._is_on_device, self._device_work = begins, False, 0
                 self._depth, self._has_ended = depth + 1, False
                 self._is_vouched_for |= vouches
                 yield
@@ -64,6 +64,10 @@ class Channel:
                 self._depth, self._is_vouched_for = depth, was_vouched_for
                 if not depth:
                     self._is_first, self._notes = False, {}
+
+    @property
+    def is_in_call(self) -> bool:
+        return self._depth > 0
 
     def note(self, notes: Mapping[str, str]) -> None:
         """The next exchange fails if another rank has noted another value under the same name."""
@@ -107,7 +111,7 @@ class Channel:
         self._is_on_device = True
 
     def count_device_work(self) -> None:
-        self._device_work += 1
+        self._device_work += self.is_in_call
 
     def has_failure_waiting(self) -> bool:
         """For a rank that is waiting elsewhere. An offer will then raise the failure."""

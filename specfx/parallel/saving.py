@@ -41,7 +41,9 @@ def _save_pretrained(model: Any, /, *args: Any, **kwargs: Any) -> None:
     group = sharding_group(model)
     assert group is not None
     save = type(model).save_pretrained
-    if kwargs.get("state_dict") is not None or len(args) > 2:
+    if (given := args[2] if args[2:] else kwargs.get("state_dict")) is not None:
+        for path, module in model.named_modules():
+            _check_whole(module, given, f"{path}." if path else "")
         save(model, *args, **kwargs)
         return
     _require_all(group, "save_pretrained()")
@@ -86,17 +88,22 @@ def _whole(part: Tensor, slices: Slices, name: str, key: str, only_first: bool =
 
 
 def _cut_slices(module: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    _check_whole(module, state, prefix)
     slices = _slices_of(module)
     for name, cut in slices.cuts.items():
         if isinstance(whole := state.get(prefix + name), Tensor):
-            if tuple(whole.shape) != (shape := slices.shapes[name]):
-                raise ArgumentError(
-                    f"a sharded model loads whole weights, but {prefix}{name} is "
-                    f"{list(whole.shape)} and not {list(shape)}; is it one rank's slice?"
-                )
-            slices.loaded[name] = digest_of_parts([whole], shape, getattr(module, name).dtype)
+            slices.loaded[name] = digest_of_parts([whole], whole.shape, getattr(module, name).dtype)
             with torch.no_grad():
                 state[prefix + name] = cut_from(whole, cut)
+
+
+def _check_whole(module: nn.Module, state: dict[str, Any], prefix: str) -> None:
+    for name, shape in slices.shapes.items() if (slices := Slices.of(module)) else ():
+        if isinstance(given := state.get(prefix + name), Tensor) and given.shape != shape:
+            raise ArgumentError(
+                f"a sharded model saves and loads whole weights, but {prefix}{name} is "
+                f"{list(given.shape)} and not {list(shape)}; is it one rank's slice?"
+            )
 
 
 def _slices_of(module: nn.Module) -> Slices:
