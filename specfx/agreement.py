@@ -132,20 +132,29 @@ class Agreement:
         self._agreed.add(claim.key)
 
     def tell_of_failure(self, cause: str) -> None:
+        """The others do what their `on_error` says."""
+        self._withdraw("failure", f"failed to compile ({cause})")
+
+    def tell_of_turning_eager(self, cause: str) -> None:
+        """The others stay with plain graphs. If it is too late for that, this changes nothing."""
+        if self._meets_eager_ranks or not self.is_settled:
+            self._withdraw("eager", f"runs eagerly ({cause})")
+
+    def _withdraw(self, manner: str, words: str) -> None:
         """Wait until the others can know that this rank has no compiled graph."""
         if not (self.group and self.concerns_others):
             return
-        objection = f"rank {self.group.rank} failed to compile ({cause})"
+        objection = f"rank {self.group.rank} {words}"
         if self.is_settled and self._meets_eager_ranks:  # the others notice by its lack of offers
             self.objection = objection
             return
-        meeting = Meeting(self.group, uuid.uuid4().hex, {"failure": cause})
+        meeting = Meeting(self.group, uuid.uuid4().hex, {manner: objection})
         # In a sharded model's own call the others may be eager, and will hear of an error anyway.
         if self.all_compile or not channel_of(self.group).is_in_call:
             entries = meeting.wait()
         elif not (entries := meeting.wait_briefly() or meeting.leave() or []):
             self.objection = objection
-        if not all("failure" in entry for entry in entries):
+        if any("plain" in entry for entry in entries):
             self.objection = objection
             turn_page(self.group)
 
@@ -171,9 +180,12 @@ def _meet(claim: Claim, inputs: Sequence[Any]) -> Meeting:
 
 def _objection(entries: list[Any]) -> str | None:
     """Why sequence parallelism must be off. Every rank finds the same, from the same entries."""
-    for rank, entry in enumerate(entries):
+    for entry in entries:
         if "failure" in entry:
-            raise PeerFailed(f"rank {rank} failed to compile ({entry['failure']})")
+            raise PeerFailed(entry["failure"])
+    for entry in entries:
+        if "eager" in entry:
+            return str(entry["eager"])
 
     plain = [[Step(*step) for step in entry["plain"]] for entry in entries]
     if all(entry["starts_call"] for entry in entries):

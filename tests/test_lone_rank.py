@@ -275,11 +275,15 @@ def test_an_interrupt_while_one_rank_compiles_ends_the_others_wait():
 
 
 @pytest.mark.sweep
+@pytest.mark.parametrize("keeps", [[], {}], ids=["at once", "at the recompile limit"])
 @on_ranks(2)
-def test_one_rank_of_a_speculator_may_reach_the_recompile_limit():
-    target, seen = small(), []
+def test_one_rank_of_a_speculator_may_turn_eager(keeps):
+    def log(*_):
+        keeps.append(1) if isinstance(keeps, list) else keeps.update({len(keeps): 1})
+
+    target = small()
     if dist.get_rank() == 1:
-        target.model.norm.register_forward_hook(lambda *_: seen.append(len(seen)))
+        target.model.norm.register_forward_hook(log)
     speculator = specfx.Speculator(target, mesh=dist.group.WORLD, sequence_parallel=True)
     with torch._dynamo.config.patch(recompile_limit=2), mock.patch("warnings.warn"):
         for _ in range(2):
@@ -302,8 +306,8 @@ def test_torch_compile_takes_a_sharded_model_as_one_graph_and_shares_its_errors(
     assert_close(compiled(ids, use_cache=False).logits, small()(ids).logits)
     (report,) = specfx.reports()[before:]
     assert report.calls == {"plain": 0, "sequence_parallel": 1}
-    with fails_with(IndexError, on=1):
-        compiled(ids + VOCAB * dist.get_rank(), use_cache=False)
+    with fails_with(AttributeError, on=1):
+        compiled([ids, PROMPT][dist.get_rank()], use_cache=False)
     assert_close(compiled(ids, use_cache=False).logits, small()(ids).logits)
 
 
