@@ -17,10 +17,11 @@ def around_defaults(config: Any) -> Iterator[None]:
     compilation = config.compilation_config
     chose_ops = bool({"all", "none"} & set(compilation.custom_ops))
     _prepare(config)
+    asked_mode = compilation.mode
     yield
     if compilation.mode == private.modes().NONE and not chose_ops:  # so it keeps its own kernels
         compilation.custom_ops = ["all" if op == "none" else op for op in compilation.custom_ops]
-    if remedy := _remedy(config):
+    if remedy := _remedy(config, asked_mode):
         warnings.warn(f"specfx is selected, but vLLM will not run it: {remedy}", SpecfxWarning, 2)
 
 
@@ -53,8 +54,8 @@ def _prepare_backend(compilation: Any) -> None:
 
 def _prepare_passes(config: Any, given: Any, options: list[Options]) -> None:
     compilation = config.compilation_config
-    if settings.selects_backend(compilation):  # vllm-ascend compiles with no other than its own
-        compilation.mode, compilation.backend = None, private.platform().get_compile_backend()
+    if private.is_ascend():
+        _prepare_ascend(config, options)
     for key, each in list(compilation.inductor_passes.items()):
         if each == settings.PASS_NAME:
             del compilation.inductor_passes[key], compilation.inductor_compile_config[key]
@@ -74,11 +75,29 @@ def _prepare_passes(config: Any, given: Any, options: list[Options]) -> None:
         compilation.compile_ranges_endpoints = sorted(ends) or None
 
 
-def _remedy(config: Any) -> str | None:
+def _prepare_ascend(config: Any, options: list[Options]) -> None:
+    """Its defaults would skip the pass, and cut the graph into pieces that no shard can cross."""
+    compilation = config.compilation_config
+    if settings.selects_backend(compilation):  # it compiles with no other than its own
+        compilation.backend = private.platform().get_compile_backend()
+        if compilation.mode == private.modes().DYNAMO_TRACE_ONCE:
+            compilation.mode = None
+    compilation.use_inductor_graph_partition = False  # it has no Inductor
+    is_wanted = any(each.sequence_parallel for each in options)
+    if is_wanted and config.parallel_config.tensor_parallel_size > 1:
+        private.prefer_pass_manager(config)
+        if compilation.cudagraph_mode is None and config.optimization_level > 0:
+            compilation.cudagraph_mode = private.graph_modes().FULL_DECODE_ONLY
+
+
+def _remedy(config: Any, asked_mode: Any) -> str | None:
     compilation, modes = config.compilation_config, private.modes()
     if compilation.mode in (modes.NONE, modes.STOCK_TORCH_COMPILE):
         mode = 2 if settings.selects_backend(compilation) else 3
-        return "; ".join(private.reasons_not_to_compile(config)) or f'set "mode": {mode}'
+        remedies = list(private.reasons_not_to_compile(config))
+        if asked_mode != mode and (asked_mode is not None or config.optimization_level == 0):
+            remedies.append(f'set "mode": {mode}')
+        return "; ".join(remedies) or "vLLM has turned compiling off, and its log says why"
     if settings.selects_backend(compilation):
         return None
     if private.skips_pass_manager(config):

@@ -30,10 +30,8 @@ from specfx.passes.verify import guards_of, verify_model, verify_no_new_guards, 
 from specfx.variants import count_collectives, describe_rows
 from specfx.vllm import models, private, rules
 
-_PIECEWISE = (
-    "a shard cannot cross the pieces into which vLLM cuts the graph; set "
-    '"use_inductor_graph_partition": true, or "splitting_ops": []'
-)
+_PIECEWISE = "a shard cannot cross the pieces into which vLLM cuts the graph; set {}"
+_UNCUT = '"use_inductor_graph_partition": true, or "splitting_ops": []'
 _NO_SUMS = (
     "the graph has no all-reduce of the group; if vLLM's fusion took them, set "
     '"pass_config": {"fuse_allreduce_rms": false}'
@@ -81,7 +79,8 @@ def rewrite(graph: Graph, model: models.ServedModel) -> None:
     if model.group is None or threshold is None:
         record.declined.append(Declined(WHAT, "it is off" if model.group else "there is one rank"))
     elif has_ranges and compilation.splitting_ops and not compilation.use_inductor_graph_partition:
-        record.decline_loudly(Declined(WHAT, _PIECEWISE))
+        remedy = private.UNCUT_ON_ASCEND if private.is_ascend() else _UNCUT
+        record.decline_loudly(Declined(WHAT, _PIECEWISE.format(remedy)))
     elif fewest < threshold and has_ranges:
         record.declined.append(Declined(WHAT, f"this graph is for fewer than {threshold} tokens"))
     elif fewest < threshold:

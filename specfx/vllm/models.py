@@ -70,6 +70,9 @@ def adopt(model: Any, config: Any) -> ServedModel:
         private.never_store(model)  # so no later start can load a stale graph
         if private.platform().is_cpu():
             _keep_weights_plain(model)
+    elif private.is_ascend():
+        # It would run the pass again on the stored graph, which has lost the paths of its layers.
+        private.never_store(model)
     return served
 
 

@@ -15,6 +15,9 @@ from specfx.ir.errors import SpecfxError
 
 OLDEST, NEWEST = (0, 32), (0, 35)
 
+# vllm-ascend cuts the graph for every piecewise mode, whatever `splitting_ops` it was given.
+UNCUT_ON_ASCEND = '"cudagraph_mode": "FULL_DECODE_ONLY"'
+
 _DRAFT_TAGS = ("_head", "draft_model", "candidate_selector", "extract_hidden_states")
 
 
@@ -103,7 +106,13 @@ def _is_own(frame: Any, kind: Any) -> bool:
 
 
 def is_drafter(model: Any) -> bool:
-    return bool(model._compile_tag.endswith(_DRAFT_TAGS))
+    """By its tag, or else by its config, since a model may give its parts tags of their own."""
+    own, drafting = model.vllm_config.model_config, model.vllm_config.speculative_config
+    return bool(model._compile_tag.endswith(_DRAFT_TAGS)) or (
+        drafting is not None
+        and own is drafting.draft_model_config
+        and own is not drafting.target_model_config  # as for n-grams
+    )
 
 
 def never_compile(model: Any) -> None:
@@ -190,6 +199,13 @@ def skips_pass_manager(config: Any) -> bool:
     return own is not None and bool(own.get("enable_npugraph_ex", True))
 
 
+def prefer_pass_manager(config: Any) -> None:
+    """Of vllm-ascend's two compilers, unless the user has chosen. Their dict stays as it is."""
+    name, given = "ascend_compilation_config", config.additional_config
+    own = {"enable_npugraph_ex": False, **given.get(name, {})}
+    config.additional_config = {**given, name: own}
+
+
 def pass_base() -> Any:
     """vllm-ascend's pass manager takes no other."""
     from vllm.compilation.passes.vllm_inductor_pass import VllmInductorPass
@@ -209,6 +225,12 @@ def modes() -> Any:
     return CompilationMode
 
 
+def graph_modes() -> Any:
+    from vllm.config import CUDAGraphMode
+
+    return CUDAGraphMode
+
+
 def reasons_not_to_compile(config: Any) -> Iterator[str]:
     """What to change, for each setting under which vLLM turns compiling off."""
     if config.model_config is not None and config.model_config.enforce_eager:
@@ -217,5 +239,13 @@ def reasons_not_to_compile(config: Any) -> Iterator[str]:
         yield "unset TORCH_COMPILE_DISABLE"
     if config.lora_config is not None and platform().is_cpu():
         yield "turn LoRA off, which a CPU runs eagerly"
-    if os.environ.get("VLLM_USE_BREAKABLE_CUDAGRAPH") == "1":
-        yield "set VLLM_USE_BREAKABLE_CUDAGRAPH=0"
+    if _has_breakable_graphs(config):
+        yield "set VLLM_USE_BREAKABLE_CUDAGRAPH=0, if the model supports torch.compile"
+    elif is_ascend() and config.compilation_config.cudagraph_mode == graph_modes().NONE:
+        yield f"set {UNCUT_ON_ASCEND}, since vllm-ascend does not compile without NPU graphs"
+
+
+def _has_breakable_graphs(config: Any) -> bool:
+    """Where they are a model's default, 0.32 sets the variable, and 0.35 only this field."""
+    is_chosen = getattr(config.compilation_config, "use_breakable_cudagraph", False)
+    return bool(is_chosen) or os.environ.get("VLLM_USE_BREAKABLE_CUDAGRAPH") == "1"

@@ -1,6 +1,7 @@
 """vLLM's spellings, as tables for the recogniser and the layout rules. Ops go by their names."""
 
 import operator
+from functools import cache
 from typing import Any
 
 import torch
@@ -131,13 +132,16 @@ _LOOKUP = (
 )
 
 
-def _first_alike(node: Node) -> Node:
-    if node.target not in _LOOKUP:
-        return node
-    arguments: Any = map_arg(node.args, _first_alike)
-    call = node.target, arguments, node.kwargs
-    alike = [user for user in arguments[0].users if (user.target, user.args, user.kwargs) == call]
-    return min([node, *alike])
+def _first_alike(lookup: Node) -> Node:
+    @cache
+    def first(node: Node) -> Node:
+        if node.target not in _LOOKUP:
+            return node
+        arguments: Any = map_arg(node.args, first)
+        call, users = (node.target, arguments, node.kwargs), arguments[0].users
+        return min([node, *(u for u in users if (u.target, u.args, u.kwargs) == call)])
+
+    return first(lookup)
 
 
 def _doubled(angles: Node) -> Node:

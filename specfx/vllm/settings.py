@@ -1,6 +1,7 @@
 """How a vLLM config selects specfx, and carries its options. Looking costs no import."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from specfx.ir.errors import ArgumentError
@@ -35,7 +36,14 @@ def parse(given: Any) -> dict[str, "Options"]:
             'draft_options={"eager": True}'
         )
     both = split_options({**target, "replay": False}, own, False, ("draft_options", "passes_only"))
-    return {options.role: options for options in both}
+    return {options.role: _with_dense_threshold(options) for options in both}
+
+
+def _with_dense_threshold(options: "Options") -> "Options":
+    """vLLM's MoE layer is opaque and gets all tokens, so a mixture gains no more from shards."""
+    if options.sequence_parallel != "auto":
+        return options
+    return replace(options, sp_min_tokens=options.sp_threshold(is_moe=False))
 
 
 def selects_backend(compilation: Any) -> bool:

@@ -75,6 +75,7 @@ class Mlps(torch.nn.Module):
 
 def _check(rank, store, folder, compilation, settings, parts):
     config = config_of(folder, compilation, tensor_parallel_size=2, **settings)
+    config.parallel_config.rank = rank  # as a worker does; each rank has its own cache
     with set_current_vllm_config(config), torch.no_grad():
         init_distributed_environment(2, rank, f"file://{store}", rank, "gloo")
         initialize_model_parallel(2)

@@ -1,16 +1,18 @@
-"""vllm-ascend's released compiler and pass manager, on a CPU, with stand-ins for its kernels."""
+"""vllm-ascend's released config code, compiler and pass manager, on a CPU."""
 
 import re
 import sys
 from contextlib import contextmanager
+from importlib.machinery import ModuleSpec
 from pathlib import Path
 from types import ModuleType
 from unittest import mock
 
 import pytest
 import torch
-from layers import SUMS_AS_OPS, compile_on_two, config_of, keeping_mode_3
+from layers import SUMS_AS_OPS, compile_on_two, config_of
 from npu_wheel import vendor_ops
+from vllm.compilation import backends
 from vllm.model_executor.layers.layernorm import RMSNorm
 from vllm.platforms.cpu import CpuPlatform
 
@@ -18,7 +20,11 @@ import specfx
 from specfx.vllm import compilation_config, private, rules
 
 SOURCE = Path(__file__).parents[2] / ".vllm-ascend" / "vllm_ascend"
-WITH_ITS_PASSES = {"ascend_compilation_config": {"enable_npugraph_ex": False}}
+ITS_OWN = (
+    *("apply_config_platform_defaults", "check_and_update_config", "support_static_graph_mode"),
+    *("pass_key", "get_compile_backend", "get_pass_manager_cls"),
+)
+CUT = {"splitting_ops": ["vllm::all_reduce"]}  # as a whole model is cut at attention
 
 
 def in_source(file, pattern):
@@ -27,42 +33,26 @@ def in_source(file, pattern):
 
 @contextmanager
 def ascend(has_own_sp=False):
-    """For a rank's process. All that needs CANN is left out."""
-    package, (key,) = (
-        ModuleType("vllm_ascend"),
-        in_source("utils.py", r'COMPILATION_PASS_KEY = "(\w+)"'),
-    )
+    """For a rank's process: vllm-ascend's platform, on a CPU. All that needs CANN is left out."""
+    package = ModuleType("vllm_ascend")
     package.__path__ = [str(SOURCE)]
-    utils = mock.Mock(COMPILATION_PASS_KEY=key, enable_sp=lambda _: has_own_sp)
-    own_config = mock.Mock()
-    own_config.get_ascend_config().ascend_compilation_config = mock.Mock(
-        enable_npugraph_ex=False,
-        fuse_norm_quant=False,
-        fuse_qknorm_rope=False,
-        fuse_muls_add=False,
-        enable_static_kernel=False,
-        enable_super_kernel=False,
-    )
-    hardware = mock.Mock()
-    hardware.get_current_hardware_profile().supports.return_value = False
-    parts = {".utils": utils, ".ascend_config": own_config, ".device.hardware_profile": hardware}
-    compiler, manager = (
-        in_source("platform.py", rf'"(vllm_ascend\.compilation\.[\w.]+{name})"')[0]
-        for name in ("Compiler", "PassManager")
-    )
-    sys.modules.update(
-        {f"vllm_ascend{name}": part for name, part in {"": package, **parts}.items()}
-    )
-    sys.modules["torch_npu"] = mock.Mock(__version__="none")
+    parts = {
+        "": package,
+        ".quantization.utils": mock.Mock(),
+        ".quantization.methods.kv_cache.turboquant.config": mock.Mock(),
+        ".patch.worker.patch_qwen3_5": mock.Mock(enable_dense_sp=lambda _: has_own_sp),
+    }
+    sys.modules.update({f"vllm_ascend{name}": part for name, part in parts.items()})
+    sys.modules["torch_npu"] = mock.Mock(__version__="none", __spec__=ModuleSpec("torch_npu", None))
+    from vllm_ascend.compilation.graph_fusion_pass_manager import GraphFusionPassManager
+    from vllm_ascend.platform import NPUPlatform
+
+    theirs = type("OnCpu", (NPUPlatform,), {"device_type": "cpu"})()
     with (
         mock.patch.object(private, "is_ascend", return_value=True),
-        mock.patch.multiple(
-            CpuPlatform,
-            pass_key=key,
-            get_compile_backend=lambda *_: compiler,
-            get_pass_manager_cls=lambda *_: manager,
-        ),
-        keeping_mode_3(),
+        mock.patch.multiple(CpuPlatform, **{name: getattr(theirs, name) for name in ITS_OWN}),
+        mock.patch.object(GraphFusionPassManager, "configure"),  # adds its own fusions
+        mock.patch.object(backends, "wrap_with_cudagraph_if_needed", lambda piece, *_: piece),
         SUMS_AS_OPS,
         vendor_ops(),
     ):
@@ -83,30 +73,41 @@ def maybe_pad_and_reduce(x: torch.Tensor) -> torch.Tensor:
 maybe_pad_and_reduce.register_fake(torch.empty_like)
 
 
-def compile_for_ascend(folders, has_own_sp=False, after=None):
-    config = compilation_config(sequence_parallel=True) | {"splitting_ops": []}
+def compile_for_ascend(folders, config, has_own_sp=False, after=None, **settings):
     parts = {"norm": AscendNorm, "after": after}
-    settings = {"optimization_level": 0, "additional_config": WITH_ITS_PASSES}
     return compile_on_two(folders["dense"], config, [ascend(has_own_sp)], parts, **settings)
 
 
-def test_its_pass_manager_runs_the_passes_over_its_norms(folders):
-    (report,), warned = compile_for_ascend(folders, after=maybe_pad_and_reduce)
-    assert (report.collectives, warned) == ({"reduce_scatter": 2, "all_gather": 2}, [])
-    assert "vllm::maybe_pad_and_reduce stays" in report.declined[0].reason
+def test_the_documented_configs_run_sequence_parallel_over_its_norms_at_every_start(folders):
+    for passes_only in (False, True):  # they come to one key of vLLM's cache
+        config = compilation_config(passes_only=passes_only, sequence_parallel=True) | CUT
+        (report,), warned = compile_for_ascend(folders, config, after=maybe_pad_and_reduce)
+        assert (report.collectives, warned) == ({"reduce_scatter": 2, "all_gather": 2}, [])
+        assert "vllm::maybe_pad_and_reduce stays" in report.declined[0].reason
 
 
 def test_its_own_sequence_parallelism_goes_first(folders):
-    (report,), (warning,) = compile_for_ascend(folders, has_own_sp=True)
+    config = compilation_config(sequence_parallel=True)
+    (report,), (warning,) = compile_for_ascend(folders, config, has_own_sp=True)
     assert report.sp_min_tokens is None
     assert "the engine's own is on" in warning
 
 
-def test_its_default_compiler_runs_no_passes(folders):
+@pytest.mark.parametrize("mode", ["PIECEWISE", "NONE"])
+def test_a_mode_that_the_user_chose_stays_and_the_advice_is_the_one_that_works(folders, mode):
+    config = compilation_config(sequence_parallel=True) | CUT | {"cudagraph_mode": mode}
+    reports, warned = compile_for_ascend(folders, config)
+    assert all(report.sp_min_tokens is None for report in reports)
+    assert 'set "cudagraph_mode": "FULL_DECODE_ONLY"' in warned[0]
+
+
+def test_its_other_compiler_runs_no_passes(folders):
     assert in_source("ascend_config.py", "enable_npugraph_ex: bool = True")
     on_ascend = mock.patch.object(private, "is_ascend", return_value=True)
+    chosen = {"ascend_compilation_config": {"enable_npugraph_ex": True}}
+    settings = {"tensor_parallel_size": 2, "additional_config": chosen}
     with on_ascend, pytest.warns(specfx.SpecfxWarning, match='"enable_npugraph_ex": false'):
-        config_of(folders["dense"], compilation_config())
+        config_of(folders["dense"], compilation_config(), **settings)
 
 
 def test_the_tables_name_the_ops_that_it_has():

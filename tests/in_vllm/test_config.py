@@ -1,16 +1,20 @@
 """What becomes of a config, and what vLLM's releases must still have."""
 
+import copy
 import json
+import os
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
 import torch
 import vllm
 from layers import cache_key, config_of
-from vllm.config import CompilationMode
+from vllm.config import CompilationMode, VllmConfig
 
 import specfx
 from specfx.vllm import compilation_config, private
@@ -58,6 +62,32 @@ def test_a_setting_that_bypasses_specfx_warns(folders, compilation, settings, re
         config = config_of(folders["dense"], compilation, **settings)
     if "enforce_eager" in settings:
         assert config.compilation_config.custom_ops == ["all"]
+
+
+@pytest.mark.parametrize("passes_only", [False, True])
+def test_the_advice_on_a_models_default_of_breakable_graphs_works(folders, passes_only):
+    by_default = mock.patch.object(
+        VllmConfig, "_uses_breakable_cudagraph_by_default", return_value=True
+    )
+    make = partial(config_of, folders["dense"], compilation_config(passes_only=passes_only))
+    advice = r"not run it: set VLLM_USE_BREAKABLE_CUDAGRAPH=0[^;]*$"
+    with by_default, mock.patch.dict(os.environ):
+        with pytest.warns(specfx.SpecfxWarning, match=advice):
+            assert make().compilation_config.mode == CompilationMode.NONE
+        os.environ["VLLM_USE_BREAKABLE_CUDAGRAPH"] = "0"
+        assert make().compilation_config.mode == CompilationMode.DYNAMO_TRACE_ONCE
+
+
+@pytest.mark.parametrize("method", ["draft_model", "ngram"])
+def test_a_drafters_part_with_a_tag_of_its_own_is_the_drafters(folders, method):
+    """Gemma's inner decoders have such tags."""
+    own = {"model": folders["draft"]} if method == "draft_model" else {"prompt_lookup_max": 2}
+    drafting = {"method": method, "num_speculative_tokens": 2, **own}
+    target = config_of(folders["dense"], compilation_config(), speculative_config=drafting)
+    draft = copy.copy(target)
+    draft.model_config = target.speculative_config.draft_model_config
+    parts = [SimpleNamespace(vllm_config=c, _compile_tag="self_decoder") for c in (target, draft)]
+    assert list(map(private.is_drafter, parts)) == [False, method == "draft_model"]
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ from vllm.model_executor.layers import utils
 from vllm.model_executor.layers.layernorm import GemmaRMSNorm, RMSNorm
 
 from specfx.dump.folders import read
+from specfx.options import DENSE_SP_MIN_TOKENS
 from specfx.vllm import compilation_config
 
 
@@ -21,6 +22,12 @@ def test_the_backend_keeps_weights_that_a_cpu_build_would_repack(folders, norm):
     assert report.kernels == {"gated_mlp": 2, "linear": 2, "add_rms_norm": 2}
     assert (report.collectives, report.declined) == ({"reduce_scatter": 2, "all_gather": 2}, ())
     assert report.calls == {"plain": 0, "sequence_parallel": 6}
+
+
+def test_a_mixture_has_the_dense_threshold(folders):
+    (report,), _ = compile_on_two(folders["dense"], compilation_config(moe=True))
+    assert (report.is_moe, report.sp_min_tokens) == (True, DENSE_SP_MIN_TOKENS)
+    assert report.calls == {"plain": 6, "sequence_parallel": 0}
 
 
 class OwnNorm(torch.nn.Module):
