@@ -20,6 +20,7 @@ from specfx.ir.stages import Stages
 from specfx.lowering import lowering_for, npu
 from specfx.options import Options
 from specfx.origins import Origin, in_aten_order
+from specfx.parallel.openings import opening_of
 from specfx.parallel.replication import input_layouts
 from specfx.passes import infer_layouts, sequence_parallel
 from specfx.passes.editing import stack_traces_of
@@ -110,7 +111,8 @@ def parallelise(
     if is_moe and options.moe_comm != "auto":
         records.append(_unused_method(options.moe_comm, variants, plain_moe_comm))
     steps = collective_sequence(graph, group)
-    claim = Claim(group, steps, capture.starts_call, capture.ends_call, reliance)
+    opening = opening_of(graph, group, origins)
+    claim = Claim(group, steps, capture.starts_call, capture.ends_call, reliance, opening)
     return Parallelised(variants, sharded.splits if sharded else (), plain_moe_comm, claim, records)
 
 
