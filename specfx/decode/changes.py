@@ -26,7 +26,7 @@ class Watch:
         modules = list(model.modules())
         attributes = [value for module in modules for value in vars(module).values()]
         configs = {id(c): c for module in modules if (c := vars(module).get("config")) is not None}
-        self._classes = list(set(map(type, modules)))
+        self._classes = list({type(module) for module in modules})
         files = {kind.__module__ for kind in self._classes}
         self._namespaces = [namespace for m in modules for namespace in namespaces_of(m)]
         self._namespaces += (getattr(config, "__dict__", {}) for config in configs.values())

@@ -17,10 +17,11 @@ from typing import Any
 from weakref import WeakSet
 
 import torch
+from torch._C._dynamo.eval_frame import _FrameAction, _FrameExecStrategy
 from torch._dynamo import config, decorators, eval_frame, exc
 from torch._dynamo.cache_size import compute_cache_size
 from torch._dynamo.symbolic_convert import InstructionTranslator
-from torch._dynamo.types import ConvertFrameReturn, FrameAction, FrameExecStrategy
+from torch._dynamo.types import ConvertFrameReturn
 from torch._dynamo.utils import counters
 
 from specfx.ir.report import Declined
@@ -136,7 +137,9 @@ class _Converter:
 
 
 def _eagerly_this_time() -> ConvertFrameReturn:
-    return ConvertFrameReturn(FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP), False)
+    return ConvertFrameReturn(
+        _FrameExecStrategy(_FrameAction.SKIP, _FrameAction.SKIP), apply_to_code=False
+    )
 
 
 def _entries_of(code: CodeType) -> list[Any]:

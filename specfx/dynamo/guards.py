@@ -25,10 +25,11 @@ def guard_hooks_and_methods() -> None:
     kinds = FORWARD + BACKWARD if torch.is_grad_enabled() else FORWARD
     skipped = (g for g in output.guards if g.create_fn is GuardBuilder.EMPTY_NN_MODULE_HOOKS_DICT)
     tables = [guard.originating_source for guard in skipped if guard.name.endswith(kinds)]
+    guarded = {guard.originating_source for guard in output.guards}
     classes = {
         type(value): TypeSource(variable.source)
         for value, variable in _objects(output)
-        if isinstance(variable, UserDefinedObjectVariable) and variable.source
+        if isinstance(variable, UserDefinedObjectVariable) and variable.source in guarded
     }
     if any(issubclass(kind, nn.Module) for kind in classes):
         torchs = translator.import_source(TORCHS.__name__)
