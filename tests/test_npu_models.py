@@ -73,6 +73,26 @@ def test_speculative_decoding_gives_the_references_tokens(new_reports):
         assert (report.lowering, report.kernels["cached_attention"]) == ("npu", 1)
 
 
+@pytest.mark.slow
+@vendor_ops()
+def test_a_request_with_a_nan_leaves_the_others_alone():
+    target = tiny(dtype=torch.float16, num_hidden_layers=1, head_dim=16).to(NPU_DEVICE)
+    runner, ids = runner_of(target), torch.tensor([1, 2, 3, 70, 4, 5, 6], device=NPU_DEVICE)
+
+    def steps():
+        with mock.patch.object(cache, "PAGED_DEVICES", (NPU_DEVICE,)):
+            own = runner.new_cache([9, 200, 9])
+        assert (own.starts.tolist(), own.starts.device.type) == ([0, 128, 384], "cpu")
+        first = runner.run(own, [0, 1, 2], [3, 2, 2], ids, [2, 4, 6]).logits
+        return torch.stack([first, runner.run(own, [0, 1, 2], [1] * 3, ids[:3], [0, 1, 2]).logits])
+
+    clean = steps()
+    target.model.embed_tokens.weight[70] = torch.nan
+    spoilt = steps()
+    assert torch.equal(spoilt[:, ::2], clean[:, ::2])
+    assert spoilt[:, 1].isnan().all()
+
+
 def filled_with_nan(empty, *args, **kwargs):
     tensor = empty(*args, **kwargs)
     return tensor.fill_(torch.nan) if tensor.is_floating_point() else tensor

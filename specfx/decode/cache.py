@@ -19,10 +19,6 @@ PAGED_DEVICES = ("npu",)
 Memory = tuple[list[Tensor], list[Tensor]]  # each layer's keys, and its values
 
 
-def is_snug(memory: Memory, capacities: list[int]) -> bool:
-    return memory[0][0].shape[1] <= 2 * (sum(capacities) + _SLOT_MULTIPLE)
-
-
 @dataclass(frozen=True)
 class LayerShape:
     heads: int
@@ -78,11 +74,6 @@ class KVCache:
             self.values = [allocate(layer, layer.value_features) for layer in layers]
         self.starts = upload(starts, torch.device("cpu") if is_paged else device)
         self.lengths = torch.zeros_like(self.starts)
-
-    @torch.inference_mode()
-    def zero(self) -> None:
-        for tensor in (*self.keys, *self.values):
-            tensor.zero_()
 
     @torch.inference_mode()
     def append(self, rows: list[int], counts: list[int]) -> tuple[Tensor, Tensor]:
