@@ -273,3 +273,34 @@ with torch.no_grad():
     subprocess.run([tlparse, log, "--no-browser", "-o", tmp_path / "out"], check=True, timeout=60)
     (stage,) = (tmp_path / "out").glob("*/specfx_target_recognise*")
     assert "= rms_norm(" in stage.read_text()
+
+
+@pytest.mark.parametrize(
+    ("family", "settings", "flags", "cause"),
+    [
+        ("gpt_oss", {"num_local_experts": 4}, ["--tp", 2], "its attention takes `s_aux`"),
+        ("gpt_oss", {"num_local_experts": 4}, ["--tp", 3], "its attention takes `s_aux`"),
+        ("lfm2", {"layer_types": ["full_attention", "conv"]}, ["--layers", 1], "its conv layers"),
+    ],
+)
+def test_a_refusal_gives_the_cause_that_would_hold_without_the_flags(
+    run, tmp_path, family, settings, flags, cause
+):
+    path = config_file(tmp_path, family, num_key_value_heads=2, **settings)
+    code, _, err = run("dump", path, *flags)
+    assert (code, cause in err) == (2, True), err
+    assert err.splitlines()[-1] == run("dump", path)[2].splitlines()[-1]
+
+
+def test_a_config_with_a_trailing_comma_is_named_with_its_line(run, tmp_path):
+    (path := tmp_path / "config.json").write_text('{\n"model_type": "llama",\n}')
+    code, _, err = run("dump", path)
+    assert (code, bool(re.search("not a valid JSON.* line [23]", err))) == (2, True), err
+    assert "Hub" not in err
+
+
+def test_flags_without_effect_are_said_to_have_none(run, factories):
+    flags = "--layers", 1, "--dtype", "float16", "--lowering", "reference", "--device", "cuda"
+    code, out, err = run("dump", "my_factories:doubles", *flags)
+    assert (code, re.findall(r"(--\w+) has no effect", out)) == (0, ["--layers", "--dtype"])
+    assert "--device has no effect, since --lowering is 'reference'" in err

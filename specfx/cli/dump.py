@@ -123,10 +123,17 @@ def _layers(text: str) -> int | str:
 def _options(pairs: list[str] | None, lowering: str | None, device: str | None) -> dict[str, Any]:
     if (kind := (device or "cpu").partition(":")[0]) not in _LOWERINGS:
         raise ArgumentError(f"--device cannot be {device!r}; {suggest(kind, tuple(_LOWERINGS))}")
-    options = arguments.by_key("--option", pairs) | ({"lowering": lowering} if lowering else {})
-    if options.get("lowering", "auto") == "auto":
-        options["lowering"] = _LOWERINGS[kind]
+    options = arguments.by_key("--option", pairs)
+    asked = {
+        "--lowering": lowering,
+        "--option lowering": options.get("lowering"),
+        "--device": device and _LOWERINGS[kind],
+    }
+    asked = {flag: name for flag, name in asked.items() if name not in (None, "auto")}
+    options["lowering"] = chosen = next(iter(asked.values()), "cpu")
     parse_options(options)
+    for flag in (flag for flag, name in asked.items() if name != chosen):
+        terminal.say(f"warning: {flag} has no effect, since {next(iter(asked))} is {chosen!r}")
     return options
 
 

@@ -22,7 +22,7 @@ from specfx.inspection.factories import ExampleCall, made_by, names_a_factory
 from specfx.inspection.layers import keep_layers
 from specfx.ir.errors import ArgumentError, CompileError, SpecfxError, summarise
 from specfx.ir.groups import Group
-from specfx.options import Options, split_options
+from specfx.options import Options, split_options, warn_of_unused_drafter
 from specfx.parallel.meshes import group_name
 from specfx.parallel.replication import sharding_group
 from specfx.parallel.sharding import shard_over
@@ -70,6 +70,11 @@ class Inspection:
         target = self._open(request.target, "target")
         draft = self._open_drafter(target)
         placement = Placement(group, group)
+        if draft is None:
+            warn_of_unused_drafter(draft_options, None, request.draft_tp)
+        for source in (target, draft):
+            if isinstance(source, Checkpoint):
+                _require_support(source)
         if isinstance(target, Checkpoint):
             placement = place(target, draft, group, request.draft_tp)
 
@@ -83,6 +88,12 @@ class Inspection:
     def _open(self, source: str, role: str) -> Checkpoint | ExampleCall:
         made = made_by(source) if names_a_factory(source) else source
         if isinstance(made, ExampleCall):
+            asked = {"--layers": self.request.layers != "auto", "--dtype": self.request.dtype}
+            self.notes += (
+                f"{flag} has no effect on {source}, which is traced as its factory made it."
+                for flag, is_given in asked.items()
+                if is_given
+            )
             return made
         dtype, trust = parse_dtype(self.request.dtype), self.request.trust_remote_code
         checkpoint = Checkpoint(made, role, Loading(torch.device("meta"), dtype, trust))
@@ -118,7 +129,7 @@ class Inspection:
             return None
         model = source.load()
         if note := keep_layers(model, self.request.layers):
-            self.notes.append(f"The {who}: {note}. --layers all traces the rest.")
+            self.notes.append(f"The {who}: {note}.")
         last = model.config.get_text_config().num_hidden_layers
         if (within := tuple(t if t == "final" else min(int(t), last) for t in taps)) != taps:
             self.notes.append(f"So the taps {list(taps)} are traced as {list(within)}.")
@@ -170,6 +181,11 @@ class Inspection:
             yield
         finally:
             self.graphs += map(graph_of, reporter.compilations)
+
+
+def _require_support(checkpoint: Checkpoint) -> None:
+    """Of the whole model: cutting it down or sharding it could hide the cause, or give another."""
+    ModelRunner(checkpoint.load(), Options(eager=True))
 
 
 def _shard(model: Any, placement: Placement, role: str) -> None:

@@ -15,13 +15,14 @@ _TIES_LAYERS = "per_layer|shared_layers"  # as in Gemma 3n, whose layers cannot 
 
 def keep_layers(model: Any, wanted: int | str) -> str | None:
     """`wanted` is "auto", "all" or a number of first layers. Returns a note on what was cut."""
+    whole = None if isinstance(wanted, str) else f"--layers {wanted} has no effect, since"
     try:
         _, layers = stack_of(model)
     except ArgumentError:
-        return None
+        return whole and f"{whole} it has no list of layers"
     config, count = model.config.get_text_config(), len(layers)
     if any(value for key, value in vars(config).items() if re.search(_TIES_LAYERS, key)):
-        return None
+        return whole and f"{whole} its layers cannot be taken apart"
     lists = {k: v for k, v in vars(config).items() if isinstance(v, list) and len(v) == count}
     lists = {key: values for key, values in lists.items() if "layer" in key}
     if wanted == "auto":
@@ -47,7 +48,8 @@ def keep_layers(model: Any, wanted: int | str) -> str | None:
         for index, own in enumerate(stands_for.values())
         if own != [index]
     )
-    return "; ".join([f"{len(layers)} of {count} layers are traced", *meanings])
+    note = "; ".join([f"{len(layers)} of {count} layers are traced", *meanings])
+    return f"{note}. --layers all traces the rest"
 
 
 def _by_kind(layers: nn.ModuleList, settings: list[list[Any]]) -> dict[int, list[int]]:
