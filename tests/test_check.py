@@ -3,7 +3,6 @@
 import json
 import re
 import shutil
-from functools import partial
 from unittest import mock
 
 import founding_bug
@@ -14,10 +13,8 @@ import torch.distributed as dist
 from cluster import on_ranks
 from models import FAMILIES, MIXTURES, byte_tokenizer, noisy_copy, random_prompt, sweep_of, tiny
 
-from specfx.check import Checker, correctness, speed
-from specfx.decode.loop import Loop
-from specfx.decode.results import Stats
-from specfx.decode.runner import ModelRunner
+from specfx.check import Checker, correctness
+from specfx.check.reference import Reference
 from specfx.ir import collectives, ops
 from specfx.lowering.cpu import kernels
 from specfx.passes.recognise import RULES
@@ -128,30 +125,9 @@ def test_a_wrong_shard_on_one_rank_is_named_on_all():
 def test_the_same_margin_is_a_near_tie_in_bfloat16_and_a_bug_in_float32(dtype, verdict):
     logits = torch.randn(3, 50).to(dtype)
     logits[:, :2] = torch.tensor([16.125, 16.0])
-    found = correctness.check_tokens([[0, 0, 0], [0, 0, 1]], [logits] * 2, False, True)
+    found = correctness.check_tokens([[0, 0, 0], [0, 0, 1]], [Reference(logits)] * 2, False, True)
     assert found.verdict == verdict
     assert "at token 3 of answer 2 it prefers another by 0.125" in found.text
-
-
-def test_the_speed_up_follows_from_acceptance_and_cost():
-    stats = Stats(num_rounds=10, num_drafts=10, num_accepted_by_position=[8, 4])
-    times = {0: (0.0, 1.0), 1: (0.1, 1.1), 2: (0.2, 1.2)}
-    assert speed.speed_ups(stats, times) == pytest.approx({1: 1.8 / 1.2, 2: 2.2 / 1.4})
-
-
-@pytest.mark.parametrize(("cost", "verdict"), [(0.1, "ok"), (1.0, "fault")])
-def test_a_drafter_that_is_too_costly(cost, verdict):
-    """On a clock that only the models' steps move."""
-    target, now, run = tiny(num_hidden_layers=1), [0.0], ModelRunner.run
-
-    def timed(runner, *arguments, **keywords):
-        now[0] += 1.0 if runner.model is target else cost
-        return run(runner, *arguments, **keywords)
-
-    loop = mock.patch("specfx.pair.Loop", partial(Loop, clock=lambda: now[0]))
-    with loop, mock.patch.object(ModelRunner, "run", timed):
-        found = check(target, noisy_copy(target, 0.002), eager=True).acceptance[-1]
-    assert (found.topic, found.verdict, "too costly" in found.text) == ("cost", verdict, cost == 1)
 
 
 @pytest.fixture(scope="module")

@@ -3,7 +3,7 @@
 import platform
 import resource
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +11,7 @@ import torch
 import transformers
 
 from specfx.bench import decoding, steps
+from specfx.decode.spread import Figure
 from specfx.ir.errors import ArgumentError
 from specfx.speculator import Speculator
 
@@ -35,6 +36,8 @@ class Memory:
 
 @dataclass(frozen=True)
 class Results:
+    """`spreads` repeats the keys of the timed figures, with the low and the high end of each."""
+
     machine: str
     step_ms: dict[str, dict[int, float]]
     tokens_per_second: dict[str, float]
@@ -43,6 +46,8 @@ class Results:
     memory: Memory
     notes: list[str]
     reading_ms: dict[int, float]
+    tokens_per_second_after_prompt: dict[str, float]
+    spreads: dict[str, Any]
 
 
 def run_benchmark(
@@ -80,16 +85,28 @@ def run_benchmark(
     )
     (answer,) = speculator.generate(prompts[:1], max(steps.STEP_TOKENS), eos_token_id=None).tokens
     stepped = steps.compare(pair.target, prompts[0], answer, with_inductor, progress)
+    timed: dict[str, Any] = {
+        "step_ms": stepped.steps,
+        "reading_ms": stepped.reading,
+        "tokens_per_second": decoded.whole,
+        "tokens_per_second_after_prompt": decoded.after_prompt,
+    }
     return Results(
-        _describe_machine(target),
-        stepped.step_ms,
-        decoded.tokens_per_second,
-        decoded.mean_acceptance_length,
-        decoded.lossless,
-        memory,
-        [*decoded.notes, *stepped.notes],
-        stepped.reading_ms,
+        machine=_describe_machine(target),
+        mean_acceptance_length=decoded.mean_acceptance_length,
+        lossless=decoded.lossless,
+        memory=memory,
+        notes=[*decoded.notes, *stepped.notes],
+        spreads=_each(timed, "spread"),
+        **_each(timed, "value"),
     )
+
+
+def _each(figures: Mapping[Any, Any], part: str) -> dict[Any, Any]:
+    return {
+        key: getattr(own, part) if isinstance(own, Figure) else _each(own, part)
+        for key, own in figures.items()
+    }
 
 
 def _peak_resident_bytes() -> int:

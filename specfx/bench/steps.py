@@ -11,8 +11,9 @@ from transformers import StaticCache
 
 from specfx import dynamo
 from specfx.bench.reading import read, weights_used
-from specfx.bench.timing import median_milliseconds
+from specfx.bench.timing import milliseconds
 from specfx.decode.runner import ModelRunner
+from specfx.decode.spread import Figure
 from specfx.ir.devices import upload
 from specfx.ir.errors import summarise
 from specfx.lowering.cpu import BuildError
@@ -26,11 +27,15 @@ Step = Callable[[], torch.Tensor]
 
 @dataclass(frozen=True)
 class Comparison:
-    """Medians, by the tokens in the step. Reading is timed only on a CPU."""
+    """Milliseconds, by the tokens in the step. Reading is timed only on a CPU."""
 
-    step_ms: dict[str, dict[int, float]]
-    reading_ms: dict[int, float]
+    steps: dict[str, dict[int, Figure]]
+    reading: dict[int, Figure]
     notes: list[str]  # on any system that failed
+
+    @property
+    def step_ms(self) -> dict[str, dict[int, float]]:
+        return {name: {n: ms.value for n, ms in own.items()} for name, own in self.steps.items()}
 
 
 @torch.no_grad()
@@ -69,7 +74,7 @@ def compare(
         except BuildError as error:
             notes.append(f"reading the weights was not timed ({error})")
     progress("Timing steps")
-    times = iter(median_milliseconds(runs, _REPEATS))
+    times = iter(milliseconds(runs, _REPEATS))
     step_ms = {name: {count: next(times) for count in tokens} for name in steps}
     return Comparison(step_ms, dict(zip(tokens, times, strict=False)), notes)
 

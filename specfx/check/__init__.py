@@ -9,11 +9,13 @@ import torch
 
 from specfx.check import causes, correctness, speed
 from specfx.check.findings import Finding, Results
+from specfx.check.reference import reference_for
 from specfx.check.trials import Trials
 from specfx.checkpoints import VocabularyError
 from specfx.decode.compiled_model import CompiledModel
 from specfx.decode.loop import BadLogits
 from specfx.decode.sequence import Sequence
+from specfx.decode.spread import Figure
 from specfx.reporter import GraphCall
 from specfx.speculator import Speculator
 
@@ -48,8 +50,8 @@ class Checker:
             return Speculator(**settings, on_progress=self.progress)
         except VocabularyError as error:
             self.results.acceptance.append(Finding("vocabulary", "fault", str(error)))
-        settings["draft"] = None
-        return Speculator(**settings, on_progress=self.progress)
+        alone = {key: value for key, value in settings.items() if not key.startswith("draft")}
+        return Speculator(**alone, on_progress=self.progress)
 
     def _decode(self, tokens: int) -> BadLogits | None:
         self.progress("Decoding")
@@ -82,7 +84,7 @@ class Checker:
     def _correctness(self, failure: BadLogits | None) -> list[Finding]:
         self.progress("Comparing the stages with eager mode")
         target, texts = self._pair.target, list(zip(self._prompts, self._answers, strict=True))
-        eager = [correctness.eager_logits(target.model, *text) for text in texts]
+        eager = [reference_for(target.model, *text) for text in texts]
         calls, tracing = self._usual_calls(), []
         own = calls.pop(target)
         for at in dict.fromkeys(self._ranks.leaders(correctness.suspects(texts, eager))):
@@ -90,7 +92,7 @@ class Checker:
             tracing += correctness.check_tracing(target, again, eager[at])
         found = list(correctness.check_stages("target", target, own, tracing, self._ranks))
         if failure:
-            is_finite = all(x.isfinite().any(-1).all() for x in eager)
+            is_finite = all(each.sound_rows.all() for each in eager)
             state = "are finite" if is_finite else "are no better"
             return [*found, Finding("tokens", "fault", f"{failure}. Eager mode's {state}")]
 
@@ -106,6 +108,9 @@ class Checker:
         pair, stats, results = self._pair, self._stats, self.results
         results.acceptance_by_position = rates = stats.acceptance_by_position
         results.mean_acceptance_length = stats.mean_acceptance_length if rates else None
+        shares = [Figure.share_of(n, stats.num_drafts) for n in stats.num_accepted_by_position]
+        results.num_drafts = stats.num_drafts
+        results.acceptance_spreads = [each.spread for each in shares]
         found = [causes.context(pair, self._prompts, self._answers)]
         if pair.draft_model is not None:
             found += self._wiring()
@@ -114,12 +119,20 @@ class Checker:
             yield Finding("cost", "note", "there were no drafts, so nothing is gained")
             return
         if pair.draft_model is not None and all(each.verdict != "fault" for each in found):
-            yield from causes.unexplained(pair, rates[0])
+            yield from causes.unexplained(pair, shares[0])
+        yield self._cost(len(rates))
+
+    def _cost(self, longest: int) -> Finding:
         self.progress("Timing rounds")
-        times = speed.time_rounds(pair, self._prompts, len(rates))
-        times = self._ranks.everyones(times)[0]
-        results.speed_ups = speed.speed_ups(stats, times)
-        yield speed.judge_cost(stats, times)
+        texts, results = list(zip(self._prompts, self._answers, strict=True)), self.results
+        own = speed.time_rounds(self._pair, texts, longest), speed.time_auto(self._pair, texts)
+        times, auto = self._ranks.everyones(own)[0]
+        gains = speed.speed_ups(self._stats, times)
+        results.speed_ups = {count: each.value for count, each in gains.items()}
+        results.speed_up_spreads = {count: each.spread for count, each in gains.items()}
+        if auto:
+            results.auto_speed_up, results.speed_up_spreads["auto"] = auto.value, auto.spread
+        return speed.judge_cost(self._stats, times, auto)
 
     def _wiring(self) -> Iterator[Finding]:
         pair = self._pair

@@ -6,13 +6,16 @@ from collections.abc import Iterator
 from torch import nn
 
 from specfx.check.findings import Finding
-from specfx.check.trials import Score, Setting, Trials, climb, modules_of
+from specfx.check.trials import FEWEST_GAINED, Score, Setting, Trials, climb, modules_of
 from specfx.decode.loop import COLLAPSED
 from specfx.decode.ranks import Ranks
+from specfx.decode.spread import Figure
 from specfx.drafters.parts import HEAD
 from specfx.pair import Pair
 
-_LEAST_COVERAGE = 0.8  # a reduced vocabulary usually has over 95% of a text's tokens
+# A fault needs a share under the first of these, and enough samples to rule out the second.
+_LEAST_COVERAGE, _USUAL_COVERAGE = 0.8, 0.9  # of a text's tokens, by a reduced vocabulary
+_POOR_FIT = 0.25  # of first drafts
 
 
 def context(pair: Pair, prompts: list[list[int]], answers: list[list[int]]) -> Finding:
@@ -55,15 +58,15 @@ def unloaded_weights(drafter: nn.Module, ranks: Ranks) -> Iterator[Finding]:
 def vocabulary(pair: Pair, score: Score) -> Finding:
     if (ids := getattr(modules_of(pair)[0], "target_ids", None)) is not None:
         known = set(ids.tolist())
-        share = sum(token in known for token in score.wanted) / len(score.wanted)
-        if share < _LEAST_COVERAGE:
+        share, _, most = Figure.share_of(sum(t in known for t in score.wanted), len(score.wanted))
+        if share < _LEAST_COVERAGE and most < _USUAL_COVERAGE:
             text = f"the head's {len(known)} tokens hold only {share:.0%} of these answers'"
             return Finding(
                 "vocabulary", "fault", f"{text}; its d2t is wrong, or it was made for other text"
             )
     matched = sum(map(int.__eq__, score.drafted, score.wanted)) / len(score.wanted)
     remapped, (drafted, wanted) = _under_another_map(score)
-    if remapped > matched + 0.2:
+    if remapped > matched + max(0.2, FEWEST_GAINED / len(score.wanted)):
         return Finding(
             "vocabulary",
             "fault",
@@ -120,8 +123,10 @@ def _change(old: Setting, new: Setting, pair: Pair) -> tuple[str, str]:
     return "sharing", f"the target's {part} in place of the head's own ({remedy})"
 
 
-def unexplained(pair: Pair, first_rate: float) -> Iterator[Finding]:
-    if first_rate < COLLAPSED:
+def unexplained(pair: Pair, first_rate: Figure) -> Iterator[Finding]:
+    if first_rate.value < COLLAPSED and first_rate.high >= _POOR_FIT:
+        yield Finding("fit", "note", "hardly a draft is accepted, but there are too few to judge")
+    elif first_rate.value < COLLAPSED:
         text = "hardly a draft is accepted, and no setting helps; was it trained for this target?"
         bindings = pair.wiring.bindings if pair.wiring else ()
         if borrowed := [each.name for each in bindings if each.action == "borrowed"]:

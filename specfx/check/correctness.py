@@ -3,7 +3,6 @@
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from itertools import chain
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,6 +12,7 @@ from specfx import dynamo
 from specfx.check import distances
 from specfx.check.findings import Finding
 from specfx.check.lockstep import Difference, differences
+from specfx.check.reference import Reference
 from specfx.decode.compiled_model import CompiledModel
 from specfx.decode.ranks import Ranks
 from specfx.decode.runner import ModelRunner
@@ -26,13 +26,6 @@ _SIZE_CLASSES = (1, 16)
 _SHORT_STEP = 5
 
 
-def eager_logits(model: Any, prompt: list[int], answer: list[int]) -> Tensor:
-    """For each token of the answer, from transformers' own forward pass and attention."""
-    ids = upload([prompt + answer[:-1]], model.device)
-    logits: Tensor = model(ids, use_cache=False, logits_to_keep=len(answer)).logits
-    return logits[0, -len(answer) :]
-
-
 def _compilation_of(call: GraphCall, runner: CompiledModel) -> Compilation:
     return next(each for each in runner.reporter.compilations or () if each.report is call[0])
 
@@ -44,7 +37,7 @@ def one_of_each_size(runner: CompiledModel, calls: Sequence[GraphCall]) -> list[
     return list(chosen.values())
 
 
-def suspects(texts: list[tuple[list[int], list[int]]], eager: list[Tensor]) -> list[int]:
+def suspects(texts: list[tuple[list[int], list[int]]], eager: list[Reference]) -> list[int]:
     """The longest text, and the one with the token that eager mode likes least."""
     lengths = [len(prompt) + len(answer) for prompt, answer in texts]
     margins = [
@@ -54,8 +47,9 @@ def suspects(texts: list[tuple[list[int], list[int]]], eager: list[Tensor]) -> l
     return [longest, margins.index(max(margins)) if max(margins) > 0 else longest]
 
 
-def _margins(logits: Tensor, answer: list[int]) -> Tensor:
-    return (logits.amax(-1).double() - logits[range(len(answer)), answer]).cpu()
+def _margins(eager: Reference, answer: list[int]) -> Tensor:
+    logits = eager.logits.cpu().double()
+    return (logits.amax(-1) - logits[range(len(answer)), answer]).where(eager.sound_rows, 0)
 
 
 def read_again(runner: ModelRunner, prompt: list[int], answer: list[int]) -> list[GraphCall]:
@@ -70,7 +64,9 @@ def read_again(runner: ModelRunner, prompt: list[int], answer: list[int]) -> lis
     return calls[-2:]  # of a long prompt, the last piece will do
 
 
-def check_tracing(runner: ModelRunner, calls: list[GraphCall], eager: Tensor) -> list[Difference]:
+def check_tracing(
+    runner: ModelRunner, calls: list[GraphCall], eager: Reference
+) -> list[Difference]:
     """The graph as it was traced, with specfx's cache and packing, against eager mode."""
     logits = []
     for call in calls:
@@ -79,8 +75,10 @@ def check_tracing(runner: ModelRunner, calls: list[GraphCall], eager: Tensor) ->
         logits.append(dynamo.tensors_in(GraphModule(graph.owning_module or {}, graph)(*call[1]))[0])
     if not logits:
         return []
-    rows = torch.cat(logits)[-len(eager) :]
-    return [Difference("traced", None, distances.usual(rows, eager[-len(rows) :]))]
+    ours = torch.cat(logits)[-len(eager.logits) :].cpu()
+    theirs, sound = eager.logits[-len(ours) :].cpu(), eager.sound_rows[-len(ours) :]
+    size = distances.usual(ours[sound], theirs[sound])
+    return [Difference("traced", None, size, eager.noise)] if sound.any() else []
 
 
 def check_stages(
@@ -104,7 +102,7 @@ def check_stages(
     own = known + [
         difference._replace(tokens=_tokens_in(call, runner))
         for call in calls
-        for difference in differences(_compilation_of(call, runner), call[1])
+        for difference in differences(_compilation_of(call, runner), call[1], runner.model.dtype)
     ]
     yield from _judged(role, [*chain(*ranks.everyones(own))], runner.model.dtype)
 
@@ -115,9 +113,13 @@ def _tokens_in(call: GraphCall, runner: CompiledModel) -> int:
 
 def _judged(role: str, found: list[Difference], dtype: torch.dtype) -> Iterator[Finding]:
     """The first stage that diverges ends the list, since later ones only inherit its fault."""
+    in_results = max((each.noise for each in found if not each.op), default=0.0)
+
+    def usual(each: Difference) -> float:
+        return (distances.bound_for_one_op if each.op else distances.bound_for_a_model)(dtype)
 
     def bound(each: Difference) -> float:
-        return (distances.bound_for_one_op if each.op else distances.bound_for_a_model)(dtype)
+        return max(usual(each), distances.NOISE_MARGIN * (each.noise if each.op else in_results))
 
     for stage in dict.fromkeys(each.stage for each in found):
         own = [each for each in found if each.stage == stage]
@@ -133,6 +135,8 @@ def _judged(role: str, found: list[Difference], dtype: torch.dtype) -> Iterator[
             return
         parts = ("each op", of_ops), ("the result", of_results)
         text = ", ".join(f"{what} is {_closeness(group)}" for what, group in parts if group)
+        if any(each.size > usual(each) for each in own):
+            text += "; that is more than usual, but rounding moves these values as far"
         yield Finding(f"{role}: {stage}", "ok", text)
 
 
@@ -141,21 +145,27 @@ def _closeness(found: list[Difference]) -> str:
 
 
 def check_tokens(
-    answers: list[list[int]], eager: list[Tensor], has_routers: bool, stages_agree: bool
+    answers: list[list[int]], eager: list[Reference], has_routers: bool, stages_agree: bool
 ) -> Finding:
     """Eager mode reads each answer, so one difference does not hide the positions after it."""
-    total, differing = sum(map(len, answers)), []
-    for number, (answer, logits) in enumerate(zip(answers, eager, strict=True), 1):
-        rows = logits.double().cpu()
-        margins = _margins(logits, answer)
+    total, differing = sum(int(each.sound_rows.sum()) for each in eager), []
+    for number, (answer, reference) in enumerate(zip(answers, eager, strict=True), 1):
+        rows, dtype = reference.logits.cpu().double(), reference.logits.dtype
+        margins, sound = _margins(reference, answer), reference.sound_rows
         # Two logits move, and each is rounded to its own dtype at the end.
-        noise = distances.bound_for_a_model(logits.dtype) * rows.std(-1)
-        noise += 2 * torch.finfo(logits.dtype).eps * rows.amax(-1).abs()
+        noise = distances.bound_for_a_model(dtype) * rows.nan_to_num(0, 0, 0).std(-1)
+        noise += 2 * torch.finfo(dtype).eps * rows.amax(-1).abs()
+        noise.clamp_(min=reference.logit_noise)
         differing += [
             (number, place + 1, float(margins[place]), float(noise[place]))
             for place, best in enumerate(rows.argmax(-1).tolist())
-            if best != answer[place]
+            if best != answer[place] and sound[place]
         ]
+    if not differing and (unknown := sum(map(len, answers)) - total):
+        where = f"{unknown} of {unknown + total} tokens"
+        text = f"eager mode's logits are not finite at {where}, so those are not compared"
+        rest = f"; the other {total} are those that it picks" * (total > 0)
+        return Finding("tokens", "note", f"{text}{rest}. Try --dtype float32")
     if not differing:
         return Finding("tokens", "ok", f"all {total} are those that eager mode picks")
     beyond = [each for each in differing if not each[2] <= each[3]]

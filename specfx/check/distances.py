@@ -3,6 +3,9 @@
 import torch
 from torch import Tensor
 
+# Two results that each carry a measured error differ by up to twice that, and it is one sample.
+NOISE_MARGIN = 3
+
 
 def bound_for_one_op(dtype: torch.dtype) -> float:
     return max(4 * torch.finfo(dtype).eps, 1e-4)
@@ -13,7 +16,10 @@ def bound_for_a_model(dtype: torch.dtype) -> float:
 
 
 def by_row(actual: Tensor, expected: Tensor) -> Tensor:
-    """Each row's error relative to its size, or to the usual size if it is smaller."""
+    """Each row's error relative to its size, or to the usual size if it is smaller.
+
+    Where the expected value is not finite, nothing is known about the right one.
+    """
     if actual.shape != expected.shape:
         return torch.tensor([torch.inf])
     if not expected.numel():
@@ -22,8 +28,7 @@ def by_row(actual: Tensor, expected: Tensor) -> Tensor:
     if not theirs.is_floating_point():
         return torch.ne(ours, theirs).any(-1).float()
     ours, theirs = ours.double(), theirs.double()
-    is_same = (ours == theirs) | (ours.isnan() & theirs.isnan())
-    errors = (ours - theirs).masked_fill(is_same, 0).nan_to_num(torch.inf).norm(dim=-1)
+    errors = (ours - theirs).masked_fill(~theirs.isfinite(), 0).nan_to_num(torch.inf).norm(dim=-1)
     sizes: Tensor = theirs.nan_to_num(0, 0, 0).norm(dim=-1)
     relative: Tensor = errors / sizes.clamp(min=max(float(sizes.median()), 1e-30))
     return relative
@@ -36,3 +41,8 @@ def worst(actual: Tensor, expected: Tensor) -> float:
 def usual(actual: Tensor, expected: Tensor) -> float:
     """At the end of a model, where a router's near tie may move a few rows far."""
     return float(by_row(actual, expected).median())
+
+
+def noise(rounded: Tensor, exact: Tensor) -> float:
+    """How far rounding moves the usual row. An overflow is no measure of that."""
+    return usual(rounded.where(rounded.isfinite(), exact), exact)

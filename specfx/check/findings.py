@@ -13,13 +13,20 @@ class Finding:
 
 @dataclass
 class Results:
-    """`speed_ups` has, for each draft length, the speed to expect over plain decoding."""
+    """`speed_ups` has, for each draft length, the speed to expect over plain decoding.
+
+    A spread is the low and the high end of a figure.
+    """
 
     correctness: list[Finding] = field(default_factory=list)
     acceptance: list[Finding] = field(default_factory=list)
     acceptance_by_position: list[float] = field(default_factory=list)
     mean_acceptance_length: float | None = None
     speed_ups: dict[int, float] = field(default_factory=dict)
+    auto_speed_up: float | None = None
+    num_drafts: int = 0
+    acceptance_spreads: list[tuple[float, float]] = field(default_factory=list)
+    speed_up_spreads: dict[int | str, tuple[float, float]] = field(default_factory=dict)
 
     @property
     def faults(self) -> list[Finding]:

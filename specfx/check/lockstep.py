@@ -4,8 +4,10 @@ Each op goes on from the earlier stage's values, so an error is its own and neve
 stops at a difference, since the other ranks would wait in the next collective.
 """
 
+import math
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -14,10 +16,12 @@ from torch.fx import Graph, GraphModule, Interpreter, Node
 
 from specfx import dynamo
 from specfx.check import distances
+from specfx.check.rounding import Int8Weights, Widened, jittered
 from specfx.ir import ops
 from specfx.ir.graph import (
     aten,
     base_of,
+    copy_of,
     is_plain_view,
     is_uninitialised,
     layers_of,
@@ -32,11 +36,14 @@ from specfx.lowering import lower
 
 Values = dict[Node, Any]
 
+_DRAWS = 4
+
 
 class Difference(NamedTuple):
     stage: str
     op: str | None  # None: the results of the whole graph
     size: float
+    noise: float = 0.0  # how far rounding was seen to move the same value
     tokens: int = 0  # of the step, if it was one
 
 
@@ -95,49 +102,91 @@ def _described(node: Node, layers: dict[Node, int | None]) -> str:
     return name_of(node) + layer + (f" ({source})" if (source := source_line(node)) else "")
 
 
-def differences(compilation: Compilation, inputs: Sequence[Any]) -> Iterator[Difference]:
-    """In the order of the stages, and of the ops in each."""
+def differences(
+    compilation: Compilation, inputs: Sequence[Any], dtype: torch.dtype
+) -> Iterator[Difference]:
+    """In the order of the stages, and of the ops in each. `dtype` is the model's."""
     values: dict[Stage | None, Values] = {None: {}}
-    plain = None
+    plain, noises = None, list[float]()
     for stage in (each for each in compilation.stages.kept if each.graph is not None):
         earlier = values[stage.follows]
         if stage.function is None:
             follower = _Follower(stage, earlier, compilation)
             follower.run(*inputs)
-            values[stage], sizes = follower.env, follower.sizes
+            values[stage], sizes = follower.env, {n: (x, 0.0) for n, x in follower.sizes.items()}
         else:
-            sizes = dict(_kernel_errors(earlier, compilation))
+            sizes = dict(_kernel_errors(earlier, compilation, dtype))
         layers = layers_of(next(iter(sizes)).graph) if sizes else {}
-        yield from (Difference(stage.title, _described(n, layers), x) for n, x in sizes.items())
+        yield from (Difference(stage.title, _described(n, layers), *x) for n, x in sizes.items())
 
         if stage.function:
+            output, expected = next(each for each in earlier.items() if each[0].op == "output")
+            if plain is None:
+                module = GraphModule(output.graph.owning_module or {}, copy_of(output.graph))
+                noises = _noises(partial(module, *inputs), expected, compilation, dtype)
             results = stage.function(*inputs)
-            expected = next(value for node, value in earlier.items() if node.op == "output")
-            yield from _of_results(stage.title, results, expected, compilation)
+            yield from _of_results(stage.title, results, expected, noises, compilation)
             if plain is not None:
-                yield from _of_results("sequence parallel on and off", results, plain, compilation)
+                title = "sequence parallel on and off"
+                yield from _of_results(title, results, plain, noises, compilation)
             plain = results if plain is None else plain
 
 
+def _reads_int8(kernels: Iterable[str]) -> bool:
+    return any(name.endswith("_int8") for name in kernels)
+
+
+def _noises(
+    run: Callable[[], Any], expected: Any, compilation: Compilation, dtype: torch.dtype
+) -> list[float]:
+    """For each result of `run`, how far the roundings that the model allows move it."""
+    by_mode = []
+    for mode in (Widened(dtype), *[Int8Weights()] * _reads_int8(compilation.report.kernels)):
+        with mode:
+            results = dynamo.tensors_in(run())
+        by_mode.append(map(distances.noise, dynamo.tensors_in(expected), results))
+    return [sum(filter(math.isfinite, sizes)) for sizes in zip(*by_mode, strict=True)]
+
+
 def _of_results(
-    title: str, actual: Any, expected: Any, compilation: Compilation
+    title: str, actual: Any, expected: Any, noises: list[float], compilation: Compilation
 ) -> Iterator[Difference]:
-    for ours, theirs in zip(dynamo.tensors_in(actual), dynamo.tensors_in(expected), strict=True):
+    results = zip(dynamo.tensors_in(actual), dynamo.tensors_in(expected), noises, strict=True)
+    for ours, theirs, noise in results:
         if not compilation.report.is_moe or len(distances.by_row(ours, theirs)) > 2:
-            yield Difference(title, None, distances.usual(ours, theirs))
+            yield Difference(title, None, distances.usual(ours, theirs), noise)
 
 
-def _kernel_errors(values: Values, compilation: Compilation) -> Iterator[tuple[Node, float]]:
-    """Each op's kernel by itself, on the operands that its reference had."""
+def _kernel_errors(
+    values: Values, compilation: Compilation, dtype: torch.dtype
+) -> Iterator[tuple[Node, tuple[float, float]]]:
+    """Each op's kernel by itself, on the operands that its reference had: its error and noise."""
+    reads_int8 = _reads_int8(compilation.report.kernels)
     for node in (each for each in values if each.target in ops.NAMES):
-        graph = _alone(node)
-        lower(graph, compilation.report.lowering, compilation.npu_chip)
-        actual = GraphModule({}, graph)(*(values[each] for each in node.all_input_nodes))
-        expected = dynamo.tensors_in(values[node])
+        graph, operands = _alone(node), [values[each] for each in node.all_input_nodes]
+        rounded = set(graph.find_nodes(op="placeholder")) if reads_int8 else None
+        record = lower(
+            graph, compilation.report.lowering, compilation.npu_chip, int8_weights=rounded
+        )
+        actual, expected = GraphModule({}, graph)(*operands), dynamo.tensors_in(values[node])
         if node.target is ops.moe_route:
-            logits = values[node.all_input_nodes[0]]
-            actual, expected = (_choices(logits, *each) for each in (actual, expected))
-        yield node, max(map(distances.worst, actual, expected))
+            actual, expected = (_choices(operands[0], *each) for each in (actual, expected))
+        size, noise = max(map(distances.worst, actual, expected)), 0.0
+        if size > distances.bound_for_one_op(dtype) and node.target is not ops.moe_route:
+            noise = _sensitivity(node, operands, expected, _reads_int8(record.changed))
+        yield node, (size, noise)
+
+
+def _sensitivity(node: Node, operands: list[Any], expected: list[Tensor], is_int8: bool) -> float:
+    """How far an op's reference moves when its operands are rounded as a kernel may round them."""
+    reference = GraphModule({}, _alone(node))
+    if is_int8:
+        with Int8Weights():
+            moved = [reference(*operands)]
+    else:  # one near tie may decide it, so one draw says little
+        moved = [reference(*jittered(operands, seed)) for seed in range(_DRAWS)]
+    sizes = (size for results in moved for size in map(distances.worst, results, expected))
+    return max(filter(math.isfinite, sizes), default=0.0)
 
 
 def _choices(logits: Tensor, weights: Tensor, ids: Tensor) -> list[Tensor]:

@@ -22,6 +22,7 @@ from specfx.ir.errors import ArgumentError
 from specfx.pair import Pair, Recipe
 
 _DEPTH = 3  # some flags only show from the second draft token on
+FEWEST_GAINED = 8  # tokens; in a few samples, a change may help everywhere by chance
 _FINDERS = {parts.EMBEDDING: parts.embedding, parts.HEAD: parts.head}
 
 
@@ -45,7 +46,8 @@ class Score:
     def beats(self, other: "Score") -> bool:
         """By more than the best of a dozen equal settings would by chance."""
         gains = self.accepted - other.accepted
-        return bool(gains.mean() > max(0.1, 3.5 * float(gains.std()) / len(gains) ** 0.5))
+        by_chance = 3.5 * float(gains.std()) / len(gains) ** 0.5
+        return bool(gains.mean() > max(0.1, by_chance, FEWEST_GAINED / len(gains)))
 
 
 class Trials:

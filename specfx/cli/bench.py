@@ -2,8 +2,8 @@
 
 import json
 from contextlib import closing
-from dataclasses import asdict
-from typing import TYPE_CHECKING, Annotated
+from dataclasses import asdict, astuple
+from typing import TYPE_CHECKING, Annotated, Any
 
 from rich import box
 from rich.console import Console
@@ -14,6 +14,7 @@ from specfx.cli import arguments, terminal
 
 if TYPE_CHECKING:
     from specfx.bench import Results
+    from specfx.decode.spread import Figure
 
 FORMAT_VERSION = 1
 EXAMPLES = "specfx bench TARGET --draft DRAFTER --dtype bfloat16"
@@ -67,28 +68,44 @@ def bench(
 def _print(results: "Results") -> None:
     console = Console(markup=False, highlight=False)
     console.print(results.machine)
-
-    ours = results.step_ms["specfx"]
-    steps = Table("Step", *(f"{n}-token, ms" for n in ours), "Over specfx's", box=box.MARKDOWN)
-    limit = {"Reading the weights used": results.reading_ms} if results.reading_ms else {}
-    for name, times in (results.step_ms | limit).items():
-        ratios = ", ".join(f"{times[n] / ours[n]:.2f}x" for n in ours)
-        steps.add_row(name, *(f"{ms:.1f}" for ms in times.values()), ratios)
-    console.print(steps)
-
-    peer = max(rate for name, rate in results.tokens_per_second.items() if "specfx" not in name)
-    decoding = Table("Decoding", "Tokens/s", "Over transformers' best", box=box.MARKDOWN)
-    for name, rate in results.tokens_per_second.items():
-        decoding.add_row(name, f"{rate:.1f}", f"{rate / peer:.2f}x")
-    console.print(decoding)
-
-    memory = results.memory
-    console.print(f"Mean acceptance length: {results.mean_acceptance_length:.2f}")
-    console.print(f"Same tokens with and without the drafter: {results.lossless}")
-    rest = memory.peak - memory.weights - memory.cache
-    console.print(
-        f"Peak memory of specfx: {memory.peak / 1e9:.2f} GB = weights {memory.weights / 1e9:.2f} "
-        f"+ cache {memory.cache / 1e9:.2f} + {rest / 1e9:.2f}"
-    )
+    console.print(_steps(results))
+    console.print(_rates(results, "tokens_per_second", "Whole answers"))
+    console.print(_rates(results, "tokens_per_second_after_prompt", "Once the prompt is read"))
+    if "specfx, speculative" in results.tokens_per_second:
+        console.print(f"Mean acceptance length: {results.mean_acceptance_length:.2f}")
+        console.print(f"Same tokens with and without the drafter: {results.lossless}")
+    peak, weights, cache = (f"{size / 1e9:.2f} GB" for size in astuple(results.memory))
+    console.print(f"specfx's peak on the host: {peak}. Weights: {weights}. Cache: {cache}")
     for note in results.notes:
         console.print(note)
+
+
+def _figures(values: dict[Any, float], spreads: dict[Any, Any]) -> dict[Any, "Figure"]:
+    from specfx.decode.spread import Figure
+
+    return {key: Figure(value, *spreads[key]) for key, value in values.items()}
+
+
+def _ratio(figure: "Figure", base: "Figure") -> str:
+    return "" if figure is base else figure.over(base).shown(unit="x")
+
+
+def _steps(results: "Results") -> Table:
+    spreads = results.spreads
+    rows = {name: _figures(own, spreads["step_ms"][name]) for name, own in results.step_ms.items()}
+    if results.reading_ms:
+        rows["Reading the weights used"] = _figures(results.reading_ms, spreads["reading_ms"])
+    table = Table("Step", "Tokens", "ms", "Over specfx's", box=box.MARKDOWN)
+    for count, ours in rows["specfx"].items():
+        for name, own in rows.items():
+            table.add_row(name, str(count), own[count].shown(1), _ratio(own[count], ours))
+    return table
+
+
+def _rates(results: "Results", key: str, title: str) -> Table:
+    rates = _figures(getattr(results, key), results.spreads[key])
+    peer = max((rate for name, rate in rates.items() if "specfx" not in name), default=None)
+    table = Table(title, "Tokens/s", "Over transformers' best", box=box.MARKDOWN)
+    for name, rate in rates.items():
+        table.add_row(name, rate.shown(1), _ratio(rate, peer or rate))
+    return table

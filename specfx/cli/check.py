@@ -91,21 +91,32 @@ def _lines(results: "Results") -> Iterator[terminal.Line]:
     yield from _table(results.correctness)
     if results.acceptance:
         yield from (("", ""), ("Are the drafts accepted, and do they pay?", "bold"))
-    if rates := results.acceptance_by_position:
-        counts, gains = range(1, len(rates) + 1), results.speed_ups
-        rows = [
-            ("position", *map(str, counts)),
-            ("accepted", *(f"{rate:.2f}" for rate in rates)),
-            (
-                "speed-up, drafting up to there",
-                *(f"{gains[n]:.2f}x" if n in gains else "-" for n in counts),
-            ),
-        ]
-        yield from ((f"  {line}", "") for line in terminal.aligned(rows))
-        yield f"  mean acceptance length {results.mean_acceptance_length:.2f}", ""
+    if results.acceptance_by_position:
+        yield from ((f"  {line}", "") for line in terminal.aligned(_by_length(results)))
+        length = results.mean_acceptance_length
+        yield f"  mean acceptance length {length:.2f}, in {results.num_drafts} drafts", ""
     yield from _table(results.acceptance)
     count = len(results.faults)
     yield from (("", ""), (f"{count or 'No'} fault{'s' * (count != 1)}.", "bold"))
+
+
+def _by_length(results: "Results") -> list[tuple[str, ...]]:
+    from specfx.decode.spread import Figure
+
+    def speed_up(length: int | str, value: float | None) -> str:
+        if value is None:
+            return "-"
+        return Figure(value, *results.speed_up_spreads[length]).shown(unit="x")
+
+    shares = zip(results.acceptance_by_position, results.acceptance_spreads, strict=True)
+    return [
+        ("draft tokens", "the last is accepted", "speed-up"),
+        *(
+            (str(n), Figure(share, *spread).shown(), speed_up(n, results.speed_ups.get(n)))
+            for n, (share, spread) in enumerate(shares, 1)
+        ),
+        ("auto", "", speed_up("auto", results.auto_speed_up)),
+    ]
 
 
 def _table(findings: list["Finding"]) -> Iterator[terminal.Line]:
