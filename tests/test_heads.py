@@ -239,6 +239,14 @@ def test_draft_max_len_takes_a_head_beyond_its_own_limit(tmp_path):
         assert bool(speculator.generate(PROMPTS[:1], 4).stats.num_drafts) == bool(limit)
 
 
+def test_a_head_drafts_as_far_as_its_scaled_rope_reaches(tmp_path):
+    yarn = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 5}
+    folder = Eagle3().changed(max_position_embeddings=5, rope_scaling=yarn).save(tmp_path)
+    stats = specfx.Speculator(tiny(), folder, 2, eager=True).generate(PROMPTS[:1], 16).stats
+    assert stats.num_drafts
+    assert stats.notes[0] == "no drafts beyond the drafter's limit of 20 tokens"
+
+
 def test_draft_logits_of_a_model_and_what_is_refused():
     target = tiny()
     speculator = specfx.Speculator(target, target, eager=True)

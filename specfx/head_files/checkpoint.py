@@ -18,7 +18,7 @@ from specfx.head_files import layouts, mtp, names, unsupported, weights
 from specfx.head_files.blueprint import Blueprint
 from specfx.head_files.evidence import Evidence
 from specfx.head_files.settings import Settings
-from specfx.ir.errors import ArgumentError, summarise
+from specfx.ir.errors import ArgumentError, RankError, summarise
 from specfx.ir.groups import Group
 from specfx.parallel.plans import CannotShard
 from specfx.sliced_loading import fill, keep_in_float32
@@ -161,7 +161,7 @@ def _is_same(name: str, other: str) -> bool:
 def _explained(name: str) -> Iterator[None]:
     try:
         yield
-    except (CannotShard, Warning):
+    except (CannotShard, RankError, Warning):
         raise
     except Exception as error:  # damaged files fail in many libraries, each in its own way
         cause = str(error) if isinstance(error, ArgumentError) else summarise(error)

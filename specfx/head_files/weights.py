@@ -1,7 +1,6 @@
 """A head's stored tensors, and the checks that each has a place and each place a tensor."""
 
 import re
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +11,7 @@ from specfx.drafters.heads.base import Head
 from specfx.drafters.heads.dflash import DFlashHead
 from specfx.head_files.blueprint import Blueprint, Spelling, spelt
 from specfx.ir.errors import ArgumentError
-from specfx.stored_weights import NeedsWholeLoad, Stacked, StoredWeights, file_of
+from specfx.stored_weights import NeedsWholeLoad, Stacked, StoredWeights, file_of, keys_of
 
 BORROWABLE = ("model.embed_tokens.weight", "lm_head.weight")
 
@@ -89,18 +88,14 @@ def sources_of(head: Head, spelling: Spelling, stored: HeadWeights) -> dict[str,
         if misfit := stored.misfit(source, tensor.shape):
             is_by_taps = name.startswith("fc.") and head.tapped_shape[0] > 1
             raise ArgumentError(misfit + f" for {head.tapped_shape[0]} taps" * is_by_taps)
-        if odd := next((each for each in _keys(source) if not stored.is_float(each)), None):
+        if odd := next((each for each in keys_of(source) if not stored.is_float(each)), None):
             raise ArgumentError(f"the tensor {odd} is quantised in a way that specfx does not read")
         sources[name] = source
     return sources
 
 
-def _keys(source: str | Stacked) -> Iterator[str]:
-    yield from [source] if isinstance(source, str) else (k for each in source.keys for k in each)
-
-
 def check_all_used(plan: Blueprint, stored: HeadWeights, sources: list[str | Stacked]) -> None:
-    used = {key for source in sources for key in _keys(source)}
+    used = {key for source in sources for key in keys_of(source)}
     if unused := sorted(
         key
         for key in stored.shapes
