@@ -210,7 +210,11 @@ def test_a_drafter_that_overflows_does_not_bias_the_text(name):
     assert fit(RULES[name], target, draft, seeds=400, new_tokens=1, length=1) > UNLIKELY
 
 
-def test_a_nan_after_a_draft_is_not_taken_for_a_rejection():
-    target = always(0.5, 0.5)
+@pytest.mark.parametrize("name", ["rejection", "block"])
+def test_a_nan_after_a_draft_counts_as_often_as_the_target_takes_that_draft(name):
+    target = always(0.7, 0.3)
     target[1] = math.nan
-    assert decode(RULES["block"], target, always(0, 1), 50, 1, 2).keys() <= {(-1,), (1,)}
+    texts = decode(RULES[name], target, always(0, 1), 400, 1, 2)
+    assert texts.keys() == {(0,), (1,)}
+    assert texts[1,] == pytest.approx(0.3 * 400, abs=4 * math.sqrt(0.3 * 0.7 * 400))
+    assert decode(RULES[name], always(math.nan, 0.5), always(0, 1), 5, 1, 2).keys() == {(-1,)}

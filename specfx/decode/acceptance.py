@@ -70,7 +70,7 @@ class Coupling:
     def verify(self, choices: Choices, proposal: Proposal) -> Tensor:
         if choices.are_greedy:  # every rule keeps the same drafts
             return Match().verify(choices, proposal)
-        targets, verdicts, end = choices.probabilities(), [], 0
+        targets, verdicts, end = _with_failure(choices.probabilities()), [], 0
         for row, count in enumerate(proposal.counts):
             own, drafts = slice(end, end := end + count + 1), proposal.tokens[row, :count]
             drafted = torch.zeros_like(targets[own])
@@ -93,8 +93,13 @@ class Coupling:
         # Only rounding can reject where the two models agree, and then nothing is left over.
         weights = residuals[kept].where(residuals[kept].sum() > 0, target[kept])
         following = draw(weights.log(), slots[:1], Stream.RESIDUAL)
-        # A NaN at a later slot fails the tests before it, which would pass for a rejection.
-        return torch.cat([kept, following.masked_fill(target[:, 0].isnan().any(), BAD_ROW)])
+        return torch.cat([kept, following.masked_fill(following == target.shape[1] - 1, BAD_ROW)])
+
+
+def _with_failure(probabilities: Tensor) -> Tensor:
+    """One more token, of which a bad row is certain. Only a sequence that gets there fails."""
+    is_bad = probabilities[:, :1].isnan()
+    return torch.cat([probabilities.masked_fill_(is_bad, 0), is_bad], 1)
 
 
 def _ratios(target: Tensor, drafted: Tensor, drafts: Tensor) -> Tensor:

@@ -170,22 +170,17 @@ class Loop:
         vocabulary = max(self.target.anatomy.vocabulary, logits.shape[1])  # some ids it only reads
         verdicts = self.acceptance.verify(Choices(logits, slots, vocabulary), proposal)
         table = torch.cat([verdicts, proposal.tokens], dim=1)
+        if not table.is_cpu:  # a rank that has failed would leave this device waiting for ever
+            self.ranks.barrier()
         # The round's one transfer to the host.
         numbers, width = self.ranks.leaders(table.flatten().tolist()), table.shape[1]
         rows = (numbers[start : start + width] for start in range(0, len(numbers), width))
-        gained = [[*drafts[:kept], following] for kept, following, *drafts in rows]
-        for sequence, tokens in zip(active, gained, strict=True):
-            if tokens[-1] == BAD_ROW and sequence.stop_tokens.isdisjoint(tokens):
-                raise BadLogits(
-                    f"the target's logits after {len(sequence.tokens) + len(tokens) - 1} tokens "
-                    "have a NaN or no finite value; in float16, try bfloat16 or float32"
-                )
-        return gained
+        return [[*drafts[:kept], following] for kept, following, *drafts in rows]
 
     def _commit(
         self, active: list[Sequence], gained: list[list[int]], states: list[Tensor] | None
     ) -> Progress:
-        progress = [(s, s.extend(tokens)) for s, tokens in zip(active, gained, strict=True)]
+        progress = [(s, _extend(s, tokens)) for s, tokens in zip(active, gained, strict=True)]
         self.stats.num_new_tokens += sum(len(tokens) for _, tokens in progress)
         if self.drafter:
             self.drafter.observe(active, states)
@@ -202,3 +197,16 @@ class Loop:
         if self.length.why_off:
             self._rounds_off += 1
             self._why_off = self.length.why_off
+
+
+def _extend(sequence: Sequence, tokens: list[int]) -> list[int]:
+    """Where no token could be chosen, this sequence ends and the others go on."""
+    if tokens[-1] != BAD_ROW:
+        return sequence.extend(tokens)
+    added = sequence.extend(tokens[:-1])
+    if sequence.room:
+        sequence.error = (
+            f"the target's logits after {len(sequence.tokens)} tokens have a NaN or no finite "
+            "value; in float16, try bfloat16 or float32"
+        )
+    return added
