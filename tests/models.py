@@ -73,7 +73,10 @@ def tiny(family="llama", dtype=torch.float32, seed=0, **overrides):
     settings = {**_SIZES, **(FAMILIES | MIXTURES).get(family, {}), **overrides}
     config = transformers.AutoConfig.for_model(family, **settings)
     torch.manual_seed(seed)
-    model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
+    return perturbed(transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).eval())
+
+
+def perturbed(model):
     with torch.no_grad():
         for parameter in model.parameters():
             if parameter.ndim == 1:  # norm weights of 1 and biases of 0 would hide faults

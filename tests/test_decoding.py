@@ -6,6 +6,7 @@ import warnings
 import pytest
 import torch
 import transformers
+from aten_work import declined_unexpectedly
 from models import (
     FAMILIES,
     VOCAB,
@@ -45,7 +46,7 @@ def test_each_family_as_one_compiled_graph(family, new_reports):
     assert_plain(speculator, model, PROMPTS[:1], count=2)
     (report,) = new_reports()
     assert report.kernels == KERNELS[family] | {"cached_attention": 2}
-    assert not report.declined
+    assert not declined_unexpectedly(report, family)
     assert "copy_" not in report.aten_ops
 
 

@@ -11,6 +11,8 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 
+from specfx.decode.overrides import overridden
+from specfx.decode.packed_cache import PackedCache
 from specfx.ir import ops
 from specfx.ir.errors import SpecfxError
 from specfx.parallel.layers import is_stacked_experts
@@ -67,28 +69,34 @@ class CachedAttention:
 def call_packed(
     model: nn.Module,
     attention: Attention,
+    cache_keyword: str | None,
     tokens: Tensor,
     positions: Tensor,
     keep: Tensor,
     states: Tensor | None,
+    **replaced: Any,
 ) -> Any:
     """Run the tokens of several sequences as one row. Only `attention` knows which is whose.
 
     `states` are for a head.
     """
-    return model(
-        input_ids=tokens[None],
-        position_ids=positions[None],
+    positions = positions.to(tokens.device, non_blocking=True)  # an NPU's are kept on the host
+    arguments = {
+        "input_ids": tokens[None],
+        "position_ids": positions[None],
         # Without a mask, transformers would look for packed sequences itself.
-        attention_mask=tokens.new_ones((1, tokens.shape[0])),
-        use_cache=False,
-        return_dict=True,
-        specfx_attention=attention,
-        logits_to_keep=keep,
-        output_hidden_states=False,
-        output_attentions=False,
-        **({} if states is None else {"states": states}),
-    )
+        "attention_mask": tokens.new_ones((1, tokens.shape[0])),
+        "use_cache": False,
+        "return_dict": True,
+        "specfx_attention": attention,
+        "logits_to_keep": keep,
+        "output_hidden_states": False,
+        "output_attentions": False,
+        "states": states,
+        **({cache_keyword: PackedCache(positions)} if cache_keyword else {}),
+        **replaced,
+    }
+    return model(**{name: value for name, value in arguments.items() if value is not None})
 
 
 def _attend(
@@ -103,7 +111,7 @@ def _attend(
     if specfx_attention is None:
         raise SpecfxError(
             f"{type(module).__name__} did not get specfx's cache: its model drops keyword "
-            "arguments on the way, or was called directly during a Speculator's step"
+            "arguments on the way"
         )
     return specfx_attention.attend(module, query, key, value, attention_mask, settings), None
 
@@ -126,32 +134,23 @@ class Borrowed:
         self._has_experts = any(map(is_stacked_experts, self._modules))
         self._is_float64 = model.dtype == torch.float64
 
-    @contextmanager
-    def _usable_experts(self, traced: bool) -> Iterator[None]:
+    def _usable_experts(self, traced: bool) -> str | None:
         """transformers' loop over experts does not trace, and only that loop runs in float64."""
         own = self._config._experts_implementation if self._has_experts else None
         if traced and own == "eager":
-            self._config._experts_implementation = "grouped_mm"
-        elif not traced and own in ("auto", "grouped_mm") and self._is_float64:
-            self._config._experts_implementation = "eager"
-        try:
-            yield
-        finally:
-            if own and own != self._config._experts_implementation:
-                self._config._experts_implementation = own
+            return "grouped_mm"
+        return (
+            "eager" if not traced and own in ("auto", "grouped_mm") and self._is_float64 else None
+        )
 
     @contextmanager
     def for_a_step(self, traced: bool) -> Iterator[None]:
-        with self._lock, self._usable_experts(traced):
-            # set_attn_implementation does the same, but skips classes whose source it cannot read.
-            implementation = self._config._attn_implementation
+        with self._lock, overridden(self._config, _NAME, self._usable_experts(traced)):
             training = [module for module in self._modules if module.training]
             try:
-                self._config._attn_implementation = _NAME
                 for module in training:
                     module.training = False
                 yield
             finally:
-                self._config._attn_implementation = implementation
                 for module in training:
                     module.training = True

@@ -74,7 +74,7 @@ class ModelRunner(CompiledModel):
 
     def _first_step(self) -> None:
         cache = self.new_cache([3, 2])
-        tokens, dtype = cache.lengths.new_zeros(5), self.model.dtype
+        tokens, dtype = upload([0] * 5, self.device), self.model.dtype
         states = None if self._fed is None else tokens.new_zeros((5, *self._fed), dtype=dtype)
         self.run(cache, [0, 1], [3, 2], tokens, [1, 2, 4], states)
 
@@ -94,9 +94,9 @@ class ModelRunner(CompiledModel):
         values: list[Tensor],
     ) -> tuple[Tensor, Tensor | None]:
         attention = CachedAttention(self.anatomy.places, keys, values, starts, positions)
-        return self._results(
-            call_packed(self.model, attention, tokens, positions, keep, states), keep
-        )
+        keyword = self.anatomy.cache_keyword
+        out = call_packed(self.model, attention, keyword, tokens, positions, keep, states)
+        return self._results(out, keep)
 
     def _results(self, out: Any, keep: Tensor) -> tuple[Tensor, Tensor | None]:
         logits = out.logits[0] if self.anatomy.selects_logits else out.logits[0, keep]
