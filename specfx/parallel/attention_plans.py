@@ -24,12 +24,14 @@ def _head_counts(attention: nn.Module, place: Place) -> Edit:
 
 
 def _separate_attention(attention: Any, place: Place, out: str = "o_proj") -> Iterator[Edit]:
+    """Its keys may serve as its values, or both may be an earlier layer's, as in Gemma 4."""
     (heads, shared), last = place.heads, getattr(attention, out)
-    widths = {outputs_of(attention.q_proj) / heads, outputs_of(attention.k_proj) / shared}
+    own = [layer for name in ("k_proj", "v_proj") if (layer := getattr(attention, name, None))]
+    widths = {outputs_of(attention.q_proj) / heads, *(outputs_of(k) / shared for k in own[:1])}
     if widths != {width := getattr(attention, "head_dim", 0)}:  # it has heads of its own
         return
     yield columns(attention.q_proj, place.query_share(width))
-    for layer in (attention.k_proj, attention.v_proj):
+    for layer in own:
         yield columns(layer, place.key_share(outputs_of(layer) // shared))
     yield rows(last, place.query_share(inputs_of(last) // heads))
     yield _head_counts(attention, place)
@@ -98,6 +100,8 @@ Rule = Callable[[Any, Place], Iterator[Edit]]
 # By the projections that a block holds. The last of each is the one whose result is summed.
 ATTENTION: dict[tuple[str, ...], Rule] = {
     ("q_proj", "k_proj", "v_proj", "o_proj"): _separate_attention,
+    ("q_proj", "k_proj", "o_proj"): _separate_attention,
+    ("q_proj", "o_proj"): _separate_attention,
     ("q_proj", "k_proj", "v_proj", "dense"): partial(_separate_attention, out="dense"),
     ("qkv_proj", "o_proj"): _phi3_attention,
     ("c_attn", "c_proj"): _gpt2_attention,

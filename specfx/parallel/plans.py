@@ -12,9 +12,10 @@ from specfx.ir.references import ACTIVATIONS
 from specfx.ir.transport import rows_per_rank
 from specfx.parallel.attention_plans import attention_rule
 from specfx.parallel.edits import Cut, Edit, columns, holds_only, inputs_of, outputs_of, rows
+from specfx.parallel.isolation import find_leak
 from specfx.parallel.layers import GatheredHead, SpreadExperts, VocabularySlice, is_stacked_experts
 from specfx.parallel.separable import is_separable
-from specfx.parallel.shares import Place, check_heads
+from specfx.parallel.shares import Place, check_heads, heads_divide
 
 MLPS = (
     ("gate_proj", "up_proj", "down_proj"),
@@ -79,14 +80,26 @@ def _vocabulary(model: Any, place: Place) -> Iterator[Edit]:
 
 
 def plan_for(model: Any, rank: int, size: int) -> list[Edit]:
-    """What has no rule stays whole, which is right on any rank."""
-    name, place = type(model).__name__, Place(rank, size, model.config.get_text_config())
-    check_heads(place.config, size, name)
+    """What has no rule stays whole, if it can be shown to read nothing that is sliced."""
+    name, config = type(model).__name__, model.config.get_text_config()
+    check_heads(config, size, name)
+    edits = _edits(model, Place(rank, size, config))
+    # By the last rank's part on every rank, so that all come to one verdict. A head is made of
+    # one family's own layers, and takes more than tokens.
+    if hasattr(model, "generate") and (
+        leak := find_leak(model, _edits(model, Place(size - 1, size, config)))
+    ):
+        raise CannotShard(f"{name} cannot be sharded: {leak}")
+    return edits
+
+
+def _edits(model: Any, place: Place) -> list[Edit]:
     attention: list[Edit] = []
     others = list(_vocabulary(model, place))
     for path, block in model.named_modules():
         if rule := attention_rule(block, path, place.config):
-            attention += rule(block, place)
+            own = place.in_layer(getattr(block, "layer_idx", None))
+            attention += rule(block, own) if heads_divide(own.config, own.size) else ()
         if is_stacked_experts(block):
             others += _experts(block, place)
         for names in (names for names in MLPS if holds_only(block, names)):
@@ -98,7 +111,18 @@ def plan_for(model: Any, rank: int, size: int) -> list[Edit]:
                 others += _mlp(block, place, names)
     if not attention:
         raise CannotShard(
-            f"{name} cannot be sharded: specfx cannot split its attention by heads. That needs "
-            "plain linear projections, and no other weights that span several heads"
+            f"{type(model).__name__} cannot be sharded: {_why_not_by_heads(model, place.config)}"
         )
     return attention + others
+
+
+def _why_not_by_heads(model: Any, config: Any) -> str:
+    blocks = (block for block in model.modules() if getattr(block, "config", None) is config)
+    attention = next((block for block in blocks if "Attention" in type(block).__name__), None)
+    spanning = [name for name, _ in attention.named_parameters(recurse=False)] if attention else []
+    if spanning:
+        return f"its attention has `{spanning[0]}`, which specfx cannot split by heads"
+    return (
+        "specfx cannot split its attention by heads. That needs plain linear projections, and no "
+        "other weights that span several heads"
+    )

@@ -1,6 +1,6 @@
 """How heads and features are dealt out to ranks."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from specfx.ir.errors import ArgumentError
@@ -14,6 +14,12 @@ class Place:
     size: int
     config: Any
 
+    def in_layer(self, index: int | None) -> "Place":
+        """Some models give each layer its own number of heads."""
+        if index is None or not getattr(self.config, "is_heterogeneous", False):
+            return self
+        return replace(self, config=self.config.per_layer_config[index])
+
     def share(self, units: int, unit_width: int = 1, offset: int = 0) -> range:
         first, end = (units * rank // self.size for rank in (self.rank, self.rank + 1))
         return range(offset + first * unit_width, offset + end * unit_width)
@@ -21,8 +27,9 @@ class Place:
     @property
     def heads(self) -> tuple[int, int]:
         """All query heads, and all key/value heads."""
-        heads = self.config.num_attention_heads
-        return heads, getattr(self.config, "num_key_value_heads", None) or heads
+        config = self.in_layer(0).config
+        heads = config.num_attention_heads
+        return heads, getattr(config, "num_key_value_heads", None) or heads
 
     @property
     def own_heads(self) -> tuple[int, int]:
@@ -43,7 +50,7 @@ def heads_divide(config: Any, size: int) -> bool:
 
 
 def check_heads(config: Any, size: int, name: str) -> None:
-    if not hasattr(config, "num_attention_heads"):
+    if not hasattr(Place(0, size, config).in_layer(0).config, "num_attention_heads"):
         raise ArgumentError(f"{name} cannot be sharded: it has no attention heads")
     if not heads_divide(config, size):
         heads, shared = Place(0, size, config).heads
