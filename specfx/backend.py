@@ -47,7 +47,6 @@ _NEEDS_NO_GRAD = Declined(
     "the fast path needs torch.no_grad() or torch.inference_mode(); "
     "with gradients on, the model runs as in eager mode",
 )
-_GAVE_UP = "its hooks or modules need a new graph for each step"
 _NO_INT8 = Declined("int8 weights", "only the CPU kernels read them")
 _TANGENTS = Declined("forward-mode gradients", "with them on, the model runs as in eager mode")
 
@@ -263,16 +262,15 @@ class Compiler:
             self._agreement.tell_of_failure(summarise(error))
 
     def give_up(self, cause: KeepsRecompiling) -> None:
-        """Go eager whatever `on_error` says. Ranks that wait for this one's first graph follow."""
-        if not self._agreement.is_settled:
-            self._agreement.tell_of_failure(_GAVE_UP)
+        """Go eager whatever `on_error` says, since nothing has failed."""
+        self._agreement.tell_of_turning_eager(str(cause))
         self.reporter.report_eager(Declined(COMPILING, f"{cause}, so the model runs eagerly"))
 
     def fail(self, error: BaseException, tracing: StageRecord | None = None) -> None:
         """Do what `on_error` says about a failed compile."""
         role = self.options.role
         cause = str(error) if isinstance(error, PeerFailed) else summarise(error)
-        if self.options.on_error == "raise" and _GAVE_UP not in cause:
+        if self.options.on_error == "raise":
             if isinstance(error, VerificationError):
                 raise error
             remedy = 'if it runs in eager mode, on_error="eager" falls back to that'
