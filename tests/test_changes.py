@@ -249,7 +249,7 @@ def test_a_model_that_needs_ever_new_graphs_goes_on_eagerly(new_reports):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("from_chunk", [0, 3])
+@pytest.mark.parametrize("from_chunk", [pytest.param(0, marks=pytest.mark.sweep), 3])
 @on_ranks(2)
 def test_only_one_rank_collects_activations(from_chunk):
     model, chunks, seen = tiny(num_hidden_layers=1), [], []

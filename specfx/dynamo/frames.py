@@ -14,7 +14,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from types import CodeType, SimpleNamespace
 from typing import Any
-from weakref import WeakSet
+from weakref import WeakValueDictionary
 
 import torch
 from torch._C._dynamo.eval_frame import _FrameAction, _FrameExecStrategy
@@ -86,7 +86,7 @@ class _Converter:
 
     def __init__(self, convert: Any, whole: bool, in_hand_until: dict[CodeType, float]) -> None:
         self._convert, self._whole, self._in_hand_until = convert, whole, in_hand_until
-        self._own_code = WeakSet[CodeType]()
+        self._own_code = WeakValueDictionary[int, CodeType]()  # by id, since others' may be equal
         # Dynamo reads these.
         self._torchdynamo_orig_backend = convert._torchdynamo_orig_backend
         self._clone_with_backend = convert._clone_with_backend
@@ -103,7 +103,7 @@ class _Converter:
             return _eagerly_this_time()
 
         # Behind a graph break, the code and its graphs are shared with other models.
-        graphs = sum(entry.code in self._own_code for entry in _entries_of(code))
+        graphs = sum(id(entry.code) in self._own_code for entry in _entries_of(code))
         if graphs >= (limit := config.recompile_limit):
             reason = f"Dynamo's recompile limit exceeded: it fits none of its {limit} graphs"
             if self._whole:
@@ -121,7 +121,7 @@ class _Converter:
             attempt.failure = error
             return _eagerly_this_time()
         if result.guarded_code:
-            self._own_code.add(result.guarded_code.code)
+            self._own_code[id(result.guarded_code.code)] = result.guarded_code.code
             attempt.compiled.add(code)
             self._in_hand_until[code] = math.inf
         return result
