@@ -49,7 +49,7 @@ class Edges:
         is_bad = ~(keys.isfinite().all(-1) & values.isfinite().all(-1))
         counts = torch.nn.functional.pad(is_bad.cumsum(1), (1, 0)).t()
         before, through = counts[self._bounds]
-        by_key_head = attended.unflatten(1, (len(keys), -1))
+        by_key_head: Tensor = attended.unflatten(1, (len(keys), -1))
         is_spoilt = (through > before)[..., None, None]
         return by_key_head.masked_fill(is_spoilt, torch.nan).flatten(1, 2).contiguous()
 
