@@ -306,7 +306,7 @@ def test_torch_compile_takes_a_sharded_model_as_one_graph_and_shares_its_errors(
     assert_close(compiled(ids, use_cache=False).logits, small()(ids).logits)
     (report,) = specfx.reports()[before:]
     assert report.calls == {"plain": 0, "sequence_parallel": 1}
-    with fails_with(AttributeError, on=1):
+    with fails_with(TypeError, on=1):
         compiled([ids, PROMPT][dist.get_rank()], use_cache=False)
     assert_close(compiled(ids, use_cache=False).logits, small()(ids).logits)
 
