@@ -61,7 +61,7 @@ class Pair:
         self.target = self._probed(partial(ModelRunner, model, taps=taps), recipe.target_options)
         self.runners: list[CompiledModel] = [self.target]
         vocabulary = self.target.anatomy.vocabulary
-        self.encoder = PromptEncoder(recipe.tokenizer, vocabulary, *recipe.target.context())
+        self.encoder = PromptEncoder(recipe.tokenizer, vocabulary, *self.target.anatomy.context)
 
         self.drafter: Drafter | None = None
         self.draft_model: nn.Module | None = None
@@ -100,7 +100,7 @@ class Pair:
         # A decoding step takes about as long as reading the weights.
         cost = runner.weight_bytes / self.target.weight_bytes
         vocabulary, acceptance = self.target.anatomy.vocabulary, self._recipe.acceptance
-        context, _ = draft.context()
+        context, _ = runner.anatomy.context
         max_length = min(context, self._recipe.draft_max_len or context)
         return ModelDrafter(runner, max_length, vocabulary, cost, acceptance)
 
