@@ -175,3 +175,10 @@ def test_finished_answers_outlive_the_ranks(checkpoints, tmp_path, oracle):
         outputs = json.loads(process.communicate(timeout=60)[0])["outputs"]
     assert (process.returncode, [o["tokens"] for o in outputs[:16]]) == (143, [oracle("a", 2)] * 16)
     assert not list(tmp_path.glob("specfx-*"))
+
+
+def test_a_long_prompt_is_refused_before_the_weights_load(run, monkeypatch):
+    monkeypatch.setattr("specfx.checkpoints.Checkpoint.load", lambda *_: pytest.fail("loaded"))
+    status, _, messages = run("generate", "target", "--prompt", "a", "--prompt", "a" * 2000)
+    assert status == 2
+    assert "prompt 2 of 2 has" in messages

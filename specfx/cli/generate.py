@@ -1,6 +1,7 @@
 """`specfx generate`."""
 
 import json
+import sys
 from contextlib import closing, nullcontext
 from dataclasses import asdict, dataclass
 from functools import partial
@@ -16,6 +17,7 @@ from specfx.decode.results import Chunk, Stats
 from specfx.ir.errors import ArgumentError
 
 FORMAT_VERSION = 1
+_SHORT_PROMPT = 1024  # characters, which are not worth loading the tokenizer twice
 EXAMPLES = """
 specfx generate HuggingFaceTB/SmolLM2-135M-Instruct --draft ngram --prompt "Why is the sky blue?"
 specfx generate TARGET --draft DRAFTER --prompts mine.jsonl --tp 2 --json
@@ -124,6 +126,7 @@ def _answer(
     is_leader: bool = True,
     **placement: Any,
 ) -> _Ending | None:
+    _refuse_a_long_prompt(settings, request)
     if not is_leader:
         specfx.Speculator(**settings, **placement).generate(**request)
         return None
@@ -146,6 +149,20 @@ def _answer(
         remarks.append("drawn with " + " ".join(f"--seed {seed or 0}" for seed in result.seeds))
     details = _details(result.stats, speculator.wiring)
     return _Ending(details, remarks, "error" in result.finish_reasons)
+
+
+def _refuse_a_long_prompt(settings: dict[str, Any], request: dict[str, Any]) -> None:
+    """Before the weights load, which may take minutes."""
+    from specfx.checkpoints import Checkpoint, Loading
+    from specfx.prompts import PromptEncoder
+    from specfx.prompts.requests import check_longest
+
+    if any(len(str(prompt)) > _SHORT_PROMPT for prompt in request["prompts"]):
+        loading = Loading(trust_remote_code=settings["trust_remote_code"])
+        target = Checkpoint(settings["target"], "target", loading)
+        vocabulary = sys.maxsize  # only the loaded model knows
+        encoder = PromptEncoder(target.tokenizer(), vocabulary, *target.context())
+        check_longest(request["prompts"], request, encoder)
 
 
 def _print(finished: outputs.Finished, ending: _Ending | None, as_json: bool) -> None:

@@ -1,7 +1,7 @@
 """Check the arguments of `Speculator.generate`, and give each prompt its own."""
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import fields
 from typing import Any
 
@@ -24,18 +24,31 @@ def parse_requests(
     lengths = [_new_tokens(length, encoder.context) for length in lengths]
     sampling = parse_sampling({name: given[name] for name in _SAMPLING}, count, encoder.vocabulary)
     stops, chat_stops = _stop_tokens(given["eos_token_id"], encoder, model)
-    chat = per_prompt("chat", given["chat"], count)
-    tools = _tools(given["tools"], count)
-    kwargs = per_prompt("chat_template_kwargs", given["chat_template_kwargs"], count)
+    encoded = _encode(prompts, given, encoder, range(count))
+    return [
+        Request(tokens, lengths[index], chat_stops if is_chat else stops, sampling[index])
+        for index, (tokens, is_chat) in enumerate(encoded)
+    ]
 
-    requests = []
-    for index, prompt in enumerate(prompts):
+
+def check_longest(prompts: Any, given: Mapping[str, Any], encoder: PromptEncoder) -> None:
+    """For a caller that has the prompts before it has loaded the model."""
+    prompts = listed(prompts)
+    _encode(prompts, given, encoder, [max(range(len(prompts)), key=lambda i: len(str(prompts[i])))])
+
+
+def _encode(
+    prompts: list[Any], given: Mapping[str, Any], encoder: PromptEncoder, indices: Iterable[int]
+) -> list[tuple[list[int], bool]]:
+    count = len(prompts)
+    chat, tools = per_prompt("chat", given["chat"], count), _tools(given.get("tools"), count)
+    kwargs = per_prompt("chat_template_kwargs", given.get("chat_template_kwargs"), count)
+    encoded = []
+    for index in indices:
         with naming(index, count):
-            prompt = _with_template_inputs(prompt, chat[index], tools[index], kwargs[index])
-            tokens, is_chat = encoder.encode(prompt, chat[index])
-        own_stops = chat_stops if is_chat else stops
-        requests.append(Request(tokens, lengths[index], own_stops, sampling[index]))
-    return requests
+            prompt = _with_template_inputs(prompts[index], chat[index], tools[index], kwargs[index])
+            encoded.append(encoder.encode(prompt, chat[index]))
+    return encoded
 
 
 def by_argument(requests: list[Request]) -> dict[str, list[Any]]:
