@@ -53,19 +53,27 @@ class Checker:
         alone = {key: value for key, value in settings.items() if not key.startswith("draft")}
         return Speculator(**alone, on_progress=self.progress)
 
-    def _decode(self, tokens: int) -> BadLogits | None:
+    def _decode(self, tokens: int) -> str | None:
+        """Returns why an answer could not go on, if one could not."""
         self.progress("Decoding")
         self._answers: list[list[int]] = [[] for _ in self._prompts]
         try:
-            self._stats = self._speculator.generate(
+            result = self._speculator.generate(
                 self._prompts,
                 tokens,
                 on_chunk=lambda new: self._answers[new.index].extend(new.tokens),
-            ).stats
+            )
         except BadLogits as error:
-            self._answers = [[*answer, 0] for answer in self._answers]  # so the failed step is read
-            return error
-        return None
+            failed, failure = list(range(len(self._prompts))), str(error)
+        else:
+            self._stats = result.stats
+            failed = [at for at, reason in enumerate(result.finish_reasons) if reason == "error"]
+            if not failed:
+                return None
+            failure = f"the target's logits in answer {failed[0] + 1} have a NaN or no finite value"
+        for at in failed:
+            self._answers[at].append(0)  # so that the failed step is read
+        return failure
 
     def _usual_calls(self) -> dict[CompiledModel, list[GraphCall]]:
         """Of a batch with drafts, and of one sequence without. Few, since each holds a cache."""
@@ -81,7 +89,7 @@ class Checker:
                 list(pair.new_loop(drafts).run(sequences))
         return {runner: correctness.one_of_each_size(runner, own) for runner, own in calls.items()}
 
-    def _correctness(self, failure: BadLogits | None) -> list[Finding]:
+    def _correctness(self, failure: str | None) -> list[Finding]:
         self.progress("Comparing the stages with eager mode")
         target, texts = self._pair.target, list(zip(self._prompts, self._answers, strict=True))
         eager = [reference_for(target.model, *text) for text in texts]
