@@ -8,6 +8,7 @@ import torch
 from models import random_prompt, tiny
 from test_check import check, faults_of
 
+import specfx
 from specfx.check import correctness
 from specfx.check.reference import Reference
 from specfx.lowering.cpu import int8
@@ -83,3 +84,12 @@ def test_a_few_rejected_drafts_are_no_fault(tokens, verdict):
     target, stranger = (tiny(num_hidden_layers=1, seed=seed) for seed in (0, 1))
     results = check(target, stranger, [random_prompt(7)], tokens, eager=True)
     assert [each.verdict for each in results.acceptance if each.topic == "fit"] == [verdict]
+
+
+def test_a_model_that_gives_nan_by_itself_is_a_fault_of_no_pass():
+    model = tiny(num_hidden_layers=1)
+    model.get_input_embeddings().weight.data[70] = torch.nan
+    with pytest.warns(specfx.SpecfxWarning, match="prompt 2 of 2 ended early"):
+        faults = faults_of(check(model, prompts=[[4, 5], [6, 70, 8]], tokens=2))
+    assert list(faults) == ["tokens"]
+    assert re.search("in answer 2 have a NaN.*Eager mode's are no better", faults["tokens"])

@@ -280,6 +280,8 @@ with torch.no_grad():
     [
         ("gpt_oss", {"num_local_experts": 4}, ["--tp", 2], "its attention takes `s_aux`"),
         ("gpt_oss", {"num_local_experts": 4}, ["--tp", 3], "its attention takes `s_aux`"),
+        ("llama4_text", {"intermediate_size_mlp": 72}, ["--tp", 2], "attention is chunked"),
+        ("jetmoe", {"kv_channels": 8}, ["--tp", 2], "cannot be traced without weights"),
         ("lfm2", {"layer_types": ["full_attention", "conv"]}, ["--layers", 1], "its conv layers"),
     ],
 )

@@ -185,7 +185,17 @@ class Inspection:
 
 def _require_support(checkpoint: Checkpoint) -> None:
     """Of the whole model: cutting it down or sharding it could hide the cause, or give another."""
-    ModelRunner(checkpoint.load(), Options(eager=True))
+    model = checkpoint.load()
+    try:
+        ModelRunner(model, Options(eager=True))
+    except ArgumentError as error:
+        if "meta tensor" not in str(error):  # torch has no one type for these errors
+            raise
+        raise ArgumentError(
+            f"{type(model).__name__} cannot be traced without weights, since its code reads the "
+            "values of tensors. `specfx generate` loads them and says whether it is supported, "
+            "and with SPECFX_DUMP_DIR it writes the dump"
+        ) from error
 
 
 def _shard(model: Any, placement: Placement, role: str) -> None:
