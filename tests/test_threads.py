@@ -11,6 +11,8 @@ from torch import nn
 from torch.testing import assert_close
 
 import specfx
+from specfx.decode.runner import ModelRunner
+from specfx.options import parse_options
 
 pytestmark = pytest.mark.usefixtures("no_grad")
 
@@ -83,3 +85,17 @@ def test_eager_models_with_compiled_parts_leave_compiling_on(new_reports):
     together(lambda call: call(), calls)
     specfx.compile(nn.Linear(2, 2))(torch.ones(2))
     assert [report.lowering for report in new_reports()] == ["cpu"]
+
+
+def test_another_threads_call_during_a_step_is_not_tapped():
+    model, ids = tiny(), torch.tensor(random_prompt(4))
+    expected = model(ids[None], output_hidden_states=True).hidden_states[1][0]
+    runner = ModelRunner(model, parse_options({"eager": True}), taps=(1,))
+
+    def call_meanwhile(*_):
+        hook.remove()
+        together(model, [ids.flip(0)[None]])
+
+    hook = model.lm_head.register_forward_hook(call_meanwhile)
+    step = runner.run(runner.new_cache([4]), [0], [4], ids, [3])
+    assert_close(step.states[:, 0], expected, atol=1e-4, rtol=1e-4)

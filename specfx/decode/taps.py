@@ -8,6 +8,7 @@ from typing import Any, Final, Literal
 import torch
 from torch import Tensor, nn
 
+from specfx.decode.overrides import is_overriding
 from specfx.dynamo.modules import forward_hooks
 from specfx.ir.errors import ArgumentError
 
@@ -49,6 +50,8 @@ class Taps:
         return states
 
     def _note(self, taps: list[Tap], _: nn.Module, inputs: Any, output: Any) -> None:
+        if not is_overriding():  # another thread's own call of the model
+            return
         result = output if isinstance(output, Tensor) else output[0]
         for tap in taps:
             self._seen[tap] = inputs[0] if tap == 0 else result

@@ -29,7 +29,7 @@ def guard_hooks_and_methods() -> None:
     classes = {
         type(value): TypeSource(variable.source)
         for value, variable in _objects(output)
-        if isinstance(variable, UserDefinedObjectVariable) and variable.source in guarded
+        if variable.source in guarded and issubclass(type(variable), UserDefinedObjectVariable)
     }
     if any(issubclass(kind, nn.Module) for kind in classes):
         torchs = translator.import_source(TORCHS.__name__)
