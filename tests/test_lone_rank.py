@@ -180,7 +180,7 @@ def test_a_compiled_mixture_runs_plain_when_one_rank_turns_eager():
             compiled(own, use_cache=False)
 
 
-@pytest.mark.slow
+@pytest.mark.sweep
 @on_ranks(2)
 def test_a_compiled_function_compares_the_ids_that_it_hands_to_a_sharded_model():
     model, ids = sharded(), torch.tensor([PROMPT])
@@ -203,6 +203,7 @@ def test_a_first_call_that_would_shard_tokens_meets_a_rank_that_never_compiles()
         assert_close(own(ids, use_cache=False).logits, small()(ids).logits)
 
 
+@pytest.mark.slow
 @on_ranks(2)
 def test_what_is_declared_replicated_is_compared_bit_for_bit_and_in_every_call():
     whole, sliced = whole_and_sliced(Stack(1))
@@ -233,7 +234,7 @@ def test_a_digest_shows_one_bit_and_no_strides():
     assert digest_of(x) == digest_of(x.T.contiguous().T) != digest_of(changed)
 
 
-@on_ranks(2, 3)
+@on_ranks(2, 4)
 def test_a_speculator_works_again_after_any_exception_at_any_point():
     target = small()
     right, draft = [plain_decoding(target, PROMPT, 8)], noisy_copy(target)
@@ -300,14 +301,14 @@ def test_a_rank_without_dynamo_makes_all_eager():
 
 @pytest.mark.sweep
 @on_ranks(2)
-def test_torch_compile_takes_a_sharded_model_as_one_graph_and_shares_its_errors():
+def test_torch_compile_takes_a_sharded_model_as_one_graph_and_compares_its_inputs():
     model, ids, before = sharded(), torch.tensor([PROMPT]), len(specfx.reports())
     compiled = torch.compile(model, backend="specfx", options={"sequence_parallel": True})
     assert_close(compiled(ids, use_cache=False).logits, small()(ids).logits)
     (report,) = specfx.reports()[before:]
     assert report.calls == {"plain": 0, "sequence_parallel": 1}
-    with fails_with(TypeError, on=1):
-        compiled([ids, PROMPT][dist.get_rank()], use_cache=False)
+    with pytest.raises(specfx.RankError, match="the same input_ids"):
+        compiled((ids + dist.get_rank()) % VOCAB, use_cache=False)
     assert_close(compiled(ids, use_cache=False).logits, small()(ids).logits)
 
 

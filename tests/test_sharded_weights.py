@@ -17,6 +17,7 @@ import torch
 import torch.distributed as dist
 from blocks import assert_close
 from cluster import on_ranks, shared_folder
+from heads import Eagle3
 from models import FAMILIES, MIXTURES, VOCAB, noisy_copy, plain_decoding, random_prompt, tiny
 from transformers import AutoModelForCausalLM
 
@@ -147,11 +148,24 @@ def test_models_that_differ_are_refused_by_name_and_left_whole():
 
 
 @on_ranks(2)
+def test_a_head_is_compared_and_its_state_dict_is_whole():
+    head, name = Eagle3(), "model.layers.0.self_attn.q_proj.weight"
+    with tempfile.TemporaryDirectory() as own:
+        whole = specfx.Speculator(tiny(), head.save(Path(own)), eager=True).draft_model
+        sharded = on_all(tiny(), own).draft_model
+        assert len(sharded.get_parameter(name)) < len(whole.get_parameter(name))
+        assert_equal(sharded.state_dict(), whole.state_dict())
+    next(each for key, each in head.tensors.items() if "q_proj" in key)[0, 0] += dist.get_rank()
+    with tempfile.TemporaryDirectory() as own, pytest.raises(specfx.RankError, match=name):
+        on_all(tiny(), head.save(Path(own)))
+
+
+@on_ranks(2)
 def test_checkpoints_are_compared_unless_they_are_the_same_files():
     name, whole = "model.layers.0.mlp.experts.gate_up_proj", tiny("mixtral")
     right = [plain_decoding(whole, PROMPT, 4)]
     with tempfile.TemporaryDirectory() as own, one_folder() as common:
-        with pytest.raises(specfx.SpecfxError, match=f"the same {name}"):
+        with pytest.raises(specfx.RankError, match=f"the same {name}"):
             on_all(save(changed_on_rank_1(name, "mixtral"), own))
         assert on_all(save(whole, own)).generate([PROMPT], 4).tokens == right
         assert on_all([own, tiny("mixtral")][dist.get_rank()]).generate([PROMPT], 4).tokens == right

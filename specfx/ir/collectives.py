@@ -16,7 +16,7 @@ from specfx.ir import references
 from specfx.ir.errors import ArgumentError, SpecfxError
 from specfx.ir.expert_exchange import combine_tokens, dispatch_tokens, gather_together
 from specfx.ir.groups import Group
-from specfx.ir.ops import define
+from specfx.ir.ops import Op, define
 from specfx.ir.transport import padded, parts_of, rows_per_rank, transport_for
 
 
@@ -107,11 +107,19 @@ def _fake_projections(shard: Tensor, tokens: Sequence[int], weights: Any, *_: An
     return [_fake_projection(shard, tokens, weight) for weight in weights]
 
 
+def _untraced(function: Op) -> Op:
+    """Where Dynamo gives up on a model's frame, it would go on to trace an op's own Python."""
+    untraced: Op = torch.compiler.disable(function)
+    return untraced
+
+
 split_tokens = define(_split_tokens, _fake_shard)
 reduce_scatter = define(_reduce_scatter, _fake_shard)
-gather_tokens = define(_gather_tokens, _fake_whole)
-all_reduce = define(_all_reduce, lambda x, _: x.new_empty(x.shape))
-gather_features = define(_gather_features, lambda x, width, _: x.new_empty((*x.shape[:-1], width)))
+gather_tokens = define(_untraced(_gather_tokens), _fake_whole)
+all_reduce = define(_untraced(_all_reduce), lambda x, _: x.new_empty(x.shape))
+gather_features = define(
+    _untraced(_gather_features), lambda x, width, _: x.new_empty((*x.shape[:-1], width))
+)
 linear_reduce_scatter = define(_linear_reduce_scatter, _fake_projected_shard)
 gather_linear = define(_gather_linear, _fake_projections)
 gather_gated_mlp = define(_gather_gated_mlp, _fake_projection)
