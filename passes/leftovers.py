@@ -8,6 +8,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Set
 
+import torch
 from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import free_symbols
 
@@ -113,7 +114,9 @@ def _stored_tensors(graph: Graph, weights: Set[int]) -> dict[Node, str]:
             return user.all_input_nodes[0] is node and user in kept
         return node in written and _PARTIAL_WRITE.search(str(user.target)) is not None
 
-    stored = dict.fromkeys(tensors_among([inputs[place] for place in weights]), "a weight")
+    stored = dict.fromkeys(
+        tensors_among([n for at, n in enumerate(inputs) if at in weights]), "a weight"
+    )
     stored |= {n: "a cache" for n in inputs if any(updates(user, n) for user in n.users)}
     for node in filter(_is_view, graph.nodes):
         base = node.all_input_nodes[0]
@@ -129,6 +132,8 @@ def _inputs(graph: Graph) -> list[Node]:
 def _is_matrix(node: Node) -> bool:
     """Not a vector, however it is broadcast."""
     value = value_of(node)
+    if value.layout != torch.strided:
+        return True
     steps = zip(value.shape, value.stride(), strict=True)
     return sum(static_int(size) != 1 and static_int(step) != 0 for size, step in steps) > 1
 

@@ -5,6 +5,8 @@ from unittest import mock
 
 import pytest
 import torch
+import torch.distributed as dist
+from cluster import on_ranks
 from models import random_prompt, tiny
 from test_check import check, faults_of
 
@@ -93,3 +95,12 @@ def test_a_model_that_gives_nan_by_itself_is_a_fault_of_no_pass():
         faults = faults_of(check(model, prompts=[[4, 5], [6, 70, 8]], tokens=2))
     assert list(faults) == ["tokens"]
     assert re.search("in answer 2 have a NaN.*Eager mode's are no better", faults["tokens"])
+
+
+@pytest.mark.sweep
+@on_ranks(2)
+def test_a_sharded_mixture_in_bfloat16_has_no_fault():
+    model = tiny("qwen3_moe", torch.bfloat16, num_hidden_layers=1)
+    results = check(model, "ngram", mesh=dist.group.WORLD)
+    assert faults_of(results) == {}
+    assert "target: sequence parallel on and off" in [each.topic for each in results.correctness]

@@ -25,10 +25,12 @@ def compiled_leftovers(function, *arguments):
     return leftovers(specfx.reports()[-1])
 
 
+@pytest.mark.slow
 def test_a_rotation_of_interleaved_pairs_is_named_in_each_layer(new_reports):
-    specfx.Speculator(tiny("deepseek_v3"), lowering="reference").warm_up()
-    first, second = leftovers(new_reports()[0])
-    assert first == second
+    """So many layers are traced once, and copied."""
+    specfx.Speculator(tiny("deepseek_v3", num_hidden_layers=7), lowering="reference").warm_up()
+    first, *others = leftovers(new_reports()[0])
+    assert others == [first] * 6
     assert (first[0], "separate ops" in first[1]) == ("apply_rotary_pos_emb_interleave", True)
 
 
