@@ -91,7 +91,7 @@ class Dispatcher:
         if opening.is_on_device:
             is_heard = opening.is_on_channel and not is_step
         else:
-            is_heard = opening.is_on_channel or (chosen and uses_channel(group))
+            is_heard = opening.is_on_channel or (chosen is not None and uses_channel(group))
         if not is_heard:
             return self._run(chosen, inputs, tokens)
 

@@ -1,5 +1,6 @@
 """Load one rank's part of a checkpoint, without ever holding the rest."""
 
+import logging
 import re
 import zlib
 from collections import defaultdict
@@ -11,7 +12,6 @@ from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, GenerationConfig, PreTrainedModel
 from transformers.initialization import no_init_weights
 from transformers.utils.loading_report import LoadStateDictInfo, log_state_dict_report
-from transformers.utils.logging import get_logger
 
 from specfx.ir.errors import ArgumentError
 from specfx.ir.groups import Group
@@ -121,10 +121,13 @@ def _report_unused(
     """By transformers' own rules and in its own words, as if it had loaded the model."""
     used = {key for source in sources.values() for key in keys_of(source)}
     used.update(*map(stored.keys_for, _aliases(model).values()))
-    outcome = LoadStateDictInfo(**{field.name: set() for field in fields(LoadStateDictInfo)})
+    nothing: dict[str, Any] = {field.name: set() for field in fields(LoadStateDictInfo)}
+    outcome = LoadStateDictInfo(**nothing)
     outcome.unexpected_keys, outcome.conversion_errors = stored.shapes.keys() - used, {}
     model._adjust_missing_and_unexpected_keys(outcome)
-    log_state_dict_report(model, name, True, outcome, get_logger("transformers.modeling_utils"))
+    log_state_dict_report(
+        model, name, True, outcome, logging.getLogger("transformers.modeling_utils")
+    )
 
 
 def _match_weights(model: PreTrainedModel, stored: StoredWeights) -> dict[Tensor, str | Stacked]:

@@ -61,18 +61,21 @@ def _enter(model: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
 def _leave(call: ExitStack, error: BaseException | None) -> None:
-    call.__exit__(error and type(error), error, error and error.__traceback__)
+    if error is None:
+        call.close()
+    else:
+        call.__exit__(type(error), error, error.__traceback__)
 
 
 @cache
-def _argument_names(kind: Any) -> list[str]:
-    return list(inspect.signature(kind.forward).parameters)[1:]
+def _argument_names(forward: Any) -> list[str]:
+    return list(inspect.signature(forward).parameters)[1:]
 
 
 def _describe(
     model: nn.Module, slices: Slices, args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> dict[str, str]:
-    given = dict(zip(_argument_names(type(model)), args, strict=False)) | dict(kwargs)
+    given = dict(zip(_argument_names(type(model).forward), args, strict=False)) | dict(kwargs)
     values = {name: given.get(name) for name in sorted(MODEL_INPUTS)}
     notes = {
         name: digest_on_host(value) if isinstance(value, Tensor) else type(value).__name__

@@ -27,7 +27,7 @@ class Override:
     __call__ = call_override
 
     def __deepcopy__(self, copies: dict[int, Any]) -> "Override":
-        module = self.module()
+        module: Any = self.module()
         return Override(copies.get(id(module), module), self.function)
 
     def __reduce__(self) -> Any:

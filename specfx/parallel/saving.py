@@ -19,8 +19,8 @@ from specfx.parallel.replication import Slices, sharding_group
 def keep_weights_whole(module: nn.Module) -> None:
     """For every module of a sharded model, since any of them can be saved by itself."""
     if (slices := Slices.of(module)) and slices.cuts:
-        module.register_state_dict_post_hook(_join_slices)  # type: ignore[no-untyped-call]
-        module.register_load_state_dict_pre_hook(_cut_slices)  # type: ignore[no-untyped-call]
+        module.register_state_dict_post_hook(_join_slices)
+        module.register_load_state_dict_pre_hook(_cut_slices)
     if hasattr(module, "save_pretrained"):
         vars(module)["save_pretrained"] = Override(module, _save_pretrained)
 
