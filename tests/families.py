@@ -99,7 +99,7 @@ minimax_m2 minimax_m3_vl_text mllama modernbert-decoder olmo2 olmo3 opt pegasus 
 phi4_multimodal plbart roberta roberta-prelayernorm roc_bert whisper xlm-roberta xlm-roberta-xl xmod
 youtu
 """
-UNTRACEABLE = ()
+UNTRACEABLE = ("ctrl", "dbrx")  # by Dynamo, as one graph
 _REFUSALS = r"is not supported: |cannot be sharded|no room in the target's context"
 UNBUILT = {
     "dots3_note": "its layers' own configs do not shrink",

@@ -70,11 +70,11 @@ def check_definition(layer: Any, operands: tuple[Tensor, ...], settings: dict[st
     with torch.autocast(device.type, enabled=False):
         theirs = definition(layer, *(x.to(device) for x in (*given, mask)), **settings)[0]
     positions = torch.arange(tokens, device="cpu")
-    caches = (x.transpose(0, 1).clone() for x in (key, value))
+    keys, values = (x.transpose(0, 1).clone() for x in (key, value))
     scale, softcap = settings.get("scaling") or query.shape[-1] ** -0.5, settings.get("softcap")
     with torch.autocast("cpu", enabled=False):
         ours = references.cached_attention(
-            query, key, value, *caches, 0 * positions, positions, scale, 0, softcap or 0.0
+            query, key, value, keys, values, 0 * positions, positions, scale, 0, softcap or 0.0
         )
     if (theirs[0].cpu() - ours).norm() > 1e-2 * ours.norm():
         raise SpecfxError("its own attention function is not plain softmax attention")

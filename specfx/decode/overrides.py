@@ -32,7 +32,7 @@ def overridden(config: Any, attention: str, experts: str | None) -> Iterator[Non
     """None leaves the experts as they are. No value in the config changes, only its class."""
     with _lock:
         if not _users[id(config)]:
-            config.__class__ = _overridable(type(config))
+            config.__class__ = _overridable(config.__class__)
         _users[id(config)] += 1
     outer = _in_this_thread.attention, _in_this_thread.experts
     try:

@@ -60,7 +60,7 @@ class PackedCache(Cache):
 class FilledCache(Cache):
     """Answers as transformers' own would with `length` tokens of one sequence in `layers`."""
 
-    update = PackedCache.update  # type: ignore[assignment]
+    update = PackedCache.update
 
     def __init__(self, length: int, layers: Collection[int]) -> None:
         super().__init__(layers=[DynamicLayer() for _ in range(max(layers) + 1)])

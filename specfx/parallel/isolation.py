@@ -37,8 +37,9 @@ def find_leak(model: Any, edits: list[Edit]) -> str | None:
             own.register_forward_pre_hook(partial(_read, name, None))
         if edit and edit.role is None:
             own.register_forward_hook(partial(_hide_others, edit.cuts["weight"]))
+    without_weights = _WithoutWeights()  # type: ignore[no-untyped-call]
     try:
-        with torch.no_grad(), torch.device("cpu"), _WithoutWeights():
+        with torch.no_grad(), torch.device("cpu"), without_weights:
             twin.forward(input_ids=torch.tensor([[1, 2]]), use_cache=False)
     except _Leak as leak:
         return f"{leak} reads features that other ranks would hold"
