@@ -83,6 +83,7 @@ def _describe(
     }
     caches = (value for value in given.values() if hasattr(value, "get_seq_length"))
     cached = next((cache.get_seq_length() for cache in caches), 0)
-    if not isinstance(cached, Tensor) or cached.is_cpu:
-        notes["cache"] = f"{int(cached)} tokens"
+    lengths = torch.as_tensor(cached)
+    if lengths.is_cpu:
+        notes["cache"] = f"{lengths.tolist()} tokens"
     return {"model": slices.model} | notes | weights_in_common(model, on_devices=False)
