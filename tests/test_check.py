@@ -93,7 +93,7 @@ def test_a_kernel_that_is_wrong_for_one_token_count_is_named(count):
 
 
 def test_a_fault_in_the_cache_shows_against_eager_mode():
-    with mock.patch("specfx.decode.probe.window_of", return_value=0):
+    with mock.patch("specfx.decode.probe.window_of", return_value=3):
         faults = faults_of(check(tiny("mistral", num_hidden_layers=1)))
     assert "from eager mode's" in faults["target: traced"]
 

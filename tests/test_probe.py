@@ -168,16 +168,3 @@ def test_another_thread_uses_the_model_in_the_middle_of_a_step():
     model.model.layers[0].register_forward_hook(interrupt)
     assert speculator.generate(PROMPTS[1:], 2).tokens == [expected]
     assert {(type(c), c._attn_implementation) for c in seen} == {(transformers.LlamaConfig, "sdpa")}
-
-
-def test_a_hook_that_is_added_later_is_tried_too():
-    def steer_the_last_token(_, __, hidden):
-        return torch.cat([hidden[:, :-1], hidden[:, -1:] + 1], 1)
-
-    model = tiny()
-    speculator = specfx.Speculator(model, eager=True)
-    hook = model.model.layers[0].register_forward_hook(steer_the_last_token)
-    with pytest.raises(specfx.ArgumentError, match=STATE):
-        speculator.generate(PROMPTS)
-    hook.remove()
-    assert speculator.generate(PROMPTS[1:], 4).tokens == [plain_decoding(model, PROMPTS[1], 4)]

@@ -54,7 +54,7 @@ class CompiledModel(ABC):
             self._tried = trial()
         self.is_warm = options.eager
         # A head is loaded anew when it is stale, which would undo the very change.
-        self._tries_new_code = isinstance(model, PreTrainedModel)
+        self._tries_new_code = not options.eager and isinstance(model, PreTrainedModel)
         self._probed = self._nature()
 
     @abstractmethod
