@@ -98,6 +98,7 @@ CHATS = [
         WITH_A_CALL,
     ),
     ([HI | {"content": [{"type": "text", "text": "Hi"}]}, CALL, RESULT], WITH_A_CALL),
+    ([HI, CALL, RESULT | {"content": [{"type": "text", "text": "2"}]}], WITH_A_CALL),
     ([HI, CALL], '<user>Hi</><assistant>f{"x": 1}</><assistant>'),
     ([HI | {"role": "User"}], "<user>Hi</><assistant>"),
     ([HI | {"role": "developer"}, HI], "<system>Hi</><user>Hi</><assistant>"),
@@ -116,6 +117,27 @@ CHATS = [
 def test_each_form_of_message_reaches_each_kind_of_template(content, arguments):
     for prompt, expected in CHATS:
         assert rendered(template(CONTENTS[content], arguments), prompt) == expected
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        [{"title": "T", "url": "u", "text": "body"}],
+        [{"type": "text", "text": "body", "url": "u"}],
+        [{"type": "text", "text": "body"}, "b"],
+        [{"type": "file", "name": "a.py"}],
+        ["a", "b"],
+        [],
+    ],
+)
+def test_a_tools_data_reaches_the_template_whole(data):
+    tokenizer, chat = byte_tokenizer(), [HI, RESULT | {"content": data}]
+    tokenizer.chat_template = template(
+        "{{ m.content if m.content is string else m.content | tojson }}"
+    )
+    expected = tokenizer.apply_chat_template(chat, add_generation_prompt=True, tokenize=False)
+    assert json.dumps(data) in expected
+    assert rendered(tokenizer.chat_template, chat) == expected
 
 
 def test_the_callers_messages_are_left_as_they_are():

@@ -18,6 +18,7 @@ Message = dict[str, Any]
 
 _MARK = "<\x01>"  # a repr and JSON both escape it
 _ROLES = ("system", "user", "assistant", "tool")
+_RESULT_ROLES = ("tool", "function", "ipython")
 _ROLES_TO_TRY = 8  # each costs a run of the template
 _NEWER_ROLES = {"developer": "system", "function": "tool"}
 _TEXT_PARTS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
@@ -116,11 +117,28 @@ def _checked(given: Any) -> Message:
         raise ArgumentError('has a message without a "content"')
     if isinstance(message.get("refusal"), str):
         message.setdefault("content", message["refusal"])
-    if isinstance(message.get("content"), list | tuple):
+    if _has_data(given):
+        message["content"] = given["content"]
+    elif isinstance(message.get("content"), list | tuple):
         message["content"] = [_checked_part(part) for part in message["content"]]
     if not isinstance(message.get("tool_calls", []), list | tuple):
         raise ArgumentError('has "tool_calls" that are not a list')
     return message
+
+
+def _has_data(message: Mapping[str, Any]) -> bool:
+    """A list that a tool returned is the template's to print, unless it is plainly text."""
+    role, content = message["role"].strip().lower(), message.get("content")
+    if role not in _RESULT_ROLES or not isinstance(content, list | tuple):
+        return False
+    return not content or not all(map(_is_only_text, content))
+
+
+def _is_only_text(part: Any) -> bool:
+    key = _TEXT_PARTS.get(str(part.get("type"))) if isinstance(part, Mapping) else None
+    if key is None or not isinstance(part.get(key), str):
+        return False
+    return all(name in ("type", key, "cache_control") or part[name] in (None, []) for name in part)
 
 
 def _checked_part(part: Any) -> Any:
@@ -136,7 +154,7 @@ def _check_parts_are_known(messages: list[Message], template: str) -> None:
     """A tool's result may have any form, but another part needs a template that names its type."""
     for message in messages:
         content = message.get("content")
-        for part in content if isinstance(content, list) and message["role"] != "tool" else ():
+        for part in content if isinstance(content, list) and not _has_data(message) else ():
             kind = str(part.get("type", "text")) if isinstance(part, Mapping) else "text"
             if kind != "text" and kind not in template:
                 raise ArgumentError(f"has a part of type {kind!r:.40}, which the template lacks")
@@ -166,6 +184,8 @@ def _calls(message: Message) -> bool:
 
 def _texts(message: Message) -> list[str] | None:
     """None for content that is more than text, such as a tool's structured result."""
+    if _has_data(message):
+        return None
     content = message.get("content", [])
     parts = content if isinstance(content, list) else [content]
     texts: list[Any] = [
