@@ -236,7 +236,21 @@ class Checkpoint:
         if tokenizer is None or not has_vocabulary(tokenizer):
             cause = self._missing_vocabulary() or "its vocabulary is empty; fetch it again"
             raise NoVocabulary(str(self._error("tokenizer", cause)))
+        if self._lost_its_merges(tokenizer):
+            cause = "its merges.txt is empty, so it would cut text into characters; fetch it again"
+            raise NoVocabulary(str(self._error("tokenizer", cause)))
         return tokenizer
+
+    def _lost_its_merges(self, tokenizer: Any) -> bool:
+        """Only a vocabulary of single characters needs none."""
+        has_others = self._has_file("tokenizer.json") or self._has_file("tokenizer.model")
+        if has_others or not self._has_file("merges.txt"):
+            return False
+        with open(self._file("merges.txt"), "rb") as lines:
+            if any(line.strip() and not line.startswith(b"#version") for line in lines):
+                return False
+        tokens = tokenizer.get_vocab().keys() - tokenizer.get_added_vocab().keys()
+        return any(len(token) > 1 and {token[:-1], token[-1]} <= tokens for token in tokens)
 
     def _missing_vocabulary(self) -> str | None:
         if self._has_file("tokenizer.json") or self._has_file("tokenizer.model"):

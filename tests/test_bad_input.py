@@ -158,6 +158,21 @@ def test_a_tokenizer_without_its_vocabulary(checkpoints, folder, kind):
     assert specfx.Speculator(checkpoints / "target", folder).draft_model
 
 
+@pytest.mark.parametrize("empty", ["", "#version: 0.2\n"])
+def test_a_tokenizer_without_its_merges(folder, empty):
+    def load(tokens, merges):
+        (folder / "vocab.json").write_text(json.dumps({t: i for i, t in enumerate(tokens)}))
+        (folder / "merges.txt").write_text(merges)
+        return specfx.Speculator(folder).tokenizer
+
+    (folder / "tokenizer.json").unlink()
+    (folder / "tokenizer_config.json").write_text('{"tokenizer_class": "GPT2Tokenizer"}')
+    assert load(["a", "b", "ab"], f"{empty}a b\n").encode("ab") == [2]
+    assert load(["a", "b"], empty).encode("ab") == [0, 1]
+    with pytest.raises(specfx.ArgumentError, match=r"its merges\.txt is empty"):
+        load(["a", "b", "ab"], empty)
+
+
 def test_an_empty_tokenizer_that_was_given_or_saved(folder):
     empty = transformers.LlamaTokenizer()
     with pytest.raises(specfx.ArgumentError, match="the tokenizer is empty"):
