@@ -135,6 +135,7 @@ TOOL = {"type": "function", "function": {"name": "look"}}
         ("[1, 2]\n[3]", [[1, 2], [3]]),
         ("[INST] Hi [/INST]", ["[INST] Hi [/INST]"]),
         ("[1] is a citation", ["[1] is a citation"]),
+        ('"To be" or "not"', ['"To be" or "not"']),
         ('"To be"\nor not', ['"To be"', "or not"]),
     ],
 )
@@ -150,7 +151,22 @@ LAYOUTS = {
     "GSM8K": ({"question": "a", "answer": "b"}, Row("a")),
     "MATH": ({"problem": "a", "solution": "b", "unique_id": "u"}, Row("a", "u")),
     "MMLU": ({"question": "a", "choices": ["x", "y"], "answer": 1}, Row("a\n\nA. x\nB. y")),
-    "Alpaca": ({"instruction": "Add.", "input": "1 2", "text": "Add. 1 2 3"}, Row("Add.\n\n1 2")),
+    "Alpaca": ({"instruction": "Add.", "input": "1 2", "output": "3"}, Row("Add.\n\n1 2")),
+    "Alpaca, formatted": ({"instruction": "Add.", "text": "## Add. ##"}, Row("## Add. ##")),
+    "BoolQ": ({"question": "Why?", "passage": "So.", "answer": True}, Row("So.\n\nWhy?")),
+    "choices": ({"prompt": "Any bat?", "choices": ["a", "b"]}, Row("Any bat?\n\nA. a\nB. b")),
+    "lettered": ({"prompt": "Q?", "options": {"A": "x", "B": 2}}, Row("Q?\n\nA. x\nB. 2")),
+    "formatted choices": ({"prompt": "x or y?", "options": {"A": "x", "B": "y"}}, Row("x or y?")),
+    "templated": ({"prompt": "<u>a<a>", "messages": [user("a")]}, Row("<u>a<a>")),
+    "formatted context": ({"messages": [BIRD], "context": "a bird"}, Row([BIRD])),
+    "notes": ({"prompt": "a", "url": "/wiki/Bird", "raw": "<p>", "thinking": "Hm."}, Row("a")),
+    "llama.cpp": ({"prompt": "a", "n_predict": 4}, Row("a", None, {"max_new_tokens": 4})),
+    "Ollama": (
+        {"prompt": "a", "raw": True, "options": {"num_predict": 4}},
+        Row("a", None, {"chat": False, "max_new_tokens": 4}),
+    ),
+    "not raw": ({"prompt": "a", "raw": False}, Row("a", None, {"chat": None})),
+    "chat": ({"prompt": "a", "chat": True}, Row("a", None, {"chat": True})),
     "SQuAD": ({"context": "Passage.", "question": "Why?"}, Row("Passage.\n\nWhy?")),
     "OpenOrca": ({"system_prompt": "Be brief.", "question": "Name a bird."}, Row([BRIEF, BIRD])),
     "UltraChat": ({"prompt": "a", "messages": [user("a"), {"role": "assistant"}]}, Row("a")),
@@ -216,3 +232,77 @@ def test_a_table(tmp_path, delimiter, title):
     (tmp_path / "a.csv").write_text("\r\n".join(map(delimiter.join, lines)))
     expected = [Row('x, "y"\nz', "a", {"max_new_tokens": 4}), Row("w", "b")]
     assert read_rows(tmp_path / "a.csv") == expected
+
+
+def written(folder, name, content):
+    (folder / name).write_text(content if isinstance(content, str) else json.dumps(content))
+    return folder / name
+
+
+@pytest.mark.parametrize("spelling", [str, json.dumps, lambda value: str(value).upper()])
+@pytest.mark.parametrize("value", [False, True])
+def test_booleans_in_a_table(tmp_path, spelling, value):
+    cells = ",".join(map(spelling, (value, value, False)))
+    (row,) = read_rows(
+        written(tmp_path, "a.csv", f"prompt,do_sample,enable_thinking,echo\na,{cells}")
+    )
+    kwargs = {"enable_thinking": value}
+    assert row.settings == {"temperature": float(value), "chat_template_kwargs": kwargs}
+
+
+CALL = {"type": "function_call", "call_id": "1", "name": "look", "arguments": "{}"}
+
+
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [
+        ({"prompt": "a", "do_sample": "no"}, '"do_sample" that is neither true nor false'),
+        ({"prompt": "a", "enable_thinking": "off"}, '"enable_thinking" that is neither'),
+        ({"body": {"input": [BIRD, CALL]}}, "type 'function_call' without a"),
+        ({"body": {"input": [CALL, BIRD]}}, "type 'function_call' without a"),
+        ({"turns": [{"human": "a"}]}, 'a turn without a "role"'),
+        ({"conversations": [{"from": "human", "text": "a"}]}, 'no "value"'),
+        ({"messages": [BIRD], "context": "doc"}, 'both "messages" and "context"'),
+        ({"messages": [BIRD], "choices": ["x", "y"]}, 'both "messages" and "choices"'),
+        ({"prompt": "a", "passage": "doc"}, 'both "prompt" and "passage"'),
+        ({"prompt": "a", "context": [1, 2]}, 'both "prompt" and "context"'),
+        ({"prompt": "a", "thinking": {"type": "enabled"}}, '"thinking", which specfx cannot'),
+        ({"prompt": "a", "think": False}, '"think", which specfx cannot'),
+        ({"messages": [BIRD], "raw": True}, "asks for raw text"),
+        ({"prompt": "a", "raw": True, "chat": True}, 'two values for "chat"'),
+    ],
+)
+def test_what_would_change_the_answer_is_not_dropped(tmp_path, row, message):
+    with pytest.raises(specfx.ArgumentError, match=message):
+        read_rows(written(tmp_path, "a.jsonl", row))
+
+
+@pytest.mark.parametrize(
+    ("key", "rival"), [("text", {"question": "Why?"}), ("prompt", {"messages": [BRIEF, BIRD]})]
+)
+def test_a_whole_prompt_goes_first_and_says_what_it_displaced(tmp_path, key, rival):
+    path = written(tmp_path, "a.json", [rival | {key: "Name a bird."}] * 2)
+    with pytest.warns(specfx.SpecfxWarning, match=f'entry 1 .* only "{key}" is the prompt') as seen:
+        assert read_prompts(path) == ["Name a bird."] * 2
+    assert len(seen) == 1
+
+
+@pytest.mark.parametrize("name", ["a.txt", "a.md", "a"])
+@pytest.mark.parametrize("line", ['[{"a": 1}] is what?', '["a","b"] sort this', '["a" is cut'])
+def test_a_prompt_may_begin_with_a_list(tmp_path, name, line):
+    assert read_prompts(written(tmp_path, name, f"{line}\nHi")) == [line, "Hi"]
+
+
+@pytest.mark.parametrize(("name", "line"), [("a.txt", "Hi"), ("a.jsonl", '{"prompt": "Hi"}')])
+def test_a_closing_ctrl_z_is_no_prompt(tmp_path, name, line):
+    assert read_prompts(written(tmp_path, name, f"{line}\r\n\x1a")) == ["Hi"]
+
+
+@pytest.mark.parametrize("key", ["context", "system", "tools"])
+def test_shared_keys_count_once_for_each_row(tmp_path, key):
+    text = "word " * 40_000
+    shared = {key: [{"description": text}] if key == "tools" else text}
+    few, many = (shared | {"questions": [{"question": "Why?"}] * count} for count in (3, 3000))
+    assert [text in str(row) for row in read_rows(written(tmp_path, "a.json", few))] == [True] * 3
+    with pytest.raises(specfx.ArgumentError, match=r"3,000 rows share .* limit of 67,108,864"):
+        read_rows(written(tmp_path, "a.json", many))

@@ -8,6 +8,7 @@ import json
 import lzma
 import re
 import sys
+import warnings
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
@@ -17,7 +18,7 @@ from typing import Any
 
 from specfx.cli.prompt_rows import Row, entries_of, names_a_prompt, parse_row
 from specfx.decode import limits
-from specfx.ir.errors import ArgumentError, summarise
+from specfx.ir.errors import ArgumentError, SpecfxWarning, summarise
 
 MAX_BYTES = 64 << 20
 MAX_BRACKETS, MAX_COMMAS = 1 << 21, 1 << 24  # each costs many times its byte once it is parsed
@@ -30,8 +31,8 @@ _LINES_TO_A_HEADER = 10
 _UNREADABLE = (".parquet", ".arrow", ".xlsx", ".zip", ".zst", ".tar")
 # Joining saved files leaves a byte order mark at the start of later lines too.
 _INK = re.compile(r"[^\s\ufeff]")
-_OPENS_AN_OBJECT = re.compile(r'[\[\s]*\{\s*"')
-_OPENS_A_LIST = re.compile(r'\[[\[\s]*("|\d[\d,\s\[\]]*\] *(\n|$))')
+_OPENS_AN_OBJECT = re.compile(r'\{\s*"')
+_OPENS_A_LIST = re.compile(r'\[[\[\s]*(\{\s*"|"|\d[\d,\s\[\]]*\] *(\n|$))')
 
 
 def read_rows(path: Path) -> list[Row]:
@@ -41,9 +42,12 @@ def read_rows(path: Path) -> list[Row]:
         limits.check_count(len(entries))
         if not entries:
             raise ArgumentError("there are no prompts in it")
-        return [parse_row(value, place) for place, value in entries]
+        rows = [parse_row(value, place) for place, value in entries]
     except ArgumentError as error:
         raise ArgumentError(f"{name}: {error}") from None
+    if note := next((row.note for row in rows if row.note), None):
+        warnings.warn(f"{name}: {note}", SpecfxWarning, stacklevel=2)
+    return rows
 
 
 def read_prompts(path: Path) -> list[Any]:
@@ -88,16 +92,31 @@ def _decode(content: bytes) -> str:
         ) from None
     if "\0" in text:
         raise ArgumentError("it holds NUL bytes, so it is not text; save the file as UTF-8")
-    return text
+    return text.removesuffix("\x1a")  # Ctrl-Z, with which Windows' copy ends a joined file
 
 
 def _is_json(text: str, start: int, suffix: str) -> bool:
     """A prompt may well begin with a bracket or a quote, as "[INST]" does."""
     if _OPENS_AN_OBJECT.match(text, start):
         return True
+    if suffix == ".txt":
+        return False
     lines = (line for _, line in islice(_lines(text), limits.MAX_PROMPTS))
-    are_quoted = all(line.startswith('"') and line.endswith('"') for line in lines)
-    return suffix != ".txt" and (are_quoted or bool(_OPENS_A_LIST.match(text, start)))
+    if _OPENS_A_LIST.match(text, start):
+        return _is_only_json(next(lines))
+    return all(line[0] == '"' == line[-1] and _is_only_json(line) for line in lines)
+
+
+def _is_only_json(line: str) -> bool:
+    """One value, or the start of one that goes on below."""
+    _check_size(line)
+    try:
+        json.loads(line)
+    except json.JSONDecodeError as error:
+        return error.pos == len(line)
+    except (ValueError, RecursionError):
+        pass  # refused when it is read
+    return True
 
 
 def _lines(text: str) -> Entries:
@@ -110,11 +129,15 @@ def _lines(text: str) -> Entries:
         yield f"line {number}", text[start:end].lstrip("\ufeff").rstrip()
 
 
-def _json_entries(text: str) -> Entries:
+def _check_size(text: str) -> None:
     if text.count("[") + text.count("{") > MAX_BRACKETS:
         raise ArgumentError(f"it opens more brackets than the limit of {MAX_BRACKETS:,}")
     if text.count(",") > MAX_COMMAS:
         raise ArgumentError(f"it has more commas than the limit of {MAX_COMMAS:,}")
+
+
+def _json_entries(text: str) -> Entries:
+    _check_size(text)
     values = _json_values(text)
     first = list(islice(values, 2))
     if len(first) == 1 and (entries := entries_of(first[0][1])) is not None:
@@ -171,12 +194,13 @@ def _records(text: str, delimiter: str) -> Entries:
             raise
         rows = _cells(text, delimiter=delimiter, quoting=csv.QUOTE_NONE)
     records = dropwhile(lambda row: not names_a_prompt(row[1]), rows)
-    _, names = next(records, (0, []))
+    _, header = next(records, (0, []))
+    names = [name.strip() for name in header]  # once, so that all rows share them
     for number, cells in records:
         if any(cell.strip() for cell in cells[len(names) :]):
             raise ArgumentError(f"line {number} has more cells than the header; quote its prompt")
         named = zip(names, cells, strict=False)
-        yield f"line {number}", {name.strip(): cell for name, cell in named if cell.strip()}
+        yield f"line {number}", {name: cell for name, cell in named if cell.strip()}
 
 
 def _cells(text: str, **dialect: Any) -> list[tuple[int, list[str]]]:
