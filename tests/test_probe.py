@@ -60,6 +60,7 @@ ASKS = {
     "the mask's sum": (lambda attention_mask, **_: attention_mask.sum() > FAR, STATE),
     "the step's last position": (lambda position_ids, **_: position_ids.max() > FAR, STATE),
     "the step's first position": (lambda position_ids, **_: position_ids[0, 0] > FAR, STATE),
+    "the step's size": (lambda input_ids, **_: input_ids.shape[1] > 1, STATE),
     "the other tokens": (lambda input_ids, **_: input_ids.sum() % 2, STATE),
     "the mask's offset": (lambda **given: cache_in(given).get_query_offset(0) > FAR, STATE),
     "the cache's layers": (lambda **given: len(cache_in(given)) > 0, STATE),
@@ -86,6 +87,18 @@ def test_a_tokens_own_position_may_be_used_in_any_way():
 def test_rounding_in_a_deep_mixture_is_no_reason_to_refuse_it(seed):
     model = tiny("mixtral", torch.bfloat16, seed, num_hidden_layers=12, hidden_size=128)
     assert specfx.Speculator(model, eager=True).generate([[1]], 1).tokens[0]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_wide_model_that_mixes_only_its_last_features_is_refused(dtype):
+    def mix(_, __, out):
+        return torch.cat([out[..., :-40], out[..., -40:].cumsum(1)], -1)
+
+    model = tiny(dtype=dtype, hidden_size=264, intermediate_size=300)
+    specfx.Speculator(model, eager=True)
+    model.model.layers[0].mlp.up_proj.register_forward_hook(mix)
+    with pytest.raises(specfx.ArgumentError, match=STATE):
+        specfx.Speculator(model, eager=True)
 
 
 def test_an_unknown_setting_of_attention_is_refused():

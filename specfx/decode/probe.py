@@ -16,11 +16,14 @@ from specfx.decode.attention import call_packed
 from specfx.decode.attention_checks import check_definition, check_settings, sources_of, window_of
 from specfx.decode.cache import LayerShape
 from specfx.decode.context_length import context_of
+from specfx.decode.narrowing import NarrowLinears
 from specfx.decode.packed_cache import FilledCache, cache_keyword
 from specfx.ir.errors import ArgumentError, RankError, SpecfxError, summarise
 
-PROBE_TOKENS = 2  # in each call
+PROBE_TOKENS = 2  # in the packed call
 
+# Calls of one size round alike, but for experts. Another size may take TF32 or integer kernels.
+_SAME_KERNELS, _OTHER_KERNELS = 1e-4, 3e-2
 _FARTHEST = 1 << 24  # float32 tells no positions apart beyond it
 _ROLLBACK = "cannot be rolled back when a draft is rejected"
 _OWN_ATTENTION = f"no layer of it uses transformers' attention interface, so its state {_ROLLBACK}"
@@ -111,46 +114,58 @@ class _Probe:
         if not packed.layers:
             raise SpecfxError(_OWN_ATTENTION)
         if not packed.seen[-1].is_meta:
-            # The same two tokens, each after another neighbour and in a sequence of its own.
-            for place, (tokens, position) in enumerate([([1, 3], last), ([2, 4], 1)]):
-                alone = self._as_generate_would(tokens, position)
-                _compare([x[place] for x in packed.seen], [x[1] for x in alone.seen], self._model)
+            self._compare(0, self._as_generate_would([1, 3], last), _SAME_KERNELS)
+            self._compare(1, self._as_generate_would([2, 4], 1), _SAME_KERNELS)
+            self._compare(0, self._as_generate_would([3], last), _OTHER_KERNELS)
         context = min([self._context, *_windows_of_the_cache(self._model.config, packed.places)])
         selects = self._selects_logits
         return Anatomy(
             packed.layers, packed.places, self._vocabulary, selects, self._keyword, context
         )
 
-    def _as_generate_would(self, tokens: list[int], position: int) -> _Recorder:
-        """A step whose second token is at `position`."""
-        model, recorder = self._model, _Recorder()
-        mask = torch.ones((), dtype=torch.int64, device=model.device).expand(1, position + 1)
-        arguments: dict[str, Any] = {}
+    def _as_generate_would(self, tokens: list[int], last: int) -> _Recorder:
+        """A step of one sequence, whose last token is at the position `last`."""
+        model, recorder, first = self._model, _Recorder(), last + 1 - len(tokens)
+        given: dict[str, Any] = {}
         if self._keyword:
-            arguments |= {
-                self._keyword: FilledCache(position - 1, self._packed.places),
-                "use_cache": True,
-            }
-            arguments["attention_mask"] = mask
-            if (
-                self._fed is None
-                and "position_ids" not in inspect.signature(model.forward).parameters
-            ):
-                arguments["position_ids"] = None
-        self._call(recorder, tokens, [position - 1, position], **arguments)
+            one = torch.ones((), dtype=torch.int64, device=model.device)
+            given[self._keyword] = FilledCache(first, self._packed.places)
+            given |= {"use_cache": True, "attention_mask": one.expand(1, last + 1)}
+            takes_positions = "position_ids" in inspect.signature(model.forward).parameters
+            if self._fed is None and not takes_positions:
+                given["position_ids"] = None
+        self._call(recorder, tokens, [*range(first, last + 1)], **given)
         return recorder
+
+    def _compare(self, place: int, alone: _Recorder, tolerance: float) -> None:
+        """The packed call's token at `place` with the other call's last, layer by layer."""
+        packed = self._packed.seen
+        eps = max(torch.finfo(dtype).eps for dtype in (self._model.dtype, packed[0].dtype))
+        for ours, theirs in zip(packed, alone.seen, strict=False):
+            ours, theirs = (x.float().nan_to_num(0, 0, 0) for x in (ours[place], theirs[-1]))
+            gap = (ours - theirs).norm() if ours.shape == theirs.shape else torch.inf
+            if gap > max(4 * eps, tolerance) * theirs.norm():
+                raise SpecfxError(
+                    "it passes state between tokens outside attention (a recurrence, a "
+                    f"convolution, or positions of its own), which {_ROLLBACK}"
+                )
+            # Coarse rounding grows from layer to layer, and may pick other experts.
+            if gap > (0 if eps > _SAME_KERNELS else _SAME_KERNELS * theirs.norm()):
+                return
 
     def _call(self, recorder: _Recorder, ids: list[int], places: list[int], **given: Any) -> None:
         model, fed = self._model, self._fed
         tokens, positions = torch.tensor([ids, places], device=model.device)
         tokens = tokens % self._vocabulary
-        states = None if fed is None else tokens.new_ones((PROBE_TOKENS, *fed), dtype=model.dtype)
-        keep = tokens.new_tensor([0, 1, 1])  # its length shows whether the model heeds it
+        states = None if fed is None else tokens.new_ones((len(ids), *fed), dtype=model.dtype)
+        keep = tokens.new_tensor(
+            [*range(len(ids)), len(ids) - 1]
+        )  # its length shows whether the model heeds it
         try:
-            out = call_packed(
-                model, recorder, self._keyword, tokens, positions, keep, states, **given
-            )
-        except SpecfxError:
+            with NarrowLinears():
+                inputs = tokens, positions, keep, states
+                out = call_packed(model, recorder, self._keyword, *inputs, **given)
+        except (SpecfxError, MemoryError, torch.OutOfMemoryError):
             raise
         except Exception as error:
             if not any(hasattr(each, "ALL_ATTENTION_FUNCTIONS") for each in sources_of(model)):
@@ -161,21 +176,6 @@ class _Probe:
             ) from error
         self._selects_logits = out.logits.shape[1] == len(keep)
         recorder.seen.append(out.logits[0])
-
-
-def _compare(packed: list[Tensor], alone: list[Tensor], model: PreTrainedModel) -> None:
-    """Calls of one size round alike, but for experts, whose rows depend on the other tokens."""
-    eps = max(torch.finfo(dtype).eps for dtype in (model.dtype, packed[0].dtype))
-    for ours, theirs in zip(packed, alone, strict=False):
-        ours, theirs = (tensor.float().nan_to_num(0, 0, 0) for tensor in (ours, theirs))
-        gap = (ours - theirs).norm() if ours.shape == theirs.shape else torch.inf
-        if gap > max(4 * eps, 1e-4) * theirs.norm():
-            raise SpecfxError(
-                "it passes state between tokens outside attention (a recurrence, a convolution, "
-                f"or positions of its own), which {_ROLLBACK}"
-            )
-        if gap and eps > 1e-4:  # from here on, rounding in 16 bits could pick other experts
-            return
 
 
 def _windows_of_the_cache(config: Any, places: dict[int, tuple[int, int]]) -> list[tuple[int, str]]:
