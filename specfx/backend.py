@@ -15,7 +15,12 @@ from specfx.capture import Capture
 from specfx.context import scope, tokens_in
 from specfx.dispatch import Dispatcher, Lowered, token_counter
 from specfx.dynamo.frames import KeepsRecompiling, exhausted_limit
-from specfx.dynamo.guards import grows_a_list, guard_hooks_and_methods, has_python_effects
+from specfx.dynamo.guards import (
+    grows_a_list,
+    guard_hooks_and_methods,
+    has_python_effects,
+    traced_users_code,
+)
 from specfx.host import Host
 from specfx.ir import collectives, ops
 from specfx.ir.errors import (
@@ -80,6 +85,7 @@ class Compiler:
         self._agreement = agreement or Agreement()
         self.reporter = Reporter(options, self.contexts, self._agreement)
         self.entries: list[Entry] | None = None  # a list, while somebody wants them kept
+        self.has_run_users_code = False  # in a graph, since the caller that replays last reset this
 
     def __call__(self, captured: GraphModule, inputs: Sequence[Any]) -> dynamo.Function:
         if self._keeps_guards:
@@ -90,6 +96,7 @@ class Compiler:
             )
         tracing, as_captured = _tracing_record(captured), self._as_captured(captured)
         stages = self.reporter.new_stages()
+        has_users_code = self._caller_replays and traced_users_code()
         try:
             capture = self._host.capture(captured, inputs, tracing, stages.is_wanted)
             self._agreement.group = self._agreement.group or group_among(capture.origins)
@@ -110,6 +117,7 @@ class Compiler:
 
         def run(*arguments: Any) -> Any:
             nonlocal compiled
+            self.has_run_users_code |= has_users_code
             # No guard covers this mode, and kernels would drop its tangents.
             if dynamo.in_forward_mode_autograd():
                 if not self.reporter.has_warned_of(_TANGENTS):

@@ -42,6 +42,11 @@ class CompiledCall:
     def is_traced(self) -> bool:
         return self._compiled is not None
 
+    def take_users_code(self) -> bool:
+        """Whether a graph traced from code of the user's has run since this was last asked."""
+        has_run, self._compiler.has_run_users_code = self._compiler.has_run_users_code, False
+        return has_run
+
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         with joint_call(None if self._whole else self._owner, args, kwargs):
             return self._call(args, kwargs)

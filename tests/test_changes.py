@@ -1,5 +1,6 @@
 """Compiled code follows what the user changes: between calls, and between two steps."""
 
+import functools
 import warnings
 from contextlib import ExitStack, contextmanager
 from unittest.mock import patch
@@ -20,13 +21,23 @@ pytestmark = pytest.mark.usefixtures("no_grad")
 PROMPT = random_prompt(6)
 
 
+class Helper:
+    @classmethod
+    def squash(cls, x):
+        return x.tanh()
+
+
 class Block(nn.Module):
     def __init__(self):
         super().__init__()
         self.linear, self.point = nn.Linear(4, 4), nn.Identity()
 
     def forward(self, x):
-        return self.finish(self.point(self.linear(x)))
+        return self.finish(self.point(self.linear(self.begin(x))))
+
+    @classmethod
+    def begin(cls, x):
+        return Helper.squash(x)
 
     def finish(self, x):
         return x.sin()
@@ -51,6 +62,12 @@ BLOCK_CHANGES = {
     "method of the class": lambda _: patch.object(Block, "finish", lambda _, x: x.cos()),
     "submodule": lambda block: patch.dict(block._modules, point=nn.Tanh()),
 }
+CALL_CHANGES = {
+    "class method": lambda _: patch.object(Block, "begin", classmethod(lambda _, x: -x)),
+    "helper's method": lambda _: patch.object(Helper, "squash", classmethod(lambda _, x: -x)),
+    "call of the class": lambda _: patch.object(nn.Identity, "__call__", lambda _, x: -x),
+    "inner call": lambda _: patch.object(nn.Identity, "_call_impl", lambda _, x: -x),
+}
 COMPILERS = {
     "specfx.compile": specfx.compile,
     "torch.compile": lambda block: torch.compile(lambda x: block(x), backend="specfx"),
@@ -58,13 +75,16 @@ COMPILERS = {
 
 
 @pytest.mark.parametrize("compiler", COMPILERS)
-@pytest.mark.parametrize("change", BLOCK_CHANGES)
+@pytest.mark.parametrize(
+    "change",
+    [*BLOCK_CHANGES, *(pytest.param(name, marks=pytest.mark.slow) for name in CALL_CHANGES)],
+)
 def test_a_change_and_its_undoing(change, compiler, new_reports):
     torch._dynamo.reset()
     block, x = Block(), torch.randn(3, 4)
     compiled = COMPILERS[compiler](block)
     before = compiled(x)
-    with BLOCK_CHANGES[change](block):
+    with (BLOCK_CHANGES | CALL_CHANGES)[change](block):
         assert not torch.allclose(block(x), before)
         assert_close(compiled(x), block(x))
     assert_close(compiled(x), before)
@@ -179,6 +199,23 @@ def test_a_global_hook_between_two_calls_and_its_tensor_rebound_between_two_step
     assert ours == eagers != plain_decoding(model, PROMPT, 12)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["forward", "rotate_half"])
+def test_users_code_under_a_stock_name_and_stock_code_after_it(name, new_reports):
+    model, state = tiny(num_hidden_layers=1), {"scale": torch.tensor(1.0)}
+    owner = mlp_of(model) if name == "forward" else modeling_llama
+    original = getattr(owner, name)
+    scaled = functools.wraps(original)(lambda x: original(x) * state["scale"])
+    with patch.object(owner, name, scaled):
+        both = [specfx.Speculator(model, eager=eager) for eager in (False, True)]
+        ours, eagers = (
+            tokens_with(each, lambda: patch.dict(state, scale=torch.tensor(-9.0))) for each in both
+        )
+    assert ours == eagers != plain_decoding(model, PROMPT, 12)
+    both[0].generate([PROMPT], 10, on_chunk=lambda _: None)
+    assert new_reports()[-1].replays["replayed"] == 8
+
+
 def test_a_window_that_is_changed_in_the_config():
     model = tiny("mistral", num_hidden_layers=1)
     speculator, before = specfx.Speculator(model, eager=True), plain_decoding(model, PROMPT, 12)
@@ -198,7 +235,7 @@ def test_a_hook_that_mixes_tokens_is_refused_when_it_is_added_later():
 
 def test_a_compiled_block_gives_a_hooks_list_each_activation_once():
     block, inputs, seen = Block(), torch.randn(5, 3, 4), []
-    compiled, expected = specfx.compile(block), [block.linear(x) for x in inputs]
+    compiled, expected = specfx.compile(block), [block.linear(block.begin(x)) for x in inputs]
     block.point.register_forward_hook(lambda _, __, out: seen.append(out))
     limit = torch._dynamo.config.patch(recompile_limit=2)
     with limit, pytest.warns(specfx.SpecfxWarning, match="limit of 2 graphs"):
@@ -217,6 +254,46 @@ def test_a_hook_that_collects_activations(new_reports):
             assert speculator.generate([PROMPT], 12).tokens == [expected]
     assert_close(ours, theirs, atol=1e-4, rtol=1e-4)
     assert [report.lowering for report in new_reports()] == ["eager"]
+
+
+def in_two_statements(seen, out):
+    values = out[0, -1].tolist()
+    seen.append(values)
+
+
+COLLECTORS = {
+    "tolist": lambda seen, out: seen.append(out[0, -1].tolist()),
+    "two statements": in_two_statements,
+    "slice": lambda seen, out: seen.__setitem__(slice(len(seen), None), [out[0, -1].tolist()]),
+    "branch": lambda seen, out: seen.append(out[0, -1] if out.isfinite().all() else None),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("collector", COLLECTORS)
+def test_a_collecting_hook_that_dynamo_cannot_trace(collector, new_reports):
+    model, seen = tiny(num_hidden_layers=1), []
+    model.model.norm.register_forward_hook(lambda _, __, out: COLLECTORS[collector](seen, out))
+    expected, theirs = plain_decoding(model, PROMPT, 6), seen.copy()
+    speculator = specfx.Speculator(model)
+    seen.clear()
+    with pytest.warns(specfx.SpecfxWarning, match="adds to a list"):
+        assert speculator.generate([PROMPT], 6).tokens == [expected]
+    assert_close(seen, theirs, atol=1e-4, rtol=1e-4)
+    assert [report.lowering for report in new_reports()] == ["eager"]
+
+
+@pytest.mark.slow
+def test_a_list_of_a_hooks_own_does_not_excuse_a_failed_trace():
+    def hook(module, inputs, out):
+        parts = []
+        parts.append(out if out.isfinite().all() else -out)
+        return parts[0]
+
+    model = tiny(num_hidden_layers=1)
+    model.model.norm.register_forward_hook(hook)
+    with pytest.raises(specfx.CompileError, match="failed to compile"):
+        specfx.Speculator(model).generate([PROMPT], 2)
 
 
 @pytest.mark.slow

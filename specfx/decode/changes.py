@@ -8,9 +8,9 @@ from typing import Any, Protocol
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
+from specfx.compiled import CompiledCall
 from specfx.dynamo.modules import hooks_of, namespaces_of, versions_of
-
-_STOCK = ("torch", "transformers", "specfx")
+from specfx.dynamo.users_code import STOCK_PACKAGES
 
 
 def wiring_of(model: nn.Module) -> list[Any]:
@@ -22,7 +22,8 @@ def wiring_of(model: nn.Module) -> list[Any]:
 class Watch:
     """Of a model as it is now. Stock code reads only attributes; the user's may read anything."""
 
-    def __init__(self, model: nn.Module, holds_addresses: bool) -> None:
+    def __init__(self, model: nn.Module, compiled: CompiledCall, holds_addresses: bool) -> None:
+        self._compiled = compiled
         modules = list(model.modules())
         attributes = [value for module in modules for value in vars(module).values()]
         configs = {id(c): c for module in modules if (c := vars(module).get("config")) is not None}
@@ -33,9 +34,13 @@ class Watch:
         self._namespaces += (vars(sys.modules[name]) for name in files & sys.modules.keys())
         tensors = (*model.parameters(), *model.buffers()) if holds_addresses else ()
         self._tensors = [each for each in tensors if type(each) in (Tensor, nn.Parameter)]
-        code = [*filter(callable, attributes), *hooks_of(modules).values(), *self._classes]
-        code += (kind.forward for kind in self._classes)
-        self.runs_users_code = not all(map(_is_stock, code))
+        # These hold state that stock code may read: a partial's arguments, a class's attributes.
+        holders = [*filter(callable, attributes), *hooks_of(modules).values(), *self._classes]
+        self._has_users_objects = not all(map(_is_stock, holders))
+
+    def ran_users_code(self) -> bool:
+        """Since this was last asked. If so, the caller must forget the steps up to now."""
+        return self._compiled.take_users_code() or self._has_users_objects
 
     def state(self) -> list[Any]:
         methods = [[*filter(callable, vars(kind).values())] for kind in self._classes]
@@ -44,7 +49,7 @@ class Watch:
 
 
 def _is_stock(code: Any) -> bool:
-    return str(getattr(code, "__module__", None)).partition(".")[0] in _STOCK
+    return str(getattr(code, "__module__", None)).partition(".")[0] in STOCK_PACKAGES
 
 
 class Watched(Protocol):
@@ -60,5 +65,6 @@ def following_changes(runners: Iterable[Watched]) -> Iterator[None]:
     before = [(runner, watch, watch.state()) for runner in runners if (watch := runner.watch)]
     yield
     for runner, watch, state in before:
-        if (has_changed := watch.state() != state) or watch.runs_users_code:
+        has_changed = watch.state() != state
+        if watch.ran_users_code() or has_changed:
             runner.forget_steps(has_changed)

@@ -77,7 +77,7 @@ class CompiledModel(ABC):
     def watch(self) -> Watch | None:
         """None if every step runs the model's Python or its guards."""
         if self._watch is None and self._replays and self._compiled.is_traced:
-            self._watch = Watch(self.model, isinstance(self._replays, StepReplays))
+            self._watch = Watch(self.model, self._compiled, isinstance(self._replays, StepReplays))
         return self._watch
 
     def forget_steps(self, has_changed: bool) -> None:
@@ -93,7 +93,7 @@ class CompiledModel(ABC):
     def new_cache(self, capacities: list[int]) -> KVCache:
         cache, self._watch = KVCache(self.layers, capacities, self.device, self._spare_memory), None
         if isinstance(self._replays, StepReplays):
-            if self.watch and self.watch.runs_users_code:  # which may differ for any one size
+            if self.watch and self.watch.ran_users_code():  # which may differ for any one size
                 self._replays.forget()
             # They hold addresses, so the next cache should have the same.
             weakref.finalize(cache, self._spare_memory.append, (cache.keys, cache.values))

@@ -24,6 +24,7 @@ from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._dynamo.types import ConvertFrameReturn
 from torch._dynamo.utils import counters
 
+from specfx.dynamo.users_code import stopped_while_collecting
 from specfx.ir.report import Declined
 
 Function = Callable[..., Any]
@@ -116,6 +117,8 @@ class _Converter:
             with attempt.while_tracing(), _noting_breaks(attempt.declined), self._settings():
                 result = self._convert(frame, *args, **kwargs)
         except Exception as error:
+            if self._whole and stopped_while_collecting(error):
+                raise KeepsRecompiling("a hook or a module adds to a list or makes one") from error
             if not attempt.goes_on_after(error):
                 raise
             attempt.failure = error
