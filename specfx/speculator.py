@@ -115,7 +115,11 @@ class Speculator:
                 },
             )
 
-            progress = on_progress or (lambda _: None)
+            def progress(stage: str) -> None:
+                if on_progress:
+                    with ranks.callback():
+                        on_progress(stage)
+
             self._recipe = Recipe(
                 checkpoint,
                 target_options,
@@ -219,7 +223,7 @@ class Speculator:
                 # A callback that raises on one rank ends the request on all.
                 with together(self._ranks) if streams else nullcontext():
                     if on_chunk:
-                        with following_changes(pair.runners):
+                        with following_changes(pair.runners), self._ranks.callback():
                             for chunk in chunks:
                                 on_chunk(chunk)
         loop.stats.notes += loop.notes()

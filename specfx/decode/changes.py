@@ -27,7 +27,10 @@ class Watch:
         modules = list(model.modules())
         attributes = [value for module in modules for value in vars(module).values()]
         configs = {id(c): c for module in modules if (c := vars(module).get("config")) is not None}
-        self._classes = list({type(module) for module in modules})
+        kinds = {type(module) for module in modules}
+        # Sharding derives classes from the model's own, where the code still is.
+        bases = {base for kind in kinds for base in kind.__mro__ if "forward" in vars(base)}
+        self._classes: list[Any] = list(kinds | bases - {nn.Module})
         files = {kind.__module__ for kind in self._classes}
         self._namespaces = [namespace for m in modules for namespace in namespaces_of(m)]
         self._namespaces += (getattr(config, "__dict__", {}) for config in configs.values())

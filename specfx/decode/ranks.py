@@ -15,6 +15,9 @@ class Ranks(Protocol):
     def call(self) -> AbstractContextManager[None]:
         """Other threads wait for this block. An error ends it on all ranks that are still in it."""
 
+    def callback(self) -> AbstractContextManager[None]:
+        """Within a call, around the user's code, for whose inputs the call does not answer."""
+
     def barrier(self) -> None:
         """Wait for all ranks."""
 
@@ -36,6 +39,9 @@ class Ranks(Protocol):
 
 class OneRank:
     def call(self) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    def callback(self) -> AbstractContextManager[None]:
         return nullcontext()
 
     def barrier(self) -> None:

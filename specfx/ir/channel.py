@@ -31,11 +31,13 @@ class Channel:
         self._round: Round | None = None  # that is not finished
         self._rounds = self._depth = self._device_work = 0
         self._notes: dict[str, str] = {}
-        self._is_first = False  # nothing has been exchanged in this call
+        self._floor = 0  # the depth at which the program's own code runs
+        self._is_first = False  # nothing has been exchanged in the outermost call
+        self._is_opening = False  # nor in the latest that the program made
         self._is_on_device = False  # this call began with a check on the host, so it ends with one
         self._has_ended = False  # every rank knows that this call has failed
         self._breakage: str | None = None
-        self._is_vouched_for = False  # an enclosing call has checked what inner ones get
+        self._voucher: int | None = None  # the thread whose call has checked what inner ones get
 
     @contextmanager
     def call(
@@ -47,23 +49,41 @@ class Channel:
         outermost tells of it. One that resumes a call, as after a graph break, does not begin it.
         """
         with self._turn():
-            depth, was_vouched_for = self._depth, self._is_vouched_for
+            depth, voucher = self._depth, self._voucher
+            is_programs = depth == self._floor
             try:
                 if not depth:
-                    self._is_first, self._is_on_device, self._device_work = begins, False, 0
+                    self._is_first, self._device_work = begins, 0
+                if is_programs:
+                    self._is_opening, self._is_on_device = begins, False
                 self._depth, self._has_ended = depth + 1, False
-                self._is_vouched_for |= vouches
+                if vouches:
+                    self._voucher = threading.get_ident()
                 yield
-                if not depth and self._is_on_device:
+                if is_programs and self._is_on_device:
                     self.barrier("the end of a call")
             except BaseException as error:
                 if always_tells or not depth:
                     self._tell_of(error)
                 raise
             finally:
-                self._depth, self._is_vouched_for = depth, was_vouched_for
-                if not depth:
-                    self._is_first, self._notes = False, {}
+                self._depth, self._voucher = depth, voucher
+                if is_programs:
+                    self._is_opening, self._notes = False, {}
+
+    @contextmanager
+    def handing_over(self) -> Iterator[None]:
+        """Within a call, around the program's own code, whose calls are each checked afresh."""
+        before = self._floor, self._voucher, self._is_on_device
+        try:
+            self._floor, self._voucher = self._depth, None
+            yield
+        finally:
+            self._floor, self._voucher, self._is_on_device = before
+
+    @property
+    def is_vouched_for(self) -> bool:
+        return self._voucher == threading.get_ident()
 
     @property
     def is_in_call(self) -> bool:
@@ -75,7 +95,7 @@ class Channel:
 
     def note_unless_vouched_for(self, notes: Callable[[], Mapping[str, str]]) -> None:
         with self._turn():
-            if not self._is_vouched_for:
+            if not self.is_vouched_for:
                 self.note(notes())
 
     def exchange(self, what: str, outgoing: Sequence[Tensor], incoming: Sequence[Tensor]) -> None:
@@ -98,11 +118,11 @@ class Channel:
 
     def can_offer(self, on_device: bool) -> bool:
         """Ranks that compute on devices meet on the host only as a call begins."""
-        return self._is_first or not on_device
+        return self._is_opening or not on_device
 
     def before_device_work(self) -> None:
         """A device's collectives check nothing, so the hosts compare their notes before them."""
-        if self._is_first:
+        if self._is_opening:
             self.barrier("the start of a call")
             self.expect_device_work()
         self.count_device_work()
@@ -165,7 +185,8 @@ class Channel:
         group = self._group
         self._wire = self._wire or Wire(group if group.has_gloo else group.twin("gloo"))
         notes = zlib.crc32(repr(self._notes).encode()) if self._notes else 0
-        label = Label(kind, self._is_first, notes, self._device_work, what)
+        is_first = self._is_first or not self._depth  # outside any call, an exchange is its own
+        label = Label(kind, is_first, notes, self._device_work, what)
         begun = Round(self._wire, label, outgoing, incoming)
         self._round, self._rounds, self._has_ended = begun, self._rounds + 1, kind >= Kind.FAILURE
         return begun
@@ -180,7 +201,7 @@ class Channel:
             raise
         error = _verdict(current, self._rank)
         if current.label.kind < Kind.FAILURE and current.is_agreed:
-            self._is_first, self._device_work = False, 0
+            self._is_first, self._is_opening, self._device_work = False, False, 0
         elif _devices_are_out_of_step(current):
             self._breakage = "a call ended on some ranks while others had launched collectives"
             self._group.abort()  # or a device would wait for ever

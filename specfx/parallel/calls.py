@@ -1,8 +1,8 @@
 """The ranks call a sharded model together: with the same inputs, and failing as one."""
 
 import inspect
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import cache
 from typing import Any
 
@@ -12,9 +12,13 @@ from torch._dynamo.eval_frame import skip_code
 
 from specfx.ir.channel import channel_of
 from specfx.parallel.digests import digest_on_host
+from specfx.parallel.layers import become
 from specfx.parallel.overrides import Override, call_override
-from specfx.parallel.replication import MODEL_INPUTS, Slices
+from specfx.parallel.replication import Slices, sharding_group
 from specfx.parallel.sameness import weights_in_common
+
+# These say what a call returns beside its result, so one rank alone may ask for more.
+_INCIDENTAL = ("use_cache", "return_dict", "output_attentions", "output_hidden_states")
 
 
 @contextmanager
@@ -31,18 +35,31 @@ def joint_call(model: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> It
             yield
 
 
+@contextmanager
+def _joint_generation(model: nn.Module) -> Iterator[None]:
+    """Its steps are compared one by one, and what happens between them ends it on all ranks."""
+    group = sharding_group(model)
+    assert group is not None
+    with (channel := channel_of(group)).call():
+        with channel.handing_over():
+            yield
+        channel.barrier("the end of generate()")
+
+
 def join_calls_of(model: nn.Module) -> None:
     """Hooks would not do: none runs after a KeyboardInterrupt, and Dynamo would trace them."""
     # Under torch.compile, the model's own `forward` should still be the first frame of a graph.
-    for function in (call_override, _call):
+    for function in (call_override, _call, Generating.generate):
         skip_code(function.__code__)
     vars(model)["_call_impl"] = Override(model, _call)
+    if hasattr(model, "generate"):  # a checkpoint may have brought its own
+        become(model, Generating, _specfx_generate=vars(model).pop("generate", None))
 
 
 def _call(model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     if torch.compiler.is_dynamo_compiling():
         return type(model)._call_impl(model, *args, **kwargs)
-    call = _enter(model, args, kwargs)
+    call = _enter(joint_call, model, args, kwargs)
     try:
         result = type(model)._call_impl(model, *args, **kwargs)
     except BaseException as error:
@@ -52,10 +69,26 @@ def _call(model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     return result
 
 
+class Generating(nn.Module):
+    """Not an Override, since a caller may hold this method and nothing else of the model."""
+
+    def generate(self, /, *args: Any, **kwargs: Any) -> Any:
+        original: Any = super()
+        generate = vars(self).get("_specfx_generate") or original.generate
+        call = _enter(_joint_generation, self)
+        try:
+            result = generate(*args, **kwargs)
+        except BaseException as error:
+            _leave(call, error)
+            raise
+        _leave(call, None)
+        return result
+
+
 @torch.compiler.disable  # type: ignore[untyped-decorator]
-def _enter(model: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> ExitStack:
+def _enter(block: Callable[..., AbstractContextManager[None]], *args: Any) -> ExitStack:
     call = ExitStack()
-    call.enter_context(joint_call(model, args, kwargs))
+    call.enter_context(block(*args))
     return call
 
 
@@ -68,22 +101,35 @@ def _leave(call: ExitStack, error: BaseException | None) -> None:
 
 
 @cache
-def _argument_names(forward: Any) -> list[str]:
-    return list(inspect.signature(forward).parameters)[1:]
+def _defaults(forward: Any) -> dict[str, Any]:
+    _, *formals = inspect.signature(forward).parameters.values()
+    return {each.name: None if each.default is each.empty else each.default for each in formals}
 
 
 def _describe(
     model: nn.Module, slices: Slices, args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> dict[str, str]:
-    given = dict(zip(_argument_names(type(model).forward), args, strict=False)) | dict(kwargs)
-    values = {name: given.get(name) for name in sorted(MODEL_INPUTS)}
-    notes = {
-        name: digest_on_host(value) if isinstance(value, Tensor) else type(value).__name__
-        for name, value in values.items()
-    }
+    defaults = _defaults(type(model).forward)
+    given = defaults | dict(zip(defaults, args, strict=False)) | dict(kwargs)
+    notes = {name: _in_words(given[name]) for name in sorted(given) if name not in _INCIDENTAL}
+    # Only names that two ranks have noted are compared.
+    further = [name for name, words in notes.items() if name not in defaults and words != "None"]
+    notes["further arguments"] = str(further)
     caches = (value for value in given.values() if hasattr(value, "get_seq_length"))
     cached = next((cache.get_seq_length() for cache in caches), 0)
     lengths = torch.as_tensor(cached)
     if lengths.is_cpu:
         notes["cache"] = f"{lengths.tolist()} tokens"
     return {"model": slices.model} | notes | weights_in_common(model, on_devices=False)
+
+
+def _in_words(value: Any) -> str:
+    if isinstance(value, Tensor):
+        return digest_on_host(value)
+    if isinstance(value, Mapping):
+        return _in_words(sorted(value.items(), key=lambda item: str(item[0])))
+    if isinstance(value, list | tuple):
+        return f"[{', '.join(map(_in_words, value))}]"
+    if value is None or hasattr(value, "get_seq_length"):  # a cache counts by its length
+        return "None"
+    return repr(value) if isinstance(value, int | float | str | slice) else type(value).__name__

@@ -42,7 +42,10 @@ class SpreadExperts(nn.Module):
     first_expert: int
     num_experts: int
 
-    def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+    def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Any:
+        if not torch.compiler.is_dynamo_compiling() and _is_unchecked(self.group_name):
+            inputs = {"hidden states": hidden_states, "experts": top_k_index}
+            return _run_jointly(self, inputs | {"weights of experts": top_k_weights})
         partial = ops.moe_experts(
             hidden_states.to(self.down_proj.dtype),
             top_k_weights,
@@ -80,9 +83,9 @@ class VocabularySlice(nn.Module):
     first_token: int
     num_embeddings: int
 
-    def forward(self, ids: Tensor) -> Tensor:
-        if not torch.compiler.is_dynamo_compiling():
-            _note_ids(ids, self.group_name)
+    def forward(self, ids: Tensor) -> Any:
+        if not torch.compiler.is_dynamo_compiling() and _is_unchecked(self.group_name):
+            return _run_jointly(self, {"token ids": ids})
         rows, local = self.weight.shape[0], ids - self.first_token
         is_mine = (local >= 0) & (local < rows)
         # An id beyond the vocabulary must fail on every rank, and not be zeros on all.
@@ -94,39 +97,56 @@ class VocabularySlice(nn.Module):
         return total
 
 
-@torch.compiler.disable  # type: ignore[untyped-decorator]
-def _note_ids(ids: Tensor, group: str) -> None:
-    """For a caller that goes round the model, whose own call would have compared them."""
-    if not (ranks := Group(group)).is_fake:
-        channel_of(ranks).note_unless_vouched_for(lambda: {"token ids": digest_on_host(ids)})
-
-
 class GatheredHead(nn.Module):
     """Holds some rows of the output head. Every rank gets all logits."""
 
     group_name: str
     vocabulary: int
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor) -> Any:
+        if not torch.compiler.is_dynamo_compiling() and _is_unchecked(self.group_name):
+            return _run_jointly(self, {"hidden states": x})
         part = super().forward(x)
         logits: Tensor = collectives.gather_features(part, self.vocabulary, self.group_name)
         return logits
 
 
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _is_unchecked(group: str) -> bool:
+    """Whether the caller went round the model, whose own call would have compared the inputs."""
+    ranks = Group(group)
+    return not (ranks.is_fake or channel_of(ranks).is_vouched_for)
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _run_jointly(layer: Any, inputs: dict[str, Tensor]) -> Any:
+    with (channel := channel_of(Group(layer.group_name))).call(vouches=True):
+        channel.note({name: digest_on_host(value) for name, value in inputs.items()})
+        return type(layer).forward(layer, *inputs.values())
+
+
 def become(module: nn.Module, role: type, **attributes: Any) -> None:
-    """Give a module a parallel `forward`. Its names, hooks and `isinstance` stay as they were."""
+    """Give a module a role's methods. Its names, hooks and `isinstance` stay as they were."""
     base: type = type(module)
-    module.__class__ = _combined(role, base)
+    module.__class__ = base if role in base.__mro__ else _combined(role, base)
     vars(module).update(attributes)
 
 
 @cache
 def _combined(role: type, base: type) -> type:
+    parts = (*vars(base).get("_specfx_parts", [base]), role)
+
     def reduce(self: nn.Module, _: Any) -> Any:  # this class has no name to be found by
-        return _blank, (role, base), vars(self)
+        return _blank, parts, vars(self)
 
-    return type(f"{role.__name__}{base.__name__}", (role, base), {"__reduce_ex__": reduce})
+    members: dict[str, Any] = {"__reduce_ex__": reduce, "_specfx_parts": parts}
+    if hasattr(base, "save_pretrained"):  # transformers knows a model by its class's name and file
+        members |= {"__module__": base.__module__, "__qualname__": base.__qualname__}
+        return type(base.__name__, (role, base), members)
+    return type(f"{role.__name__}{base.__name__}", (role, base), members)
 
 
-def _blank(role: type, base: type) -> Any:
-    return object.__new__(_combined(role, base))
+def _blank(base: type, *roles: type) -> Any:
+    for role in roles:
+        base = _combined(role, base)
+    return object.__new__(base)

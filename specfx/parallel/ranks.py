@@ -22,6 +22,9 @@ class GroupRanks:
     def call(self) -> AbstractContextManager[None]:
         return self._channel.call(vouches=True, always_tells=True)
 
+    def callback(self) -> AbstractContextManager[None]:
+        return self._channel.handing_over()
+
     def barrier(self) -> None:
         self._channel.barrier("the end of a joint task")
 

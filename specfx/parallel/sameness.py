@@ -68,8 +68,11 @@ def weights_in_common(model: nn.Module, on_devices: bool = True) -> dict[str, st
     found = {}
     for path, module in model.named_modules():
         if slices := Slices.of(module):
-            for name, weight in module.named_parameters(path, recurse=False):
-                if (own := name.rpartition(".")[2]) in slices.dims:
+            buffers = module.named_buffers(path, recurse=False)
+            for name, weight in (*module.named_parameters(path, recurse=False), *buffers):
+                if (own := name.rpartition(".")[2]) in module._non_persistent_buffers_set:
+                    continue
+                if own in slices.dims:
                     found[name] = slices.loaded.get(own, "the weight that was sharded")
                 elif on_devices or weight.is_cpu:
                     found[name] = sampled_digest_of(weight)

@@ -1,8 +1,11 @@
 """A sharded model saves and loads whole weights, so that no file ever holds one rank's slices."""
 
+from contextlib import nullcontext
+from pathlib import Path
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
 from specfx.ir.channel import channel_of
@@ -11,9 +14,10 @@ from specfx.ir.groups import Group
 from specfx.parallel.cuts import cut_from, put_back, shape_after
 from specfx.parallel.digests import digest_of_parts
 from specfx.parallel.edits import Cut
+from specfx.parallel.layers import become
 from specfx.parallel.ledger import do_all_come
-from specfx.parallel.overrides import Override
 from specfx.parallel.replication import Slices, sharding_group
+from specfx.parallel.staging import staged
 
 
 def keep_weights_whole(module: nn.Module) -> None:
@@ -22,7 +26,16 @@ def keep_weights_whole(module: nn.Module) -> None:
         module.register_state_dict_post_hook(_join_slices)
         module.register_load_state_dict_pre_hook(_cut_slices)
     if hasattr(module, "save_pretrained"):
-        vars(module)["save_pretrained"] = Override(module, _save_pretrained)
+        become(module, SavedWhole)
+
+
+class SavedWhole(nn.Module):
+    def save_pretrained(self, /, save_directory: Any, *args: Any, **kwargs: Any) -> None:
+        _save_pretrained(self, save_directory, *args, **kwargs)
+
+    def should_save_on_this_rank(self, is_main_process: bool) -> bool:
+        """transformers would write only on the first rank of all, which a group need not have."""
+        return is_main_process and _slices_of(self).group.rank == 0
 
 
 def _join_slices(module: nn.Module, state: dict[str, Any], prefix: str, _metadata: Any) -> None:
@@ -36,15 +49,14 @@ def _join_slices(module: nn.Module, state: dict[str, Any], prefix: str, _metadat
                 state[prefix + name] = _whole(state[prefix + name], slices, name, prefix + name)
 
 
-def _save_pretrained(model: Any, /, *args: Any, **kwargs: Any) -> None:
+def _save_pretrained(model: Any, folder: Any, /, *args: Any, **kwargs: Any) -> None:
     """Only the first rank holds all weights, and the others return once it has written them."""
     group = sharding_group(model)
     assert group is not None
-    save = type(model).save_pretrained
-    if (given := args[2] if args[2:] else kwargs.get("state_dict")) is not None:
+    if (given := args[1] if args[1:] else kwargs.get("state_dict")) is not None:
         for path, module in model.named_modules():
             _check_whole(module, given, f"{path}." if path else "")
-        save(model, *args, **kwargs)
+        _write(model, group, folder, *args, **kwargs)
         return
     _require_all(group, "save_pretrained()")
     channel, state, joined = channel_of(group), model.state_dict(keep_vars=True), dict[Any, Any]()
@@ -56,8 +68,16 @@ def _save_pretrained(model: Any, /, *args: Any, **kwargs: Any) -> None:
                 joined[tensor] = _whole(tensor.detach(), slices, name, key, only_first=True)
         if group.rank == 0:
             whole = {key: joined.get(tensor, tensor.detach()) for key, tensor in state.items()}
-            save(model, *args, **kwargs | {"state_dict": whole})
+            _write(model, group, folder, *args, **kwargs | {"state_dict": whole})
         channel.barrier("the end of save_pretrained()")
+
+
+def _write(model: Any, group: Group, folder: Any, /, *args: Any, **kwargs: Any) -> None:
+    """Another group may be writing the same model to this folder, or reading what it wrote."""
+    may_clash = group.rank == 0 and group.size < dist.get_world_size()
+    original: Any = super(SavedWhole, model)
+    with staged(Path(folder)) if may_clash else nullcontext(folder) as place:
+        original.save_pretrained(place, *args, **kwargs)
 
 
 def _require_all(group: Group, method: str) -> None:
