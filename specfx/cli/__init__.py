@@ -1,5 +1,6 @@
 """The `specfx` command. torch is imported only once a command runs, so that --help is quick."""
 
+import gc
 import os
 import sys
 from collections.abc import Callable
@@ -41,6 +42,8 @@ def _root(
 
 def main(arguments: list[str] | None = None) -> None:
     """Exits with 2 on bad input, 1 on any other failure, and 128 plus a signal's number."""
+    # Importing and tracing make millions of lasting objects, which each collection would scan.
+    gc.set_threshold(100_000)
     if not sys.stderr.isatty():  # transformers would draw its bars into the log
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     with terminal.warnings_as_lines(), signals.as_exits():
