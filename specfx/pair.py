@@ -139,9 +139,11 @@ class Pair:
             head.to(self.target.device)
         return bindings
 
-    def is_stale(self) -> bool:
+    def is_stale(self, drafts: bool) -> bool:
+        """A drafter that is not in use is not tried again either."""
+        runners = self.runners if drafts else [self.target]
         was_replaced = bool(self._lent) and not self._lent <= set(self.target.model.parameters())
-        has_changed = was_replaced or any(runner.is_stale() for runner in self.runners)
+        has_changed = was_replaced or any(runner.is_stale() for runner in runners)
         return any_rank(self._ranks, has_changed or self._is_half_compiled)
 
     def weights_in_common(self) -> dict[str, str]:

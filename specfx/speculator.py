@@ -267,7 +267,7 @@ class Speculator:
             self._busy = True
             try:
                 require_equal(self._ranks, {"Speculator": self._identity, "method": method})
-                if self._pair.is_stale():
+                if self._pair.is_stale(method == "draft_logits" or self.num_draft_tokens != 0):
                     self._pair = Pair(self._recipe)
                 require_equal(self._ranks, self._pair.weights_in_common())
                 yield self._pair
