@@ -104,8 +104,10 @@ def _cut(graph: Graph) -> Iterator[Stretch]:
 
 def _is_plain(node: Node) -> bool:
     """One of torch's own functions, on values that a stretch can take and give."""
-    is_function = isinstance(node.target, BuiltinFunctionType) or (
-        getattr(node.target, "__module__", None) in _FUNCTION_MODULES
+    is_function = (
+        isinstance(node.target, BuiltinFunctionType)
+        or node.target is torch.Size
+        or getattr(node.target, "__module__", None) in _FUNCTION_MODULES
     )
     return (
         (node.op == "call_method" or (node.op == "call_function" and is_function))
