@@ -1,6 +1,7 @@
 """A layer that is traced once gives the passes the graph that a whole trace would."""
 
 from collections import Counter
+from functools import partial
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from torch import nn
 
 import specfx
 from specfx import dynamo
+from specfx.ir import ops
 from specfx.ir.graph import is_number, source_line
 from specfx.repeats import folding
 
@@ -18,11 +20,11 @@ pytestmark = pytest.mark.usefixtures("no_grad")
 
 @pytest.fixture
 def folds(monkeypatch):
-    """The number of folded stretches in each graph that had any."""
+    """The number of folded stretches in each graph that had any, but for single writes."""
     counts, expand = [], folding._expand
 
     def counted(graph, folded):
-        counts.append(len(folded))
+        counts.append(sum(len(fold.stretch.nodes) > 1 for fold in folded))
         expand(graph, folded)
 
     monkeypatch.setattr(folding, "_expand", counted)
@@ -142,3 +144,37 @@ def test_layers_that_differ_in_a_constant_are_told_apart(folds):
     inputs = torch.randn(3, 8), torch.randn(8, 8)
     assert torch.equal(traced(model, folding.through_aten, *inputs)[0], model(*inputs))
     assert folds == [6]
+
+
+def attend(x, keys, values):
+    places = torch.zeros(1, dtype=torch.int64), torch.ones(1, dtype=torch.int64)
+    return ops.cached_attention(x, x + 1, x + 2, keys, values, *places, 0.5, 0, 0.0)
+
+
+def separate():
+    return [torch.randn(2, 5, 4) for _ in range(3)]
+
+
+def with_a_view():
+    keys, values, _ = separate()
+    return [keys, values, keys[:, 1:]]
+
+
+@pytest.mark.parametrize(
+    ("step", "make", "is_kept"),
+    [
+        (lambda x, k, v, other: attend(x, k, v) + other.sum(), separate, True),
+        (lambda x, k, v, other: (attend(x, k, v) * 2, other.sum())[1], separate, True),
+        (lambda x, k, v, other: attend(x, k, v) + k.sum(), separate, False),
+        (lambda x, k, v, other: attend(x, k, v) + other.sum(), with_a_view, False),
+    ],
+)
+def test_a_write_is_functionalized_only_if_something_else_can_see_its_cache(step, make, is_kept):
+    results = []
+    for run in (lambda *inputs: (step(*inputs), None), partial(traced, step, folding.through_aten)):
+        torch.manual_seed(1)
+        inputs = torch.randn(1, 2, 4), *make()
+        result, found = run(*inputs)
+        results.append((result, inputs))
+    torch.testing.assert_close(*results, rtol=0, atol=0)
+    assert (ops.cached_attention in [op for op, *_ in found]) == is_kept

@@ -10,13 +10,14 @@ import torch
 import torch.nn.functional as F
 from torch import SymInt, Tensor
 from torch.fx import Graph, GraphModule, Node
+from torch.fx.node import has_side_effect
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from specfx import dynamo
 from specfx.ir import ops
 from specfx.ir.errors import SpecfxError
 from specfx.ir.graph import is_number, mutates, value_of
-from specfx.repeats.stretches import Stretch, layout_of, repeated_stretches
+from specfx.repeats.stretches import Stretch, layout_of, lone_writes, repeated_stretches
 
 _PLACE = "specfx_place"  # of the node in a stretch that a traced node comes from
 _PROVENANCE = ("stack_trace", "nn_module_stack")
@@ -40,7 +41,7 @@ def _folded_results(index: int, *_: Any) -> list[Tensor]:
     return list(map(_empty_as, value_of(_results(_folds.get()[index].template))))
 
 
-folded = ops.define(_folded, _folded_results)
+folded = has_side_effect(ops.define(_folded, _folded_results))  # it may hide a write
 
 
 def through_aten(
@@ -56,6 +57,7 @@ def through_aten(
         if (template := _trace(group)) is not None
         for stretch in group
     ]
+    folds += (_Fold(Stretch([node]), _as_written(node)) for node in lone_writes(captured.graph))
     if not folds:
         return dynamo.through_aten(captured, inputs, compile_aten)
 
@@ -98,6 +100,17 @@ def _trace(group: list[Stretch]) -> Graph | None:
         )
     )
     return template if is_sound else None
+
+
+def _as_written(node: Node) -> Graph:
+    """A template that keeps a write. To functionalize one takes longer than to trace a layer."""
+    graph = Graph()
+    copies = {source: graph.placeholder(source.name) for source in node.all_input_nodes}
+    call = graph.node_copy(node, copies.__getitem__)
+    with dynamo.making_fakes():
+        call.meta = {"val": _empty_as(dynamo.example_of(node)), "custom": {_PLACE: 0}}
+    graph.output([call])
+    return graph
 
 
 def _is_only_read(result: Node) -> bool:

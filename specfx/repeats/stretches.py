@@ -1,7 +1,7 @@
 """Find the stretches of Dynamo's graph that compute the same thing on other tensors."""
 
 import operator
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -13,8 +13,11 @@ import torch.nn.functional as F
 from torch import SymInt, Tensor
 from torch.fx import Graph, Node
 from torch.fx.node import map_arg
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from specfx import dynamo
+from specfx.ir import ops
+from specfx.ir.graph import arguments_of, mutates
 
 # Below these, a trace of its own costs as much as it saves.
 _LEAST_NODES, _LEAST_REPEATS = 8, 3
@@ -77,6 +80,27 @@ def repeated_stretches(graph: Graph) -> list[list[Stretch]]:
         ):
             groups[stretch.signature()].append(stretch)
     return [group for group in groups.values() if len(group) >= _LEAST_REPEATS]
+
+
+def lone_writes(graph: Graph) -> list[Node]:
+    """The attention calls whose caches nothing else can see, so that their order cannot matter."""
+    examples = {node: dynamo.example_of(node) for node in graph.find_nodes(op="placeholder")}
+    tensors = {node: value for node, value in examples.items() if isinstance(value, Tensor)}
+    if not all(map(_is_ordinary, tensors.values())) or any(map(_reshapes_in_place, graph.nodes)):
+        return []
+    memory = {node: StorageWeakRef(value.untyped_storage()) for node, value in tensors.items()}
+    sharers = Counter(memory.values())
+    lone = {node for node in memory if sharers[memory[node]] == len(node.users) == 1}
+
+    def is_lone(call: Node) -> bool:
+        caches = [arguments_of(call)[name] for name in ops.CACHES]
+        operands = map(dynamo.example_of, call.all_input_nodes)
+        return all(cache in lone and call.args.count(cache) == 1 for cache in caches) and all(
+            isinstance(value, Tensor) and _is_ordinary(value) for value in operands
+        )
+
+    writes = (node for node in graph.nodes if node.target in ops.NAMES and mutates(node))
+    return [node for node in writes if node.users and not node.kwargs and is_lone(node)]
 
 
 def _reshapes_in_place(node: Node) -> bool:
