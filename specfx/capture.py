@@ -10,7 +10,8 @@ from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_aggregate
 
 from specfx import dynamo
-from specfx.origins import Origin, origins_of
+from specfx.ir.origin import Origin
+from specfx.origins import origins_of
 
 _ONLY_SHAPES = ("view", "reshape", "expand", "flatten", "contiguous", "zeros", "ones")
 

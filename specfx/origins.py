@@ -3,26 +3,17 @@
 import inspect
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 from torch import nn
 from torch.fx import Graph, GraphModule
 
 from specfx import dynamo
-from specfx.ir.layouts import Layout
+from specfx.ir.origin import Origin
 
 _STEP = re.compile(r"\['([^']*)'\]|\[(\d+)\]|\.(\w+)")
 _PLUMBING = {"_modules", "_parameters", "_buffers", "__dict__", "__self__", "cell_contents"}
 _CALLEES = ("function", "fn", "func")  # as specfx's, torch's and transformers' wrappers call it
-
-
-@dataclass(frozen=True)
-class Origin:
-    names: tuple[str, ...]  # any of which declares it; the first is the one to show
-    modules: tuple[nn.Module, ...]  # that it was found in, outermost first
-    value: Any
-    layout: Layout | None = None  # where a host's plan tells
 
 
 def origins_of(captured: GraphModule, inputs: Sequence[Any]) -> list[Origin]:

@@ -15,11 +15,12 @@ from specfx.ir import collectives
 from specfx.ir.graph import tensors_among, value_of
 from specfx.ir.groups import Group
 from specfx.ir.layouts import TokenSplit, expression_of
+from specfx.ir.origin import Origin
 from specfx.ir.report import Declined, StageRecord
 from specfx.ir.stages import Stages
 from specfx.lowering import lowering_for, npu
 from specfx.options import Options
-from specfx.origins import Origin, in_aten_order
+from specfx.origins import in_aten_order
 from specfx.parallel.openings import opening_of
 from specfx.parallel.replication import input_layouts
 from specfx.passes import infer_layouts, sequence_parallel

@@ -17,8 +17,9 @@ from specfx.ir.errors import ArgumentError, CompileError, SpecfxWarning, summari
 from specfx.ir.graph import source_line, tensors_among
 from specfx.ir.groups import Group
 from specfx.ir.layouts import PARTIAL, REPLICATED, VARYING, Kind, Layout
+from specfx.ir.origin import Origin
 from specfx.options import parse_options
-from specfx.origins import Origin, in_aten_order, origins_of
+from specfx.origins import in_aten_order, origins_of
 from specfx.parallel.digests import digest_of
 from specfx.parallel.meshes import group_name
 from specfx.parallel.replication import input_layouts

@@ -10,8 +10,8 @@ from torch.fx import Graph, Node
 from specfx.ir import collectives
 from specfx.ir.graph import aten, main_device
 from specfx.ir.groups import Group
+from specfx.ir.origin import Origin
 from specfx.ir.transport import uses_channel
-from specfx.origins import Origin
 from specfx.parallel.digests import digest_on_host
 from specfx.parallel.replication import MODEL_INPUTS, Slices
 

@@ -12,7 +12,7 @@ from torch import nn
 from specfx.ir.errors import SpecfxError
 from specfx.ir.groups import Group
 from specfx.ir.layouts import PARTIAL, REPLICATED, UNKNOWN, Kind, Layout, undeclared
-from specfx.origins import Origin
+from specfx.ir.origin import Origin
 from specfx.parallel.edits import Cut
 from specfx.parallel.overrides import NOT_PICKLED
 

@@ -10,8 +10,8 @@ from specfx import dynamo
 from specfx.capture import Capture
 from specfx.host import Host
 from specfx.ir.layouts import REPLICATED
+from specfx.ir.origin import Origin
 from specfx.ir.report import StageRecord
-from specfx.origins import Origin
 from specfx.vllm import models, private, rules
 
 
