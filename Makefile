@@ -6,12 +6,12 @@ DRAFT := HuggingFaceTB/SmolLM2-135M-Instruct
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest -n 2 --dist loadfile
 # Other projects' environments take minutes to build, so all checkouts share them.
 ENVS ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/specfx-tests
-RECIPE := $(firstword $(shell cksum tests/in_vllm/build_env.py))
+RECIPE := $(firstword $(shell cksum tests/vllm/build_env.py))
 VLLM := $(ENVS)/vllm-0.32.0-$(RECIPE)
 NEWEST_VLLM := $(ENVS)/vllm-0.35.0-$(RECIPE)
 LLAMA := $(ENVS)/llama.cpp-0.3.38
 SPECULATORS := $(ENVS)/speculators-0.9.0
-VLLM_PYTEST := bin/pytest --confcutdir tests/in_vllm -o pythonpath="tests examples"
+VLLM_PYTEST := bin/pytest --confcutdir tests/vllm
 # Ranks and engines import thousands of modules, which the environments install uncompiled.
 unexport PYTHONDONTWRITEBYTECODE
 WHEEL_ONLY := --no-deps --no-compile --upgrade --only-binary :all: --python-version 3.11
@@ -38,10 +38,10 @@ test-vllm: vllm-environments .vllm-ascend/.installed .torch-npu/.installed
 	$(MAKE) --jobs 2 --output-sync vllm-engine vllm-newest
 
 vllm-engine:
-	$(VLLM)/$(VLLM_PYTEST) tests/in_vllm/test_engine.py
+	$(VLLM)/$(VLLM_PYTEST) tests/vllm/test_engine.py
 
 vllm-newest:
-	$(NEWEST_VLLM)/$(VLLM_PYTEST) tests/in_vllm --ignore tests/in_vllm/test_engine.py
+	$(NEWEST_VLLM)/$(VLLM_PYTEST) tests/vllm --ignore tests/vllm/test_engine.py
 
 vllm-environments: $(VLLM)/.built $(NEWEST_VLLM)/.built
 
@@ -84,11 +84,11 @@ $(SPECULATORS)/.built:
 	touch $@
 
 $(VLLM)/.built:
-	$(PYTHON) tests/in_vllm/build_env.py $(@D) --vllm 0.32.0 --torch 2.13.0
+	$(PYTHON) tests/vllm/build_env.py $(@D) --vllm 0.32.0 --torch 2.13.0
 	touch $@
 
 $(NEWEST_VLLM)/.built:
-	$(PYTHON) tests/in_vllm/build_env.py $(@D) --vllm 0.35.0 --torch 2.14.0 --no-kernels
+	$(PYTHON) tests/vllm/build_env.py $(@D) --vllm 0.35.0 --torch 2.14.0 --no-kernels
 	touch $@
 
 $(BIN)/python:

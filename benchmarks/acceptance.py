@@ -6,7 +6,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 import specfx
-from specfx.prompts import SAMPLE_PROMPTS
+from specfx.decode.prompts import SAMPLE_PROMPTS
 
 
 def main():

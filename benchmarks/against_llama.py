@@ -15,9 +15,9 @@ from llama_server import gguf, serving
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import specfx
-from specfx.bench.reading import read
-from specfx.bench.steps import our_step
-from specfx.bench.timing import median_milliseconds
+from specfx.cli.bench.reading import read
+from specfx.cli.bench.steps import our_step
+from specfx.cli.bench.timing import median_milliseconds
 
 # The drafter's weights, the most draft tokens, and the confidence below which a draft ends.
 LLAMA_DRAFTS = [("bf16", 3, 0), ("bf16", 5, 0), ("bf16", 8, 0), ("bf16", 12, 0.5)]

@@ -6,8 +6,8 @@ import functools
 import torch
 from transformers import AutoModelForCausalLM
 
-from specfx.bench.timing import median_milliseconds
-from specfx.decode.runner import ModelRunner
+from specfx.cli.bench.timing import median_milliseconds
+from specfx.decode.steps.runner import ModelRunner
 from specfx.options import parse_options
 
 CASES = [(64, 128), (64, 1_000_000), (2048, 2100), (2048, 1_000_000)]

@@ -14,8 +14,8 @@ import torch
 import torch.nn.functional as F
 
 import specfx
-from specfx.bench.reading import read
-from specfx.bench.timing import median_milliseconds
+from specfx.cli.bench.reading import read
+from specfx.cli.bench.timing import median_milliseconds
 from specfx.lowering.cpu.build import SOURCES, compiler_command
 
 WEIGHT_BYTES = 512 << 20  # over several matrices, so that none stays in the cache

@@ -6,7 +6,7 @@ import itertools
 import torch
 
 import specfx
-from specfx.bench.timing import median_milliseconds
+from specfx.cli.bench.timing import median_milliseconds
 
 TOP_K, TOP_P = 50, 0.9
 

@@ -12,10 +12,10 @@ import torch
 import torch.distributed as dist
 from torch.profiler import ProfilerActivity, profile
 
-from specfx.checkpoints import Checkpoint, Loading
-from specfx.decode.runner import ModelRunner
-from specfx.ir.groups import Group
-from specfx.ir.transport import DIRECT, NATIVE, rows_per_rank
+from specfx.decode.loading.checkpoints import Checkpoint, Loading
+from specfx.decode.steps.runner import ModelRunner
+from specfx.ir.comm.groups import Group
+from specfx.ir.comm.transport import DIRECT, NATIVE, rows_per_rank
 from specfx.options import parse_options
 from specfx.parallel.launch import launch
 

@@ -9,8 +9,8 @@ from typing import Any
 from torch import Tensor
 from torch.fx import Graph
 
+from specfx.errors import SpecfxWarning
 from specfx.ir import ops, sampling
-from specfx.ir.errors import SpecfxWarning
 from specfx.lowering import npu, triton
 from specfx.lowering.cpu.build import BuildError, load_library
 from specfx.lowering.cpu.program import Program

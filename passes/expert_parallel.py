@@ -11,17 +11,23 @@ from typing import Any
 
 from torch.fx import Graph, Node
 
-from specfx.ir import collectives, ops
-from specfx.ir.expert_exchange import combine_tokens, dispatch_tokens, gather_together, most_choices
+from specfx.ir import ops
+from specfx.ir.comm import collectives
+from specfx.ir.comm.expert_exchange import (
+    combine_tokens,
+    dispatch_tokens,
+    gather_together,
+    most_choices,
+)
+from specfx.ir.comm.groups import Group
+from specfx.ir.editing import insert, insert_typed, replace
 from specfx.ir.graph import aten, copy_of, downstream, is_plain_view, source_line, value_of
-from specfx.ir.groups import Group
 from specfx.ir.report import Declined, StageRecord
-from specfx.passes.editing import insert, insert_typed, replace
+from specfx.ir.shapes import same_shape
 from specfx.passes.layouts.experts import holds_its_share
 from specfx.passes.locality import before_reshapes
 from specfx.passes.sequence_parallel.fusion import fuse_with_matmuls
 from specfx.passes.sequence_parallel.sizes import Sizes
-from specfx.passes.shapes import same_shape
 
 # Up to here a step waits on latency, so one more round of messages costs more than bytes save.
 FEW_TOKENS = 512

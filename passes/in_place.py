@@ -6,10 +6,10 @@ import torch
 from torch.fx import Graph, Node
 
 from specfx.ir import ops
+from specfx.ir.editing import insert
 from specfx.ir.graph import aten, is_number, source_line
 from specfx.ir.report import Declined, StageRecord
 from specfx.ir.stages import credit
-from specfx.passes.editing import insert
 
 _WRAPPER = torch.ops.higher_order.auto_functionalized_v2
 _FRESH = (aten.empty.memory_format, aten.empty_like.default, aten.new_empty.default)

@@ -10,7 +10,7 @@ from torch.fx import Graph, Node
 
 from specfx.ir import ops
 from specfx.ir.graph import arguments_of, aten, name_of, schema_of, tensors_among, value_of
-from specfx.passes.shapes import same_shape, same_size
+from specfx.ir.shapes import same_shape, same_size
 
 DECLARED = "specfx_locality"  # in a node's meta
 

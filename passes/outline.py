@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
-from specfx.ir import collectives
+from specfx.ir.comm import collectives
+from specfx.ir.comm.groups import Group
 from specfx.ir.graph import (
     arguments_of,
     aten,
@@ -21,7 +22,6 @@ from specfx.ir.graph import (
     static_int,
     value_of,
 )
-from specfx.ir.groups import Group
 from specfx.passes.locality import is_reshape
 
 _SAME_SHAPE_EVERYWHERE = ("all_reduce", "reduce_scatter")

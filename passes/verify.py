@@ -7,14 +7,14 @@ from itertools import zip_longest
 import torch
 from torch.fx import Graph, Node
 
-from specfx.ir.errors import VerificationError
-from specfx.ir.fused import unfuse
+from specfx.errors import VerificationError
+from specfx.ir.comm.fused import unfuse
 from specfx.ir.graph import copy_of, tensors_among, value_of
 from specfx.ir.report import Declined, StageRecord
+from specfx.ir.shapes import same_shape
 from specfx.passes.layouts import Typing, infer_layouts
 from specfx.passes.layouts.faults import Fault, Problem
 from specfx.passes.outline import Step
-from specfx.passes.shapes import same_shape
 
 _MOST_SHOWN = 5
 

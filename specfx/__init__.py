@@ -9,13 +9,16 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from specfx import vllm
-    from specfx.compiled import compile
-    from specfx.context import forward_context
+    from specfx.backend.compiled import compile
+    from specfx.backend.reporter import reports
+    from specfx.backend.scopes import forward_context
+    from specfx.backend.verification import verify
+    from specfx.decode.drafters.contracts import Binding, Contract, bind_weights
+    from specfx.decode.drafters.wiring import Wiring
     from specfx.decode.results import Chunk, Generation, Stats
-    from specfx.drafters.contracts import Binding, Contract, bind_weights
-    from specfx.drafters.wiring import Wiring
-    from specfx.ir.context import ForwardContext
-    from specfx.ir.errors import (
+    from specfx.decode.sampler import filter_logits, sample
+    from specfx.decode.speculator import Speculator
+    from specfx.errors import (
         ArgumentError,
         CompileError,
         RankError,
@@ -23,13 +26,10 @@ if TYPE_CHECKING:
         SpecfxWarning,
         VerificationError,
     )
+    from specfx.ir.context import ForwardContext
     from specfx.ir.report import Declined, Report
     from specfx.parallel.sharding import shard
     from specfx.parallel.tokens import gather_tokens, split_tokens
-    from specfx.reporter import reports
-    from specfx.sampler import filter_logits, sample
-    from specfx.speculator import Speculator
-    from specfx.verifier import verify
 
 __version__ = "0.1.0"
 
@@ -64,13 +64,13 @@ __all__ = [
 ]
 
 _HOMES = {
-    "compiled": ["compile"],
-    "context": ["forward_context"],
+    "backend.compiled": ["compile"],
+    "backend.scopes": ["forward_context"],
     "decode.results": ["Chunk", "Generation", "Stats"],
-    "drafters.contracts": ["Binding", "Contract", "bind_weights"],
-    "drafters.wiring": ["Wiring"],
+    "decode.drafters.contracts": ["Binding", "Contract", "bind_weights"],
+    "decode.drafters.wiring": ["Wiring"],
     "ir.context": ["ForwardContext"],
-    "ir.errors": [
+    "errors": [
         "ArgumentError",
         "CompileError",
         "RankError",
@@ -81,10 +81,10 @@ _HOMES = {
     "ir.report": ["Declined", "Report"],
     "parallel.sharding": ["shard"],
     "parallel.tokens": ["gather_tokens", "split_tokens"],
-    "reporter": ["reports"],
-    "sampler": ["filter_logits", "sample"],
-    "speculator": ["Speculator"],
-    "verifier": ["verify"],
+    "backend.reporter": ["reports"],
+    "decode.sampler": ["filter_logits", "sample"],
+    "decode.speculator": ["Speculator"],
+    "backend.verification": ["verify"],
 }
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from difflib import get_close_matches
 from typing import Any, Literal
 
-from specfx.ir.errors import ArgumentError, SpecfxWarning
+from specfx.errors import ArgumentError, SpecfxWarning
 
 DENSE_SP_MIN_TOKENS = 1001
 

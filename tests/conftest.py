@@ -2,11 +2,11 @@ import os
 
 import pytest
 import torch
-from cluster import close_all
 from hypothesis import HealthCheck, settings
 
 import specfx
 from specfx.cli import main
+from tests.support.cluster import close_all
 
 # Triton reads this when it is imported, and ranks inherit it.
 if not torch.cuda.is_available():
@@ -57,7 +57,11 @@ def new_reports():
 @pytest.fixture(scope="session")
 def checkpoints(tmp_path_factory):
     """Folders of a tiny target and of its drafter, with a tokenizer and a chat template."""
-    from models import byte_tokenizer, noisy_copy, tiny  # transformers would import Triton
+    from tests.support.models import (
+        byte_tokenizer,  # transformers would import Triton
+        noisy_copy,
+        tiny,
+    )
 
     root, tokenizer = tmp_path_factory.mktemp("checkpoints"), byte_tokenizer()
     target = tiny(vocab_size=len(tokenizer), num_hidden_layers=1)

@@ -13,12 +13,12 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
-from models import plain_decoding
 
 import specfx
+from tests.support import ROOT
+from tests.support.models import plain_decoding
 
 pytestmark = pytest.mark.slow
-ROOT = Path(__file__).parent.parent
 SMALL, LARGE = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "1.7B"))
 
 

@@ -1,10 +1,10 @@
 """An option that another one leaves without effect is said to be."""
 
 import pytest
-from models import tiny
 
 import specfx
 from specfx.options import split_options
+from tests.support.models import tiny
 
 
 @pytest.mark.parametrize(

@@ -2,17 +2,16 @@
 
 import json
 import re
-from pathlib import Path
 
 import msgspec
 import pytest
 import safetensors.torch
-from heads import assert_same_logits
 
 import specfx
-from specfx.dump import folders
+from specfx.backend.dump import folders
+from tests.support import STORED
+from tests.support.heads import assert_same_logits
 
-STORED = Path(__file__).parent / "stored"
 TARGET, HEAD = STORED / "head-1" / "target", STORED / "head-1" / "head"
 # Their keys are findings, such as the names of ops, and no part of a format.
 TALLIES = {"recognised", "kernels", "aten_ops", "collectives", "traffic", "speed_ups"}

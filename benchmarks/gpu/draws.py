@@ -9,7 +9,7 @@ from sampler import TOP_K, TOP_P, by_sorting, flat, peaked
 from timing import microseconds
 
 import specfx
-from specfx.bench.timing import median_milliseconds
+from specfx.cli.bench.timing import median_milliseconds
 
 VOCABULARY = 151_936
 

@@ -5,8 +5,8 @@ import transformers
 from timing import bytes_per_microsecond
 
 import specfx
-from specfx.bench.reading import weights_used
-from specfx.bench.steps import compare
+from specfx.cli.bench.reading import weights_used
+from specfx.cli.bench.steps import compare
 
 CONTEXT, DRAFTS = 1024, 4
 _LLAMA = {"vocab_size": 128_256, "num_attention_heads": 32, "num_key_value_heads": 8}

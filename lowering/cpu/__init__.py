@@ -4,7 +4,7 @@ from collections.abc import Set
 
 from torch.fx import Graph, Node
 
-from specfx.ir.fused import unfuse
+from specfx.ir.comm.fused import unfuse
 from specfx.ir.graph import main_device, value_of
 from specfx.ir.report import StageRecord
 from specfx.lowering.cpu import glue, int8

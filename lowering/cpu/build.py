@@ -16,7 +16,7 @@ from pathlib import Path
 
 import torch
 
-from specfx.ir.errors import SpecfxError
+from specfx.errors import SpecfxError
 
 SOURCES = Path(__file__).parent / "csrc"
 

@@ -11,8 +11,8 @@ from torch import Tensor
 from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
+from specfx.errors import ArgumentError
 from specfx.ir import ops
-from specfx.ir.errors import ArgumentError
 from specfx.lowering.cpu import abi, glue, int8
 from specfx.lowering.cpu.kernels import RULES, refusal
 from specfx.lowering.memory import Bounds

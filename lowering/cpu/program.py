@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 from torch.fx import Graph
 
-from specfx.ir.errors import ArgumentError
+from specfx.errors import ArgumentError
 from specfx.ir.sampling import RANGES, out_of_range
-from specfx.ir.signatures import same_kind_as
 from specfx.lowering.cpu.abi import Status
 from specfx.lowering.cpu.int8 import Copies
 from specfx.lowering.cpu.plan import Plan, make_plan
+from specfx.lowering.cpu.signatures import same_kind_as
 
 _MAX_PLANS = 64
 

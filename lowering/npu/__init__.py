@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
-from specfx.ir.fused import fused_nodes, matmuls_in, unfuse
+from specfx.ir.comm.fused import fused_nodes, matmuls_in, unfuse
+from specfx.ir.comm.groups import Group
 from specfx.ir.graph import main_device, name_of, source_line, value_of
-from specfx.ir.groups import Group
 from specfx.ir.report import Declined, StageRecord
 from specfx.lowering import operands
 from specfx.lowering.npu import limits, vendor

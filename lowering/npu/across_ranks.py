@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from specfx.ir.comm.transport import in_whole_shards
 from specfx.ir.references import ACTIVATIONS
-from specfx.ir.transport import in_whole_shards
 from specfx.lowering.npu import dense, vendor
 from specfx.lowering.npu.chips import Chip
 from specfx.lowering.npu.experts import grouped_mlps

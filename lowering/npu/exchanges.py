@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 from torch.fx import Node
 
-from specfx.ir.expert_exchange import most_choices
+from specfx.ir.comm.expert_exchange import most_choices
+from specfx.ir.comm.groups import Group
 from specfx.ir.graph import static_int, value_of
-from specfx.ir.groups import Group
 from specfx.ir.report import Declined, StageRecord
 from specfx.lowering.npu import limits, vendor
 from specfx.lowering.npu.chips import Chip

@@ -11,10 +11,11 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from specfx.ir import collectives, ops
-from specfx.ir.fused import matmuls_in
+from specfx.ir import ops
+from specfx.ir.comm import collectives
+from specfx.ir.comm.fused import matmuls_in
+from specfx.ir.comm.groups import Group
 from specfx.ir.graph import aten, is_plain_view, static_int, value_of
-from specfx.ir.groups import Group
 from specfx.lowering import operands
 from specfx.lowering.npu.chips import Chip
 

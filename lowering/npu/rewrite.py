@@ -6,10 +6,11 @@ from typing import Any
 
 from torch.fx import Graph, Node
 
-from specfx.ir import collectives, ops
-from specfx.ir.expert_exchange import combine_tokens
+from specfx.ir import ops
+from specfx.ir.comm import collectives
+from specfx.ir.comm.expert_exchange import combine_tokens
+from specfx.ir.comm.groups import Group
 from specfx.ir.graph import static_int, value_of
-from specfx.ir.groups import Group
 from specfx.lowering.npu import across_ranks, attention, dense, experts, limits, sampling, vendor
 from specfx.lowering.npu.chips import Chip
 from specfx.lowering.npu.tracing import Writer

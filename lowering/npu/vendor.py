@@ -7,8 +7,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from specfx.ir.errors import SpecfxError, summarise
-from specfx.ir.groups import Group
+from specfx.errors import SpecfxError, summarise
+from specfx.ir.comm.groups import Group
 from specfx.lowering.npu.chips import CHIPS, Chip
 from specfx.lowering.npu.tracing import tracer_of
 

@@ -11,11 +11,11 @@ from types import ModuleType
 import torch
 from torch.fx import Graph, Node
 
-from specfx.ir import collectives
-from specfx.ir.errors import SpecfxError
-from specfx.ir.fused import fused_nodes, matmuls_in, unfuse
+from specfx.errors import SpecfxError
+from specfx.ir.comm import collectives
+from specfx.ir.comm.fused import fused_nodes, matmuls_in, unfuse
+from specfx.ir.comm.groups import Group
 from specfx.ir.graph import main_device, name_of, value_of
-from specfx.ir.groups import Group
 from specfx.ir.report import Declined, StageRecord
 from specfx.lowering import operands
 from specfx.lowering.triton import fusion, symmetric_memory

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-from specfx.ir import collectives, ops
+from specfx.ir import ops
+from specfx.ir.comm import collectives
 from specfx.lowering.memory import require_memory
 from specfx.lowering.operands import LOGITS_DTYPES
 from specfx.lowering.triton import (

@@ -7,8 +7,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from specfx.errors import ArgumentError
 from specfx.ir import references
-from specfx.ir.errors import ArgumentError
 from specfx.lowering.triton.elements import Strided, at, begin, gated, read, write
 from specfx.lowering.triton.launching import (
     Chip,

@@ -10,9 +10,9 @@ from typing import cast
 import torch
 from torch import Tensor
 
-from specfx.ir import collectives
-from specfx.ir.groups import Group
-from specfx.ir.transport import in_whole_shards, rows_per_rank
+from specfx.ir.comm import collectives
+from specfx.ir.comm.groups import Group
+from specfx.ir.comm.transport import in_whole_shards, rows_per_rank
 from specfx.lowering.triton import linear, symmetric_memory
 
 # They read the weights once for each rank's rows, which only a matmul bound by arithmetic hides.

@@ -7,9 +7,9 @@ from weakref import WeakKeyDictionary
 
 import torch
 
-from specfx.ir.errors import summarise
-from specfx.ir.groups import Group
-from specfx.ir.transport import transport_for
+from specfx.errors import summarise
+from specfx.ir.comm.groups import Group
+from specfx.ir.comm.transport import transport_for
 
 _verdicts: WeakKeyDictionary[Any, str | None] = WeakKeyDictionary()
 

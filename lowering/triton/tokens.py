@@ -6,8 +6,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from specfx.ir.groups import Group
-from specfx.ir.transport import rows_per_rank
+from specfx.ir.comm.groups import Group
+from specfx.ir.comm.transport import rows_per_rank
 from specfx.lowering.triton.elements import Strided, at, begin
 from specfx.lowering.triton.launching import blocks, launch, power_of_two, strided
 

@@ -8,8 +8,10 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
-from specfx.ir import collectives, ops
-from specfx.ir.fused import unfuse
+from specfx.ir import ops
+from specfx.ir.comm import collectives
+from specfx.ir.comm.fused import unfuse
+from specfx.ir.comm.groups import Group
 from specfx.ir.graph import (
     aten,
     copy_of,
@@ -20,11 +22,10 @@ from specfx.ir.graph import (
     value_of,
     written_by,
 )
-from specfx.ir.groups import Group
 from specfx.ir.layouts import REPLICATED, UNKNOWN, Kind, Layout, expression_of, join, undeclared
 from specfx.passes.layouts import across_ranks, padding, partials, shards
 from specfx.passes.layouts.faults import Problem
-from specfx.passes.layouts.typing import Typing
+from specfx.passes.layouts.state import Typing
 from specfx.passes.locality import DECLARED, is_uniform
 
 __all__ = ["Typing", "infer_layouts", "layouts_with_fused_ops", "main_group"]

@@ -8,9 +8,9 @@ from typing import Any
 import sympy
 from torch.fx import Node
 
-from specfx.ir import collectives
-from specfx.ir.collectives import functional
-from specfx.ir.expert_exchange import combine_tokens, dispatch_tokens, gather_together
+from specfx.ir.comm import collectives
+from specfx.ir.comm.collectives import functional
+from specfx.ir.comm.expert_exchange import combine_tokens, dispatch_tokens, gather_together
 from specfx.ir.graph import (
     arguments_of,
     aten,
@@ -25,7 +25,7 @@ from specfx.passes.layouts import experts
 from specfx.passes.layouts.faults import Problem
 from specfx.passes.layouts.padding import split_of
 from specfx.passes.layouts.partials import is_share
-from specfx.passes.layouts.typing import Typing
+from specfx.passes.layouts.state import Typing
 
 
 def layout_of(node: Node, typing: Typing) -> Layout:

@@ -7,11 +7,11 @@ from typing import Any
 
 from torch.fx import Node
 
-from specfx.ir import collectives
+from specfx.ir.comm import collectives
 from specfx.ir.graph import arguments_of, aten, value_of
+from specfx.ir.shapes import first_result, same_size
 from specfx.passes.layouts.faults import Problem
 from specfx.passes.locality import Locality, is_reshape, locality_of, works_across_tokens
-from specfx.passes.shapes import first_result, same_size
 
 
 def follow_tokens(node: Node, axes: Mapping[Node, int]) -> int | Problem:

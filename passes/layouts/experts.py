@@ -6,12 +6,12 @@ from typing import Any
 from torch.fx import Node
 
 from specfx.ir import ops
-from specfx.ir.expert_exchange import dispatch_tokens, experts_of
+from specfx.ir.comm.expert_exchange import dispatch_tokens, experts_of
+from specfx.ir.comm.groups import Group
 from specfx.ir.graph import arguments_of, static_int, value_of
-from specfx.ir.groups import Group
 from specfx.ir.layouts import PARTIAL, REPLICATED, VARYING, Kind, Layout, TokenSplit
 from specfx.passes.layouts.faults import Problem
-from specfx.passes.layouts.typing import Typing
+from specfx.passes.layouts.state import Typing
 
 
 def holds_its_share(layer: Node, group: Group) -> bool:

@@ -11,7 +11,7 @@ from specfx.ir.graph import aten, base_of, is_plain_view, tensors_among, value_o
 from specfx.ir.layouts import PARTIAL, REPLICATED, UNKNOWN, VARYING, Kind, Layout
 from specfx.passes.layouts import experts
 from specfx.passes.layouts.faults import Problem
-from specfx.passes.layouts.typing import Typing
+from specfx.passes.layouts.state import Typing
 from specfx.passes.locality import is_uniform
 
 _LINEAR = (

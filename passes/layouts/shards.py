@@ -16,12 +16,12 @@ from specfx.ir.graph import (
     value_of,
 )
 from specfx.ir.layouts import REPLICATED, UNKNOWN, VARYING, Kind, Layout
+from specfx.ir.shapes import first_result, same_size
 from specfx.passes.layouts.axes import follow_tokens
 from specfx.passes.layouts.faults import Problem
 from specfx.passes.layouts.padding import split_of
-from specfx.passes.layouts.typing import Typing
+from specfx.passes.layouts.state import Typing
 from specfx.passes.locality import MATMULS, is_reshape, is_uniform, locality_of
-from specfx.passes.shapes import first_result, same_size
 
 _COPIES = (aten.clone.default, aten.copy.default, aten.cat.default, aten.constant_pad_nd.default)
 _PICKS = (aten.select.int, aten.unbind.int)

@@ -6,10 +6,10 @@ from collections.abc import Callable, Iterable
 from torch.fx import Graph, Node
 
 from specfx.ir import ops
+from specfx.ir.editing import replace
 from specfx.ir.graph import source_line
+from specfx.ir.patterns import Pattern
 from specfx.ir.report import Declined, StageRecord
-from specfx.passes.editing import replace
-from specfx.passes.patterns import Pattern
 from specfx.passes.recognise import copies, experts, filters, linear, mlp, norm, rope, routing
 
 # A rule returns a node that equals the given one, or None and leaves the graph as it was.

@@ -2,9 +2,10 @@
 
 from torch.fx import Node
 
-from specfx.ir import collectives, ops
+from specfx.ir import ops
+from specfx.ir.comm import collectives
 from specfx.ir.graph import aten, value_of
-from specfx.passes.shapes import is_contiguous, same_shape
+from specfx.ir.shapes import is_contiguous, same_shape
 
 # These read their operand and return new memory, so nobody can tell the original from a copy.
 _READERS = (aten.add.Tensor, aten.mul.Tensor, aten.native_layer_norm.default, ops.linear)

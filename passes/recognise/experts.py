@@ -8,13 +8,13 @@ import torch
 from torch.fx import Node
 
 from specfx.ir import ops
+from specfx.ir.editing import insert
 from specfx.ir.graph import aten, static_int, value_of
-from specfx.passes.editing import insert
+from specfx.ir.patterns import Bindings, Call, Cast, Item, Name, Pattern, maybe_cast, tensor
+from specfx.ir.shapes import Features, features_of, is_contiguous, same_shape, width_of
 from specfx.passes.locality import before_reshapes
 from specfx.passes.mixtures import GROUPED_MATMULS
-from specfx.passes.patterns import Bindings, Call, Cast, Item, Name, Pattern, maybe_cast, tensor
 from specfx.passes.recognise.mlp import GATED
-from specfx.passes.shapes import Features, features_of, is_contiguous, same_shape, width_of
 
 TELLTALE = Call(GROUPED_MATMULS, tensor("rows"), tensor("matrices"), tensor("offsets"))
 REQUIREMENTS = (

@@ -9,10 +9,10 @@ import torch
 from torch.fx import Node
 
 from specfx.ir import ops
+from specfx.ir.editing import insert, insert_typed
 from specfx.ir.graph import aten, name_of, value_of
-from specfx.passes.editing import insert, insert_typed
-from specfx.passes.patterns import Bindings, Call, Item, Name, Pattern, tensor
-from specfx.passes.shapes import is_contiguous, same_shape, same_size
+from specfx.ir.patterns import Bindings, Call, Item, Name, Pattern, tensor
+from specfx.ir.shapes import is_contiguous, same_shape, same_size
 
 _END = sys.maxsize
 _logits = Name("logits", lambda node: getattr(value_of(node), "ndim", None) == 2)

@@ -3,10 +3,10 @@
 from torch.fx import Node
 
 from specfx.ir import ops
+from specfx.ir.editing import insert
 from specfx.ir.graph import aten, value_of
-from specfx.passes.editing import insert
-from specfx.passes.patterns import Call, Name, Pattern, tensor
-from specfx.passes.shapes import is_contiguous, same_shape
+from specfx.ir.patterns import Call, Name, Pattern, tensor
+from specfx.ir.shapes import is_contiguous, same_shape
 
 
 def _view(source: Pattern, name: str) -> Pattern:

@@ -7,10 +7,10 @@ from typing import Any
 from torch.fx import Node
 
 from specfx.ir import ops
+from specfx.ir.editing import insert
 from specfx.ir.graph import aten, downstream, value_of
-from specfx.passes.editing import insert
-from specfx.passes.patterns import Call, Name, Pattern, tensor
-from specfx.passes.shapes import Features, features_of, is_contiguous, same_shape
+from specfx.ir.patterns import Call, Name, Pattern, tensor
+from specfx.ir.shapes import Features, features_of, is_contiguous, same_shape
 
 _gate, _up = tensor("gate"), tensor("up")
 _cubic = _gate + 0.044715 * Call(aten.pow.Tensor_Scalar, _gate, 3)

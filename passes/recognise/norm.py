@@ -6,11 +6,11 @@ import torch
 from torch.fx import Node
 
 from specfx.ir import ops
+from specfx.ir.editing import insert, insert_in_order, replace
 from specfx.ir.graph import aten, value_of
+from specfx.ir.patterns import Bindings, Call, Cast, Name, maybe_cast, number, tensor
 from specfx.ir.references import accumulation_dtype
-from specfx.passes.editing import insert, insert_in_order, replace
-from specfx.passes.patterns import Bindings, Call, Cast, Name, maybe_cast, number, tensor
-from specfx.passes.shapes import is_contiguous, is_last_dim, row_order, same_shape
+from specfx.ir.shapes import is_contiguous, is_last_dim, row_order, same_shape
 
 _ROOTS = (aten.rsqrt.default, aten.sqrt.default)
 _any_mean = Call(aten.mean.dim, Name("_"), Name("dims"), Name("keep"))

@@ -3,10 +3,10 @@
 from torch.fx import Node
 
 from specfx.ir import ops
+from specfx.ir.editing import insert_in_order
 from specfx.ir.graph import aten, value_of
-from specfx.passes.editing import insert_in_order
-from specfx.passes.patterns import Bindings, Call, Name, tensor
-from specfx.passes.shapes import Features, features_of, is_last_dim, row_order, same_shape, width_of
+from specfx.ir.patterns import Bindings, Call, Name, tensor
+from specfx.ir.shapes import Features, features_of, is_last_dim, row_order, same_shape, width_of
 
 _negated = Call(aten.neg.default, tensor("second"))
 TELLTALE = Call(aten.cat.default, [_negated, tensor("first")], Name("dim"))

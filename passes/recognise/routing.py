@@ -7,22 +7,12 @@ import torch
 from torch.fx import Node
 
 from specfx.ir import ops
+from specfx.ir.editing import insert, replace
 from specfx.ir.graph import aten, downstream, static_int, value_of
-from specfx.passes.editing import insert, replace
+from specfx.ir.patterns import Bindings, Call, Cast, Item, Name, Pattern, maybe_cast, number, tensor
+from specfx.ir.shapes import is_contiguous, same_shape, width_of
 from specfx.passes.locality import is_pointwise, is_reshape
-from specfx.passes.patterns import (
-    Bindings,
-    Call,
-    Cast,
-    Item,
-    Name,
-    Pattern,
-    maybe_cast,
-    number,
-    tensor,
-)
 from specfx.passes.recognise.mlp import feeds_only
-from specfx.passes.shapes import is_contiguous, same_shape, width_of
 
 
 def _reaches_experts(node: Node) -> bool:

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 from torch.fx import Graph, Node
 
-from specfx.ir import collectives
+from specfx.ir.comm import collectives
 from specfx.ir.graph import is_number
 from specfx.ir.layouts import REPLICATED, TokenSplit
 from specfx.ir.report import StageRecord

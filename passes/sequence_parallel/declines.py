@@ -6,7 +6,8 @@ from fnmatch import fnmatchcase
 
 from torch.fx import Graph, Node
 
-from specfx.ir import collectives, ops
+from specfx.ir import ops
+from specfx.ir.comm import collectives
 from specfx.ir.graph import aten, is_plain_view, name_of, source_line, value_of
 from specfx.ir.layouts import REPLICATED, Kind
 from specfx.ir.report import Declined, StageRecord

@@ -4,9 +4,10 @@ import operator
 
 from torch.fx import Graph, Node
 
-from specfx.ir import collectives, ops
+from specfx.ir import ops
+from specfx.ir.comm import collectives
+from specfx.ir.editing import insert, insert_typed, replace
 from specfx.ir.graph import value_of
-from specfx.passes.editing import insert, insert_typed, replace
 
 
 def fuse_with_matmuls(graph: Graph) -> None:

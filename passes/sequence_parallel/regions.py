@@ -8,12 +8,13 @@ from typing import Any
 
 from torch.fx import Graph, Node
 
-from specfx.ir import collectives, ops
+from specfx.ir import ops
+from specfx.ir.comm import collectives
+from specfx.ir.comm.groups import Group
 from specfx.ir.graph import arguments_of, aten, is_number, is_plain_view, tensors_among, value_of
-from specfx.ir.groups import Group
+from specfx.ir.shapes import first_result, same_shape, same_size
 from specfx.passes.locality import Locality, before_reshapes, is_reshape, locality_of
 from specfx.passes.sequence_parallel.sizes import can_build
-from specfx.passes.shapes import first_result, same_shape, same_size
 
 
 @dataclass(frozen=True)

@@ -11,12 +11,14 @@ import torch
 from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
-from specfx.ir import collectives, ops
+from specfx.ir import ops
+from specfx.ir.comm import collectives
+from specfx.ir.comm.groups import Group
+from specfx.ir.comm.transport import rows_per_rank
+from specfx.ir.editing import erase_unused, insert, insert_typed
 from specfx.ir.graph import aten, is_plain_view, schema_of, value_of
-from specfx.ir.groups import Group
+from specfx.ir.shapes import first_result, is_contiguous, memory_order, same_shape
 from specfx.ir.stages import credit
-from specfx.ir.transport import rows_per_rank
-from specfx.passes.editing import erase_unused, insert, insert_typed
 from specfx.passes.locality import DECLARED, is_reshape
 from specfx.passes.sequence_parallel.regions import (
     Member,
@@ -27,7 +29,6 @@ from specfx.passes.sequence_parallel.regions import (
     token_shape,
 )
 from specfx.passes.sequence_parallel.sizes import Sizes
-from specfx.passes.shapes import first_result, is_contiguous, memory_order, same_shape
 
 _UNBROADCAST = (ops.add_rms_norm, ops.rope)
 

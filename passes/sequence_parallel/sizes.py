@@ -11,10 +11,10 @@ import torch
 from torch.fx import Graph, Node
 
 from specfx.ir import ops
+from specfx.ir.editing import insert
 from specfx.ir.graph import aten, static_int, value_of
 from specfx.ir.layouts import expression_of
-from specfx.passes.editing import insert
-from specfx.passes.shapes import first_result
+from specfx.ir.shapes import first_result
 
 _OPERATORS: dict[str, Callable[..., Any]] = {
     "Add": operator.add,

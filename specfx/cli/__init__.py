@@ -9,8 +9,12 @@ from typing import Annotated
 import typer
 
 import specfx
-from specfx.cli import bench, check, dump, generate, signals, terminal
-from specfx.ir.errors import ArgumentError, SpecfxError
+from specfx.cli import signals, terminal
+from specfx.cli.bench import command as bench
+from specfx.cli.check import command as check
+from specfx.cli.dump import command as dump
+from specfx.cli.generate import command as generate
+from specfx.errors import ArgumentError, SpecfxError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 

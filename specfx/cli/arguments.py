@@ -10,9 +10,9 @@ from typer import Argument, Option
 
 from specfx.cli.prompt_files import read_rows
 from specfx.cli.prompt_rows import Row
-from specfx.ir.errors import ArgumentError, SpecfxWarning
+from specfx.decode.prompts import Chat as ChatPrompt
+from specfx.errors import ArgumentError, SpecfxWarning
 from specfx.options import parse_options
-from specfx.prompts import Chat as ChatPrompt
 
 MAX_RANKS = 128
 

@@ -18,7 +18,7 @@ from typing import Any
 
 from specfx.cli.prompt_rows import Row, entries_of, names_a_prompt, parse_row
 from specfx.decode import limits
-from specfx.ir.errors import ArgumentError, SpecfxWarning, summarise
+from specfx.errors import ArgumentError, SpecfxWarning, summarise
 
 MAX_BYTES = 64 << 20
 MAX_BRACKETS, MAX_COMMAS = 1 << 21, 1 << 24  # each costs many times its byte once it is parsed

@@ -15,7 +15,7 @@ from string import ascii_uppercase
 from typing import Any
 
 from specfx.decode import limits
-from specfx.ir.errors import ArgumentError
+from specfx.errors import ArgumentError
 
 Fields = dict[str, Any]
 

@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from specfx.cli import terminal
-from specfx.ir.errors import ArgumentError
+from specfx.errors import ArgumentError
 from specfx.parallel.launch import launch
 
 Job = Callable[..., Any]  # takes `device`, `mesh` and `is_leader`

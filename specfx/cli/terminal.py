@@ -12,7 +12,7 @@ from typing import TextIO
 from rich.console import Console
 from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
-from specfx.ir.errors import SpecfxError
+from specfx.errors import SpecfxError
 
 Line = tuple[str, str]  # and its style
 

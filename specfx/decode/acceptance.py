@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from specfx.decode.choices import Choices, Slot, Stream, draw
-from specfx.decode.drafter import Proposal
+from specfx.decode.drafters.base import Proposal
 from specfx.ir.devices import upload
 from specfx.ir.sampling import BAD_ROW
 from specfx.lowering.direct import accept_drafts

@@ -8,7 +8,7 @@ from specfx.decode.results import Chunk, Generation, Stats
 from specfx.decode.sequence import Sequence
 from specfx.decode.settings import Request, Sampling
 from specfx.decode.text import TextStream
-from specfx.ir.errors import SpecfxWarning
+from specfx.errors import SpecfxWarning
 
 
 class Answer:

@@ -8,11 +8,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from specfx.decode.sampler import filter_logits, sample
 from specfx.decode.sequence import Sequence
 from specfx.ir.devices import upload
 from specfx.ir.references import accumulation_dtype
 from specfx.ir.sampling import BAD_ROW
-from specfx.sampler import filter_logits, sample
 
 _FILTERS = ("temperature", "top_k", "top_p", "min_p")
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from specfx.ir.errors import ArgumentError
+from specfx.errors import ArgumentError
 
 MAX_PROMPTS = 1 << 18  # in one call or file
 MAX_PROMPT_CHARACTERS = 1 << 23  # a million tokens of prose have half as many

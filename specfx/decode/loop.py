@@ -9,17 +9,17 @@ import torch
 from torch import Tensor
 
 from specfx.decode.acceptance import Acceptance, Match
-from specfx.decode.cache import KVCache
 from specfx.decode.choices import Choices, Slot
 from specfx.decode.draft_length import DraftLength, Outcome, Outlook
-from specfx.decode.drafter import Drafter, Proposal
-from specfx.decode.ranks import OneRank, Ranks
+from specfx.decode.drafters.base import Drafter, Proposal
 from specfx.decode.results import Stats
-from specfx.decode.runner import ModelRunner
 from specfx.decode.sequence import Sequence
+from specfx.decode.steps.cache import KVCache
+from specfx.decode.steps.runner import ModelRunner
+from specfx.errors import SpecfxError
 from specfx.ir.devices import upload
-from specfx.ir.errors import SpecfxError
 from specfx.ir.sampling import BAD_ROW
+from specfx.parallel.consensus import OneRank, Ranks
 
 # A head that fits its target has most first drafts accepted, and one that does not has almost none.
 COLLAPSED, _ENOUGH_DRAFTS = 0.1, 5

@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from specfx.ir.errors import ArgumentError
-from specfx.sampler import checked_setting
+from specfx.decode.sampler import checked_setting
+from specfx.errors import ArgumentError
 
 _MOST_BIAS = 1e30  # with any logit added, it stays finite in float32
 

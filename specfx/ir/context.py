@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from specfx.ir.groups import Group
+from specfx.ir.comm.groups import Group
 
 
 @dataclass(frozen=True)

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
+from specfx.errors import ArgumentError
 from specfx.ir import noise
-from specfx.ir.errors import ArgumentError
 
 BAD_ROW = -1
 MAX_VOCABULARY = 2**31 - 256  # kernels hold a token's id in 32 bits

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch.fx import Graph, Node
 
-from specfx.ir.groups import Group
+from specfx.ir.comm.groups import Group
 from specfx.ir.layouts import Layout
 from specfx.ir.report import Report
 

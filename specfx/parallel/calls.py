@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch._dynamo.eval_frame import skip_code
 
-from specfx.ir.channel import channel_of
+from specfx.ir.comm.channel import channel_of
 from specfx.parallel.digests import digest_on_host
 from specfx.parallel.layers import become
 from specfx.parallel.overrides import Override, call_override

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from specfx.ir.errors import summarise
+from specfx.errors import summarise
 from specfx.parallel.edits import Cut, Edit
 from specfx.parallel.layers import Summed
 

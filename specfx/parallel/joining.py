@@ -6,7 +6,7 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
-from specfx.ir.errors import ArgumentError, RankError, summarise
+from specfx.errors import ArgumentError, RankError, summarise
 
 
 def local_device(device: str | None) -> torch.device:

@@ -12,10 +12,10 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from specfx.ir.errors import RankError
+from specfx.errors import RankError
 
 # Run by its path, since `-m` would import from the working directory.
-_RANK_PROGRAM = str(Path(__file__).with_name("rank.py"))
+_RANK_PROGRAM = str(Path(__file__).with_name("worker.py"))
 _POLL = 0.05
 _GRACE = 1.0  # for the rank that caused a failure to say so, after another has noticed it
 

@@ -7,9 +7,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from specfx.ir import collectives, ops
-from specfx.ir.channel import channel_of
-from specfx.ir.groups import Group
+from specfx.ir import ops
+from specfx.ir.comm import collectives
+from specfx.ir.comm.channel import channel_of
+from specfx.ir.comm.groups import Group
 from specfx.parallel.digests import digest_on_host
 
 

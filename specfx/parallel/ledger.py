@@ -11,8 +11,8 @@ import uuid
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from specfx.ir.channel import channel_of
-from specfx.ir.groups import Group
+from specfx.ir.comm.channel import channel_of
+from specfx.ir.comm.groups import Group
 
 _DURING = "the check that all ranks compiled the same collectives"
 _PATIENCE = 10.0  # seconds, for ranks that need not come at all

@@ -5,8 +5,8 @@ from typing import Any
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
-from specfx.ir.errors import ArgumentError
-from specfx.ir.groups import Group
+from specfx.errors import ArgumentError
+from specfx.ir.comm.groups import Group
 
 _OTHER_PURPOSES = {
     "dp": "data",

@@ -7,11 +7,11 @@ from typing import Any
 from torch import Tensor
 from torch.fx import Graph, Node
 
-from specfx.ir import collectives
+from specfx.ir.comm import collectives
+from specfx.ir.comm.groups import Group
+from specfx.ir.comm.transport import uses_channel
 from specfx.ir.graph import aten, main_device
-from specfx.ir.groups import Group
 from specfx.ir.origin import Origin
-from specfx.ir.transport import uses_channel
 from specfx.parallel.digests import digest_on_host
 from specfx.parallel.replication import MODEL_INPUTS, Slices
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from specfx.ir.errors import SpecfxError
+from specfx.errors import SpecfxError
 
 NOT_PICKLED = (
     "a sharded model holds only this rank's slices, so it cannot be pickled; have every rank call "

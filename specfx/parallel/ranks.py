@@ -7,8 +7,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from specfx.ir.channel import channel_of
-from specfx.ir.groups import Group
+from specfx.ir.comm.channel import channel_of
+from specfx.ir.comm.groups import Group
 from specfx.parallel.ledger import turn_page
 
 

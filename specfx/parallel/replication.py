@@ -9,8 +9,8 @@ from typing import Any
 import torch.distributed as dist
 from torch import nn
 
-from specfx.ir.errors import SpecfxError
-from specfx.ir.groups import Group
+from specfx.errors import SpecfxError
+from specfx.ir.comm.groups import Group
 from specfx.ir.layouts import PARTIAL, REPLICATED, UNKNOWN, Kind, Layout, undeclared
 from specfx.ir.origin import Origin
 from specfx.parallel.edits import Cut

@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from specfx.ir.channel import channel_of
-from specfx.ir.errors import MismatchError
-from specfx.ir.groups import Group
+from specfx.errors import MismatchError
+from specfx.ir.comm.channel import channel_of
+from specfx.ir.comm.groups import Group
 from specfx.parallel.digests import digest_of, sampled_digest_of
 from specfx.parallel.replication import Slices
 

@@ -8,9 +8,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from specfx.ir.channel import channel_of
-from specfx.ir.errors import ArgumentError, RankError
-from specfx.ir.groups import Group
+from specfx.errors import ArgumentError, RankError
+from specfx.ir.comm.channel import channel_of
+from specfx.ir.comm.groups import Group
 from specfx.parallel.cuts import cut_from, put_back, shape_after
 from specfx.parallel.digests import digest_of_parts
 from specfx.parallel.edits import Cut

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from specfx.ir.channel import channel_of
-from specfx.ir.errors import ArgumentError, SpecfxWarning
-from specfx.ir.groups import Group
+from specfx.errors import ArgumentError, SpecfxWarning
+from specfx.ir.comm.channel import channel_of
+from specfx.ir.comm.groups import Group
 from specfx.parallel.calls import join_calls_of
 from specfx.parallel.cuts import cut_from
 from specfx.parallel.edits import Cut, Edit

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
-from specfx.ir.errors import ArgumentError
+from specfx.errors import ArgumentError
 
 
 @dataclass(frozen=True)

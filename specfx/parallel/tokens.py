@@ -4,8 +4,8 @@ from typing import Any
 
 from torch import SymInt, Tensor
 
-from specfx.ir import collectives
-from specfx.ir.errors import ArgumentError
+from specfx.errors import ArgumentError
+from specfx.ir.comm import collectives
 from specfx.parallel.meshes import group_name
 
 

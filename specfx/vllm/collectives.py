@@ -4,8 +4,8 @@ import weakref
 
 from torch import Tensor
 
-from specfx.ir.groups import Group
-from specfx.ir.transport import NATIVE, in_whole_shards, set_transport
+from specfx.ir.comm.groups import Group
+from specfx.ir.comm.transport import NATIVE, in_whole_shards, set_transport
 from specfx.vllm import private
 
 

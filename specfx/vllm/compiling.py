@@ -6,9 +6,9 @@ from typing import Any
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
-from specfx import dynamo
-from specfx.capture import Capture
-from specfx.host import Host
+from specfx.backend import dynamo
+from specfx.backend.capture import Capture
+from specfx.backend.host import Host
 from specfx.ir.layouts import REPLICATED
 from specfx.ir.origin import Origin
 from specfx.ir.report import StageRecord

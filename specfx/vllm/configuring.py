@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from specfx.ir.errors import ArgumentError, SpecfxWarning
+from specfx.errors import ArgumentError, SpecfxWarning
 from specfx.options import Options
 from specfx.vllm import private, settings
 from specfx.vllm.inductor_pass import SequenceParallelPass

@@ -14,7 +14,8 @@ from torch import nn
 from torch.fx import Graph, GraphModule, Node
 
 import specfx
-from specfx.ir import collectives
+from specfx.backend.variants import count_collectives, describe_rows
+from specfx.ir.comm import collectives
 from specfx.ir.graph import copy_of, module_paths, name_of, source_line, static_int, value_of
 from specfx.ir.layouts import REPLICATED, Layout, undeclared
 from specfx.ir.report import Declined, StageRecord
@@ -27,7 +28,6 @@ from specfx.passes.recognise import apply_rules
 from specfx.passes.sequence_parallel import Variant
 from specfx.passes.sequence_parallel.declines import WHAT
 from specfx.passes.verify import guards_of, verify_model, verify_no_new_guards, verify_variant
-from specfx.variants import count_collectives, describe_rows
 from specfx.vllm import models, private, rules
 
 _PIECEWISE = "a shard cannot cross the pieces into which vLLM cuts the graph; set {}"

@@ -7,13 +7,13 @@ from typing import Any
 
 from torch import nn
 
-from specfx.agreement import Agreement
-from specfx.backend import Compiler
-from specfx.context import scope, tokens_in
-from specfx.host import Host
-from specfx.ir.errors import SpecfxError
+from specfx.backend.compiler import Compiler
+from specfx.backend.host import Host
+from specfx.backend.scopes import scope, tokens_in
+from specfx.errors import SpecfxError
 from specfx.ir.layouts import REPLICATED, VARYING, Layout
 from specfx.ir.report import Declined, StageRecord
+from specfx.parallel.agreement import Agreement
 from specfx.vllm import collectives, private, settings, worker_reports
 
 _OPAQUE_EXPERTS = "vLLM's MoE layer is opaque, and moves tokens itself; see its all2all_backend"

@@ -11,7 +11,7 @@ import vllm
 from packaging.version import Version
 from torch import nn
 
-from specfx.ir.errors import SpecfxError
+from specfx.errors import SpecfxError
 
 OLDEST, NEWEST = (0, 32), (0, 35)
 

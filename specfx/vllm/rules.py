@@ -8,13 +8,14 @@ import torch
 from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
-from specfx.ir import collectives, ops
+from specfx.ir import ops
+from specfx.ir.comm import collectives
+from specfx.ir.editing import insert
 from specfx.ir.graph import aten, value_of
-from specfx.passes.editing import insert
-from specfx.passes.patterns import Bindings, Call, Cast, Name, tensor
+from specfx.ir.patterns import Bindings, Call, Cast, Name, tensor
+from specfx.ir.shapes import Features, features_of, is_contiguous, is_last_dim, width_of
 from specfx.passes.recognise import Rule
 from specfx.passes.recognise.copies import copy_after_collective
-from specfx.passes.shapes import Features, features_of, is_contiguous, is_last_dim, width_of
 from specfx.vllm import private
 
 # Ops that treat each token by itself, and how many of their first arguments hold tokens.

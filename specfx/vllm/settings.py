@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from specfx.ir.errors import ArgumentError
+from specfx.errors import ArgumentError
 
 if TYPE_CHECKING:
     from specfx.options import Options

@@ -3,10 +3,10 @@
 from dataclasses import asdict
 from typing import Any
 
+from specfx.backend.reporter import reports
+from specfx.errors import ArgumentError
 from specfx.ir.context import ForwardContext
-from specfx.ir.errors import ArgumentError
 from specfx.ir.report import Declined, Report
-from specfx.reporter import reports
 from specfx.vllm import private, settings
 
 _METHOD = "specfx_reports"

@@ -1,0 +1,1 @@
+"""The torch.compile backend: Dynamo, the pipeline, dispatch, reports and dumps."""

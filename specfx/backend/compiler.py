@@ -1,0 +1,326 @@
+"""The torch.compile backend: ATen graph -> recognise -> parallelise -> verify -> lower."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from torch.fx import Graph, GraphModule
+
+from specfx.backend import dynamo, repeats
+from specfx.backend.capture import Capture
+from specfx.backend.dispatch import Dispatcher, Lowered, token_counter
+from specfx.backend.dynamo.frames import KeepsRecompiling, exhausted_limit
+from specfx.backend.dynamo.guards import (
+    grows_a_list,
+    guard_hooks_and_methods,
+    has_python_effects,
+    traced_users_code,
+)
+from specfx.backend.host import Host
+from specfx.backend.model_contexts import ModelContexts
+from specfx.backend.origins import in_aten_order
+from specfx.backend.replay import Recordings, plan_replay, replayed
+from specfx.backend.reporter import Reporter
+from specfx.backend.scopes import scope, tokens_in
+from specfx.backend.variants import count_collectives, parallelise
+from specfx.errors import ArgumentError, CompileError, SpecfxWarning, VerificationError, summarise
+from specfx.ir import ops
+from specfx.ir.comm import collectives
+from specfx.ir.graph import copy_of, is_plain_view, main_device, schema_of
+from specfx.ir.report import COMPILING, Declined, Report, StageRecord
+from specfx.ir.stages import Stages
+from specfx.lowering import lower
+from specfx.options import Options, parse_options, warn_of_unused
+from specfx.parallel.agreement import Agreement, PeerFailed
+from specfx.parallel.replication import group_among
+from specfx.passes import main_group, recognise, restore_cache_writes
+from specfx.passes.in_place import write_to_fresh_tensors
+from specfx.passes.leftovers import name_leftovers
+from specfx.passes.mixtures import computes_experts
+from specfx.passes.verify import guards_of, verify_no_new_guards
+
+_NEEDS_NO_GRAD = Declined(
+    "gradients",
+    "the fast path needs torch.no_grad() or torch.inference_mode(); "
+    "with gradients on, the model runs as in eager mode",
+)
+_NO_INT8 = Declined("int8 weights", "only the CPU kernels read them")
+_TANGENTS = Declined("forward-mode gradients", "with them on, the model runs as in eager mode")
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One call from Dynamo into a compiled graph."""
+
+    function: dynamo.Function
+    arguments: Sequence[Any]
+    results: Sequence[Any]
+
+
+class Compiler:
+    """Compiles the graphs of one model.
+
+    With `caller_replays`, a report says whether its graph can be replayed, and the caller does it.
+    """
+
+    def __init__(
+        self,
+        options: Options,
+        agreement: Agreement | None = None,
+        model: Any = None,
+        caller_replays: bool = False,
+        host: Host | None = None,
+    ) -> None:
+        self._caller_replays, self._host = caller_replays, host or Host()
+        self._keeps_guards = host is None  # a serving engine drops them
+        self.options, self.contexts = options, ModelContexts(options, model)
+        self._agreement = agreement or Agreement()
+        self.reporter = Reporter(options, self.contexts, self._agreement)
+        self.entries: list[Entry] | None = None  # a list, while somebody wants them kept
+        self.has_run_users_code = False  # in a graph, since the caller that replays last reset this
+
+    def __call__(self, captured: GraphModule, inputs: Sequence[Any]) -> dynamo.Function:
+        if self._keeps_guards:
+            guard_hooks_and_methods()
+        if self._caller_replays and grows_a_list():
+            raise KeepsRecompiling(
+                "a hook or a module adds to a list, which each time needs a new graph"
+            )
+        tracing, as_captured = _tracing_record(captured), self._as_captured(captured)
+        stages = self.reporter.new_stages()
+        has_users_code = self._caller_replays and traced_users_code()
+        try:
+            capture = self._host.capture(captured, inputs, tracing, stages.is_wanted)
+            self._agreement.group = self._agreement.group or group_among(capture.origins)
+            pipeline = partial(self._pipeline, tracing, capture, stages)
+            compiled = repeats.through_aten(captured, inputs, pipeline)
+        except (dynamo.Restart, SpecfxWarning):
+            raise
+        except dynamo.RecordsGradients:
+            self._classify(captured)
+            self.reporter.report_eager(_NEEDS_NO_GRAD, tracing)
+            return as_captured
+        except Exception as error:
+            self._classify(captured)
+            if stages.kept:  # how far it came
+                stages.note("failed", summarise(error))
+                self.reporter.show(Report(self.options.role, "none"), stages)
+            return self._failed(as_captured, error, tracing)
+
+        def run(*arguments: Any) -> Any:
+            nonlocal compiled
+            self.has_run_users_code |= has_users_code
+            # No guard covers this mode, and kernels would drop its tangents.
+            if dynamo.in_forward_mode_autograd():
+                if not self.reporter.has_warned_of(_TANGENTS):
+                    self.reporter.report_eager(_TANGENTS)
+                return as_captured(*arguments)
+            try:
+                results = compiled(*arguments)
+            except PeerFailed as failure:
+                self.fail(failure)
+                compiled = as_captured
+                return compiled(*arguments)
+            if self.entries is not None:
+                self.entries.append(Entry(run, arguments, results))
+            return results
+
+        return run
+
+    def _as_captured(self, captured: GraphModule) -> dynamo.Function:
+        def run(*arguments: Any) -> Any:
+            group = self._agreement.group
+            with scope(lambda: self.contexts.of_eager_code(tokens_in(arguments, {}), group)):
+                return dynamo.forward_of(captured)(*arguments)
+
+        return run
+
+    def _classify(self, captured: GraphModule) -> None:
+        self.contexts.classify_graph(computes_experts(captured.graph, dynamo.example_of))
+
+    def _pipeline(
+        self, tracing: StageRecord, capture: Capture, stages: Stages, module: GraphModule
+    ) -> dynamo.Function:
+        graph, parallel = module.graph, None
+        guards = guards_of(graph)
+        if stages.is_wanted:
+            stages.input_names = [o.names[0] for o in in_aten_order(graph, capture.origins)]
+            stages.keep("traced", graph, f"{sum(_count_aten_ops(graph).values())} ATen ops")
+        self._agreement.group = main_group(graph) or self._agreement.group
+        records = [recognise(graph, self._host.rules)]
+        stages.keep("recognise", graph, records[-1].summary)
+        records.append(restore_cache_writes(graph))
+        stages.keep("in_place", graph, records[-1].summary)
+        group = main_group(graph)  # a host's collectives show only now
+        self._agreement.group = group or self._agreement.group
+        recognised = records[0].changed + records[1].changed
+        is_moe = self.contexts.classify_graph(computes_experts(graph))
+        if group and group.size > 1:
+            parallel = parallelise(graph, group, capture, self.options, is_moe, stages)
+            records += parallel.records
+        else:
+            stages.note("sequence_parallel", "nothing to do on one rank")
+        records.append(verify_no_new_guards(graph, guards, parallel is not None))
+        verdict = f"{len(parallel.variants) + 1} graphs typed, " if parallel else ""
+        stages.note("verify", verdict + ("a" if records[-1].declined else "no") + " new guard")
+
+        records.append(name_leftovers(graph, dynamo.static_inputs(), records))
+        count_tokens = token_counter(graph, parallel.splits if parallel else ())
+        fields = {
+            "is_moe": is_moe,
+            "recognised": dict(recognised),
+            "aten_ops": _count_aten_ops(graph),
+            "collectives": count_collectives(graph),
+            **(parallel.report_fields() if parallel else {}),
+        }
+        replays_itself = self.options.replay is True and not self._caller_replays
+        unlowered = copy_of(graph) if replays_itself else None
+        plain, lowered = self._lowered(module, stages)
+        sharded, code = [], {"plain": module.code}
+        for variant in parallel.variants if parallel else ():
+            own, name = GraphModule(module, variant.graph), variant.moe_comm or "sequence_parallel"
+            function, record = self._lowered(own, stages, name, variant.moe_comm)
+            sharded.append(Lowered(function, variant.moe_comm, variant.min_tokens))
+            code[name] = own.code
+            lowered.include(record)
+        has_effects = self._caller_replays and has_python_effects()
+        is_replayed, replay = plan_replay(
+            graph, self.options.replay, self._caller_replays, has_effects
+        )
+        replays = {"captured": 0, "replayed": 0} if is_replayed else {}
+        if replays and unlowered:
+            recordings = Recordings(self.reporter.decline_loudly)
+            plain = replayed(plain, unlowered, dynamo.static_inputs(), recordings, replays)
+        fields |= {"kernels": dict(lowered.changed), "replays": replays, "code": code}
+        records = [tracing, *records, lowered, replay]
+        return Dispatcher(
+            Lowered(plain, parallel.plain_moe_comm if parallel else None),
+            sharded,
+            count_tokens,
+            self.contexts,
+            self.reporter.publish(lowered.name, records, stages, **fields),
+            self._agreement,
+            replace(parallel.claim, fusions=lowered.fusions) if parallel else None,
+            self.reporter.report_objection,
+            self.reporter.note_call,
+        )
+
+    def _lowered(
+        self,
+        module: GraphModule,
+        stages: Stages,
+        variant: str | None = None,
+        moe_comm: str | None = None,
+    ) -> tuple[dynamo.Function, StageRecord]:
+        # Meta tensors have no values for a kernel to read, and the ops know their results' shapes.
+        is_meta = main_device(module.graph).type == "meta"
+        unlowered = GraphModule(module, copy_of(module.graph)) if is_meta else None
+        options, inputs = self.options, module.graph.find_nodes(op="placeholder")
+        rounded = {inputs[at] for at in dynamo.static_inputs()} if options.rounds_weights else None
+        record = lower(module.graph, options.lowering, options.npu_chip, moe_comm, rounded)
+        if options.rounds_weights and record.name != "cpu":
+            record.decline_loudly(_NO_INT8)
+        write_to_fresh_tensors(module.graph)
+        module.graph.lint()
+        module.recompile()
+        function = dynamo.forward_of(unlowered or module)
+
+        def checked_first(*inputs: Any) -> Any:
+            check, record.joint_check = record.joint_check, None
+            if check and (declined := check()):
+                self.reporter.publish(record.name, [StageRecord("agree", declined=[declined])])
+            return module.forward(*inputs)
+
+        if record.joint_check and not unlowered:
+            function = checked_first
+        summary = f"{record.changed.total()} ops to {record.name}, {len(record.declined)} declined"
+        stages.keep("lower", module.graph, summary, variant, function=function)
+        return function, record
+
+    def _failed(
+        self, as_captured: dynamo.Function, error: Exception, tracing: StageRecord
+    ) -> dynamo.Function:
+        if not self._agreement.concerns_others:
+            self.fail(error, tracing)
+            return as_captured
+        is_known = False
+
+        def run(*arguments: Any) -> Any:
+            # Not while compiling: ranks meet only where they all run the graph.
+            nonlocal is_known
+            if not is_known:
+                self.tell_other_ranks(error)
+                self.fail(error, tracing)
+                is_known = True
+            return as_captured(*arguments)
+
+        return run
+
+    def tell_other_ranks(self, error: BaseException) -> None:
+        """A rank that ran eagerly on its own would not meet the others' collectives."""
+        if self.options.on_error == "eager" or not self._agreement.is_settled:
+            self._agreement.tell_of_failure(summarise(error))
+
+    def give_up(self, cause: KeepsRecompiling) -> None:
+        """Go eager whatever `on_error` says, since nothing has failed."""
+        self._agreement.tell_of_turning_eager(str(cause))
+        self.reporter.report_eager(Declined(COMPILING, f"{cause}, so the model runs eagerly"))
+
+    def fail(self, error: BaseException, tracing: StageRecord | None = None) -> None:
+        """Do what `on_error` says about a failed compile."""
+        role = self.options.role
+        cause = str(error) if isinstance(error, PeerFailed) else summarise(error)
+        if self.options.on_error == "raise":
+            if isinstance(error, VerificationError):
+                raise error
+            remedy = 'if it runs in eager mode, on_error="eager" falls back to that'
+            raise CompileError(f"the {role} model failed to compile ({cause}); {remedy}") from error
+        fallback = Declined(COMPILING, f"failed, so it runs eagerly ({cause})")
+        self.reporter.report_eager(fallback, tracing)
+
+
+def _tracing_record(captured: GraphModule) -> StageRecord:
+    record = StageRecord("trace")
+    if cause := dynamo.graph_break(captured):
+        record.declined.append(cause)
+    if limit := exhausted_limit():
+        reason = (
+            f"Dynamo's limit of {limit} graphs for this function is reached, so inputs that fit "
+            "none of them will run eagerly (see torch._dynamo.config.recompile_limit)"
+        )
+        record.decline_loudly(Declined("recompiling", reason))
+    return record
+
+
+def _count_aten_ops(graph: Graph) -> dict[str, int]:
+    local = (n for n in graph.nodes if not collectives.group_of(n) and n.target != collectives.wait)
+    computing = (n for n in local if n.target not in ops.NAMES and not is_plain_view(n))
+    names = (schema.name.removeprefix("aten::") for n in computing if (schema := schema_of(n)))
+    return dict(Counter(names).most_common())
+
+
+_compilers: WeakKeyDictionary[object, Compiler] = WeakKeyDictionary()
+
+
+def backend(
+    captured: GraphModule,
+    inputs: Sequence[Any],
+    options: Mapping[str, Any] | None = None,
+    mode: str | None = None,
+) -> dynamo.Function:
+    """What `torch.compile(model, backend="specfx", options=...)` calls for each graph."""
+    if mode not in (None, "reduce-overhead"):
+        raise ArgumentError(f"specfx has no mode {mode!r}; its only one is 'reduce-overhead'")
+    compiler = Compiler(parse_options({"replay": True} if mode else options or {}))
+    if compiler.options.eager:
+        raise ArgumentError(
+            "eager=True cannot work under torch.compile, which has already traced the model; "
+            "use specfx.compile(model, eager=True)"
+        )
+    warn_of_unused(compiler.options)
+    if (compilation := dynamo.current_compilation()) is not None:
+        compiler = _compilers.setdefault(compilation, compiler)
+    return compiler(captured, inputs)

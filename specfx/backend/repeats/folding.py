@@ -1,0 +1,188 @@
+"""Stand one call in for each repeated stretch while a graph is traced, and expand it afterwards."""
+
+import operator
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import SymInt, Tensor
+from torch.fx import Graph, GraphModule, Node
+from torch.fx.node import has_side_effect
+from torch.multiprocessing.reductions import StorageWeakRef
+
+from specfx.backend import dynamo
+from specfx.backend.repeats.stretches import Stretch, layout_of, lone_writes, repeated_stretches
+from specfx.errors import SpecfxError
+from specfx.ir import ops
+from specfx.ir.graph import is_number, mutates, value_of
+
+_PLACE = "specfx_place"  # of the node in a stretch that a traced node comes from
+_PROVENANCE = ("stack_trace", "nn_module_stack")
+_ONLY_READ = (F.scaled_dot_product_attention, ops.cached_attention)  # their first three arguments
+
+
+@dataclass(frozen=True)
+class _Fold:
+    stretch: Stretch
+    template: Graph  # the ATen trace of the first stretch of its group
+
+
+_folds: ContextVar[Sequence[_Fold]] = ContextVar("specfx_folds")
+
+
+def _folded(index: int, tensors: list[Tensor], sizes: Sequence[int]) -> list[Tensor]:
+    raise SpecfxError("a folded stretch is expanded before its graph runs")
+
+
+def _folded_results(index: int, *_: Any) -> list[Tensor]:
+    return list(map(_empty_as, value_of(_results(_folds.get()[index].template))))
+
+
+folded = has_side_effect(ops.define(_folded, _folded_results))  # it may hide a write
+
+
+def through_aten(
+    captured: GraphModule,
+    inputs: Sequence[Any],
+    compile_aten: Callable[[GraphModule], dynamo.Function],
+) -> dynamo.Function:
+    """As `dynamo.through_aten`, in less time."""
+    dynamo.prepare_for_aten(captured)
+    folds = [
+        _Fold(stretch, template)
+        for group in repeated_stretches(captured.graph)
+        if (template := _trace(group)) is not None
+        for stretch in group
+    ]
+    folds += (_Fold(Stretch([node]), _as_written(node)) for node in lone_writes(captured.graph))
+    if not folds:
+        return dynamo.through_aten(captured, inputs, compile_aten)
+
+    def expand_and_compile(module: GraphModule) -> dynamo.Function:
+        _expand(module.graph, folds)
+        return compile_aten(module)
+
+    token = _folds.set(folds)
+    try:
+        short = dynamo.with_graph(captured, _fold(captured.graph, folds))
+        return dynamo.through_aten(short, inputs, expand_and_compile)
+    finally:
+        _folds.reset(token)
+
+
+def _trace(group: list[Stretch]) -> Graph | None:
+    """None unless each stretch of the group is a function that gives new tensors."""
+    stretch, graph = group[0], Graph()
+    copies = {source: graph.placeholder(source.name) for source in stretch.inputs}
+    for place, node in enumerate(stretch.nodes):
+        copies[node] = graph.node_copy(node, copies.__getitem__)
+        copies[node].meta["custom"] = {_PLACE: place}
+    graph.output([copies[node] for node in stretch.outputs])
+    with dynamo.making_fakes():
+        examples = [_empty_as(dynamo.example_of(source)) for source in stretch.inputs]
+    template = dynamo.aten_graph(GraphModule({}, graph), examples)
+
+    given, results = template.find_nodes(op="placeholder"), _results(template)
+    expected = [layout_of(dynamo.example_of(node)) for node in stretch.outputs]
+    taken, made = (_storages(value_of(nodes)) for nodes in (given, results))
+    is_sound = (
+        [layout_of(value) for value in value_of(results)] == expected
+        and not any(mutates(node) or node.op == "get_attr" for node in template.nodes)
+        and set(taken).isdisjoint(made)
+        and all(
+            _is_only_read(each.outputs[place])
+            for place, storage in enumerate(made)
+            if made.count(storage) > 1
+            for each in group
+        )
+    )
+    return template if is_sound else None
+
+
+def _as_written(node: Node) -> Graph:
+    """A template that keeps a write. To functionalize one takes longer than to trace a layer."""
+    graph = Graph()
+    copies = {source: graph.placeholder(source.name) for source in node.all_input_nodes}
+    call = graph.node_copy(node, copies.__getitem__)
+    with dynamo.making_fakes():
+        call.meta = {"val": _empty_as(dynamo.example_of(node)), "custom": {_PLACE: 0}}
+    graph.output([call])
+    return graph
+
+
+def _is_only_read(result: Node) -> bool:
+    """A fold hides that its results share memory, which matters once one is written to."""
+    return all(user.target in _ONLY_READ and result in user.args[:3] for user in result.users)
+
+
+def _results(graph: Graph) -> list[Node]:
+    results: Any = graph.output_node().args[0]
+    return list(results)
+
+
+def _storages(values: Sequence[Any]) -> list[StorageWeakRef]:
+    return [StorageWeakRef(v.untyped_storage()) for v in values if isinstance(v, Tensor)]
+
+
+def _empty_as(value: Any) -> Any:
+    if not isinstance(value, Tensor):
+        return value
+    shape, strides = value.shape, value.stride()
+    empty = torch.empty_strided(shape, strides, dtype=value.dtype, device=value.device)
+    if layout_of(empty) == layout_of(value):
+        return empty
+    span = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+    offset = value.storage_offset()
+    return empty.new_empty(offset + span).as_strided(shape, strides, offset)
+
+
+def _fold(graph: Graph, folds: Sequence[_Fold]) -> Graph:
+    short, copies = Graph(), dict[Node, Node]()
+    starts = {fold.stretch.nodes[0]: index for index, fold in enumerate(folds)}
+    hidden = {node for fold in folds for node in fold.stretch.nodes}
+    for node in graph.nodes:
+        if node not in hidden:
+            copies[node] = short.node_copy(node, copies.__getitem__)
+        elif (index := starts.get(node)) is not None:
+            stretch = folds[index].stretch
+            tensors = [copies[source] for source in stretch.inputs if not _is_size(source)]
+            sizes = [copies[source] for source in stretch.inputs if _is_size(source)]
+            call = short.call_function(folded, (index, tensors, sizes))
+            for place, result in enumerate(stretch.outputs):
+                copies[result] = short.call_function(operator.getitem, (call, place))
+    return short
+
+
+def _is_size(source: Node) -> bool:
+    return isinstance(dynamo.example_of(source), SymInt)
+
+
+def _expand(graph: Graph, folds: Sequence[_Fold]) -> None:
+    for call in graph.find_nodes(op="call_function", target=folded):
+        arguments: Any = call.args
+        fold, tensors, sizes = folds[arguments[0]], iter(arguments[1]), iter(arguments[2])
+        given = [next(sizes if _is_size(source) else tensors) for source in fold.stretch.inputs]
+        copies = dict(zip(fold.template.find_nodes(op="placeholder"), given, strict=True))
+        for node in filter(lambda node: node.op == "call_function", fold.template.nodes):
+            with graph.inserting_before(call):
+                copies[node] = graph.node_copy(node, copies.__getitem__)
+            if (place := copies[node].meta.pop("custom", {}).get(_PLACE)) is not None:
+                origin = fold.stretch.nodes[place].meta
+                copies[node].meta.update({key: origin[key] for key in _PROVENANCE if key in origin})
+        for item in list(call.users):
+            item.replace_all_uses_with(copies[_results(fold.template)[item.args[1]]])
+            graph.erase_node(item)
+        graph.erase_node(call)
+    _share_sizes(graph)
+    graph.eliminate_dead_code()
+
+
+def _share_sizes(graph: Graph) -> None:
+    """Take each size from where it first appears, as one whole trace would."""
+    first: dict[Any, Node] = {}
+    for node in filter(is_number, graph.nodes):
+        if isinstance(size := value_of(node), SymInt):
+            node.replace_all_uses_with(first.setdefault(size.node.expr, node))

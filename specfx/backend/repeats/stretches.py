@@ -1,0 +1,149 @@
+"""Find the stretches of Dynamo's graph that compute the same thing on other tensors."""
+
+import operator
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from types import BuiltinFunctionType
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import SymInt, Tensor
+from torch.fx import Graph, Node
+from torch.fx.node import map_arg
+from torch.multiprocessing.reductions import StorageWeakRef
+
+from specfx.backend import dynamo
+from specfx.ir import ops
+from specfx.ir.graph import arguments_of, mutates
+
+# Below these, a trace of its own costs as much as it saves.
+_LEAST_NODES, _LEAST_REPEATS = 8, 3
+
+# A model's layers are told apart by what lies between their attention calls.
+_ATTENTION = (F.scaled_dot_product_attention, F.softmax)
+_FUNCTION_MODULES = ("torch.nn.functional", "torch.functional")
+
+
+@dataclass(frozen=True)
+class Stretch:
+    nodes: list[Node]
+
+    @cached_property
+    def inputs(self) -> list[Node]:
+        own = set(self.nodes)
+        sources = (source for node in self.nodes for source in node.all_input_nodes)
+        return list(dict.fromkeys(source for source in sources if source not in own))
+
+    @cached_property
+    def outputs(self) -> list[Node]:
+        own = set(self.nodes)
+        return [node for node in self.nodes if not own.issuperset(node.users)]
+
+    def signature(self) -> Hashable:
+        """Equal for two stretches that would trace alike."""
+        places: Any = {node: _Place(at) for at, node in enumerate([*self.inputs, *self.nodes])}
+        calls = (
+            (n.target, repr(map_arg((n.args, n.kwargs), places.__getitem__))) for n in self.nodes
+        )
+        kinds = (layout_of(dynamo.example_of(node)) for node in self.inputs)
+        return (*kinds, *calls, *(places[node] for node in self.outputs))
+
+
+@dataclass(frozen=True)
+class _Place:
+    index: int
+
+
+def layout_of(value: Any) -> str:
+    if isinstance(value, Tensor):
+        return repr(
+            (value.shape, value.stride(), value.storage_offset(), value.dtype, value.device)
+        )
+    return repr(value)
+
+
+def repeated_stretches(graph: Graph) -> list[list[Stretch]]:
+    """Groups of like stretches, which take tensors and sizes, and give tensors."""
+    if any(map(_reshapes_in_place, graph.nodes)):
+        return []  # Dynamo's examples then show only the last of a tensor's layouts
+    groups: defaultdict[Hashable, list[Stretch]] = defaultdict(list)
+    for stretch in _cut(graph):
+        takes, gives = ([*map(dynamo.example_of, n)] for n in (stretch.inputs, stretch.outputs))
+        if (
+            len(stretch.nodes) >= _LEAST_NODES
+            and all(isinstance(value, Tensor | SymInt) for value in takes)
+            and gives
+            and all(isinstance(value, Tensor) for value in gives)
+        ):
+            groups[stretch.signature()].append(stretch)
+    return [group for group in groups.values() if len(group) >= _LEAST_REPEATS]
+
+
+def lone_writes(graph: Graph) -> list[Node]:
+    """The attention calls whose caches nothing else can see, so that their order cannot matter."""
+    examples = {node: dynamo.example_of(node) for node in graph.find_nodes(op="placeholder")}
+    tensors = {node: value for node, value in examples.items() if isinstance(value, Tensor)}
+    if not all(map(_is_ordinary, tensors.values())) or any(map(_reshapes_in_place, graph.nodes)):
+        return []
+    memory = {node: StorageWeakRef(value.untyped_storage()) for node, value in tensors.items()}
+    sharers = Counter(memory.values())
+    lone = {node for node in memory if sharers[memory[node]] == len(node.users) == 1}
+
+    def is_lone(call: Node) -> bool:
+        caches = [arguments_of(call)[name] for name in ops.CACHES]
+        operands = map(dynamo.example_of, call.all_input_nodes)
+        return all(cache in lone and call.args.count(cache) == 1 for cache in caches) and all(
+            isinstance(value, Tensor) and _is_ordinary(value) for value in operands
+        )
+
+    writes = (node for node in graph.nodes if node.target in ops.NAMES and mutates(node))
+    return [node for node in writes if node.users and not node.kwargs and is_lone(node)]
+
+
+def _reshapes_in_place(node: Node) -> bool:
+    name = getattr(node.target, "__name__", str(node.target)).partition(".")[0]
+    if node.op not in ("call_function", "call_method") or not name.endswith("_"):
+        return False
+    op = getattr(torch.ops.aten, name, None)
+    overloads = (getattr(op, each) for each in getattr(op, "overloads", list)())
+    return any(torch.Tag.inplace_view in overload.tags for overload in overloads)
+
+
+def _cut(graph: Graph) -> Iterator[Stretch]:
+    """The runs of plain calls, wherever the modes are those with which the graph was entered."""
+    run, open_modes = list[Node](), 0
+    for node in graph.nodes:
+        if _is_plain(node) and not open_modes:
+            run.append(node)
+            continue
+        yield Stretch(run)
+        run = []
+        if (change := dynamo.mode_change(node)) is None:
+            return
+        open_modes += change
+
+
+def _is_plain(node: Node) -> bool:
+    """One of torch's own functions, on values that a stretch can take and give."""
+    is_function = (
+        isinstance(node.target, BuiltinFunctionType)
+        or node.target is torch.Size
+        or getattr(node.target, "__module__", None) in _FUNCTION_MODULES
+    )
+    return (
+        (node.op == "call_method" or (node.op == "call_function" and is_function))
+        and node.target not in (*_ATTENTION, operator.setitem)
+        and all(_is_ordinary(dynamo.example_of(each)) for each in (node, *node.all_input_nodes))
+    )
+
+
+def _is_ordinary(value: Any) -> bool:
+    """No subclass, and no size that depends on data."""
+    if isinstance(value, tuple | list):
+        return all(map(_is_ordinary, value))
+    if dynamo.is_plain_fake(value):
+        return value.layout == torch.strided and _is_ordinary(value.shape)
+    return type(value) is int or (isinstance(value, SymInt) and value.node.has_hint())

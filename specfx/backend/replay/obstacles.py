@@ -1,0 +1,102 @@
+"""What keeps a lowered graph from being replayed: anything that needs the host in each call."""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Graph, Node
+
+from specfx.ir import ops
+from specfx.ir.comm import collectives
+from specfx.ir.devices import GRAPH_NAMES, graphs_on
+from specfx.ir.graph import (
+    aten,
+    main_device,
+    name_of,
+    schema_of,
+    source_line,
+    tensors_among,
+    value_of,
+)
+from specfx.ir.report import Declined, StageRecord
+
+_NO_DEVICE = Declined("CUDA graphs", "the graph does not run on a GPU or an NPU")
+_EFFECTS = Declined("replaying steps", "a hook or a module changes Python objects in each")
+_WAITING = (torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output)
+_WAITING_REFERENCES = (ops.cached_attention, ops.block_attention, ops.moe_experts)
+_INDEXING = (aten.index.Tensor, aten.index_put.default, aten.index_put_.default)
+
+
+def _is_off_the_device(node: Node) -> bool:
+    value = value_of(node)
+    return isinstance(value, Tensor) and value.device.type not in GRAPH_NAMES and bool(node.users)
+
+
+def _waits(node: Node) -> bool:
+    if node.target in _INDEXING:  # only for a mask
+        return any(
+            value_of(i).dtype in (torch.bool, torch.uint8) for i in tensors_among(node.args[1])
+        )
+    tags = getattr(node.target, "tags", ())
+    return node.target in _WAITING_REFERENCES or any(tag in tags for tag in _WAITING)
+
+
+def _is_foreign(node: Node) -> bool:
+    namespace = getattr(node.target, "namespace", None)
+    return namespace not in (None, "aten", "prims", "specfx")
+
+
+def _base(node: Node) -> Node:
+    while True:
+        source: Any = node.args[0] if node.target is operator.getitem else node
+        if schema_of(source) is None or not source.target.is_view:
+            return node
+        node = source.all_input_nodes[0]
+
+
+def _shares_memory(node: Node) -> bool:
+    """A replay works on copies of the inputs, and returns a copy of each result."""
+    if node.op == "output":
+        bases = [_base(result) for result in tensors_among(node.args)]
+        return len(set(bases)) < len(bases) or any(base.op == "placeholder" for base in bases)
+    return node.target is aten.as_strided.default and _base(node).op == "placeholder"
+
+
+OBSTACLES: dict[str, Callable[[Node], bool]] = {
+    "{} is not on the accelerator": _is_off_the_device,
+    "{} is a collective": lambda node: collectives.kind_of(node) is not None,
+    "{} waits for the device": _waits,
+    "{} may do work on the host": _is_foreign,
+    "{} shares memory with an input or another result": _shares_memory,
+}
+
+
+def obstacle_to_replay(graph: Graph) -> Declined | None:
+    for reason, applies in OBSTACLES.items():
+        if node := next(filter(applies, graph.nodes), None):
+            names = {"placeholder": "an input", "get_attr": "a constant", "output": "a result"}
+            subject = names.get(node.op) or name_of(node)
+            return Declined(
+                graphs_on(main_device(graph)), reason.format(subject), source_line(node)
+            )
+    return None
+
+
+def plan_replay(
+    graph: Graph, option: bool | str, is_a_step: bool, has_effects: bool = False
+) -> tuple[bool, StageRecord]:
+    """Whether a lowered graph is to be replayed. A Speculator's steps are, by default."""
+    record, is_on_device = StageRecord("replay"), main_device(graph).type in GRAPH_NAMES
+    if not (option is True or (option and is_a_step)):
+        return False, record
+    if has_effects:
+        obstacle: Declined | None = _EFFECTS
+    elif is_on_device:
+        obstacle = obstacle_to_replay(graph)
+    else:  # a step's graph is itself called again, so nothing in it is in the way
+        obstacle = None if is_a_step else _NO_DEVICE
+    if obstacle:
+        (record.decline_loudly if option is True else record.declined.append)(obstacle)
+    return obstacle is None, record

@@ -1,0 +1,103 @@
+"""CUDA or NPU graphs of one function, each with its own copies of the inputs that move."""
+
+import threading
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+from specfx.errors import summarise
+from specfx.ir.devices import graphs_on
+from specfx.ir.report import Declined
+
+MAX_RECORDINGS = 128
+
+
+@dataclass(frozen=True)
+class _Recording:
+    graph: Any
+    inputs: list[Tensor]
+    result: Any
+
+
+class Recordings:
+    """Results are copied out at once, so the graphs of a stream can share their working memory."""
+
+    def __init__(self, on_failure: Callable[[Declined], object]) -> None:
+        self._on_failure, self._has_failed = on_failure, False
+        self._lock = threading.Lock()
+        self._recordings: dict[Hashable, _Recording] = {}
+        self._pools: dict[Hashable, tuple[Any, Any]] = {}  # by stream: memory, and a side stream
+
+    def clear(self) -> None:
+        self._recordings, self._pools = {}, {}
+
+    def record(
+        self,
+        key: Hashable,
+        call: Callable[..., Any],
+        moving: Sequence[Tensor],
+        device: torch.device,
+    ) -> bool:
+        """Capture `call(*moving)`, which must have run before. This runs none of its kernels."""
+        if self._has_failed:
+            return False
+        runtime = torch.get_device_module(device)
+        with self._lock, runtime.device(device):
+            if len(self._recordings) >= MAX_RECORDINGS:
+                self.clear()  # those in use are soon made again
+            stream = runtime.current_stream()
+            graph = getattr(runtime, f"{device.type.upper()}Graph")()
+            if stream not in self._pools:
+                self._pools[stream] = runtime.graph_pool_handle(), runtime.Stream()
+            pool, side_stream = self._pools[stream]
+            inputs = [
+                torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=device)
+                for x in moving
+            ]
+            try:
+                # `torch.cuda.graph` would also wait for the device and empty the allocator's cache.
+                with runtime.stream(side_stream):
+                    graph.capture_begin(pool, capture_error_mode="thread_local")
+                    try:
+                        result = call(*inputs)
+                    finally:
+                        graph.capture_end()
+            except RuntimeError as error:
+                self._has_failed = True
+                self._on_failure(
+                    Declined(graphs_on(device), f"capturing failed ({summarise(error)})")
+                )
+                return False
+            self._recordings[key, stream] = _Recording(graph, list(map(_span, inputs)), result)
+            return True
+
+    def replay(self, key: Hashable, moving: Sequence[Tensor], device: torch.device) -> Any:
+        """The result, or None if there is no such recording."""
+        stream = torch.get_device_module(device).current_stream(device)
+        with self._lock:
+            if not (recording := self._recordings.get((key, stream))):
+                return None
+            for own, given in zip(recording.inputs, moving, strict=True):
+                own.copy_(_span(given))
+            recording.graph.replay()
+            return tree_map_only(Tensor, _copy, recording.result)
+
+
+def _span(x: Tensor) -> Tensor:
+    """The memory from a tensor's first element to its last, whatever its strides."""
+    if x.ndim == 1 and x.is_contiguous():
+        return x
+    last = sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
+    return x.as_strided((last + 1 if x.numel() else 0,), (1,))
+
+
+def _copy(x: Tensor) -> Tensor:
+    """With the same strides and offset, from which AOTAutograd may make further views."""
+    size = x.untyped_storage().nbytes() // x.itemsize
+    return (
+        x.as_strided((size,), (1,), 0).clone().as_strided(x.shape, x.stride(), x.storage_offset())
+    )

@@ -1,0 +1,106 @@
+"""Publish one model's reports: to the process's list, as warnings, and to observers."""
+
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from specfx.backend import observers
+from specfx.backend.model_contexts import ModelContexts
+from specfx.errors import SpecfxWarning
+from specfx.ir.report import SHARDING_TOKENS, Declined, Report, StageRecord
+from specfx.ir.stages import Compilation, Stages
+from specfx.options import Options
+from specfx.parallel.agreement import Agreement
+
+GraphCall = tuple[Report, Sequence[Any]]
+
+_reports: list[Report] = []
+
+
+def reports() -> list[Report]:
+    """One report for each graph compiled in this process, oldest first."""
+    return list(_reports)
+
+
+class Reporter:
+    """Gives each of a model's warnings once."""
+
+    def __init__(self, options: Options, contexts: ModelContexts, agreement: Agreement) -> None:
+        self.reports: list[Report] = []
+        self.compilations: list[Compilation] | None = None  # a list, if somebody wants them kept
+        self._options, self._contexts, self._agreement = options, contexts, agreement
+        self._warned: set[str] = set()
+        self._watchers: list[list[GraphCall]] = []
+
+    def new_stages(self) -> Stages:
+        return Stages(self.compilations is not None or bool(observers.observers_for(self._options)))
+
+    def publish(
+        self, lowering: str, records: list[StageRecord], stages: Stages | None = None, **fields: Any
+    ) -> Report:
+        role = self._options.role
+        fields.setdefault("is_moe", self._contexts.is_moe)
+        declined = tuple(item for record in records for item in record.declined)
+        report = Report(role, lowering, declined=declined, **fields)
+        self.reports.append(report)
+        _reports.append(report)
+        self.show(report, stages or Stages())
+        for message in (message for record in records for message in record.warnings):
+            # By subject, since a second failure may word its cause differently.
+            if (subject := message.partition(":")[0]) not in self._warned:
+                self._warned.add(subject)
+                warnings.warn(f"specfx ({role}): {message}", SpecfxWarning, stacklevel=2)
+        return report
+
+    def show(self, report: Report, stages: Stages) -> None:
+        compilation = Compilation(report, stages, self._agreement.group, self._options.npu_chip)
+        if self.compilations is not None:
+            self.compilations.append(compilation)
+        observers.show(compilation, self._options)
+
+    def has_warned_of(self, cause: Declined) -> bool:
+        return cause.what in self._warned
+
+    def decline_loudly(self, cause: Declined, lowering: str | None = None) -> None:
+        """Of a graph that is already compiled."""
+        record = StageRecord(cause.what)
+        record.decline_loudly(cause)
+        self.publish(lowering or self.reports[-1].lowering, [record])
+
+    def report_eager(self, cause: Declined, tracing: StageRecord | None = None) -> None:
+        record = tracing or StageRecord("trace")
+        record.decline_loudly(cause)
+        self.publish("eager", [record])
+
+    def report_objection(self, report: Report, objection: str) -> None:
+        cause = Declined(SHARDING_TOKENS, f"off on every rank, since {objection}")
+        self.decline_loudly(cause, report.lowering)
+
+    def report_skipped(self, breaks: list[Declined]) -> None:
+        """Account for code that Dynamo ran eagerly without ever calling the backend."""
+        if self.reports and not breaks:  # every call but the first few
+            return
+        known = {item.reason for report in self.reports for item in report.declined}
+        record = StageRecord(
+            "trace", declined=[item for item in breaks if item.reason not in known]
+        )
+        if not self.reports:
+            self.report_eager(
+                Declined("tracing", "Dynamo captured no graph, so it runs eagerly"), record
+            )
+        elif record.declined:
+            self.publish("eager", [record])
+
+    @contextmanager
+    def watching(self) -> Iterator[list[GraphCall]]:
+        """Collects the report and the inputs of each compiled graph that runs meanwhile."""
+        self._watchers.append(calls := list[GraphCall]())
+        try:
+            yield calls
+        finally:
+            self._watchers.pop()
+
+    def note_call(self, report: Report, inputs: Sequence[Any]) -> None:
+        for calls in self._watchers:
+            calls.append((report, inputs))

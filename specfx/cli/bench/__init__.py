@@ -1,0 +1,1 @@
+"""`specfx bench`: specfx beside transformers and Inductor."""

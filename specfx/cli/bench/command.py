@@ -1,0 +1,111 @@
+"""`specfx bench`."""
+
+import json
+from contextlib import closing
+from dataclasses import asdict, astuple
+from typing import TYPE_CHECKING, Annotated, Any
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from typer import Option
+
+from specfx.cli import arguments, terminal
+
+if TYPE_CHECKING:
+    from specfx.cli.bench.comparison import Results
+    from specfx.decode.spread import Figure
+
+FORMAT_VERSION = 1
+EXAMPLES = "specfx bench TARGET --draft DRAFTER --dtype bfloat16"
+
+
+def bench(
+    target: arguments.Target,
+    draft: arguments.Draft = None,
+    prompt: arguments.Prompt = None,
+    prompts: arguments.PromptFile = None,
+    chat: arguments.Chat = None,
+    max_new_tokens: arguments.MaxNewTokens = 64,
+    num_draft_tokens: arguments.NumDraftTokens = "auto",
+    draft_taps: arguments.DraftTaps = None,
+    draft_flag: arguments.DraftFlags = None,
+    draft_eager: arguments.DraftEager = False,
+    device: arguments.Device = None,
+    dtype: arguments.Dtype = None,
+    option: arguments.Options = None,
+    trust_remote_code: arguments.TrustRemoteCode = False,
+    inductor: Annotated[
+        bool, Option(help="Time Inductor too, which takes minutes to compile.")
+    ] = True,
+    as_json: arguments.Json = False,
+) -> None:
+    """Measure specfx beside transformers and Inductor, in one run."""
+    given, options = arguments.gather_prompts(prompt, prompts), arguments.backend_options(option)
+    from specfx.cli.bench.comparison import Workload, run_benchmark
+
+    settings = {
+        "num_draft_tokens": arguments.literal(num_draft_tokens),
+        "draft_eager": draft_eager,
+        "device": device,
+        "dtype": dtype,
+        "trust_remote_code": trust_remote_code,
+        **arguments.head_settings(draft_taps, draft_flag),
+    }
+    workload = Workload(target, draft, given, chat, max_new_tokens)
+    with closing(terminal.Activity()) as activity:
+        results = run_benchmark(workload, settings | options, inductor, activity)
+    if as_json:
+        print(
+            json.dumps(
+                {"format": "specfx.bench", "format_version": FORMAT_VERSION, **asdict(results)}
+            )
+        )
+    else:
+        _print(results)
+
+
+def _print(results: "Results") -> None:
+    console = Console(markup=False, highlight=False)
+    console.print(results.machine)
+    console.print(_steps(results))
+    console.print(_rates(results, "tokens_per_second", "Whole answers"))
+    console.print(_rates(results, "tokens_per_second_after_prompt", "Once the prompt is read"))
+    if "specfx, speculative" in results.tokens_per_second:
+        console.print(f"Mean acceptance length: {results.mean_acceptance_length:.2f}")
+        console.print(f"Same tokens with and without the drafter: {results.lossless}")
+    peak, weights, cache = (f"{size / 1e9:.2f} GB" for size in astuple(results.memory))
+    console.print(f"specfx's peak on the host: {peak}. Weights: {weights}. Cache: {cache}")
+    for note in results.notes:
+        console.print(note)
+
+
+def _figures(values: dict[Any, float], spreads: dict[Any, Any]) -> dict[Any, "Figure"]:
+    from specfx.decode.spread import Figure
+
+    return {key: Figure(value, *spreads[key]) for key, value in values.items()}
+
+
+def _ratio(figure: "Figure", base: "Figure") -> str:
+    return "" if figure is base else figure.over(base).shown(unit="x")
+
+
+def _steps(results: "Results") -> Table:
+    spreads = results.spreads
+    rows = {name: _figures(own, spreads["step_ms"][name]) for name, own in results.step_ms.items()}
+    if results.reading_ms:
+        rows["Reading the weights used"] = _figures(results.reading_ms, spreads["reading_ms"])
+    table = Table("Step", "Tokens", "ms", "Over specfx's", box=box.MARKDOWN)
+    for count, ours in rows["specfx"].items():
+        for name, own in rows.items():
+            table.add_row(name, str(count), own[count].shown(1), _ratio(own[count], ours))
+    return table
+
+
+def _rates(results: "Results", key: str, title: str) -> Table:
+    rates = _figures(getattr(results, key), results.spreads[key])
+    peer = max((rate for name, rate in rates.items() if "specfx" not in name), default=None)
+    table = Table(title, "Tokens/s", "Over transformers' best", box=box.MARKDOWN)
+    for name, rate in rates.items():
+        table.add_row(name, rate.shown(1), _ratio(rate, peer or rate))
+    return table

@@ -1,0 +1,123 @@
+"""specfx beside transformers and Inductor: the same weights, threads and prompts, in one run."""
+
+import platform
+import resource
+import sys
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import transformers
+
+from specfx.cli.bench import decoding, steps
+from specfx.decode.speculator import Speculator
+from specfx.decode.spread import Figure
+from specfx.errors import ArgumentError
+
+
+@dataclass(frozen=True)
+class Workload:
+    target: str
+    draft: str | None
+    prompts: list[Any]
+    chat: bool | None
+    max_new_tokens: int
+
+
+@dataclass(frozen=True)
+class Memory:
+    """In bytes. `peak` is the process's resident size, before any peer has run."""
+
+    peak: int
+    weights: int
+    cache: int
+
+
+@dataclass(frozen=True)
+class Results:
+    """`spreads` repeats the keys of the timed figures, with the low and the high end of each."""
+
+    machine: str
+    step_ms: dict[str, dict[int, float]]
+    tokens_per_second: dict[str, float]
+    mean_acceptance_length: float
+    lossless: bool
+    memory: Memory
+    notes: list[str]
+    reading_ms: dict[int, float]
+    tokens_per_second_after_prompt: dict[str, float]
+    spreads: dict[str, Any]
+
+
+def run_benchmark(
+    workload: Workload,
+    settings: dict[str, Any],
+    with_inductor: bool,
+    progress: Callable[[str], object],
+) -> Results:
+    speculator = Speculator(workload.target, workload.draft, on_progress=progress, **settings)
+    pair = speculator._pair
+    encoder, by_model = pair.encoder, {runner.model: runner for runner in pair.runners}
+    prompts = encoder.encode_or_samples(workload.prompts, workload.chat)
+    longest = max(map(len, prompts)) + workload.max_new_tokens
+    needed = max(longest, len(prompts[0]) + steps.EXTRA_POSITIONS)
+    if needed > encoder.context:
+        raise ArgumentError(
+            f"the benchmark needs {needed} positions; the context is {encoder.context_words}"
+        )
+
+    speculator.warm_up()
+    progress("Measuring specfx's memory")
+    speculator.generate([max(prompts, key=len)], workload.max_new_tokens, eos_token_id=None)
+    memory = Memory(
+        _peak_resident_bytes(),
+        weights=sum(p.nbytes for p in {p for model in by_model for p in model.parameters()}),
+        cache=longest * sum(layer.bytes_per_token for r in by_model.values() for layer in r.layers),
+    )
+
+    for model in by_model:  # the peers get the attention that transformers would have chosen
+        if isinstance(model, transformers.PreTrainedModel):
+            model.set_attn_implementation(model.get_correct_attn_implementation(None))
+    target, draft = pair.target.model, speculator.draft_model or workload.draft
+    decoded = decoding.compare(
+        speculator, target, draft, prompts, workload.max_new_tokens, progress
+    )
+    (answer,) = speculator.generate(prompts[:1], max(steps.STEP_TOKENS), eos_token_id=None).tokens
+    stepped = steps.compare(pair.target, prompts[0], answer, with_inductor, progress)
+    timed: dict[str, Any] = {
+        "step_ms": stepped.steps,
+        "reading_ms": stepped.reading,
+        "tokens_per_second": decoded.whole,
+        "tokens_per_second_after_prompt": decoded.after_prompt,
+    }
+    return Results(
+        machine=_describe_machine(target),
+        mean_acceptance_length=decoded.mean_acceptance_length,
+        lossless=decoded.lossless,
+        memory=memory,
+        notes=[*decoded.notes, *stepped.notes],
+        spreads=_each(timed, "spread"),
+        **_each(timed, "value"),
+    )
+
+
+def _each(figures: Mapping[Any, Any], part: str) -> dict[Any, Any]:
+    return {
+        key: getattr(own, part) if isinstance(own, Figure) else _each(own, part)
+        for key, own in figures.items()
+    }
+
+
+def _peak_resident_bytes() -> int:
+    unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
+
+
+def _describe_machine(model: transformers.PreTrainedModel) -> str:
+    processor = torch.cpu.get_capabilities().get("cpu_name") or platform.machine()
+    return (
+        f"{processor}, {torch.backends.cpu.get_cpu_capability()}, "
+        f"{torch.get_num_threads()} threads; {model.dtype} on {model.device}; "
+        f"torch {torch.__version__}, transformers {transformers.__version__}"
+    )

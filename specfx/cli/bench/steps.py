@@ -1,0 +1,115 @@
+"""One target step after a prompt: specfx against eager PyTorch and Inductor."""
+
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from transformers import StaticCache
+
+from specfx.backend import dynamo
+from specfx.cli.bench.reading import read, weights_used
+from specfx.cli.bench.timing import milliseconds
+from specfx.decode.spread import Figure
+from specfx.decode.steps.runner import ModelRunner
+from specfx.errors import summarise
+from specfx.ir.devices import upload
+from specfx.lowering.cpu import BuildError
+
+STEP_TOKENS = (1, 5)
+_REPEATS = 15
+EXTRA_POSITIONS = max(STEP_TOKENS) * (_REPEATS + 2)  # a peer's cache does not roll back
+
+Step = Callable[[], torch.Tensor]
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """Milliseconds, by the tokens in the step. Reading is timed only on a CPU."""
+
+    steps: dict[str, dict[int, Figure]]
+    reading: dict[int, Figure]
+    notes: list[str]  # on any system that failed
+
+    @property
+    def step_ms(self) -> dict[str, dict[int, float]]:
+        return {name: {n: ms.value for n, ms in own.items()} for name, own in self.steps.items()}
+
+
+@torch.no_grad()
+def compare(
+    runner: ModelRunner,
+    prompt: list[int],
+    answer: list[int],
+    with_inductor: bool,
+    progress: Callable[[str], object],
+) -> Comparison:
+    """Steps hold the first tokens of `answer`. Copies of one would choose the same experts."""
+    model, notes = runner.model, []
+    tokens = {count: answer[:count] for count in STEP_TOKENS}
+    peers: dict[str, Any] = {"eager": model}
+    if with_inductor and model.device.type == "cuda":
+        peers["Inductor"] = torch.compile(model, dynamic=False, mode="reduce-overhead")
+    elif with_inductor:
+        # Inductor at its best: a graph for each exact shape, with and without repacked weights.
+        peers["Inductor"] = torch.compile(model, dynamic=False)
+        peers["Inductor, frozen"] = dynamo.frozen_inductor(model)
+
+    steps = {"specfx": [our_step(runner, prompt, ids) for ids in tokens.values()]}
+    for name, forward in peers.items():
+        progress(f"Preparing the step of: {name}")
+        try:
+            steps[name] = [_their_step(model, forward, prompt, ids) for ids in tokens.values()]
+        except Exception as error:  # a peer's failure is a result too
+            notes.append(f"{name} did not run ({summarise(error)})")
+
+    runs: list[Callable[[], object]] = [
+        partial(_finish, s) for each in steps.values() for s in each
+    ]
+    if model.device.type == "cpu":
+        try:
+            runs += [read(weights_used(model, prompt, ids)) for ids in tokens.values()]
+        except BuildError as error:
+            notes.append(f"reading the weights was not timed ({error})")
+    progress("Timing steps")
+    times = iter(milliseconds(runs, _REPEATS))
+    step_ms = {name: {count: next(times) for count in tokens} for name in steps}
+    return Comparison(step_ms, dict(zip(tokens, times, strict=False)), notes)
+
+
+def _finish(step: Step) -> None:
+    step().argmax(-1).tolist()  # waits for the device, as decoding would
+
+
+def our_step(runner: ModelRunner, prompt: list[int], tokens: list[int]) -> Step:
+    count = len(tokens)
+    cache = runner.new_cache([len(prompt) + count])
+    ids = upload(prompt, runner.device)
+    runner.run(cache, [0], [len(prompt)], ids, keep=[0])
+
+    def step() -> torch.Tensor:
+        cache.roll_back([0], [len(prompt)])
+        return runner.run(cache, [0], [count], ids.new_tensor(tokens), list(range(count))).logits
+
+    return step
+
+
+def _their_step(model: Any, forward: Any, prompt: list[int], tokens: list[int]) -> Step:
+    # Just large enough for every repeat, since attention reads all of a static cache.
+    cache = StaticCache(
+        config=model.config, max_cache_len=len(prompt) + len(tokens) * (_REPEATS + 2)
+    )
+    ids = torch.tensor([prompt], device=model.device)
+    # transformers renamed the argument.
+    parameters = inspect.signature(model.forward).parameters
+    with_cache = {"cache" if "cache" in parameters else "past_key_values": cache}
+    model(ids, **with_cache)
+
+    def step() -> torch.Tensor:
+        logits: torch.Tensor = forward(ids.new_tensor([tokens]), **with_cache).logits
+        return logits
+
+    step()  # compiles
+    return step

@@ -1,0 +1,1 @@
+"""`specfx generate`: answer prompts."""

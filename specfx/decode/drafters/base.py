@@ -1,0 +1,55 @@
+"""What the loop asks of a drafter."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from specfx.decode.confidence import Judge
+from specfx.decode.sequence import Sequence
+from specfx.decode.steps.taps import Tap
+
+
+@dataclass(frozen=True)
+class Proposal:
+    """Draft tokens for each sequence of a round.
+
+    `counts` lives on the host, so that finding out whether there are drafts costs no
+    synchronisation with the device.
+    """
+
+    counts: list[int]
+    tokens: Tensor  # [sequences, max(counts)]; a row's entries past its count are ignored
+    probabilities: Tensor | None = None  # [sequences, max(counts), vocabulary]; None: certain
+    logits: tuple[Tensor, ...] = ()  # of each of the drafter's steps, for inspection
+
+
+class Drafter(ABC):
+    """Whatever a drafter proposes, the output stays the target's own. Only the speed can suffer."""
+
+    taps: tuple[Tap, ...] = ()  # which of the target's hidden states `observe` receives
+    relative_cost: float = 0.0  # a first guess at one draft token's cost, in target steps
+    max_length: int | None = None  # longer sequences get no drafts
+    block: int | None = None  # if it drafts this many tokens in one step, and no more
+    heeds_judge: bool = False  # if it asks one after each token
+
+    @abstractmethod
+    def start(self, sequences: list[Sequence]) -> None:
+        """Forget the last batch, and get ready for this one. Nothing costly happens yet."""
+
+    @abstractmethod
+    def propose(
+        self, sequences: list[Sequence], limits: list[int], judge: Judge | None = None
+    ) -> Proposal:
+        """Guess up to `limits[i]` next tokens of each sequence. Rounds may have been skipped."""
+
+    def observe(self, sequences: list[Sequence], states: list[Tensor] | None) -> None:  # noqa: B027
+        """Called after each target step, once the sequences have grown.
+
+        With `taps`, `states[i]` is [tokens, taps, features], for the tokens of sequence `i` that
+        the target read in this step and kept.
+        """
+
+    def backlog(self, sequences: list[Sequence]) -> int:
+        """How many tokens it would have to read before it can propose, beyond the usual."""
+        return 0

@@ -1,0 +1,126 @@
+"""Draft a whole block in one step with a DFlash head."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from specfx.decode.confidence import Judge
+from specfx.decode.drafters.base import Proposal
+from specfx.decode.drafters.drafts import Drafts
+from specfx.decode.drafters.heads.dflash import DFlashHead
+from specfx.decode.drafters.tapped import TappedDrafter, Terms
+from specfx.decode.sequence import Sequence
+from specfx.decode.steps.cache import KVCache
+from specfx.decode.steps.compiled_model import CompiledModel
+from specfx.ir.devices import upload
+from specfx.options import Options
+
+
+class BlockRunner(CompiledModel):
+    def __init__(self, head: DFlashHead, options: Options) -> None:
+        super().__init__(head, options, partial(_try, head))
+        self.layers = head.layer_shapes()
+
+    @torch.inference_mode()
+    def run(
+        self, cache: KVCache, rows: list[int], counts: list[int], states: Tensor, newest: list[int]
+    ) -> Tensor:
+        """Append `counts[i]` of `states` to `rows[i]`, then a block that starts with `newest[i]`.
+
+        Returns the logits of every draft of every block.
+        """
+        logits: Tensor = self._launch(
+            cache, _inputs(self.model, cache, rows, counts, states, newest)
+        )[0]
+        return logits
+
+    def _first_step(self) -> None:
+        self._launch(*_sample(self.model))
+
+    def _forward(
+        self,
+        tokens: Tensor,
+        offsets: Tensor,
+        keep: Tensor,
+        starts: Tensor,
+        positions: Tensor,
+        states: Tensor,
+        context_starts: Tensor,
+        context_positions: Tensor,
+        *,
+        keys: list[Tensor],
+        values: list[Tensor],
+    ) -> Any:
+        context = states, context_starts, context_positions
+        logits = self.model(
+            tokens, offsets, keep, starts, positions, *context, keys=keys, values=values
+        )
+        return (logits,)
+
+
+def _inputs(
+    head: DFlashHead,
+    cache: KVCache,
+    rows: list[int],
+    counts: list[int],
+    states: Tensor,
+    newest: list[int],
+) -> list[Tensor]:
+    size = head.block_size
+    context, block = cache.append(rows, counts), cache.append(rows, [size] * len(rows))
+    tokens = [token for own in newest for token in (own, *[head.mask_token] * (size - 1))]
+    offsets = [*range(size)] * len(rows)
+    keep = [place for place, offset in enumerate(offsets) if offset >= head.first_draft]
+    ids, kept = (upload(each, states.device) for each in (tokens, keep))
+    # The offsets meet the positions, which some devices keep on the host.
+    return [ids, upload(offsets, block[0].device), kept, *block, states, *context]
+
+
+def _sample(head: DFlashHead) -> tuple[KVCache, list[Tensor]]:
+    counts = [2, 2 * head.block_size + 1]
+    cache = KVCache(head.layer_shapes(), [n + head.block_size for n in counts], head.device, [])
+    states = cache.keys[0].new_zeros((sum(counts), *head.tapped_shape))
+    return cache, _inputs(head, cache, [0, 1], counts, states, [0, 0])
+
+
+@torch.inference_mode()
+def _try(head: DFlashHead) -> None:
+    cache, inputs = _sample(head)
+    head(*inputs, keys=cache.keys, values=cache.values)
+
+
+class BlockDrafter(TappedDrafter):
+    """The head was trained on whole blocks, so a shorter draft costs as much as the longest."""
+
+    def __init__(self, runner: BlockRunner, terms: Terms) -> None:
+        super().__init__(terms)
+        self._runner, self._cache = runner, runner.new_cache([])
+        self.block: int = runner.model.block_size - runner.model.first_draft
+
+    def start(self, sequences: list[Sequence]) -> None:
+        super().start(sequences)
+        vars(self).pop("_cache", None)  # first, so that the next can have its memory
+        self._cache = self._runner.new_cache(
+            [min(s.max_length, self.max_length) + self.block for s in sequences]
+        )
+
+    def propose(
+        self, sequences: list[Sequence], limits: list[int], judge: Judge | None = None
+    ) -> Proposal:
+        terms, device = self._terms, self._runner.device
+        places = [place for place, limit in enumerate(limits) if limit]
+        drafting = [sequences[place] for place in places]
+        rows, counts = [s.row for s in drafting], list(map(self._count_unread, drafting))
+        self._cache.roll_back(rows, [self._read[row] for row in rows])
+        newest = [sequence.tokens[-1] for sequence in drafting]
+        logits = self._runner.run(self._cache, rows, counts, self._take(drafting), newest)
+
+        cells = [(place, position) for place in places for position in range(limits[place])]
+        if len(cells) < len(logits):
+            blocks = zip(places, logits.split(self.block), strict=True)
+            logits = torch.cat([block[: limits[place]] for place, block in blocks])
+        drafts = Drafts(sequences, max(limits), terms.vocabulary, terms.acceptance, device)
+        drafts.choose(logits, cells)
+        return drafts.proposal(limits)

@@ -1,0 +1,76 @@
+"""A head's config.json, whose values are checked as they are read."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from specfx.errors import ArgumentError
+
+_REQUIRED: Any = object()
+
+
+@dataclass(frozen=True)
+class Settings:
+    """A key that is null counts as absent."""
+
+    values: dict[str, Any]
+
+    def __contains__(self, key: str) -> bool:
+        return self.values.get(key) is not None
+
+    def __or__(self, other: "Settings") -> "Settings":
+        return Settings(self.values | other.only(*other.values).values)
+
+    def only(self, *keys: str) -> "Settings":
+        return Settings({key: self.values[key] for key in keys if key in self})
+
+    def first_of(self, *keys: str) -> str:
+        """Among several names for one setting, the first that is present, or else the first."""
+        return next((key for key in keys if key in self), keys[0])
+
+    def flag(self, key: str, default: bool = False) -> bool:
+        return bool(self._read(key, default, "true or false", bool))
+
+    def integer(
+        self, key: str, default: int = _REQUIRED, least: int = 1, most: float = math.inf
+    ) -> int:
+        value: int = self._read(key, default, "an integer", int)
+        if value < least:
+            raise ArgumentError(f"its config's {key} must be at least {least}, not {value}")
+        if value > most:
+            raise ArgumentError(f"its config's {key} is {value}, and the limit is {most}")
+        return value
+
+    def number(self, key: str, default: float = _REQUIRED) -> float:
+        if not math.isfinite(value := float(self._read(key, default, "a number", int, float))):
+            raise ArgumentError(f"its config's {key} must be finite, not {value}")
+        return value
+
+    def positive(self, key: str, default: float = _REQUIRED) -> float:
+        if (value := self.number(key, default)) <= 0:
+            raise ArgumentError(f"its config's {key} must be above 0, not {value}")
+        return value
+
+    def text(self, key: str, default: str = "") -> str:
+        return str(self._read(key, default, "a string", str))
+
+    def integers(self, key: str) -> tuple[int, ...]:
+        values = self._read(key, [], "a list of integers", list)
+        if any(type(value) is not int for value in values):
+            raise ArgumentError(f"its config's {key} must be a list of integers")
+        return tuple(values)
+
+    def section(self, key: str, required: bool = False) -> "Settings":
+        return Settings(self._read(key, _REQUIRED if required else {}, "an object", dict))
+
+    def names(self, key: str) -> list[str]:
+        return list(map(str, self._read(key, [], "a list", list)))
+
+    def _read(self, key: str, default: Any, kind: str, *types: type) -> Any:
+        if key not in self:
+            if default is _REQUIRED:
+                raise ArgumentError(f"its config has no {key}")
+            return default
+        if type(value := self.values[key]) not in types:
+            raise ArgumentError(f"its config's {key} must be {kind}, not {value!r:.60}")
+        return value

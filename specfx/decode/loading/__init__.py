@@ -1,0 +1,1 @@
+"""Read models and tokenizers from checkpoints, whole or one rank's slices."""

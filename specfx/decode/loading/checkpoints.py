@@ -1,0 +1,321 @@
+"""Load models and tokenizers by name or from a folder, running none of a checkpoint's own code."""
+
+import copy
+import os
+import pickle
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    GenerationConfig,
+    PreTrainedModel,
+)
+from transformers.utils.hub import cached_file
+
+from specfx.backend.compiled import unwrapped
+from specfx.decode.loading.config_limits import check_config_file
+from specfx.decode.loading.slices import load_slices, unfilled_model
+from specfx.decode.loading.stored_weights import NeedsWholeLoad
+from specfx.decode.steps.context_length import context_of
+from specfx.decode.text import has_vocabulary
+from specfx.errors import ArgumentError, RankError, SpecfxWarning, summarise
+from specfx.ir.comm.groups import Group
+from specfx.options import suggest
+from specfx.parallel.plans import CannotShard
+from specfx.parallel.replication import sharding_group
+from specfx.parallel.sharding import shard_over
+
+DTYPES = ("bfloat16", "float16", "float32", "float64")
+_TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json", "tokenizer.model", "vocab.json")
+_WEIGHT_SUFFIXES = (".safetensors", ".bin")
+_PARAMETERS_PER_BYTE = 16  # twice what the narrowest format stores
+_FEW_PARAMETERS = 1 << 26
+
+
+class VocabularyError(ArgumentError):
+    """A drafter's token ids are not its target's."""
+
+
+class NoVocabulary(ArgumentError):
+    """A checkpoint has a tokenizer's settings, but not its tokens."""
+
+
+@dataclass(frozen=True)
+class Loading:
+    """On the meta device, a model is built from its config alone, which may be a bare file."""
+
+    device: torch.device | None = None
+    dtype: torch.dtype | None = None
+    trust_remote_code: bool = False
+
+    @property
+    def is_weightless(self) -> bool:
+        return self.device == torch.device("meta")
+
+
+def parse_loading(device: Any, dtype: Any, trust_remote_code: bool) -> Loading:
+    return Loading(_parse_device(device), parse_dtype(dtype), trust_remote_code)
+
+
+def parse_dtype(dtype: Any) -> torch.dtype | None:
+    name = str(dtype).removeprefix("torch.")
+    name = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32", "fp64": "float64"}.get(
+        name, name
+    )
+    if dtype is None or name == "auto":
+        return None
+    if name not in DTYPES:
+        raise ArgumentError(f"dtype cannot be {dtype!r}; {suggest(name, ('auto', *DTYPES))}")
+    parsed: torch.dtype = getattr(torch, name)
+    return parsed
+
+
+def _parse_device(device: Any) -> torch.device | None:
+    if device is None:
+        return None
+    try:
+        trial = torch.zeros(1, device=device)
+        trial.tolist()
+    except Exception as error:  # each backend has its own way of being absent
+        raise ArgumentError(f"device {device!r} cannot be used ({summarise(error)})") from error
+    return trial.device
+
+
+class Checkpoint:
+    """A model or its name. Its small files can be checked before its weights are fetched."""
+
+    def __init__(self, source: Any, role: str, loading: Loading) -> None:
+        self._role, self._loading = role, loading
+        source = unwrapped(source)
+        self._model = source if isinstance(source, PreTrainedModel) else None
+        self._was_given = self._model is not None
+        if self._model is not None:
+            self._check_placement(self._model)
+            self.name: str = self._model.name_or_path or ""
+            self.config: Any = self._model.config
+        elif isinstance(source, str | os.PathLike):
+            self.name = os.path.expanduser(source)
+            self.config = self._load_config()
+        else:
+            kind = type(source).__name__
+            raise ArgumentError(f"the {role} must be a transformers model or its name, not {kind}")
+
+    def context(self) -> tuple[int, str]:
+        """The most tokens in a sequence, and words for that limit."""
+        return context_of(self.config)
+
+    def tokenizer(self) -> Any:
+        """None if the checkpoint has none, as with a model made in memory."""
+        if not self.name or not any(map(self._has_file, _TOKENIZER_FILES)):
+            return None  # AutoTokenizer would make up an empty one
+        try:
+            return self._load_tokenizer()
+        except NoVocabulary as error:
+            if self._role == "target" and not self._was_given:
+                raise
+            # A drafter needs none, and a model that is already loaded may be given token ids.
+            if self._role == "target":
+                warnings.warn(f"{error}. Only token ids will work", SpecfxWarning, stacklevel=3)
+            return None
+
+    @property
+    def sharded_over(self) -> Group | None:
+        return sharding_group(self._model)
+
+    def is_same_object(self, other: "Checkpoint") -> bool:
+        return self._model is not None and self._model is other._model
+
+    def load(self, group: Group | None = None) -> PreTrainedModel:
+        """The model, or this rank's part of it. A model that was given is sharded in place."""
+        if self._model is None and self._loading.is_weightless:
+            self._model = self._build_weightless()
+        if self._model is None:
+            self._check_weights_can_be_there()
+            model = self._load_slices(group) if group else self._load_whole()
+            self._model = model.to(self._loading.device or "cpu")
+        elif group:
+            shard_over(self._model, group)
+        return self._model
+
+    def _build_weightless(self) -> PreTrainedModel:
+        dtype = self._loading.dtype or self.config.dtype or torch.bfloat16
+        with self._explained("model"), torch.device("meta"):
+            config = copy.deepcopy(self.config)
+            return unfilled_model(config, dtype, self._loading.trust_remote_code)
+
+    def _check_weights_can_be_there(self) -> None:
+        """transformers draws every missing weight at random before it says that it is missing."""
+        files = Path(self.name).iterdir() if os.path.isdir(self.name) else ()
+        size = sum(f.stat().st_size for f in files if f.suffix in _WEIGHT_SUFFIXES and f.is_file())
+        count = sum(p.numel() for p in self._build_weightless().parameters()) if size else 0
+        if count > max(_FEW_PARAMETERS, _PARAMETERS_PER_BYTE * size):
+            cause = f"its config describes {count:,} parameters, and its weights are {size:,} bytes"
+            raise self._error("model", cause)
+
+    def _load_slices(self, group: Group) -> PreTrainedModel:
+        dtype, trust = self._loading.dtype, self._loading.trust_remote_code
+        with self._explained("model"):
+            try:
+                return load_slices(self.name, copy.deepcopy(self.config), group, dtype, trust)
+            except NeedsWholeLoad as cause:
+                reason = str(cause)
+        model = self._load_whole()
+        shard_over(model, group)
+        message = f"each rank loaded all of {self.name!r} before it kept its part, since {reason}"
+        warnings.warn(message, SpecfxWarning, stacklevel=2)
+        return model
+
+    def _load_whole(self) -> PreTrainedModel:
+        with self._explained("model"):
+            if Path(self.name, "generation_config.json").is_file():
+                # Loading the model would pass over a damaged one, and lose its stop tokens.
+                GenerationConfig.from_pretrained(self.name)
+            loaded: Any = AutoModelForCausalLM.from_pretrained(
+                self.name,
+                dtype=self._loading.dtype or "auto",
+                attn_implementation="eager",  # a config could name one that is fetched as code
+                trust_remote_code=self._loading.trust_remote_code,
+                weights_only=True,
+                ignore_mismatched_sizes=True,  # reported below, by name
+                output_loading_info=True,
+            )
+        model: PreTrainedModel = loaded[0]
+        outcome = loaded[1]
+        # transformers fills these with random numbers.
+        if faulty := sorted(
+            {*outcome["missing_keys"], *(key for key, *_ in outcome["mismatched_keys"])}
+        ):
+            more = f" and {len(faulty) - 1} more" if len(faulty) > 1 else ""
+            raise self._error("model", f"missing or misshapen weights: {faulty[0]}{more}")
+        return model
+
+    def _check_placement(self, model: PreTrainedModel) -> None:
+        for asked, actual in (
+            (self._loading.dtype, model.dtype),
+            (self._loading.device, model.device),
+        ):
+            if asked is not None and asked != actual:
+                raise ArgumentError(
+                    f"the {self._role} model is {actual}, not {asked}; specfx does not change "
+                    "a model that it is given, so convert it first"
+                )
+
+    def _load_config(self) -> Any:
+        path = Path(self.name)
+        if os.path.isfile(path) and not self._loading.is_weightless:
+            raise self._error("model", "it is a file; give the folder that holds config.json")
+        if os.path.isdir(path) and not (path / "config.json").is_file():
+            raise self._error("model", "the folder has no config.json")
+        if not os.path.exists(path) and self.name.startswith(("/", ".")):
+            raise self._error("model", "there is no such folder")
+        if not os.path.exists(path) and get_close_matches(self.name.lower(), ["ngram"], cutoff=0.8):
+            raise self._error("model", 'there is no such folder; did you mean the drafter "ngram"?')
+        with self._explained("model"):
+            check_config_file(Path(self.name if path.is_file() else self._file("config.json")))
+            return AutoConfig.from_pretrained(
+                self.name, trust_remote_code=self._loading.trust_remote_code
+            )
+
+    def _load_tokenizer(self) -> Any:
+        tokenizer, trust = None, self._loading.trust_remote_code
+        with self._explained("tokenizer"):
+            try:
+                tokenizer = AutoTokenizer.from_pretrained(self.name, trust_remote_code=trust)
+            except (TypeError, ValueError) as error:
+                if "trust_remote_code" in str(error) or not self._missing_vocabulary():
+                    raise
+        if tokenizer is None or not has_vocabulary(tokenizer):
+            cause = self._missing_vocabulary() or "its vocabulary is empty; fetch it again"
+            raise NoVocabulary(str(self._error("tokenizer", cause)))
+        if self._lost_its_merges(tokenizer):
+            cause = "its merges.txt is empty, so it would cut text into characters; fetch it again"
+            raise NoVocabulary(str(self._error("tokenizer", cause)))
+        return tokenizer
+
+    def _lost_its_merges(self, tokenizer: Any) -> bool:
+        """Only a vocabulary of single characters needs none."""
+        has_others = self._has_file("tokenizer.json") or self._has_file("tokenizer.model")
+        if has_others or not self._has_file("merges.txt"):
+            return False
+        with open(self._file("merges.txt"), "rb") as lines:
+            if any(line.strip() and not line.startswith(b"#version") for line in lines):
+                return False
+        tokens = tokenizer.get_vocab().keys() - tokenizer.get_added_vocab().keys()
+        return any(len(token) > 1 and {token[:-1], token[-1]} <= tokens for token in tokens)
+
+    def _missing_vocabulary(self) -> str | None:
+        if self._has_file("tokenizer.json") or self._has_file("tokenizer.model"):
+            return None
+        lacking = [name for name in ("vocab.json", "merges.txt") if not self._has_file(name)]
+        others = f"tokenizer.model or {' and '.join(lacking)}"
+        return f"it has no tokenizer.json, and no {others} in its place" if lacking else None
+
+    def _has_file(self, name: str) -> bool:
+        try:
+            return bool(self._file(name))
+        except (OSError, ValueError):
+            return False
+
+    def _file(self, name: str) -> str:
+        return cached_file(self.name, name) or ""
+
+    @contextmanager
+    def _explained(self, what: str) -> Iterator[None]:
+        try:
+            yield
+        except (CannotShard, RankError, Warning):
+            raise
+        except Exception as error:  # damaged files fail in many libraries, each in its own way
+            raise self._error(what, self._explain(error)) from error
+
+    def _explain(self, error: Exception) -> str:
+        if isinstance(error, ArgumentError):
+            return str(error)
+        if "trust_remote_code" in str(error):
+            return (
+                "it needs code of its own; if you trust it, "
+                "pass trust_remote_code=True (--trust-remote-code)"
+            )
+        if isinstance(error, pickle.UnpicklingError):
+            return (
+                "its weights file is damaged, or a pickle that holds more than tensors, "
+                "which specfx never runs; save the model as safetensors"
+            )
+        if isinstance(error, OSError) and not os.path.exists(self.name):
+            return f"it is not a folder, and the Hub did not serve it ({summarise(error)})"
+        return summarise(error)
+
+    def _error(self, what: str, cause: str) -> ArgumentError:
+        return ArgumentError(f"cannot load the {self._role} {what} {self.name!r}: {cause}")
+
+
+def check_same_tokens(target: Checkpoint, tokenizer: Any, draft: Checkpoint) -> None:
+    """A drafter with other token ids would leave the text right, and only ever be rejected."""
+    advice = 'use a drafter of the target\'s family, or "ngram"'
+    theirs = draft.tokenizer() if tokenizer is not None else None
+    if theirs is None:
+        sizes = [checkpoint.config.get_text_config().vocab_size for checkpoint in (draft, target)]
+        if sizes[0] != sizes[1]:
+            raise VocabularyError(
+                f"the drafter's vocabulary has {sizes[0]} tokens and the target's {sizes[1]}, and "
+                f"there is no pair of tokenizers to show that their ids agree; {advice}"
+            )
+        return
+    # Base and chat models of one family differ in their added tokens, which does no harm.
+    added = {*tokenizer.get_added_vocab().values(), *theirs.get_added_vocab().values()}
+    ours, others = ({i: t for t, i in each.get_vocab().items()} for each in (tokenizer, theirs))
+    for index in sorted(ours.keys() & others.keys() - added):
+        if ours[index] != others[index]:
+            raise VocabularyError(
+                f"the drafter has another tokenizer: id {index} is {others[index]!r} to it and "
+                f"{ours[index]!r} to the target; {advice}"
+            )

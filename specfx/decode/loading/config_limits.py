@@ -1,0 +1,63 @@
+"""Bound a config before transformers builds lists, modules and tensors of the sizes in it."""
+
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+from specfx.decode.limits import MAX_NESTING
+from specfx.errors import ArgumentError
+
+MAX_CONFIG_BYTES = 8 << 20
+
+# Each family has its own names for a size.
+_SIZES = (
+    (re.compile(r"(n|num|encoder|decoder)_(\w+_)?(layers?|loops|layers_per_stack)"), 1 << 10),
+    (re.compile(r"(\w+_)?(n|num)_(\w+_)?(heads?|experts|labels)|\w+_expert_num"), 1 << 16),
+    (re.compile(r"\w*(hidden_size|intermediate_size|_dim|_rank)|d_model|n_embd|n_inner"), 1 << 20),
+    (re.compile(r"\w*vocab_size"), 1 << 24),
+)
+_LONGEST_NAME = 64
+
+
+def check_config_file(path: Path) -> None:
+    with path.open("rb") as file:
+        content = file.read(MAX_CONFIG_BYTES + 1)
+    if len(content) > MAX_CONFIG_BYTES:
+        raise ArgumentError(f"its config is larger than the limit of {MAX_CONFIG_BYTES >> 20} MiB")
+    try:
+        config = json.loads(content.decode())
+    except ValueError as error:
+        raise ArgumentError(f"its {path.name} is not a valid JSON file: {error}") from None
+    except RecursionError:
+        raise _too_deep() from None
+    if not isinstance(config, dict):
+        raise ArgumentError("its config is not a JSON object")
+    check_sizes(config)
+
+
+def check_sizes(config: dict[str, Any]) -> None:
+    """A config's own values, and those of the configs inside it."""
+    level: list[tuple[str, Any]] = [("", config)]
+    for _ in range(MAX_NESTING):
+        below: list[tuple[str, Any]] = []
+        for name, value in level:
+            if isinstance(value, dict):
+                below += value.items()
+            elif isinstance(value, list):
+                below += [(name, each) for each in value if each]
+            elif isinstance(value, int):
+                _check_size(name, value)
+        if not (level := below):
+            return
+    raise _too_deep()
+
+
+def _check_size(name: str, value: int) -> None:
+    for pattern, limit in _SIZES:
+        if value > limit and len(name) <= _LONGEST_NAME and pattern.fullmatch(name):
+            raise ArgumentError(f"its config's {name} is {value}, and the limit is {limit}")
+
+
+def _too_deep() -> ArgumentError:
+    return ArgumentError(f"its config is nested more deeply than the limit of {MAX_NESTING} levels")

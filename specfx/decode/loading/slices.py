@@ -1,0 +1,152 @@
+"""Load one rank's part of a checkpoint, without ever holding the rest."""
+
+import logging
+import re
+import zlib
+from collections import defaultdict
+from dataclasses import fields
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import AutoModelForCausalLM, GenerationConfig, PreTrainedModel
+from transformers.initialization import no_init_weights
+from transformers.utils.loading_report import LoadStateDictInfo, log_state_dict_report
+
+from specfx.decode.loading.stored_weights import (
+    NeedsWholeLoad,
+    Stacked,
+    StoredWeights,
+    file_of,
+    keys_of,
+)
+from specfx.errors import ArgumentError
+from specfx.ir.comm.groups import Group
+from specfx.parallel.cuts import cut_from
+from specfx.parallel.digests import digest_of, digest_of_parts
+from specfx.parallel.edits import Cut
+from specfx.parallel.sameness import Source
+from specfx.parallel.sharding import shard_over
+
+
+def load_slices(
+    name: str, config: Any, group: Group, dtype: torch.dtype | None, trust_remote_code: bool
+) -> PreTrainedModel:
+    if getattr(config, "quantization_config", None):
+        raise NeedsWholeLoad("it is quantised")
+    if getattr(config, "transformers_weights", None) or file_of(name, "adapter_config.json"):
+        raise NeedsWholeLoad("it names further files of weights")
+    stored = StoredWeights(name)
+    dtype = dtype or config.dtype or stored.first_float_dtype()
+    model = unfilled_model(config, dtype, trust_remote_code)
+    sources = _match_weights(model, stored)
+    _report_unused(name, model, stored, sources)
+    fill(model, stored, sources, group)
+    if file_of(name, "generation_config.json"):
+        model.generation_config = GenerationConfig.from_pretrained(name)
+    return model
+
+
+def unfilled_model(config: Any, dtype: torch.dtype, trust_remote_code: bool) -> PreTrainedModel:
+    """Memory that is never written to is never resident, so the whole model costs nothing."""
+    with no_init_weights():
+        model: PreTrainedModel = AutoModelForCausalLM.from_config(
+            config,
+            dtype=dtype,
+            attn_implementation="eager",  # a config could name one that is fetched as code
+            trust_remote_code=trust_remote_code,
+        )
+    model.tie_weights()
+    keep_in_float32(model)
+    model.eval()
+    return model
+
+
+def fill(
+    model: nn.Module,
+    stored: StoredWeights,
+    unread: dict[Tensor, str | Stacked],
+    group: Group | None,
+    warns: bool = True,
+) -> None:
+    """Shard the model, and read this rank's part of each weight. Meta weights stay so."""
+
+    def fetch(parameter: Tensor, cut: Cut | None) -> Tensor:
+        if cut and parameter.is_meta:
+            return cut_from(parameter, cut)
+        if isinstance(source := unread.pop(parameter), Stacked):
+            return _stack(stored, source, parameter, cut)
+        whole = stored.mapped(source)
+        return (
+            cut_from(whole, cut, parameter.dtype) if cut else whole.to(parameter.dtype, copy=True)
+        )
+
+    def digest(tensor: Tensor) -> str:
+        if (source := unread.get(tensor)) is None:
+            return digest_of(tensor)
+        return digest_of_parts(map(stored.mapped, keys_of(source)), tensor.shape, tensor.dtype)
+
+    if group:
+        reading = [(source, tensor.dtype) for tensor, source in unread.items()]
+        files = stored.identity and f"{stored.identity} {zlib.crc32(repr(reading).encode())}"
+        shard_over(model, group, fetch, warns, Source(digest, files))
+    for tensor in list(unread):
+        tensor.data = fetch(tensor, None)
+
+
+def keep_in_float32(model: PreTrainedModel) -> None:
+    """As transformers does, for the weights that a model says are too fine for 16 bits."""
+    strict, lenient = model._keep_in_fp32_modules_strict or (), model._keep_in_fp32_modules or ()
+    globs = {torch.float16: (*strict, *lenient), torch.bfloat16: strict}.get(model.dtype, ())
+    for name, tensor in model.state_dict(keep_vars=True).items():
+        if any(re.search(glob.replace("*", ".*"), name) for glob in globs):
+            tensor.data = torch.empty_like(tensor, dtype=torch.float32)
+
+
+def _stack(stored: StoredWeights, source: Stacked, like: Tensor, cut: Cut | None) -> Tensor:
+    """Only the experts that this rank keeps are read."""
+    kept = [source.keys[e] for span in cut.ranges for e in span] if cut else source.keys
+    stacked = like.new_empty((len(kept), *like.shape[1:]))
+    for expert, keys in zip(stacked, kept, strict=True):
+        for part, key in zip(expert.chunk(len(keys)), keys, strict=True):
+            part.copy_(stored.mapped(key))
+    return stacked
+
+
+def _aliases(model: PreTrainedModel) -> dict[Tensor, list[str]]:
+    """The names under which a checkpoint may have each weight and saved buffer."""
+    names: defaultdict[Tensor, list[str]] = defaultdict(list)
+    for name, tensor in model.state_dict(keep_vars=True).items():
+        names[tensor] += name, name.removeprefix(f"{model.base_model_prefix}.")
+    return names
+
+
+def _report_unused(
+    name: str, model: PreTrainedModel, stored: StoredWeights, sources: dict[Tensor, str | Stacked]
+) -> None:
+    """By transformers' own rules and in its own words, as if it had loaded the model."""
+    used = {key for source in sources.values() for key in keys_of(source)}
+    used.update(*map(stored.keys_for, _aliases(model).values()))
+    nothing: dict[str, Any] = {field.name: set() for field in fields(LoadStateDictInfo)}
+    outcome = LoadStateDictInfo(**nothing)
+    outcome.unexpected_keys, outcome.conversion_errors = stored.shapes.keys() - used, {}
+    model._adjust_missing_and_unexpected_keys(outcome)
+    log_state_dict_report(
+        model, name, True, outcome, logging.getLogger("transformers.modeling_utils")
+    )
+
+
+def _match_weights(model: PreTrainedModel, stored: StoredWeights) -> dict[Tensor, str | Stacked]:
+    """For each weight and saved buffer, where the checkpoint has it."""
+    matched: dict[Tensor, str | Stacked] = {}
+    for tensor, aliases in _aliases(model).items():
+        keys = stored.keys_for(aliases)
+        experts = len(tensor) if tensor.ndim == 3 else 0
+        if (source := keys[0] if keys else stored.stacked_for(aliases, experts)) is None:
+            raise NeedsWholeLoad(f"it does not store {aliases[0]} under that name")
+        if stored.misfit(source, tensor.shape):
+            raise ArgumentError(f"missing or misshapen weights: {aliases[0]}")
+        if not all(torch.equal(stored.mapped(keys[0]), stored.mapped(key)) for key in keys[1:]):
+            raise NeedsWholeLoad(f"its config ties {' to '.join(keys)}, which differ")
+        matched[tensor] = source
+    return matched

@@ -1,0 +1,126 @@
+"""Find a model's weights in a checkpoint's safetensors files, without reading them."""
+
+import json
+import socket
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+from transformers.utils.hub import cached_file
+
+from specfx.errors import ArgumentError
+
+# How published checkpoints spell a part of a name that transformers has since changed.
+_OLDER_SPELLINGS = (
+    ("lm_head.weight", "embed_out.weight"),  # GPT-NeoX
+    (".mlp.", ".block_sparse_moe."),  # Mixtral
+    ("_moe.experts.gate_up_proj", "_moe.input_linear.weight"),  # GraniteMoE
+    ("_moe.experts.down_proj", "_moe.output_linear.weight"),
+    ("_moe.router.weight", "_moe.router.layer.weight"),
+)
+# The projections that each expert's part of a stacked weight is joined from.
+_PER_EXPERT = {
+    "gate_up_proj": (("gate_proj", "up_proj"), ("w1", "w3")),
+    "down_proj": (("down_proj",), ("w2",)),
+}
+
+
+class NeedsWholeLoad(Exception):
+    """Only transformers can read this checkpoint. The message says why."""
+
+
+def file_of(name: str, file: str) -> str | None:
+    return cached_file(name, file, _raise_exceptions_for_missing_entries=False)
+
+
+@dataclass(frozen=True)
+class Stacked:
+    """A weight that is stored expert by expert: the keys of each one's parts."""
+
+    keys: Sequence[Sequence[str]]
+
+
+def keys_of(source: str | Stacked) -> list[str]:
+    """In the order of the weight's elements."""
+    return [source] if isinstance(source, str) else [key for each in source.keys for key in each]
+
+
+class StoredWeights:
+    identity: str | None = None  # the same only for the very same files
+
+    def __init__(self, name: str) -> None:
+        files = ["model.safetensors"]
+        if not file_of(name, files[0]):
+            if not (index := file_of(name, "model.safetensors.index.json")):
+                raise NeedsWholeLoad("its weights are not in safetensors files")
+            files = sorted(set(json.loads(Path(index).read_bytes())["weight_map"].values()))
+        self._paths: dict[str, str] = {}
+        self.shapes: dict[str, list[int]] = {}
+        for path in (str(cached_file(name, file)) for file in files):
+            with _open(path) as tensors:
+                for key in tensors.keys():  # noqa: SIM118
+                    self._paths[key], self.shapes[key] = path, tensors.get_slice(key).get_shape()
+        self.identity = ", ".join(map(_identity_of, sorted(set(self._paths.values()))))
+
+    def mapped(self, key: str) -> Tensor:
+        """A view of the file. It is opened anew each time, so that pages once read can go."""
+        with _open(self._paths[key]) as tensors:
+            tensor: Tensor = tensors.get_tensor(key)
+        return tensor
+
+    def first_float_dtype(self) -> torch.dtype:
+        dtypes = (self.mapped(key).dtype for key in self.shapes)
+        return next((dtype for dtype in dtypes if dtype.is_floating_point), torch.float32)
+
+    def keys_for(self, names: Sequence[str]) -> list[str]:
+        return list(dict.fromkeys(key for key in _spellings(names) if key in self.shapes))
+
+    def stacked_for(self, names: Sequence[str], experts: int) -> Stacked | None:
+        for owner, _, weight in (name.rpartition(".") for name in _spellings(names)):
+            for parts in _PER_EXPERT.get(weight, ()):
+                keys = [[f"{owner}.{e}.{part}.weight" for part in parts] for e in range(experts)]
+                if keys and all(key in self.shapes for each in keys for key in each):
+                    return Stacked(keys)
+        return None
+
+    def first_gap(self, name: str, experts: int) -> str:
+        """`name`, or the part of it that is lacking if others are stored expert by expert."""
+        owner, _, weight = name.rpartition(".")
+        for parts in _PER_EXPERT.get(weight, ()):
+            keys = [f"{owner}.{e}.{part}.weight" for e in range(experts) for part in parts]
+            if any(key in self.shapes for key in keys):
+                return next((key for key in keys if key not in self.shapes), name)
+        return name
+
+    def misfit(self, source: str | Stacked, shape: Sequence[int]) -> str | None:
+        shape = list(shape)
+        if isinstance(source, Stacked):
+            shape = [shape[1] // len(source.keys[0]), *shape[2:]]
+        wrong = next((key for key in keys_of(source) if self.shapes[key] != shape), None)
+        return wrong and f"the tensor {wrong} is {self.shapes[wrong]}, and should be {shape}"
+
+
+def _spellings(names: Sequence[str]) -> Iterator[str]:
+    yield from names
+    yield from (name.replace(new, old) for name in names for new, old in _OLDER_SPELLINGS)
+
+
+def _identity_of(path: str) -> str:
+    file = Path(path).resolve()
+    status = file.stat()
+    if file.parent.name == "blobs" and len(file.name) == 64:  # the Hub's name is its SHA-256
+        return f"{file.name} {status.st_size}"
+    place = socket.gethostname(), status.st_dev, status.st_ino
+    return repr((place, status.st_size, status.st_mtime_ns, status.st_ctime_ns))
+
+
+def _open(path: str) -> Any:
+    opener: Any = safe_open
+    try:
+        return opener(path, framework="pt")
+    except SafetensorError as error:
+        raise ArgumentError(f"{Path(path).name} is truncated or damaged ({error})") from error

@@ -1,0 +1,186 @@
+"""A target and its drafter, ready for the loop."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+
+from specfx.backend import dynamo
+from specfx.decode.acceptance import Acceptance
+from specfx.decode.draft_length import AutoLength, DraftLength, FixedLength
+from specfx.decode.drafters import ModelDrafter, NgramDrafter
+from specfx.decode.drafters.base import Drafter
+from specfx.decode.drafters.block import BlockDrafter, BlockRunner
+from specfx.decode.drafters.chain import ChainDrafter, Link
+from specfx.decode.drafters.contracts import Binding, bind_weights
+from specfx.decode.drafters.head_files import HeadCheckpoint
+from specfx.decode.drafters.tapped import Terms
+from specfx.decode.drafters.wiring import Wiring
+from specfx.decode.loading.checkpoints import Checkpoint
+from specfx.decode.loop import Loop
+from specfx.decode.placement import Placement
+from specfx.decode.prompts import PromptEncoder
+from specfx.decode.sequence import Sequence
+from specfx.decode.steps.compiled_model import CompiledModel
+from specfx.decode.steps.context_length import context_of
+from specfx.decode.steps.runner import ModelRunner
+from specfx.ir.devices import upload
+from specfx.options import Options
+from specfx.parallel.consensus import OneRank, Ranks, any_rank, together
+from specfx.parallel.replication import sharding_group
+from specfx.parallel.sameness import weights_in_common
+
+
+@dataclass(frozen=True)
+class Recipe:
+    target: Checkpoint
+    target_options: Options
+    draft: Checkpoint | HeadCheckpoint | Literal["ngram"] | None
+    draft_options: Options
+    draft_max_len: int | None
+    tokenizer: Any
+    progress: Callable[[str], object]
+    placement: Placement
+    ranks: Ranks
+    acceptance: Acceptance
+
+
+class Pair:
+    """All that follows from the models as they are now. If one changes, a new Pair is made."""
+
+    def __init__(self, recipe: Recipe) -> None:
+        self._recipe, self._progress, self._ranks = recipe, recipe.progress, recipe.ranks
+        draft = recipe.draft
+        self._progress("Loading the target")
+        with together(self._ranks):
+            model = recipe.target.load(recipe.placement.target)
+        taps = draft.plan.taps if isinstance(draft, HeadCheckpoint) else ()
+        self.target = self._probed(partial(ModelRunner, model, taps=taps), recipe.target_options)
+        self.runners: list[CompiledModel] = [self.target]
+        vocabulary = self.target.anatomy.vocabulary
+        self.encoder = PromptEncoder(recipe.tokenizer, vocabulary, *self.target.anatomy.context)
+
+        self.drafter: Drafter | None = None
+        self.draft_model: nn.Module | None = None
+        self.wiring: Wiring | None = None
+        self._lent: set[Tensor] = set()
+        self._is_half_compiled = False
+        if isinstance(draft, Checkpoint):
+            self.drafter = self._model_drafter(draft)
+        elif isinstance(draft, HeadCheckpoint):
+            self.drafter = self._head_drafter(draft)
+        elif draft:
+            self.drafter = NgramDrafter(recipe.draft_max_len)
+        self._auto = self._auto_length(self.drafter) if self.drafter else AutoLength(0)
+
+    def _auto_length(self, drafter: Drafter) -> AutoLength:
+        # Elsewhere each verdict would wait for the device, or for the other ranks.
+        is_at_hand = self.target.device.type == "cpu" and isinstance(self._ranks, OneRank)
+        return AutoLength(drafter.relative_cost, drafter.block, is_at_hand and drafter.heeds_judge)
+
+    def _probed(self, make: Callable[[Options], Any], options: Options) -> Any:
+        cannot_follow = dynamo.is_switched_off() and not isinstance(self._ranks, OneRank)
+        if any_rank(self._ranks, options.eager or cannot_follow):
+            options = replace(options, eager=True)
+        with together(self._ranks):  # apart from loading, since the probe runs collectives
+            return make(options)
+
+    def _load_drafter(self, load: Callable[..., Any]) -> Any:
+        self._progress("Loading the drafter")
+        with together(self._ranks):
+            return self._recipe.placement.load_drafter(load)
+
+    def _model_drafter(self, draft: Checkpoint) -> Drafter:
+        self.draft_model = self._load_drafter(draft.load)
+        runner = self._probed(partial(ModelRunner, self.draft_model), self._recipe.draft_options)
+        self.runners.append(runner)
+        # A decoding step takes about as long as reading the weights.
+        cost = runner.weight_bytes / self.target.weight_bytes
+        vocabulary, acceptance = self.target.anatomy.vocabulary, self._recipe.acceptance
+        context, _ = runner.anatomy.context
+        max_length = min(context, self._recipe.draft_max_len or context)
+        return ModelDrafter(runner, max_length, vocabulary, cost, acceptance)
+
+    def _head_drafter(self, draft: HeadCheckpoint) -> Drafter:
+        plan, options = draft.plan, self._recipe.draft_options
+        heads = self._load_drafter(partial(draft.load, self.target.model.dtype))
+        if not sharding_group(heads[0]):  # the sum in a borrowed embedding begins no region
+            options = replace(options, sequence_parallel=False)
+        bindings = [binding for head in heads for binding in self._bind(head, plan.kind)]
+        self.draft_model = nn.ModuleList(heads) if heads[1:] else heads[0]
+        self._lent = set(self.draft_model.parameters()) & set(self.target.model.parameters())
+        guesses = tuple(plan.guesses.values())
+        self.wiring = Wiring(plan.kind, plan.layout, plan.taps, plan.flags, guesses, (*bindings,))
+
+        read = (
+            p
+            for name, p in heads[0].named_parameters(remove_duplicate=False)
+            if "embed_tokens" not in name
+        )
+        cost = sum(parameter.nbytes for parameter in read) / self.target.weight_bytes
+        vocabulary, acceptance = self.target.anatomy.vocabulary, self._recipe.acceptance
+        # A head's limit is only the length it was trained on, so the user may go beyond it.
+        max_length = self._recipe.draft_max_len or context_of(plan.config)[0]
+        terms = Terms(plan.taps, max_length, vocabulary, cost, acceptance)
+        if plan.kind == "dflash":
+            self.runners.append(runner := self._probed(partial(BlockRunner, heads[0]), options))
+            return BlockDrafter(runner, terms)
+        links = [self._probed(partial(Link.of, head), options) for head in heads]
+        self.runners += dict.fromkeys(r for link in links for r in (link.reader, link.follower))
+        return ChainDrafter(links, terms)
+
+    def _bind(self, head: nn.Module, kind: str) -> list[Binding]:
+        """Before the head moves to the device, which so never holds a second copy."""
+        bindings = bind_weights(head, self.target.model, kind)
+        with together(self._ranks):
+            head.to(self.target.device)
+        return bindings
+
+    def is_stale(self, drafts: bool) -> bool:
+        """A drafter that is not in use is not tried again either."""
+        runners = self.runners if drafts else [self.target]
+        was_replaced = bool(self._lent) and not self._lent <= set(self.target.model.parameters())
+        has_changed = was_replaced or any(runner.is_stale() for runner in runners)
+        return any_rank(self._ranks, has_changed or self._is_half_compiled)
+
+    def weights_in_common(self) -> dict[str, str]:
+        models = {"target": self.target.model, "drafter": self.draft_model}
+        return {
+            f"{name} in the {role}": digest
+            for role, model in models.items()
+            if model is not None and not isinstance(self._ranks, OneRank)
+            for name, digest in weights_in_common(model).items()
+        }
+
+    def warm_up(self, num_draft_tokens: int | Literal["auto"]) -> None:
+        for runner in self.runners if self._drafts(num_draft_tokens) else [self.target]:
+            if not runner.is_warm:
+                self._progress(f"Compiling the {'target' if runner is self.target else 'drafter'}")
+                # After an error, some ranks may have a graph that the others lack.
+                self._is_half_compiled = not isinstance(self._ranks, OneRank)
+                self._ranks.start_compiling()
+                with together(self._ranks):
+                    runner.warm_up()
+                self._is_half_compiled = False
+
+    def new_loop(self, num_draft_tokens: int | Literal["auto"]) -> Loop:
+        count = num_draft_tokens if self._drafts(num_draft_tokens) else 0
+        length: DraftLength = self._auto if count == "auto" else FixedLength(count)
+        drafter, acceptance = self.drafter if count else None, self._recipe.acceptance
+        return Loop(self.target, drafter, length, ranks=self._ranks, acceptance=acceptance)
+
+    def _drafts(self, num_draft_tokens: int | Literal["auto"]) -> bool:
+        return not any_rank(self._ranks, self.drafter is None or num_draft_tokens == 0)
+
+    @torch.inference_mode()
+    def draft_logits(self, drafter: Drafter, tokens: list[int], steps: int) -> Tensor:
+        """As in a round that starts when the target has just chosen the last of `tokens`."""
+        sequence, count = Sequence(0, tokens, len(tokens) + steps + 1), len(tokens) - 1
+        ids = upload(tokens[:-1], self.target.device)
+        states = self.target.run(self.target.new_cache([count]), [0], [count], ids, [0]).states
+        drafter.start([sequence])
+        drafter.observe([sequence], None if states is None else [states])
+        return torch.cat(drafter.propose([sequence], [steps]).logits)[:steps]

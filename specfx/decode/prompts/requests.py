@@ -1,0 +1,107 @@
+"""Check the arguments of `Speculator.generate`, and give each prompt its own."""
+
+import sys
+from collections.abc import Iterable, Mapping
+from dataclasses import fields
+from typing import Any
+
+from specfx.decode.limits import MAX_SEQUENCE_TOKENS
+from specfx.decode.prompts.chats import Chat
+from specfx.decode.prompts.encoder import PromptEncoder, as_list, listed, naming
+from specfx.decode.settings import Request, Sampling, checked_integer, parse_sampling, per_prompt
+from specfx.errors import ArgumentError
+
+_SAMPLING = tuple(each.name for each in fields(Sampling))
+
+
+def parse_requests(
+    prompts: Any, given: Mapping[str, Any], encoder: PromptEncoder, model: Any
+) -> list[Request]:
+    """`given` has the other arguments by name. The prompts come last, as tokenizing takes long."""
+    prompts = listed(prompts)
+    count = len(prompts)
+    lengths = per_prompt("max_new_tokens", given["max_new_tokens"], count)
+    lengths = [_new_tokens(length, encoder.context) for length in lengths]
+    sampling = parse_sampling({name: given[name] for name in _SAMPLING}, count, encoder.vocabulary)
+    stops, chat_stops = _stop_tokens(given["eos_token_id"], encoder, model)
+    encoded = _encode(prompts, given, encoder, range(count))
+    return [
+        Request(tokens, lengths[index], chat_stops if is_chat else stops, sampling[index])
+        for index, (tokens, is_chat) in enumerate(encoded)
+    ]
+
+
+def check_longest(prompts: Any, given: Mapping[str, Any], encoder: PromptEncoder) -> None:
+    """For a caller that has the prompts before it has loaded the model."""
+    prompts = listed(prompts)
+    _encode(prompts, given, encoder, [max(range(len(prompts)), key=lambda i: len(str(prompts[i])))])
+
+
+def _encode(
+    prompts: list[Any], given: Mapping[str, Any], encoder: PromptEncoder, indices: Iterable[int]
+) -> list[tuple[list[int], bool]]:
+    count = len(prompts)
+    chat, tools = per_prompt("chat", given["chat"], count), _tools(given.get("tools"), count)
+    kwargs = per_prompt("chat_template_kwargs", given.get("chat_template_kwargs"), count)
+    encoded = []
+    for index in indices:
+        with naming(index, count):
+            prompt = _with_template_inputs(prompts[index], chat[index], tools[index], kwargs[index])
+            encoded.append(encoder.encode(prompt, chat[index]))
+    return encoded
+
+
+def by_argument(requests: list[Request]) -> dict[str, list[Any]]:
+    """What ranks compare, under the names that the user knows."""
+    return {
+        "prompts": [each.prompt for each in requests],
+        "max_new_tokens": [each.max_new_tokens for each in requests],
+        "eos_token_id": [each.stop_tokens for each in requests],
+        **{name: [getattr(each.sampling, name) for each in requests] for name in _SAMPLING},
+    }
+
+
+def _new_tokens(given: Any, context: int) -> int:
+    """Any number may stand for "until the context ends", where that is within the limit."""
+    count = checked_integer("max_new_tokens", given, least=0)
+    if min(count, context) > MAX_SEQUENCE_TOKENS:
+        raise ArgumentError(f"max_new_tokens is above the limit of {MAX_SEQUENCE_TOKENS:,}")
+    return count
+
+
+def _tools(given: Any, prompts: int) -> list[Any]:
+    """A list of tools serves all prompts. A list of such lists has one for each."""
+    given = as_list(given)
+    if given is not None and not isinstance(given, list):
+        raise ArgumentError(f"tools must be a list, not {type(given).__name__}")
+    if given and all(each is None or isinstance(each, list | tuple) for each in given):
+        return [as_list(each) for each in per_prompt("tools", given, prompts)]
+    return [given] * prompts
+
+
+def _with_template_inputs(prompt: Any, chat: bool | None, tools: Any, kwargs: Any) -> Any:
+    if kwargs is not None and not isinstance(kwargs, Mapping):
+        raise ArgumentError(f"needs a dict as chat_template_kwargs, not {type(kwargs).__name__}")
+    if not tools and not kwargs:
+        return prompt
+    return Chat.of(as_list(prompt), chat, tools, kwargs or {})
+
+
+def _stop_tokens(
+    given: Any, encoder: PromptEncoder, model: Any
+) -> tuple[frozenset[int], frozenset[int]]:
+    """Those of a plain prompt, and those of a chat, whose turns end with the tokenizer's own."""
+    if given is not ...:
+        stops = _token_ids("eos_token_id", given, encoder.vocabulary - 1)
+        return stops, stops
+    # A default beyond the vocabulary is never generated, and is not the caller's mistake.
+    default = getattr(getattr(model, "generation_config", model.config), "eos_token_id", None)
+    stops = _token_ids("the model's eos_token_id", default, sys.maxsize)
+    end_of_turn = getattr(encoder.tokenizer, "eos_token_id", None)
+    return stops, stops | _token_ids("the tokenizer's eos_token_id", end_of_turn, sys.maxsize)
+
+
+def _token_ids(name: str, given: Any, last: int) -> frozenset[int]:
+    given = [] if given is None else as_list(given)
+    tokens = given if isinstance(given, list | set | frozenset) else [given]
+    return frozenset(checked_integer(name, token, 0, last) for token in tokens)

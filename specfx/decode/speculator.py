@@ -1,0 +1,284 @@
+"""`specfx.Speculator`: check a request, and run it on a target and its drafter."""
+
+import inspect
+import sys
+import threading
+import uuid
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
+from typing import Any, Literal
+
+import torch
+
+from specfx.backend.compiled import unwrapped
+from specfx.decode.acceptance import RULES
+from specfx.decode.answer import Answer, conclude
+from specfx.decode.drafters.head_files import HeadCheckpoint, open_head
+from specfx.decode.drafters.wiring import Wiring
+from specfx.decode.loading.checkpoints import Checkpoint, check_same_tokens, parse_loading
+from specfx.decode.loop import Loop
+from specfx.decode.pair import Pair, Recipe
+from specfx.decode.placement import place
+from specfx.decode.prompts.requests import by_argument, parse_requests
+from specfx.decode.results import Chunk, Generation
+from specfx.decode.settings import checked_integer
+from specfx.decode.steps.changes import following_changes
+from specfx.errors import ArgumentError, SpecfxError, SpecfxWarning
+from specfx.ir.comm.groups import Group
+from specfx.options import split_options, suggest, warn_of_unused_drafter
+from specfx.parallel.consensus import OneRank, Ranks, any_rank, require_equal, together
+from specfx.parallel.meshes import device_of, group_name
+from specfx.parallel.ranks import GroupRanks
+from specfx.parallel.replication import sharding_group
+
+MAX_DRAFT_TOKENS = 64
+
+
+class Speculator:
+    """Decoding of `target`, sped up by `draft`, which leaves the output as it would be without.
+
+    `target` is a transformers model, a folder or a Hub name. `draft` is the same, the checkpoint
+    of an EAGLE, EAGLE-3, MTP or DFlash head, "mtp" for the target's own, "ngram" or None.
+    `options` go to the backend for both models, and `draft_options` for the drafter alone.
+    With a `mesh`, every rank makes one and calls it alike. docs/decoding.md describes
+    each argument.
+    """
+
+    def __init__(
+        self,
+        target: Any,
+        draft: Any = None,
+        num_draft_tokens: int | Literal["auto"] = "auto",
+        *,
+        acceptance: str = "match",
+        tokenizer: Any = None,
+        device: str | torch.device | None = None,
+        dtype: str | torch.dtype | None = None,
+        mesh: Any = None,
+        draft_tp: int | None = None,
+        draft_max_len: int | None = None,
+        draft_taps: list[int | str] | None = None,
+        draft_flags: Mapping[str, bool] | None = None,
+        draft_eager: bool = False,
+        draft_options: Mapping[str, Any] | None = None,
+        max_batch_size: int = 16,
+        trust_remote_code: bool = False,
+        on_progress: Callable[[str], object] | None = None,
+        **options: Any,
+    ) -> None:
+        group = sharding_group(unwrapped(target)) if mesh is None else Group(group_name(mesh))
+        ranks: Ranks = GroupRanks(group) if group and group.size > 1 else OneRank()
+        self._ranks = ranks
+        with ranks.call():
+            own_names = tuple(inspect.signature(Speculator).parameters)
+            target_options, own_options = split_options(
+                options, draft_options or {}, draft_eager, own_names
+            )
+            self.num_draft_tokens = num_draft_tokens
+            if not isinstance(acceptance, str) or acceptance not in RULES:
+                advice = suggest(acceptance, tuple(RULES))
+                raise ArgumentError(f"acceptance cannot be {acceptance!r}; {advice}")
+            self._max_batch_size = checked_integer("max_batch_size", max_batch_size, least=1)
+            if draft_max_len is not None:
+                checked_integer("draft_max_len", draft_max_len, least=1)
+
+            # Whatever can be refused from the small files is, before any weights are fetched.
+            loading = parse_loading(device or device_of(mesh), dtype, trust_remote_code)
+            checkpoint = Checkpoint(target, "target", loading)
+            tokenizer = checkpoint.tokenizer() if tokenizer is None else tokenizer
+            head = (
+                None if draft == "ngram" else open_head(draft, checkpoint, draft_taps, draft_flags)
+            )
+            if head:
+                draft = head
+                _announce_guesses(head)
+            elif draft_taps is not None or draft_flags:
+                raise ArgumentError(
+                    "draft_taps and draft_flags are for EAGLE, MTP and DFlash heads"
+                )
+            elif draft is not None and draft != "ngram":
+                draft = Checkpoint(draft, "draft", loading)
+                check_same_tokens(checkpoint, tokenizer, draft)
+            placement = place(checkpoint, draft, group, draft_tp)
+            if draft is None or draft == "ngram":
+                warn_of_unused_drafter(own_options, draft_options, draft_tp)
+            require_equal(
+                ranks,
+                {
+                    "kind of drafter": type(draft).__name__,
+                    "taps and flags": head and (head.plan.kind, head.plan.taps, head.plan.flags),
+                    "draft_tp": placement.draft is None,
+                    "max_batch_size": self._max_batch_size,
+                    "acceptance": acceptance,
+                    "dtype": str(loading.dtype),
+                },
+            )
+
+            def progress(stage: str) -> None:
+                if on_progress:
+                    with ranks.callback():
+                        on_progress(stage)
+
+            self._recipe = Recipe(
+                checkpoint,
+                target_options,
+                draft,
+                own_options,
+                draft_max_len,
+                tokenizer,
+                progress,
+                placement,
+                ranks,
+                RULES[acceptance],
+            )
+            self._pair = Pair(self._recipe)
+            self._identity = ranks.everyones(uuid.uuid4())[0]
+        self._lock, self._busy = threading.RLock(), False
+
+    @property
+    def tokenizer(self) -> Any:
+        return self._recipe.tokenizer
+
+    @property
+    def draft_model(self) -> torch.nn.Module | None:
+        """The drafter's module as it runs: sharded, and with the weights that it borrowed."""
+        return self._pair.draft_model
+
+    @property
+    def wiring(self) -> Wiring | None:
+        """The taps, flags and borrowed weights of a drafter that is a head."""
+        return self._pair.wiring
+
+    @property
+    def num_draft_tokens(self) -> int | Literal["auto"]:
+        """Tokens drafted per round, or "auto". 0 turns speculation off."""
+        return self._num_draft_tokens
+
+    @num_draft_tokens.setter
+    def num_draft_tokens(self, value: int | Literal["auto"]) -> None:
+        if value != "auto":
+            checked_integer(
+                'num_draft_tokens, if not "auto",', value, least=0, most=MAX_DRAFT_TOKENS
+            )
+        self._num_draft_tokens: int | Literal["auto"] = value
+
+    def warm_up(self) -> None:
+        """Compile now. Otherwise the first `generate` does, once it has checked its prompts."""
+        with self._exclusive("warm_up") as pair:
+            pair.warm_up(self.num_draft_tokens)
+
+    def generate(
+        self,
+        prompts: Any,
+        max_new_tokens: Any = 64,
+        temperature: Any = 0.0,
+        top_k: Any = 0,
+        top_p: Any = 1.0,
+        seed: Any = None,
+        *,
+        min_p: Any = 0.0,
+        repetition_penalty: Any = 1.0,
+        logit_bias: Any = None,
+        eos_token_id: Any = ...,
+        chat: Any = False,
+        tools: Any = None,
+        chat_template_kwargs: Any = None,
+        on_chunk: Callable[[Chunk], object] | None = None,
+    ) -> Generation:
+        """Continue each prompt: a string, a list of token ids or a list of chat messages.
+
+        `eos_token_id` is one id or several; the model's by default, and None for no stop. With
+        `chat`, strings are user messages (None: if the target has a chat template). `tools` and
+        `chat_template_kwargs` go to that template. All settings but `eos_token_id` are one value,
+        or a list with one for each prompt. `on_chunk` gets new tokens as soon as they are final.
+        """
+        given = {
+            "max_new_tokens": max_new_tokens,
+            "temperature": temperature,
+            "top_k": top_k,
+            "top_p": top_p,
+            "min_p": min_p,
+            "repetition_penalty": repetition_penalty,
+            "logit_bias": logit_bias,
+            "seed": seed,
+            "eos_token_id": eos_token_id,
+            "chat": chat,
+            "tools": tools,
+            "chat_template_kwargs": chat_template_kwargs,
+        }
+        with self._exclusive("generate") as pair:
+            with together(self._ranks):
+                requests = parse_requests(prompts, given, pair.encoder, pair.target.model)
+            require_equal(self._ranks, by_argument(requests))
+            seeded = self._ranks.everyones([each.sampling.seeded() for each in requests])[0]
+            answers = [
+                Answer(index, request, seeded[index], self.tokenizer)
+                for index, request in enumerate(requests)
+            ]
+            pair.warm_up(self.num_draft_tokens)
+            loop = pair.new_loop(self.num_draft_tokens)
+            streams = any_rank(self._ranks, on_chunk is not None)
+            for chunks in self._rounds(loop, answers, pair.encoder.context):
+                # A callback that raises on one rank ends the request on all.
+                with together(self._ranks) if streams else nullcontext():
+                    if on_chunk:
+                        with following_changes(pair.runners), self._ranks.callback():
+                            for chunk in chunks:
+                                on_chunk(chunk)
+        loop.stats.notes += loop.notes()
+        return conclude(answers, loop.stats, pair.encoder.context_words)
+
+    def draft_logits(self, prompt: Any, steps: int = 3) -> torch.Tensor:
+        """The drafter's logits for `steps` greedy drafts after a prompt: [steps, vocabulary].
+
+        The text cannot show a miswired drafter, since the target corrects it. These can.
+        """
+        with self._exclusive("draft_logits") as pair:
+            with together(self._ranks):
+                if pair.drafter is None or pair.draft_model is None:
+                    raise ArgumentError("only a drafter that is a model or a head has logits")
+                checked_integer(
+                    "steps", steps, least=1, most=pair.drafter.block or MAX_DRAFT_TOKENS
+                )
+                (tokens,) = pair.encoder.encode_all([prompt], False)
+                longest = (pair.drafter.max_length or sys.maxsize) - steps
+                if not 2 <= len(tokens) <= longest:
+                    raise ArgumentError(
+                        f"the prompt must have 2 to {longest} tokens, not {len(tokens)}"
+                    )
+            require_equal(self._ranks, {"prompt": tokens, "steps": steps})
+            pair.warm_up(steps)
+            return pair.draft_logits(pair.drafter, tokens, steps)
+
+    def _rounds(self, loop: Loop, answers: list[Answer], context: int) -> Iterator[list[Chunk]]:
+        for first in range(0, len(answers), self._max_batch_size):
+            batch = answers[first : first + self._max_batch_size]
+            sequences = [answer.start(row, context) for row, answer in enumerate(batch)]
+            for progress in loop.run(sequences):
+                yield [batch[sequence.row].add(sequence, tokens) for sequence, tokens in progress]
+
+    @contextmanager
+    def _exclusive(self, method: str) -> Iterator[Pair]:
+        """The pair, up to date. Other threads wait, since a drafter holds one batch's state."""
+        with self._ranks.call(), self._lock:
+            if self._busy:
+                raise SpecfxError("a Speculator cannot be called from its own callbacks")
+            self._busy = True
+            try:
+                require_equal(self._ranks, {"Speculator": self._identity, "method": method})
+                if self._pair.is_stale(method == "draft_logits" or self.num_draft_tokens != 0):
+                    self._pair = Pair(self._recipe)
+                require_equal(self._ranks, self._pair.weights_in_common())
+                yield self._pair
+            finally:
+                self._busy = False
+
+
+def _announce_guesses(head: HeadCheckpoint) -> None:
+    for subject, guess in head.plan.guesses.items():
+        argument = (
+            "draft_taps (--draft-taps)" if subject == "taps" else "draft_flags (--draft-flag)"
+        )
+        message = f"the drafter {head.name!r}: {guess}. To settle it, pass {argument}"
+        warnings.warn(message, SpecfxWarning, stacklevel=3)

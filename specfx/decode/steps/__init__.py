@@ -1,0 +1,1 @@
+"""Run one step of an unmodified model over a cache, as one compiled graph."""

@@ -1,0 +1,129 @@
+"""A model's step over a cache, as one graph for every size."""
+
+import weakref
+from abc import ABC, abstractmethod
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from specfx.backend import dynamo
+from specfx.backend.compiled import CompiledCall
+from specfx.backend.dynamo.frames import KeepsRecompiling
+from specfx.backend.origins import argument_names
+from specfx.decode.steps.attention import Borrowed
+from specfx.decode.steps.cache import KVCache, LayerShape, Memory
+from specfx.decode.steps.changes import Watch, wiring_of
+from specfx.decode.steps.probe import PROBE_TOKENS
+from specfx.decode.steps.replays import StepReplays
+from specfx.decode.steps.shortcuts import StepShortcuts
+from specfx.ir.devices import GRAPH_NAMES
+from specfx.lowering.cpu.build import start_loading
+from specfx.options import Options
+from specfx.parallel.replication import sharding_group
+
+
+class CompiledModel(ABC):
+    """`trial` is a small eager call of the model. It runs once here, and `_tried` is its result."""
+
+    layers: list[LayerShape]
+
+    def __init__(self, model: Any, options: Options, trial: partial[Any]) -> None:
+        self.model, self.device = model, model.device
+        self._borrowed = Borrowed(model)
+        # The loop gives every rank the same inputs, but for the cache.
+        inputs = argument_names(self._forward)
+        options = replace(options, replicated=(*options.replicated, *inputs))
+        self._compiled = CompiledCall(self._forward, options, model, whole=True)
+        self.reporter = self._compiled.reporter
+        self._replays: StepReplays | StepShortcuts | None = None
+        if options.replay and not options.eager:
+            has_graphs = self.device.type in GRAPH_NAMES
+            self._replays = (
+                StepReplays(self.reporter) if has_graphs else StepShortcuts(self._compiled)
+            )
+        self._spare_memory: list[Memory] = []
+        self._watch: Watch | None = None
+        self._has_cpu_kernels = self.device.type == "cpu" and options.lowering in ("auto", "cpu")
+        in_context = self._compiled.eager_scope(lambda: PROBE_TOKENS)
+        with torch.no_grad(), self._borrowed.for_a_step(traced=False), in_context:
+            self._tried = trial()
+        self.is_warm = options.eager
+        # A head is loaded anew when it is stale, which would undo the very change.
+        self._tries_new_code = not options.eager and isinstance(model, PreTrainedModel)
+        self._probed = self._nature()
+
+    @abstractmethod
+    def _forward(self, *inputs: Any, **cache: Any) -> Any:
+        """What is compiled. The tokens come first, and the cache as `keys` and `values`."""
+
+    @abstractmethod
+    def _first_step(self) -> None:
+        """On sizes that are unlike each other and 1, so that none is tied to another."""
+
+    def is_stale(self) -> bool:
+        """Whether the model has changed so that its trial no longer speaks for it."""
+        return self._probed != self._nature()
+
+    def _nature(self) -> list[Any]:
+        kinds = [(weight.shape, weight.dtype, weight.device) for weight in self.model.parameters()]
+        return [kinds, self.model.config.to_dict(), self._tries_new_code and wiring_of(self.model)]
+
+    @property
+    def watch(self) -> Watch | None:
+        """None if every step runs the model's Python or its guards."""
+        if self._watch is None and self._replays and self._compiled.is_traced:
+            self._watch = Watch(self.model, self._compiled, isinstance(self._replays, StepReplays))
+        return self._watch
+
+    def forget_steps(self, has_changed: bool) -> None:
+        if has_changed:
+            self._watch, self._borrowed = None, Borrowed(self.model)
+        if self._replays:
+            self._replays.forget()
+
+    @property
+    def weight_bytes(self) -> int:
+        return sum(parameter.nbytes for parameter in self.model.parameters())
+
+    def new_cache(self, capacities: list[int]) -> KVCache:
+        cache, self._watch = KVCache(self.layers, capacities, self.device, self._spare_memory), None
+        if isinstance(self._replays, StepReplays):
+            if self.watch and self.watch.ran_users_code():  # which may differ for any one size
+                self._replays.forget()
+            # They hold addresses, so the next cache should have the same.
+            weakref.finalize(cache, self._spare_memory.append, (cache.keys, cache.values))
+        return cache
+
+    @torch.inference_mode()
+    def warm_up(self) -> None:
+        if not self.is_warm:
+            if self._has_cpu_kernels:
+                start_loading()
+            with suppress(KeepsRecompiling):  # then there is nothing to warm up
+                self._first_step()
+            self.is_warm = True
+
+    def _launch(self, cache: KVCache, inputs: list[Tensor]) -> Any:
+        # Copies, because Dynamo would guard on whether each one is a view.
+        inputs, step = [tensor.clone() for tensor in inputs], partial(self._step, cache)
+        return self._replays.run(step, inputs, cache) if self._replays else step(*inputs)
+
+    def _step(self, cache: KVCache, *inputs: Tensor) -> Any:
+        for tensor in inputs:
+            dynamo.mark_dynamic(tensor, [0])
+        borrowed = self._borrowed.for_a_step(self._compiled.is_traced)
+        try:
+            with borrowed, dynamo.without_special_case_for_one():
+                return self._call(cache, *inputs)
+        except KeepsRecompiling:
+            if not (self.is_warm or sharding_group(self.model)):  # whose other ranks may go on
+                raise
+        return self._step(cache, *inputs)  # eagerly
+
+    def _call(self, cache: KVCache, *inputs: Tensor) -> Any:
+        return self._compiled(*inputs, keys=cache.keys, values=cache.values)

@@ -1,0 +1,54 @@
+"""Replay a model's whole step, Dynamo's guards and the model's Python included."""
+
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from specfx.backend.replay import Recordings
+from specfx.backend.reporter import Reporter
+from specfx.decode.steps.cache import KVCache
+from specfx.ir.devices import MAX_REPLAYED_TOKENS
+
+
+class StepReplays:
+    """The first step over each cache is never replayed.
+
+    It shows which graph the guards now pick and where its weights and cache lie. If any of that
+    has changed, the recordings are dropped.
+    """
+
+    def __init__(self, reporter: Reporter) -> None:
+        self._reporter, self._recordings = reporter, Recordings(reporter.decline_loudly)
+        self._cache: Callable[[], KVCache | None] = lambda: None
+        self._footing: Any = None
+
+    def forget(self) -> None:
+        self._cache, self._footing = lambda: None, None
+
+    def run(self, call: Callable[..., Any], inputs: Sequence[Tensor], cache: KVCache) -> Any:
+        key, device = tuple(map(len, inputs)), inputs[0].device
+        is_first = self._cache() is not cache
+        if not is_first and (replayed := self._recordings.replay(key, inputs, device)):
+            result, report, context = replayed
+            report.replays["replayed"] += 1
+            report.note_call(context)
+            return result
+
+        with self._reporter.watching() as graph_calls:
+            result = call(*inputs)
+        if len(graph_calls) != 1 or not (report := graph_calls[0][0]).replays:
+            self._cache = lambda: None
+        elif is_first:
+            moving = set(map(id, inputs))
+            fixed = (x for x in graph_calls[0][1] if isinstance(x, Tensor) and id(x) not in moving)
+            footing = id(report), [(x.data_ptr(), x.shape, x.stride()) for x in fixed]
+            if footing != self._footing:
+                self._recordings.clear()
+            self._cache, self._footing = weakref.ref(cache), footing
+        elif max(key) <= MAX_REPLAYED_TOKENS:
+            report.replays["captured"] += self._recordings.record(
+                key, lambda *own: (call(*own), report, report.forward_context), inputs, device
+            )
+        return result

@@ -1,0 +1,107 @@
+"""Run an unmodified transformers model over a cache."""
+
+from bisect import bisect_left
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from specfx.decode.steps.attention import CachedAttention, call_packed
+from specfx.decode.steps.cache import KVCache
+from specfx.decode.steps.compiled_model import CompiledModel
+from specfx.decode.steps.probe import Anatomy, probe
+from specfx.decode.steps.taps import Tap, Taps
+from specfx.ir.devices import GRAPH_NAMES, upload
+from specfx.options import Options
+from specfx.parallel.replication import sharding_group
+
+# A long prompt goes through in pieces, which bounds the memory for activations.
+MAX_STEP_TOKENS = 480
+# Those of a sharded model are long enough to run sequence parallel by default, or to fill a GPU.
+MAX_LONG_STEP_TOKENS = 2048
+
+
+@dataclass(frozen=True)
+class Step:
+    logits: Tensor  # [kept tokens, vocabulary]
+    states: Tensor | None  # [all tokens, taps, features]
+
+
+class ModelRunner(CompiledModel):
+    """Sequences are packed end to end, so a batch needs no padding and no graph of its own.
+
+    `fed` is the shape of the state that a head takes with each token.
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        options: Options,
+        taps: tuple[Tap, ...] = (),
+        fed: tuple[int, ...] | None = None,
+    ) -> None:
+        self._taps, self._fed = Taps(model, taps), fed
+        super().__init__(model, options, partial(probe, model, fed))
+        self.anatomy: Anatomy = self._tried
+        self.layers = self.anatomy.layers
+        has_long_steps = self.device.type in GRAPH_NAMES or sharding_group(model)
+        self._step_tokens = MAX_LONG_STEP_TOKENS if has_long_steps else MAX_STEP_TOKENS
+
+    @torch.inference_mode()
+    def run(
+        self,
+        cache: KVCache,
+        rows: list[int],
+        counts: list[int],
+        tokens: Tensor,
+        keep: list[int],
+        states: Tensor | None = None,
+    ) -> Step:
+        """Append `counts[i]` of `tokens` to `rows[i]`. `keep` lists whose logits are wanted."""
+        by_token = tokens, *cache.append(rows, counts), *(() if states is None else (states,))
+        logits, tapped = [], []
+        for begin in range(0, len(tokens), self._step_tokens):
+            end = begin + self._step_tokens
+            kept = [i - begin for i in keep[bisect_left(keep, begin) : bisect_left(keep, end)]]
+            inputs = [each[begin:end] for each in by_token]
+            inputs.insert(3, upload(kept or [0], self.device))
+            piece, own = self._launch(cache, inputs)
+            logits.append(piece[: len(kept)])
+            tapped.append(own)
+        return Step(_joined(logits), None if tapped[0] is None else _joined(tapped))
+
+    def _first_step(self) -> None:
+        cache = self.new_cache([3, 2])
+        tokens, dtype = upload([0] * 5, self.device), self.model.dtype
+        states = None if self._fed is None else tokens.new_zeros((5, *self._fed), dtype=dtype)
+        self.run(cache, [0, 1], [3, 2], tokens, [1, 2, 4], states)
+
+    def _call(self, cache: KVCache, *inputs: Tensor) -> Any:
+        with self._taps.attached():
+            return super()._call(cache, *inputs)
+
+    def _forward(
+        self,
+        tokens: Tensor,
+        starts: Tensor,
+        positions: Tensor,
+        keep: Tensor,
+        states: Tensor | None = None,
+        *,
+        keys: list[Tensor],
+        values: list[Tensor],
+    ) -> tuple[Tensor, Tensor | None]:
+        attention = CachedAttention(self.anatomy.places, keys, values, starts, positions)
+        keyword = self.anatomy.cache_keyword
+        out = call_packed(self.model, attention, keyword, tokens, positions, keep, states)
+        return self._results(out, keep)
+
+    def _results(self, out: Any, keep: Tensor) -> tuple[Tensor, Tensor | None]:
+        logits = out.logits[0] if self.anatomy.selects_logits else out.logits[0, keep]
+        return logits, self._taps.take()
+
+
+def _joined(pieces: list[Tensor]) -> Tensor:
+    return pieces[0] if len(pieces) == 1 else torch.cat(pieces)

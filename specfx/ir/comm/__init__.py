@@ -1,0 +1,1 @@
+"""Collectives as ops, and the process groups and transports under them."""

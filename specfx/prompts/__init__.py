@@ -1,6 +1,0 @@
-"""From what a user asks to checked token ids and settings."""
-
-from specfx.prompts.chats import Chat
-from specfx.prompts.encoder import SAMPLE_PROMPTS, PromptEncoder
-
-__all__ = ["SAMPLE_PROMPTS", "Chat", "PromptEncoder"]

@@ -1,0 +1,346 @@
+"""Each C++ kernel against its op's reference, for every instruction set that this machine has."""
+
+from functools import partial
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.fx.experimental.proxy_tensor import make_fx
+
+import specfx
+from specfx.ir import ops, references
+from specfx.lowering import cpu
+from specfx.lowering.cpu import build
+from tests.support.operands import (
+    DTYPES,
+    assert_rounded,
+    attention_inputs,
+    block_inputs,
+    depths,
+    dtypes,
+    exactly,
+    expert_inputs,
+    layouts,
+    leading,
+    lowered,
+    norm_settings,
+    random,
+    routings,
+    sampler_settings,
+    seeds,
+    some_logits,
+    through_int8,
+    weight_layouts,
+)
+
+kernel = partial(lowered, cpu.lower)
+
+_HAS = torch.cpu.get_capabilities()
+INSTRUCTION_SETS = {
+    "portable": ([], True),
+    "avx2": (build._AVX2, _HAS.get("avx2")),
+    "avx512": (build._AVX512, _HAS.get("avx512_vl")),
+    "avx512_bf16": ([*build._AVX512, "-mavx512bf16"], _HAS.get("avx512_bf16")),
+}
+
+
+@pytest.fixture(scope="module", params=INSTRUCTION_SETS, autouse=True)
+def instruction_set(request):
+    flags, available = INSTRUCTION_SETS[request.param]
+    if not available:
+        pytest.skip(f"this processor lacks {request.param}")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(build, "_instruction_set_flags", lambda: flags)
+        yield
+
+
+@given(dtypes, leading, depths, st.integers(0, 300), layouts, weight_layouts, st.booleans(), seeds)
+def test_linear(dtype, rows, depth, features, layout, weight_layout, has_bias, seed):
+    torch.manual_seed(seed)
+    x = random([*rows, depth], dtype, layout)
+    weight = random([features, depth], dtype, weight_layout, scale=max(depth, 1) ** -0.5)
+    bias = random([features], dtype, layout) if has_bias else None
+    assert_rounded(kernel(ops.linear, x, weight, bias), exactly(ops.linear, x, weight, bias))
+
+
+@given(
+    dtypes,
+    leading,
+    st.integers(1, 100),
+    st.integers(1, 150),
+    weight_layouts,
+    st.sampled_from(list(references.ACTIVATIONS)),
+    st.booleans(),
+    seeds,
+)
+def test_gated_mlp(dtype, rows, depth, features, layout, activation, has_bias, seed):
+    torch.manual_seed(seed)
+    x = random([*rows, depth], dtype)
+    gate, up = (
+        [
+            random([features, depth], dtype, layout, scale=2 * depth**-0.5),
+            random([features], dtype) if has_bias else None,
+        ]
+        for _ in range(2)
+    )
+    # Eager mode rounds both projections, and an activation's tail magnifies that: start from there.
+    projected = [kernel(ops.linear, x, *operands).double() for operands in (gate, up)]
+    exact = references.ACTIVATIONS[activation](projected[0]) * projected[1]
+    assert_rounded(kernel(ops.gated_mlp, x, *gate, *up, activation), exact, roundings=2)
+
+
+def int8_kernel(op, *arguments):
+    def lower(graph):
+        return cpu.lower(graph, set(graph.find_nodes(op="placeholder")))
+
+    return lowered(lower, op, *arguments, suffix="_int8")
+
+
+@given(dtypes, st.integers(1, 8), depths.filter(bool), st.integers(1, 300), weight_layouts, seeds)
+def test_projections_by_int8_copies(dtype, rows, depth, features, layout, seed):
+    torch.manual_seed(seed)
+    x, bias = random([rows, depth], dtype, "stepped"), random([features], dtype)
+    gate, up = (random([features, depth], dtype, layout, depth**-0.5) for _ in range(2))
+    gate[0] = 0
+    projected = [int8_kernel(ops.linear, x, weight, bias) for weight in (gate, up)]
+    assert_rounded(projected[0], exactly(ops.linear, x, through_int8(gate), bias))
+    exact = projected[0].double().relu() * projected[1]
+    assert_rounded(int8_kernel(ops.gated_mlp, x, gate, bias, up, bias, "relu"), exact)
+
+
+@pytest.mark.parametrize("activation", references.ACTIVATIONS)
+def test_activations_over_their_whole_range(activation):
+    extremes = torch.tensor([-1e30, -200, 200, 1e30, torch.nan])
+    x = torch.cat([torch.linspace(-100, 100, 4001), extremes])[:, None]
+    one, zero = torch.ones(1, 1), torch.zeros(1, 1)
+    actual = kernel(ops.gated_mlp, x, one, None, zero, one[0], activation)
+    exact = references.ACTIVATIONS[activation](x.double())
+    torch.testing.assert_close(actual.double(), exact, rtol=1e-6, atol=1e-6, equal_nan=True)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_every_16_bit_value_converts_as_in_pytorch(dtype):
+    x = torch.arange(-(2**15), 2**15).to(torch.int16).view(dtype).view(-1, 64)
+    residual = x.flip(0).roll(7)
+    for other in (torch.zeros_like(x), x.roll(1), residual):
+        _, total = kernel(ops.add_rms_norm, x, other, None, 1e-6, 0.0, False)
+        torch.testing.assert_close(total, x + other, rtol=0, atol=0, equal_nan=True)
+
+
+@given(dtypes, leading, st.integers(1, 300), layouts, st.booleans(), norm_settings, seeds)
+def test_rms_norm(dtype, rows, width, layout, has_weight, scalars, seed):
+    torch.manual_seed(seed)
+    x = random([*rows, width], dtype, layout, scale=300)  # its squares overflow float16
+    weight = random([width], dtype, layout) if has_weight else None
+    actual = kernel(ops.rms_norm, x, weight, *scalars)
+    assert_rounded(actual, exactly(ops.rms_norm, x, weight, *scalars), roundings=3)
+
+
+@given(dtypes, leading, st.integers(1, 300), layouts, layouts, norm_settings, seeds)
+def test_add_rms_norm(dtype, rows, width, layout, other_layout, scalars, seed):
+    torch.manual_seed(seed)
+    x, residual = (random([*rows, width], dtype, each) for each in (layout, other_layout))
+    weight = random([width], dtype)
+    normed, total = kernel(ops.add_rms_norm, x, residual, weight, *scalars)
+    assert torch.equal(total, x + residual)
+    assert_rounded(normed, exactly(ops.rms_norm, total, weight, *scalars), roundings=3)
+
+
+@given(dtypes, leading, st.integers(1, 40), st.integers(0, 20), layouts, st.integers(0, 3), seeds)
+def test_rope_is_bitwise_the_reference(dtype, rows, half, kept, layout, shared_dims, seed):
+    torch.manual_seed(seed)
+    x = random([*rows, 2 * half + kept], dtype, layout)
+    cos, sin = (random([*rows[shared_dims:], 2 * half], dtype, layout) for _ in range(2))
+    assert torch.equal(kernel(ops.rope, x, cos, sin), ops.rope(x, cos, sin))
+
+
+@given(
+    dtypes,
+    st.lists(st.tuples(st.integers(0, 150), st.integers(1, 30)), min_size=1, max_size=3),
+    st.tuples(
+        st.integers(1, 3),
+        st.sampled_from([1, 2, 3, 7, 32]),
+        st.sampled_from([1, 12, 64, 80]),
+        st.sampled_from([5, 64, 96]),
+        layouts,
+    ),
+    st.sampled_from([0, 0, 1, 4, 50]),
+    st.sampled_from([0.0, 2.0, 50.0]),
+    seeds,
+)
+def test_cached_attention(dtype, spans, sizes, window, softcap, seed):
+    torch.manual_seed(seed)
+    ours = attention_inputs(dtype, spans, *sizes)
+    theirs = [t.double() if t.is_floating_point() else t for t in ours]
+    scalars = sizes[2] ** -0.5, window, softcap
+    assert_rounded(
+        kernel(ops.cached_attention, *ours, *scalars), ops.cached_attention(*theirs, *scalars)
+    )
+    for cache in (3, 4):
+        torch.testing.assert_close(
+            ours[cache].double(), theirs[cache], rtol=0, atol=0, equal_nan=True
+        )
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_block_attention(dtype):
+    ours = block_inputs(dtype, [(70, 6), (0, 9), (3, 1)])
+    theirs = [t.double() if t.is_floating_point() else t for t in ours]
+    assert_rounded(kernel(ops.block_attention, *ours, 0.25), ops.block_attention(*theirs, 0.25))
+
+
+@pytest.mark.parametrize("position", [-1, 7, 2**62])
+def test_attention_refuses_a_position_outside_the_cache(position):
+    block = block_inputs(torch.float32, [(3, 1)])
+    block[-1][0] = position
+    with pytest.raises(specfx.ArgumentError, match="outside its cache"):
+        kernel(ops.block_attention, *block, 1.0)
+    inputs = attention_inputs(torch.float32, [(3, 1)])
+    inputs[-1][0] = position
+    with pytest.raises(specfx.ArgumentError, match="outside its cache"):
+        kernel(ops.cached_attention, *inputs, 1.0, 0, 0.0)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("layout", ["dense", "transposed"])
+def test_a_row_of_linear_does_not_depend_on_its_batch_or_the_threads(dtype, layout):
+    x, weight = random([130, 1100], dtype), random([70, 1100], dtype, layout)
+    whole, threads = kernel(ops.linear, x, weight, None), torch.get_num_threads()
+    try:
+        for rows in range(1, 14):
+            torch.set_num_threads(1 + rows % 3)
+            assert torch.equal(kernel(ops.linear, x[-rows:], weight, None), whole[-rows:])
+    finally:
+        torch.set_num_threads(threads)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("window", [0, 21])
+def test_a_token_attends_alike_alone_and_among_drafts(dtype, window):
+    inputs = attention_inputs(dtype, [(70, 15), (3, 2)])
+    together = kernel(ops.cached_attention, *inputs, 0.25, window, 0.0)
+    for token in range(17):
+        own = [t if i in (3, 4) else t[token : token + 1] for i, t in enumerate(inputs)]
+        assert torch.equal(
+            kernel(ops.cached_attention, *own, 0.25, window, 0.0)[0], together[token]
+        )
+
+
+@given(dtypes, leading, routings(), st.booleans(), st.booleans(), layouts, seeds)
+def test_moe_route_chooses_as_the_reference_even_among_ties(
+    dtype, rows, routing, has_bias, is_coarse, layout, seed
+):
+    torch.manual_seed(seed)
+    experts, settings = routing
+    logits = random([*rows, experts], dtype, layout)
+    if is_coarse:
+        logits.round_()
+    bias = random([experts], torch.float32, layout) if has_bias else None
+    weights, ids = kernel(ops.moe_route, logits, bias, *settings)
+    exact, expected = ops.moe_route(logits, bias, *settings[:-1], torch.float64)
+    assert torch.equal(ids, expected)
+    assert weights.dtype == settings[-1]
+    assert_rounded(weights, exact)
+
+
+@pytest.mark.parametrize("scoring", references.SCORINGS)
+def test_logits_that_are_not_finite_still_name_experts(scoring):
+    logits = torch.randn(4, 8)
+    logits[0], logits[1, ::2], logits[2] = torch.nan, torch.inf, -torch.inf
+    settings = None, scoring, 3, 4, 2, 0.0, 1.0, torch.float32
+    weights, ids = kernel(ops.moe_route, logits, *settings)
+    assert all(len(set(row) & set(range(8))) == 3 for row in ids.tolist())
+    torch.testing.assert_close(weights, ops.moe_route(logits, *settings)[0], equal_nan=True)
+
+
+@given(
+    dtypes,
+    st.integers(0, 7) | st.sampled_from([40, 300]),
+    st.tuples(st.integers(1, 4), st.integers(0, 6), *[st.integers(1, 80) | st.just(300)] * 2),
+    weight_layouts,
+    st.sampled_from(list(references.ACTIVATIONS)),
+    st.tuples(st.integers(0, 3), st.integers(0, 2)),
+    st.booleans(),
+    seeds,
+)
+def test_moe_experts(dtype, tokens, sizes, layout, activation, place, is_narrow, seed):
+    torch.manual_seed(seed)
+    x, weights, ids, gate_up, down = expert_inputs(dtype, tokens, *sizes, layout, *place)
+    weights = weights.to(dtype) if is_narrow else weights
+    actual = kernel(ops.moe_experts, x, weights, ids, gate_up, down, activation, place[0], 9)
+
+    # Each expert by the dense kernels, which round where eager mode does.
+    results = x.new_zeros((*ids.shape, x.shape[1]))
+    for expert, ((gate, up), last) in enumerate(
+        zip((w.chunk(2) for w in gate_up), down, strict=True)
+    ):
+        rows, slots = (ids == place[0] + expert).nonzero(as_tuple=True)
+        hidden = kernel(ops.gated_mlp, x[rows], gate, None, up, None, activation)
+        results[rows, slots] = kernel(ops.linear, hidden, last, None)
+    assert_rounded(actual, (results * weights[..., None]).double().sum(1))
+    if dtype == torch.float32:
+        arguments = x, weights, ids, gate_up, down, activation, place[0], 9
+        assert_rounded(actual, exactly(ops.moe_experts, *arguments))
+
+
+@pytest.mark.parametrize("run", [kernel, lambda op, *arguments: op(*arguments)])
+def test_idle_experts_and_rows_without_one_play_no_part(run):
+    inputs = x, weights, ids, gate_up, down = expert_inputs(torch.float32, 9, 2, 6, 16, 24)
+    ids[ids % 2 == 0], ids[-2:] = 1, -1
+    expected = run(ops.moe_experts, *inputs, "silu", 0, 6)
+    for unused in (gate_up[::2], down[::2], x[-2:], weights[-2:]):
+        unused.fill_(torch.nan)
+    assert torch.equal(run(ops.moe_experts, *inputs, "silu", 0, 6), expected)
+    assert expected[:-2].all()
+    assert not expected[-2:].any()
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_a_tokens_experts_do_not_depend_on_its_batch_or_the_threads(dtype):
+    inputs, settings = expert_inputs(dtype, 300, 3, 5, 100, 70), ("silu", 0, 5)
+    whole, threads = kernel(ops.moe_experts, *inputs, *settings), torch.get_num_threads()
+    try:
+        for rows in range(1, 14):
+            torch.set_num_threads(1 + rows % 7)
+            last = [table[-rows:] for table in inputs[:3]]
+            assert torch.equal(
+                kernel(ops.moe_experts, *last, *inputs[3:], *settings), whole[-rows:]
+            )
+    finally:
+        torch.set_num_threads(threads)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_arithmetic_between_kernels_joins_their_program_and_rounds_as_eager_mode(dtype):
+    def glued(x, gate, wide, linear=ops.linear):
+        opened = torch.sigmoid(linear(x, gate, None))
+        return linear((opened * x + x * opened * 0.22).float(), wide, None)
+
+    inputs = random([5, 37], dtype), random([1, 37], dtype), torch.eye(37)
+    module = make_fx(lambda *tensors: glued(*tensors), tracing_mode="fake")(*inputs)
+    assert cpu.lower(module.graph).changed == {"linear": 2}
+    module.recompile()
+    calls = [node.target for node in module.graph.nodes if node.op == "call_function"]
+    assert [call.__name__ for call in calls] == ["cpu_program", "getitem"]
+    expected = glued(*inputs, linear=lambda *arguments: kernel(ops.linear, *arguments))
+    torch.testing.assert_close(module(*inputs), expected, rtol=1e-6, atol=0)
+
+
+@given(
+    st.sampled_from([*DTYPES, torch.float64]),
+    st.integers(1, 300) | st.sampled_from([1024, 4099]),
+    layouts,
+    st.sampled_from(["plain", "flat", "steep", "tied", "masked", "rising"]),
+    st.tuples(st.booleans(), st.booleans()),
+    seeds,
+)
+def test_the_samplers_keep_and_draw_what_the_sort_does(dtype, size, layout, kind, ties, seed):
+    torch.manual_seed(seed)
+    rows = 24
+    logits = some_logits(rows, size, dtype, layout, kind)
+    settings = sampler_settings(rows, size)
+    before, noise = logits.clone(), torch.randint(-(2**63), 2**63 - 1, (2, rows))
+    for op, rest in ((ops.filter_logits, ties), (ops.sample, (*noise, seed))):
+        assert torch.equal(kernel(op, logits, *settings, *rest), op(logits, *settings, *rest))
+    assert torch.equal(logits, before)
