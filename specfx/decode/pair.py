@@ -11,12 +11,13 @@ from torch import Tensor, nn
 from specfx.backend import dynamo
 from specfx.decode.acceptance import Acceptance
 from specfx.decode.draft_length import AutoLength, DraftLength, FixedLength
-from specfx.decode.drafters import ModelDrafter, NgramDrafter
 from specfx.decode.drafters.base import Drafter
 from specfx.decode.drafters.block import BlockDrafter, BlockRunner
 from specfx.decode.drafters.chain import ChainDrafter, Link
 from specfx.decode.drafters.contracts import Binding, bind_weights
 from specfx.decode.drafters.head_files import HeadCheckpoint
+from specfx.decode.drafters.model import ModelDrafter
+from specfx.decode.drafters.ngram import NgramDrafter
 from specfx.decode.drafters.tapped import Terms
 from specfx.decode.drafters.wiring import Wiring
 from specfx.decode.loading.checkpoints import Checkpoint

@@ -7,7 +7,7 @@ import torch
 
 from specfx.decode.confidence import Calibration, Judge
 from specfx.decode.draft_length import AutoLength, FixedLength, Outcome, Outlook
-from specfx.decode.drafters import ModelDrafter
+from specfx.decode.drafters.model import ModelDrafter
 from specfx.decode.loop import Loop
 from specfx.decode.sequence import Sequence
 from specfx.decode.steps.runner import ModelRunner

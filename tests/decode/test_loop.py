@@ -10,7 +10,8 @@ from torch.profiler import ProfilerActivity, profile
 
 import specfx
 from specfx.decode.draft_length import FixedLength
-from specfx.decode.drafters import ModelDrafter, NgramDrafter
+from specfx.decode.drafters.model import ModelDrafter
+from specfx.decode.drafters.ngram import NgramDrafter
 from specfx.decode.loop import Loop
 from specfx.decode.sequence import Sequence
 from specfx.decode.steps.runner import ModelRunner
