@@ -18,6 +18,7 @@ import specfx
 from specfx.cli.bench.reading import read
 from specfx.cli.bench.steps import our_step
 from specfx.cli.bench.timing import median_milliseconds
+from specfx.decode.speculator import current_pair
 
 # The drafter's weights, the most draft tokens, and the confidence below which a draft ends.
 LLAMA_DRAFTS = [("bf16", 3, 0), ("bf16", 5, 0), ("bf16", 8, 0), ("bf16", 12, 0.5)]
@@ -80,7 +81,7 @@ def compare_prefill(systems, text):
 
 
 def compare_steps(speculators, prompt):
-    (target, stored), (_, rounded) = (each._pair.runners for each in speculators)
+    (target, stored), (_, rounded) = (current_pair(each).runners for each in speculators)
     print("\n| Step | Tokens | ms | Reading the stored weights, ms | Ratio |")
     for name, runner, counts in [
         ("Target", target, (1, 5, 9)),

@@ -7,6 +7,7 @@ from timing import bytes_per_microsecond
 import specfx
 from specfx.cli.bench.reading import weights_used
 from specfx.cli.bench.steps import compare
+from specfx.decode.speculator import current_pair
 
 CONTEXT, DRAFTS = 1024, 4
 _LLAMA = {"vocab_size": 128_256, "num_attention_heads": 32, "num_key_value_heads": 8}
@@ -41,7 +42,7 @@ def main(arguments):
         model = random_model(name)
         tokens = torch.randint(model.config.vocab_size, (CONTEXT + DRAFTS + 1,)).tolist()
         prompt, answer = tokens[:CONTEXT], tokens[CONTEXT:]
-        runner = specfx.Speculator(model)._pair.target
+        runner = current_pair(specfx.Speculator(model)).target
         runner.warm_up()
         result = compare(runner, prompt, answer, not arguments.no_inductor, lambda _: None)
         for count, ours in result.step_ms["specfx"].items():

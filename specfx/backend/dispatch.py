@@ -16,7 +16,7 @@ from specfx.ir.comm.channel import channel_of
 from specfx.ir.comm.transport import uses_channel
 from specfx.ir.layouts import TokenSplit
 from specfx.ir.report import Report
-from specfx.parallel.agreement import Agreement, Claim
+from specfx.parallel.agreement import Agreement, GraphSummary
 from specfx.passes.sequence_parallel.sizes import symbol_sources, tokens_of_first_layer
 
 TokenCounter = Callable[[Sequence[Any]], int]
@@ -61,7 +61,7 @@ class Dispatcher:
     contexts: ModelContexts
     report: Report
     agreement: Agreement
-    claim: Claim | None  # None for a graph without collectives
+    claim: GraphSummary | None  # None for a graph without collectives
     on_objection: Callable[[Report, str], None]
     on_call: Callable[[Report, Sequence[Any]], None]
     _has_run: bool = False
@@ -85,7 +85,7 @@ class Dispatcher:
         reached = [variant for variant in self.sharded if tokens >= variant.min_tokens]
         return reached[-1] if reached and not self.agreement.objection else None
 
-    def _run_jointly(self, claim: Claim, inputs: Sequence[Any], tokens: int) -> Any:
+    def _run_jointly(self, claim: GraphSummary, inputs: Sequence[Any], tokens: int) -> Any:
         chosen, opening, group = self._choose(tokens), claim.opening, claim.group
         is_step = self.agreement.all_compile  # of a Speculator, whose loop answers for the inputs
         if opening.is_on_device:
@@ -99,8 +99,8 @@ class Dispatcher:
         with channel.call(begins=claim.starts_call):
             if not is_step:
                 channel.note_unless_vouched_for(lambda: opening.notes(inputs))
-            if chosen and claim.reliance and not is_step:
-                channel.note(claim.reliance.notes(inputs))
+            if chosen and claim.requirements and not is_step:
+                channel.note(claim.requirements.notes(inputs))
             # A rank that runs eagerly makes no offer, and meets only the plain variant.
             if chosen and opening.is_on_channel and channel.can_offer(opening.is_on_device):
                 offer = f"sequence parallelism, as {zlib.crc32(claim.key.encode()):08x}"

@@ -21,7 +21,7 @@ from specfx.ir.report import Declined, StageRecord
 from specfx.ir.stages import Stages
 from specfx.lowering import lowering_for, npu
 from specfx.options import Options
-from specfx.parallel.agreement import Claim, Reliance
+from specfx.parallel.agreement import GraphSummary, ShardingRequirements
 from specfx.parallel.openings import opening_of
 from specfx.parallel.replication import input_layouts
 from specfx.passes import infer_layouts, sequence_parallel
@@ -46,7 +46,7 @@ class Parallelised:
     variants: Sequence[Exchange]
     splits: Sequence[TokenSplit]
     plain_moe_comm: str | None
-    claim: Claim
+    claim: GraphSummary
     records: list[StageRecord]
 
     def _moe_methods(self) -> dict[str, int]:
@@ -113,7 +113,7 @@ def parallelise(
         records.append(_unused_method(options.moe_comm, variants, plain_moe_comm))
     steps = collective_sequence(graph, group)
     opening = opening_of(graph, group, origins)
-    claim = Claim(group, steps, capture.starts_call, capture.ends_call, reliance, opening)
+    claim = GraphSummary(group, steps, capture.starts_call, capture.ends_call, reliance, opening)
     return Parallelised(variants, sharded.splits if sharded else (), plain_moe_comm, claim, records)
 
 
@@ -141,7 +141,7 @@ def _reliance(
     group: Group,
     origins: Sequence[Origin],
     capture: Capture,
-) -> Reliance:
+) -> ShardingRequirements:
     inputs = list(variant.graph.find_nodes(op="placeholder"))
     names = {node: origin.names[0] for node, origin in zip(inputs, origins, strict=True)}
     sizes = symbol_sources(tensors_among(inputs))
@@ -152,7 +152,7 @@ def _reliance(
         is_size = isinstance(value, torch.SymInt) and expression_of(value) in sizes
         return node in relied_on and not is_size
 
-    return Reliance(
+    return ShardingRequirements(
         [f"{each.moe_comm} from {each.min_tokens}" for each in exchanges],
         [step.kind for each in exchanges for step in collective_sequence(each.graph, group)],
         program_of(variant.relies_on, names),

@@ -5,7 +5,7 @@ from typing import Any
 
 from specfx.decode.loop import BadLogits
 from specfx.decode.results import Chunk, Generation, Stats
-from specfx.decode.sequence import Sequence
+from specfx.decode.sequence import SeqState
 from specfx.decode.settings import Request, Sampling
 from specfx.decode.text import TextStream
 from specfx.errors import SpecfxWarning
@@ -24,14 +24,14 @@ class Answer:
         self._tokenizer = tokenizer
         self._stream: TextStream | None = None
 
-    def start(self, row: int, context: int) -> Sequence:
+    def start(self, row: int, context: int) -> SeqState:
         """The sequence that the loop is to continue, in this row of a batch."""
         prompt, stops = self._request.prompt, self._request.stop_tokens
         if self._tokenizer is not None:
             self._stream = TextStream(self._tokenizer, prompt)
-        return Sequence(row, list(prompt), min(self._wanted, context), stops, self.sampling)
+        return SeqState(row, list(prompt), min(self._wanted, context), stops, self.sampling)
 
-    def add(self, sequence: Sequence, tokens: list[int]) -> Chunk:
+    def add(self, sequence: SeqState, tokens: list[int]) -> Chunk:
         last = not sequence.room
         if sequence.stopped:
             self.finish_reason = "stop"

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from specfx.decode.sampler import filter_logits, sample
-from specfx.decode.sequence import Sequence
+from specfx.decode.sequence import SeqState
 from specfx.ir.devices import upload
 from specfx.ir.references import accumulation_dtype
 from specfx.ir.sampling import BAD_ROW
@@ -28,7 +28,7 @@ class Stream(IntEnum):
 class Slot:
     """The place after a sequence's tokens and some drafts, which stay on their device."""
 
-    sequence: Sequence
+    sequence: SeqState
     drafts: Tensor
 
     def noise_seed(self, stream: Stream) -> int:

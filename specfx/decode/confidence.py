@@ -29,7 +29,7 @@ class Calibration:
 
 
 @dataclass
-class Judge:
+class EarlyStop:
     """Follows one round's drafts. `prices[n]` is the time of a round with n, in tokens per row.
 
     It never takes back a token: the rules of acceptance are exact only if a draft's length does

@@ -7,10 +7,10 @@ from itertools import accumulate
 from statistics import median_low
 from typing import Protocol
 
-from specfx.decode.confidence import Calibration, Judge
+from specfx.decode.confidence import Calibration, EarlyStop
 
 MAX_AUTO_LENGTH = 8
-MAX_JUDGED_LENGTH = 16
+MAX_EARLY_STOP_LENGTH = 16
 
 WORTHWHILE = 1.03  # the least predicted speed-up that is not put down to noise
 _TRIAL_SHARE = 0.015  # of the running time, spent on finding out whether drafting pays again
@@ -22,7 +22,7 @@ _CATCH_UP_SHARE = 1 / 16  # of a draft step: the cost of one token read in bulk
 
 
 @dataclass(frozen=True)
-class Outlook:
+class BatchState:
     """What is known before a round."""
 
     rows: int
@@ -42,23 +42,23 @@ class Outcome:
 
 class DraftLength(Protocol):
     why_off: str | None  # the reason, if the last choice was not to draft
-    judge: Judge | None  # may end the drafts short of the last choice
+    early_stop: EarlyStop | None  # may end the drafts short of the last choice
 
-    def choose(self, outlook: Outlook) -> int: ...
+    def choose(self, batch: BatchState) -> int: ...
 
-    def record(self, outlook: Outlook, outcome: Outcome) -> None: ...
+    def record(self, batch: BatchState, outcome: Outcome) -> None: ...
 
 
 @dataclass
 class FixedLength:
     length: int
     why_off: str | None = None
-    judge: Judge | None = None
+    early_stop: EarlyStop | None = None
 
-    def choose(self, outlook: Outlook) -> int:
+    def choose(self, batch: BatchState) -> int:
         return self.length
 
-    def record(self, outlook: Outlook, outcome: Outcome) -> None:
+    def record(self, batch: BatchState, outcome: Outcome) -> None:
         pass
 
 
@@ -87,15 +87,15 @@ class AutoLength:
 
     Where none beats plain decoding it picks 0, and tries one token again whenever a small share
     of the time since has paid for the try. With a `block`, one draft step gives up to that many.
-    If it `judges`, it allows long drafts wherever drafting pays, and leaves their end to a judge.
+    If the drafter `stops_early`, it allows long drafts where drafting pays, with an `EarlyStop`.
     """
 
     def __init__(
-        self, relative_cost: float, block: int | None = None, judges: bool = False
+        self, relative_cost: float, block: int | None = None, stops_early: bool = False
     ) -> None:
         self.why_off: str | None = None
-        self.judge: Judge | None = None
-        self._calibration = Calibration() if judges else None
+        self.early_stop: EarlyStop | None = None
+        self._calibration = Calibration() if stops_early else None
         self._relative_cost, self._block = relative_cost, block
         self._round = 0
         self._steps: dict[int, _Timing] = {}  # the target's, by the tokens in the step
@@ -104,33 +104,36 @@ class AutoLength:
         self._accepted, self._tried = 1.4, 2.0  # hopeful, and soon outweighed
         self._allowance = 0.0  # in seconds
 
-    def choose(self, outlook: Outlook) -> int:
-        self.why_off = self.judge = None
+    def choose(self, batch: BatchState) -> int:
+        self.why_off = self.early_stop = None
         times = self._step_times()
-        if (plain := times.get(outlook.rows)) is None:
+        if (plain := times.get(batch.rows)) is None:
             return 0
         draft = plain * (self._draft_cost.read(self._round) or self._relative_cost)
-        catch_up = outlook.backlog * draft * _CATCH_UP_SHARE
+        catch_up = batch.backlog * draft * _CATCH_UP_SHARE
         rate = self._accepted / self._tried
 
         def seconds(length: int) -> float:
-            verify = max(plain, _interpolate(times, outlook.rows * (length + 1)))
+            verify = max(plain, _interpolate(times, batch.rows * (length + 1)))
             return self._draft_steps(length) * draft + verify
 
         def speed_up(length: int, catch_up: float = catch_up) -> float:
             tokens = sum(rate**position for position in range(length + 1))
-            return plain / (seconds(length) / tokens + catch_up / outlook.room)
+            return plain / (seconds(length) / tokens + catch_up / batch.room)
 
         # Step times are taken to be flat beyond those measured, so go only a little beyond.
-        longest = min(self._block or MAX_AUTO_LENGTH, max(times) // outlook.rows + 1)
+        longest = min(self._block or MAX_AUTO_LENGTH, max(times) // batch.rows + 1)
         best = max(range(1, longest + 1), key=speed_up)
         if speed_up(best) >= WORTHWHILE:
             if self._calibration is None:
                 return best
-            most, speed = min(MAX_JUDGED_LENGTH, 2 * longest), speed_up(best, catch_up=0) / plain
+            most, speed = (
+                min(MAX_EARLY_STOP_LENGTH, 2 * longest),
+                speed_up(best, catch_up=0) / plain,
+            )
             # A longer step is never quicker, whatever the noise says.
             prices = accumulate((seconds(length) * speed for length in range(most + 1)), max)
-            self.judge = Judge(self._calibration, rate, list(prices), outlook.rows)
+            self.early_stop = EarlyStop(self._calibration, rate, list(prices), batch.rows)
             return most
         if self._allowance >= seconds(1) - plain + catch_up:
             return 1
@@ -141,34 +144,34 @@ class AutoLength:
             f"of a target step, it would run at {steady:.2f}x plain speed"
         )
         if steady >= WORTHWHILE:
-            self.why_off += f", too little to repay reading {outlook.backlog} tokens first"
+            self.why_off += f", too little to repay reading {batch.backlog} tokens first"
         return 0
 
-    def record(self, outlook: Outlook, outcome: Outcome) -> None:
+    def record(self, batch: BatchState, outcome: Outcome) -> None:
         self._round += 1
-        tokens = outlook.rows + sum(outcome.drafted)
+        tokens = batch.rows + sum(outcome.drafted)
         self._steps.setdefault(tokens, _Timing(_STALE_AFTER)).add(
             outcome.verify_seconds, self._round
         )
         spent = outcome.draft_seconds + outcome.verify_seconds
         self._allowance += _TRIAL_SHARE * spent
-        plain = self._step_times().get(outlook.rows, outcome.verify_seconds)
+        plain = self._step_times().get(batch.rows, outcome.verify_seconds)
         if self._tried > _LEAST_HISTORY:
             self._accepted, self._tried = self._accepted * _MEMORY, self._tried * _MEMORY
         if any(outcome.drafted):
-            self._record_drafts(outlook, outcome, plain)
-            self._allowance += plain * (1 + sum(outcome.accepted) / outlook.rows) - spent
+            self._record_drafts(batch, outcome, plain)
+            self._allowance += plain * (1 + sum(outcome.accepted) / batch.rows) - spent
         self._allowance = min(self._allowance, _MAX_SAVED_STEPS * plain)
 
-    def _record_drafts(self, outlook: Outlook, outcome: Outcome, plain: float) -> None:
-        steps = self._draft_steps(max(outcome.drafted)) + outlook.backlog * _CATCH_UP_SHARE
+    def _record_drafts(self, batch: BatchState, outcome: Outcome, plain: float) -> None:
+        steps = self._draft_steps(max(outcome.drafted)) + batch.backlog * _CATCH_UP_SHARE
         self._draft_cost.add(outcome.draft_seconds / steps / plain, self._round)
         # Tokens after a rejected one were never put to the test.
         rejections = sum(a < d for a, d in zip(outcome.accepted, outcome.drafted, strict=True))
         self._accepted += sum(outcome.accepted)
         self._tried += sum(outcome.accepted) + rejections
-        if self.judge:
-            self.judge.learn(outcome.accepted)
+        if self.early_stop:
+            self.early_stop.learn(outcome.accepted)
 
     def _draft_steps(self, length: int) -> int:
         return 1 if self._block else length

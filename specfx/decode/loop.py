@@ -10,21 +10,21 @@ from torch import Tensor
 
 from specfx.decode.acceptance import Acceptance, Match
 from specfx.decode.choices import Choices, Slot
-from specfx.decode.draft_length import DraftLength, Outcome, Outlook
+from specfx.decode.draft_length import BatchState, DraftLength, Outcome
 from specfx.decode.drafters.base import Drafter, Proposal
 from specfx.decode.results import Stats
-from specfx.decode.sequence import Sequence
+from specfx.decode.sequence import SeqState
 from specfx.decode.steps.cache import KVCache
 from specfx.decode.steps.runner import ModelRunner
 from specfx.errors import SpecfxError
 from specfx.ir.devices import upload
 from specfx.ir.sampling import BAD_ROW
-from specfx.parallel.consensus import OneRank, Ranks
+from specfx.parallel.communicator import Communicator
 
 # A head that fits its target has most first drafts accepted, and one that does not has almost none.
 COLLAPSED, _ENOUGH_DRAFTS = 0.1, 5
 
-Progress = list[tuple[Sequence, list[int]]]  # the tokens that each sequence has just gained
+Progress = list[tuple[SeqState, list[int]]]  # the tokens that each sequence has just gained
 
 
 class BadLogits(SpecfxError):
@@ -39,7 +39,7 @@ class Loop:
     drafter: Drafter | None
     length: DraftLength
     stats: Stats = field(default_factory=Stats)
-    ranks: Ranks = field(default_factory=OneRank)
+    ranks: Communicator = field(default_factory=Communicator)
     acceptance: Acceptance = field(default_factory=Match)
     clock: Callable[[], float] = perf_counter
     _rounds_off: int = 0
@@ -47,7 +47,7 @@ class Loop:
     _outgrown: bool = False
     _is_clipped: bool = False
 
-    def run(self, sequences: list[Sequence]) -> Iterator[Progress]:
+    def run(self, sequences: list[SeqState]) -> Iterator[Progress]:
         cache = self.target.new_cache([sequence.max_length for sequence in sequences])
         if self.drafter:
             self.drafter.start(sequences)
@@ -79,7 +79,7 @@ class Loop:
         return notes
 
     @torch.inference_mode()
-    def _prefill(self, cache: KVCache, active: list[Sequence]) -> Progress:
+    def _prefill(self, cache: KVCache, active: list[SeqState]) -> Progress:
         started = self.clock()
         counts = [len(sequence.tokens) for sequence in active]
         tokens = upload([t for sequence in active for t in sequence.tokens], self.target.device)
@@ -92,11 +92,11 @@ class Loop:
         return progress
 
     @torch.inference_mode()
-    def _round(self, cache: KVCache, active: list[Sequence]) -> Progress:
+    def _round(self, cache: KVCache, active: list[SeqState]) -> Progress:
         started = self.clock()
         backlog = self.drafter.backlog(active) if self.drafter else 0
-        outlook = Outlook(len(active), max(sequence.room for sequence in active), backlog)
-        proposal = self._propose(active, self.length.choose(outlook))
+        batch = BatchState(len(active), max(sequence.room for sequence in active), backlog)
+        proposal = self._propose(active, self.length.choose(batch))
         drafted = self.clock()
 
         gained, states = self._verify(cache, active, proposal)
@@ -105,20 +105,22 @@ class Loop:
 
         accepted = [len(tokens) - 1 for tokens in gained]
         outcome = Outcome(proposal.counts, accepted, drafted - started, self.clock() - drafted)
-        self.length.record(outlook, outcome)
+        self.length.record(batch, outcome)
         self._count(outcome)
         self.stats.decode_seconds += self.clock() - started
         return progress
 
-    def _propose(self, active: list[Sequence], length: int) -> Proposal:
+    def _propose(self, active: list[SeqState], length: int) -> Proposal:
         """The same proposal on every rank, or none on any: a sharded drafter needs them all."""
         if self.drafter:
-            limits = self.ranks.least([self._limit(sequence, length) for sequence in active])
+            limits = self.ranks.all_reduce_min(
+                [self._limit(sequence, length) for sequence in active]
+            )
             if any(limits):
-                own = self.drafter.propose(active, limits, self.length.judge)
-                counts = self.ranks.least(own.counts)
+                own = self.drafter.propose(active, limits, self.length.early_stop)
+                counts = self.ranks.all_reduce_min(own.counts)
                 # A sharded target would blend the ranks' tokens if theirs differed at a near tie.
-                tokens = self.ranks.leaders_tensor(own.tokens[:, : max(counts)])
+                tokens = self.ranks.broadcast_tensor(own.tokens[:, : max(counts)])
                 return replace(
                     own,
                     counts=counts,
@@ -126,11 +128,11 @@ class Loop:
                 )
         return self._no_drafts(active)
 
-    def _no_drafts(self, active: list[Sequence]) -> Proposal:
+    def _no_drafts(self, active: list[SeqState]) -> Proposal:
         tokens = torch.empty(len(active), 0, dtype=torch.int64, device=self.target.device)
         return Proposal([0] * len(active), tokens)
 
-    def _limit(self, sequence: Sequence, length: int) -> int:
+    def _limit(self, sequence: SeqState, length: int) -> int:
         if self.drafter is None:
             return 0
         limit = min(length, sequence.room - 1)  # the target adds a token of its own
@@ -142,7 +144,7 @@ class Loop:
         return limit
 
     def _verify(
-        self, cache: KVCache, active: list[Sequence], proposal: Proposal
+        self, cache: KVCache, active: list[SeqState], proposal: Proposal
     ) -> tuple[list[list[int]], list[Tensor] | None]:
         """Each sequence's accepted drafts and the target's next token, and their tapped states."""
         counts = [count + 1 for count in proposal.counts]
@@ -158,7 +160,7 @@ class Loop:
         return gained, [states[: len(new)] for states, new in zip(by_row, gained, strict=True)]
 
     def _accept(
-        self, logits: Tensor, active: list[Sequence], proposal: Proposal
+        self, logits: Tensor, active: list[SeqState], proposal: Proposal
     ) -> list[list[int]]:
         slots = [
             Slot(sequence, drafts[:offset])
@@ -167,18 +169,18 @@ class Loop:
             )
             for offset in range(count + 1)
         ]
-        vocabulary = max(self.target.anatomy.vocabulary, logits.shape[1])  # some ids it only reads
+        vocabulary = max(self.target.spec.vocabulary, logits.shape[1])  # some ids it only reads
         verdicts = self.acceptance.verify(Choices(logits, slots, vocabulary), proposal)
         table = torch.cat([verdicts, proposal.tokens], dim=1)
         if not table.is_cpu:  # a rank that has failed would leave this device waiting for ever
             self.ranks.barrier()
         # The round's one transfer to the host.
-        numbers, width = self.ranks.leaders(table.flatten().tolist()), table.shape[1]
+        numbers, width = self.ranks.broadcast(table.flatten().tolist()), table.shape[1]
         rows = (numbers[start : start + width] for start in range(0, len(numbers), width))
         return [[*drafts[:kept], following] for kept, following, *drafts in rows]
 
     def _commit(
-        self, active: list[Sequence], gained: list[list[int]], states: list[Tensor] | None
+        self, active: list[SeqState], gained: list[list[int]], states: list[Tensor] | None
     ) -> Progress:
         progress = [(s, _extend(s, tokens)) for s, tokens in zip(active, gained, strict=True)]
         self.stats.num_new_tokens += sum(len(tokens) for _, tokens in progress)
@@ -199,7 +201,7 @@ class Loop:
             self._why_off = self.length.why_off
 
 
-def _extend(sequence: Sequence, tokens: list[int]) -> list[int]:
+def _extend(sequence: SeqState, tokens: list[int]) -> list[int]:
     """Where no token could be chosen, this sequence ends and the others go on."""
     if tokens[-1] != BAD_ROW:
         return sequence.extend(tokens)

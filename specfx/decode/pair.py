@@ -24,19 +24,19 @@ from specfx.decode.loading.checkpoints import Checkpoint
 from specfx.decode.loop import Loop
 from specfx.decode.placement import Placement
 from specfx.decode.prompts import PromptEncoder
-from specfx.decode.sequence import Sequence
+from specfx.decode.sequence import SeqState
 from specfx.decode.steps.compiled_model import CompiledModel
 from specfx.decode.steps.context_length import context_of
 from specfx.decode.steps.runner import ModelRunner
 from specfx.ir.devices import upload
 from specfx.options import Options
-from specfx.parallel.consensus import OneRank, Ranks, any_rank, together
+from specfx.parallel.communicator import Communicator
 from specfx.parallel.replication import sharding_group
 from specfx.parallel.sameness import weights_in_common
 
 
 @dataclass(frozen=True)
-class Recipe:
+class PairConfig:
     target: Checkpoint
     target_options: Options
     draft: Checkpoint | HeadCheckpoint | Literal["ngram"] | None
@@ -45,24 +45,24 @@ class Recipe:
     tokenizer: Any
     progress: Callable[[str], object]
     placement: Placement
-    ranks: Ranks
+    ranks: Communicator
     acceptance: Acceptance
 
 
 class Pair:
     """All that follows from the models as they are now. If one changes, a new Pair is made."""
 
-    def __init__(self, recipe: Recipe) -> None:
-        self._recipe, self._progress, self._ranks = recipe, recipe.progress, recipe.ranks
-        draft = recipe.draft
+    def __init__(self, config: PairConfig) -> None:
+        self.config, self._progress, self.ranks = config, config.progress, config.ranks
+        draft = config.draft
         self._progress("Loading the target")
-        with together(self._ranks):
-            model = recipe.target.load(recipe.placement.target)
+        with self.ranks.together():
+            model = config.target.load(config.placement.target)
         taps = draft.plan.taps if isinstance(draft, HeadCheckpoint) else ()
-        self.target = self._probed(partial(ModelRunner, model, taps=taps), recipe.target_options)
+        self.target = self._probed(partial(ModelRunner, model, taps=taps), config.target_options)
         self.runners: list[CompiledModel] = [self.target]
-        vocabulary = self.target.anatomy.vocabulary
-        self.encoder = PromptEncoder(recipe.tokenizer, vocabulary, *self.target.anatomy.context)
+        vocabulary = self.target.spec.vocabulary
+        self.encoder = PromptEncoder(config.tokenizer, vocabulary, *self.target.spec.context)
 
         self.drafter: Drafter | None = None
         self.draft_model: nn.Module | None = None
@@ -74,39 +74,39 @@ class Pair:
         elif isinstance(draft, HeadCheckpoint):
             self.drafter = self._head_drafter(draft)
         elif draft:
-            self.drafter = NgramDrafter(recipe.draft_max_len)
+            self.drafter = NgramDrafter(config.draft_max_len)
         self._auto = self._auto_length(self.drafter) if self.drafter else AutoLength(0)
 
     def _auto_length(self, drafter: Drafter) -> AutoLength:
         # Elsewhere each verdict would wait for the device, or for the other ranks.
-        is_at_hand = self.target.device.type == "cpu" and isinstance(self._ranks, OneRank)
-        return AutoLength(drafter.relative_cost, drafter.block, is_at_hand and drafter.heeds_judge)
+        is_at_hand = self.target.device.type == "cpu" and self.ranks.size == 1
+        return AutoLength(drafter.relative_cost, drafter.block, is_at_hand and drafter.stops_early)
 
     def _probed(self, make: Callable[[Options], Any], options: Options) -> Any:
-        cannot_follow = dynamo.is_switched_off() and not isinstance(self._ranks, OneRank)
-        if any_rank(self._ranks, options.eager or cannot_follow):
+        cannot_follow = dynamo.is_switched_off() and self.ranks.size > 1
+        if self.ranks.any(options.eager or cannot_follow):
             options = replace(options, eager=True)
-        with together(self._ranks):  # apart from loading, since the probe runs collectives
+        with self.ranks.together():  # apart from loading, since the probe runs collectives
             return make(options)
 
     def _load_drafter(self, load: Callable[..., Any]) -> Any:
         self._progress("Loading the drafter")
-        with together(self._ranks):
-            return self._recipe.placement.load_drafter(load)
+        with self.ranks.together():
+            return self.config.placement.load_drafter(load)
 
     def _model_drafter(self, draft: Checkpoint) -> Drafter:
         self.draft_model = self._load_drafter(draft.load)
-        runner = self._probed(partial(ModelRunner, self.draft_model), self._recipe.draft_options)
+        runner = self._probed(partial(ModelRunner, self.draft_model), self.config.draft_options)
         self.runners.append(runner)
         # A decoding step takes about as long as reading the weights.
         cost = runner.weight_bytes / self.target.weight_bytes
-        vocabulary, acceptance = self.target.anatomy.vocabulary, self._recipe.acceptance
-        context, _ = runner.anatomy.context
-        max_length = min(context, self._recipe.draft_max_len or context)
+        vocabulary, acceptance = self.target.spec.vocabulary, self.config.acceptance
+        context, _ = runner.spec.context
+        max_length = min(context, self.config.draft_max_len or context)
         return ModelDrafter(runner, max_length, vocabulary, cost, acceptance)
 
     def _head_drafter(self, draft: HeadCheckpoint) -> Drafter:
-        plan, options = draft.plan, self._recipe.draft_options
+        plan, options = draft.plan, self.config.draft_options
         heads = self._load_drafter(partial(draft.load, self.target.model.dtype))
         if not sharding_group(heads[0]):  # the sum in a borrowed embedding begins no region
             options = replace(options, sequence_parallel=False)
@@ -122,9 +122,9 @@ class Pair:
             if "embed_tokens" not in name
         )
         cost = sum(parameter.nbytes for parameter in read) / self.target.weight_bytes
-        vocabulary, acceptance = self.target.anatomy.vocabulary, self._recipe.acceptance
+        vocabulary, acceptance = self.target.spec.vocabulary, self.config.acceptance
         # A head's limit is only the length it was trained on, so the user may go beyond it.
-        max_length = self._recipe.draft_max_len or context_of(plan.config)[0]
+        max_length = self.config.draft_max_len or context_of(plan.config)[0]
         terms = Terms(plan.taps, max_length, vocabulary, cost, acceptance)
         if plan.kind == "dflash":
             self.runners.append(runner := self._probed(partial(BlockRunner, heads[0]), options))
@@ -136,7 +136,7 @@ class Pair:
     def _bind(self, head: nn.Module, kind: str) -> list[Binding]:
         """Before the head moves to the device, which so never holds a second copy."""
         bindings = bind_weights(head, self.target.model, kind)
-        with together(self._ranks):
+        with self.ranks.together():
             head.to(self.target.device)
         return bindings
 
@@ -145,14 +145,14 @@ class Pair:
         runners = self.runners if drafts else [self.target]
         was_replaced = bool(self._lent) and not self._lent <= set(self.target.model.parameters())
         has_changed = was_replaced or any(runner.is_stale() for runner in runners)
-        return any_rank(self._ranks, has_changed or self._is_half_compiled)
+        return self.ranks.any(has_changed or self._is_half_compiled)
 
     def weights_in_common(self) -> dict[str, str]:
         models = {"target": self.target.model, "drafter": self.draft_model}
         return {
             f"{name} in the {role}": digest
             for role, model in models.items()
-            if model is not None and not isinstance(self._ranks, OneRank)
+            if model is not None and self.ranks.size > 1
             for name, digest in weights_in_common(model).items()
         }
 
@@ -161,25 +161,25 @@ class Pair:
             if not runner.is_warm:
                 self._progress(f"Compiling the {'target' if runner is self.target else 'drafter'}")
                 # After an error, some ranks may have a graph that the others lack.
-                self._is_half_compiled = not isinstance(self._ranks, OneRank)
-                self._ranks.start_compiling()
-                with together(self._ranks):
+                self._is_half_compiled = self.ranks.size > 1
+                self.ranks.start_compiling()
+                with self.ranks.together():
                     runner.warm_up()
                 self._is_half_compiled = False
 
     def new_loop(self, num_draft_tokens: int | Literal["auto"]) -> Loop:
         count = num_draft_tokens if self._drafts(num_draft_tokens) else 0
         length: DraftLength = self._auto if count == "auto" else FixedLength(count)
-        drafter, acceptance = self.drafter if count else None, self._recipe.acceptance
-        return Loop(self.target, drafter, length, ranks=self._ranks, acceptance=acceptance)
+        drafter, acceptance = self.drafter if count else None, self.config.acceptance
+        return Loop(self.target, drafter, length, ranks=self.ranks, acceptance=acceptance)
 
     def _drafts(self, num_draft_tokens: int | Literal["auto"]) -> bool:
-        return not any_rank(self._ranks, self.drafter is None or num_draft_tokens == 0)
+        return not self.ranks.any(self.drafter is None or num_draft_tokens == 0)
 
     @torch.inference_mode()
     def draft_logits(self, drafter: Drafter, tokens: list[int], steps: int) -> Tensor:
         """As in a round that starts when the target has just chosen the last of `tokens`."""
-        sequence, count = Sequence(0, tokens, len(tokens) + steps + 1), len(tokens) - 1
+        sequence, count = SeqState(0, tokens, len(tokens) + steps + 1), len(tokens) - 1
         ids = upload(tokens[:-1], self.target.device)
         states = self.target.run(self.target.new_cache([count]), [0], [count], ids, [0]).states
         drafter.start([sequence])

@@ -9,7 +9,7 @@ from specfx.decode.settings import Sampling
 
 
 @dataclass
-class Sequence:
+class SeqState:
     row: int  # its place in the batch, and in each cache
     tokens: list[int]
     max_length: int

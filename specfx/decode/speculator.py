@@ -18,7 +18,7 @@ from specfx.decode.drafters.head_files import HeadCheckpoint, open_head
 from specfx.decode.drafters.wiring import Wiring
 from specfx.decode.loading.checkpoints import Checkpoint, check_same_tokens, parse_loading
 from specfx.decode.loop import Loop
-from specfx.decode.pair import Pair, Recipe
+from specfx.decode.pair import Pair, PairConfig
 from specfx.decode.placement import place
 from specfx.decode.prompts.requests import by_argument, parse_requests
 from specfx.decode.results import Chunk, Generation
@@ -27,9 +27,8 @@ from specfx.decode.steps.changes import following_changes
 from specfx.errors import ArgumentError, SpecfxError, SpecfxWarning
 from specfx.ir.comm.groups import Group
 from specfx.options import split_options, suggest, warn_of_unused_drafter
-from specfx.parallel.consensus import OneRank, Ranks, any_rank, require_equal, together
+from specfx.parallel.communicator import communicator_for
 from specfx.parallel.meshes import device_of, group_name
-from specfx.parallel.ranks import GroupRanks
 from specfx.parallel.replication import sharding_group
 
 MAX_DRAFT_TOKENS = 64
@@ -68,7 +67,7 @@ class Speculator:
         **options: Any,
     ) -> None:
         group = sharding_group(unwrapped(target)) if mesh is None else Group(group_name(mesh))
-        ranks: Ranks = GroupRanks(group) if group and group.size > 1 else OneRank()
+        ranks = communicator_for(group)
         self._ranks = ranks
         with ranks.call():
             own_names = tuple(inspect.signature(Speculator).parameters)
@@ -103,8 +102,7 @@ class Speculator:
             placement = place(checkpoint, draft, group, draft_tp)
             if draft is None or draft == "ngram":
                 warn_of_unused_drafter(own_options, draft_options, draft_tp)
-            require_equal(
-                ranks,
+            ranks.require_equal(
                 {
                     "kind of drafter": type(draft).__name__,
                     "taps and flags": head and (head.plan.kind, head.plan.taps, head.plan.flags),
@@ -120,7 +118,7 @@ class Speculator:
                     with ranks.callback():
                         on_progress(stage)
 
-            self._recipe = Recipe(
+            config = PairConfig(
                 checkpoint,
                 target_options,
                 draft,
@@ -132,13 +130,13 @@ class Speculator:
                 ranks,
                 RULES[acceptance],
             )
-            self._pair = Pair(self._recipe)
-            self._identity = ranks.everyones(uuid.uuid4())[0]
+            self._pair = Pair(config)
+            self._identity = ranks.all_gather_object(uuid.uuid4())[0]
         self._lock, self._busy = threading.RLock(), False
 
     @property
     def tokenizer(self) -> Any:
-        return self._recipe.tokenizer
+        return self._pair.config.tokenizer
 
     @property
     def draft_model(self) -> torch.nn.Module | None:
@@ -208,20 +206,20 @@ class Speculator:
             "chat_template_kwargs": chat_template_kwargs,
         }
         with self._exclusive("generate") as pair:
-            with together(self._ranks):
+            with self._ranks.together():
                 requests = parse_requests(prompts, given, pair.encoder, pair.target.model)
-            require_equal(self._ranks, by_argument(requests))
-            seeded = self._ranks.everyones([each.sampling.seeded() for each in requests])[0]
+            self._ranks.require_equal(by_argument(requests))
+            seeded = self._ranks.all_gather_object([each.sampling.seeded() for each in requests])[0]
             answers = [
                 Answer(index, request, seeded[index], self.tokenizer)
                 for index, request in enumerate(requests)
             ]
             pair.warm_up(self.num_draft_tokens)
             loop = pair.new_loop(self.num_draft_tokens)
-            streams = any_rank(self._ranks, on_chunk is not None)
+            streams = self._ranks.any(on_chunk is not None)
             for chunks in self._rounds(loop, answers, pair.encoder.context):
                 # A callback that raises on one rank ends the request on all.
-                with together(self._ranks) if streams else nullcontext():
+                with self._ranks.together() if streams else nullcontext():
                     if on_chunk:
                         with following_changes(pair.runners), self._ranks.callback():
                             for chunk in chunks:
@@ -235,7 +233,7 @@ class Speculator:
         The text cannot show a miswired drafter, since the target corrects it. These can.
         """
         with self._exclusive("draft_logits") as pair:
-            with together(self._ranks):
+            with self._ranks.together():
                 if pair.drafter is None or pair.draft_model is None:
                     raise ArgumentError("only a drafter that is a model or a head has logits")
                 checked_integer(
@@ -247,7 +245,7 @@ class Speculator:
                     raise ArgumentError(
                         f"the prompt must have 2 to {longest} tokens, not {len(tokens)}"
                     )
-            require_equal(self._ranks, {"prompt": tokens, "steps": steps})
+            self._ranks.require_equal({"prompt": tokens, "steps": steps})
             pair.warm_up(steps)
             return pair.draft_logits(pair.drafter, tokens, steps)
 
@@ -266,13 +264,18 @@ class Speculator:
                 raise SpecfxError("a Speculator cannot be called from its own callbacks")
             self._busy = True
             try:
-                require_equal(self._ranks, {"Speculator": self._identity, "method": method})
+                self._ranks.require_equal({"Speculator": self._identity, "method": method})
                 if self._pair.is_stale(method == "draft_logits" or self.num_draft_tokens != 0):
-                    self._pair = Pair(self._recipe)
-                require_equal(self._ranks, self._pair.weights_in_common())
+                    self._pair = Pair(self._pair.config)
+                self._ranks.require_equal(self._pair.weights_in_common())
                 yield self._pair
             finally:
                 self._busy = False
+
+
+def current_pair(speculator: Speculator) -> Pair:
+    """For specfx's own tools, which look inside. It is no part of the public interface."""
+    return speculator._pair
 
 
 def _announce_guesses(head: HeadCheckpoint) -> None:

@@ -16,7 +16,7 @@ from specfx.errors import VerificationError
 from specfx.ir.comm.channel import channel_of
 from specfx.ir.comm.groups import Group
 from specfx.parallel.digests import digest_of, digest_on_host, sampled_digest_of
-from specfx.parallel.ledger import Meeting, turn_page
+from specfx.parallel.ledger import Rendezvous, next_epoch
 from specfx.parallel.openings import Opening
 from specfx.passes.outline import Line, Step
 from specfx.passes.verify import first_difference
@@ -27,7 +27,7 @@ class PeerFailed(Exception):
 
 
 @dataclass(frozen=True)
-class Reliance:
+class ShardingRequirements:
     """What a sequence-parallel variant needs to be the same on every rank."""
 
     choices: list[str]  # of a variant, by the token count
@@ -50,21 +50,21 @@ class Reliance:
 
 
 @dataclass(frozen=True)
-class Claim:
+class GraphSummary:
     """What one rank compiled. After a graph break, a graph is only a part of its call."""
 
     group: Group
     collectives: list[Step]
     starts_call: bool
     ends_call: bool
-    reliance: Reliance | None
+    requirements: ShardingRequirements | None
     opening: Opening = field(default_factory=Opening)
     fusions: Sequence[str] = ()
 
     @cached_property
     def key(self) -> str:
         """The same for a rank's later graphs of the same code."""
-        plain, sp = [(step.kind, step.dtype) for step in self.collectives], self.reliance
+        plain, sp = [(step.kind, step.dtype) for step in self.collectives], self.requirements
         sharded = sp and (sp.choices, sp.collectives, sp.spelling, sorted(sp.inputs))
         return repr((plain, sharded, self.fusions))
 
@@ -89,36 +89,38 @@ class Agreement:
         return not alone and self.objection is None
 
     @contextmanager
-    def first_call(self, claim: Claim, inputs: Sequence[Any], will_shard: bool) -> Iterator[None]:
+    def first_call(
+        self, summary: GraphSummary, inputs: Sequence[Any], will_shard: bool
+    ) -> Iterator[None]:
         """A call that can also meet eager ranks need not insist that the others come."""
-        self.group, opening = claim.group, claim.opening
+        self.group, opening = summary.group, summary.opening
         # The steps of a Speculator on devices make no offers.
         makes_offers = opening.is_on_channel and not (opening.is_on_device and self.all_compile)
         self._meets_eager_ranks &= makes_offers
-        if not self.concerns_others or claim.key in self._agreed:
+        if not self.concerns_others or summary.key in self._agreed:
             yield
             return
-        meeting = _meet(claim, inputs)
+        rendezvous = _post(summary, inputs)
         are_all_coming = self.all_compile and not (self.is_settled and makes_offers)
         insists = are_all_coming or (will_shard and not makes_offers)
-        if entries := meeting.wait() if insists else meeting.wait_briefly():
-            self._judge(claim, entries)
+        if entries := rendezvous.wait() if insists else rendezvous.wait_briefly():
+            self._compare(summary, entries)
             yield
             return
         try:
             yield
             # Once the graph's collectives are through, every rank has passed this point.
-            if not claim.group.has_gloo:
+            if not summary.group.has_gloo:
                 torch.accelerator.synchronize()
         finally:
-            entries = meeting.leave()
+            entries = rendezvous.leave()
         if entries is None:
-            self.objection = f"rank {meeting.missing[0]} runs this code without specfx"
+            self.objection = f"rank {rendezvous.missing[0]} runs this code without specfx"
         else:
             with suppress(PeerFailed):
-                self._judge(claim, entries)
+                self._compare(summary, entries)
 
-    def _judge(self, claim: Claim, entries: list[Any]) -> None:
+    def _compare(self, summary: GraphSummary, entries: list[Any]) -> None:
         is_clean = False
         try:
             self.objection = _objection(entries)
@@ -128,8 +130,8 @@ class Agreement:
             raise
         finally:
             if not is_clean:
-                turn_page(claim.group)
-        self._agreed.add(claim.key)
+                next_epoch(summary.group)
+        self._agreed.add(summary.key)
 
     def tell_of_failure(self, cause: str) -> None:
         """The others do what their `on_error` says."""
@@ -148,34 +150,34 @@ class Agreement:
         if self.is_settled and self._meets_eager_ranks:  # the others notice by its lack of offers
             self.objection = objection
             return
-        meeting = Meeting(self.group, uuid.uuid4().hex, {manner: objection})
+        rendezvous = Rendezvous(self.group, uuid.uuid4().hex, {manner: objection})
         # In a sharded model's own call the others may be eager, and will hear of an error anyway.
         if self.all_compile or not channel_of(self.group).is_in_call:
-            entries = meeting.wait()
-        elif not (entries := meeting.wait_briefly() or meeting.leave() or []):
+            entries = rendezvous.wait()
+        elif not (entries := rendezvous.wait_briefly() or rendezvous.leave() or []):
             self.objection = objection
         if any("plain" in entry for entry in entries):
             self.objection = objection
-            turn_page(self.group)
+            next_epoch(self.group)
 
 
-def _meet(claim: Claim, inputs: Sequence[Any]) -> Meeting:
-    sp = claim.reliance
+def _post(summary: GraphSummary, inputs: Sequence[Any]) -> Rendezvous:
+    sp = summary.requirements
     values = {name: inputs[index] for name, index in (sp.inputs if sp else {}).items()}
     digests = {name: digest_of(torch.as_tensor(value)) for name, value in values.items()}
     # With its weights in the key, another model of the same shape is checked too.
     weights = [digests[name] for name, value in values.items() if isinstance(value, nn.Parameter)]
     entry = {
-        "plain": [astuple(step) for step in claim.collectives],
-        "starts_call": claim.starts_call,
-        "ends_call": claim.ends_call,
+        "plain": [astuple(step) for step in summary.collectives],
+        "starts_call": summary.starts_call,
+        "ends_call": summary.ends_call,
         "sharded": sp and [sp.choices, sp.collectives],
-        "fusions": list(claim.fusions),
+        "fusions": list(summary.fusions),
         "program": sp.program if sp else [],
         "digests": digests,
     }
-    key = hashlib.sha256(repr((claim.key, weights)).encode()).hexdigest()
-    return Meeting(claim.group, key, entry)
+    key = hashlib.sha256(repr((summary.key, weights)).encode()).hexdigest()
+    return Rendezvous(summary.group, key, entry)
 
 
 def _objection(entries: list[Any]) -> str | None:

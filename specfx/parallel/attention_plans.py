@@ -95,10 +95,10 @@ def _latent_attention(attention: Any, place: Place) -> Iterator[Edit]:
     yield _head_counts(attention, place)
 
 
-Rule = Callable[[Any, Place], Iterator[Edit]]
+AttentionPlan = Callable[[Any, Place], Iterator[Edit]]
 
 # By the projections that a block holds. The last of each is the one whose result is summed.
-ATTENTION: dict[tuple[str, ...], Rule] = {
+ATTENTION: dict[tuple[str, ...], AttentionPlan] = {
     ("q_proj", "k_proj", "v_proj", "o_proj"): _separate_attention,
     ("q_proj", "k_proj", "o_proj"): _separate_attention,
     ("q_proj", "o_proj"): _separate_attention,
@@ -124,16 +124,16 @@ def _is_vouched_for(config: Any, name: str) -> bool:
     return is_planned or config.model_type in _KNOWN_WITHOUT_PLAN
 
 
-def attention_rule(block: Any, path: str, config: Any) -> Rule | None:
+def attention_plan(block: Any, path: str, config: Any) -> AttentionPlan | None:
     if getattr(block, "config", config) is not config:  # a vision tower's, say
         return None
     if holds_only(block, _LATENT, _BESIDE_LATENT) and _is_vouched_for(config, f"{path}.o_proj"):
         is_deepseeks = all(hasattr(block, name) for name in _BESIDE_LATENT)
         return _latent_attention if is_deepseeks else None
-    for names, rule in ATTENTION.items():
+    for names, plan in ATTENTION.items():
         if holds_only(block, names, _NORMS):
             norms = (w for name, w in block.named_parameters() if name.startswith(_NORMS))
             if any(weight.shape != (block.head_dim,) for weight in norms):
                 return _normed_across_heads if config.model_type == "olmoe" else None
-            return rule if _is_vouched_for(config, f"{path}.{names[-1]}") else None
+            return plan if _is_vouched_for(config, f"{path}.{names[-1]}") else None
     return None

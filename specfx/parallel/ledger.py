@@ -19,13 +19,13 @@ _PATIENCE = 10.0  # seconds, for ranks that need not come at all
 _LONGEST_PAUSE = 0.05
 
 
-def turn_page(group: Group) -> None:
+def next_epoch(group: Group) -> None:
     """Leave all entries behind. Every rank does so at the same point of the program."""
     with group.waiting(_DURING):
-        group.store.add(f"page/{group.rank}", 1)
+        group.store.add(f"epoch/{group.rank}", 1)
 
 
-def do_all_come(group: Group, purpose: str) -> bool:
+def try_barrier(group: Group, purpose: str) -> bool:
     """Whether every rank asks at about this time. If not, the group is left as it was."""
     store, key = group.store, f"roll/{purpose}"
 
@@ -49,7 +49,7 @@ def do_all_come(group: Group, purpose: str) -> bool:
     return latest != mine
 
 
-class Meeting:
+class Rendezvous:
     """This rank's entry under a key. A rank that waits at another key is met all the same."""
 
     def __init__(self, group: Group, key: str, entry: Any) -> None:
@@ -57,7 +57,7 @@ class Meeting:
         self._patience = min(_PATIENCE, group.timeout / 4)
         self._posts: dict[int, Any] = {}
         with group.waiting(_DURING):
-            key = f"{self._store.add(f'page/{self._me}', 0)}/{key}"
+            key = f"{self._store.add(f'epoch/{self._me}', 0)}/{key}"
             self._key = uuid.uuid4().hex if self._is_anyone_elsewhere(key) else key
             self._post = json.dumps({"key": self._key, "entry": entry})
             self._answer(self._key)

@@ -10,7 +10,7 @@ from specfx.errors import ArgumentError
 from specfx.ir.comm.expert_exchange import experts_of
 from specfx.ir.comm.transport import rows_per_rank
 from specfx.ir.references import ACTIVATIONS
-from specfx.parallel.attention_plans import attention_rule
+from specfx.parallel.attention_plans import attention_plan
 from specfx.parallel.edits import Cut, Edit, columns, holds_only, inputs_of, outputs_of, rows
 from specfx.parallel.isolation import find_leak
 from specfx.parallel.layers import GatheredHead, SpreadExperts, VocabularySlice, is_stacked_experts
@@ -97,9 +97,9 @@ def _edits(model: Any, place: Place) -> list[Edit]:
     attention: list[Edit] = []
     others = list(_vocabulary(model, place))
     for path, block in model.named_modules():
-        if rule := attention_rule(block, path, place.config):
+        if plan := attention_plan(block, path, place.config):
             own = place.in_layer(getattr(block, "layer_idx", None))
-            attention += rule(block, own) if heads_divide(own.config, own.size) else ()
+            attention += plan(block, own) if heads_divide(own.config, own.size) else ()
         if is_stacked_experts(block):
             others += _experts(block, place)
         for names in (names for names in MLPS if holds_only(block, names)):

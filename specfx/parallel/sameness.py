@@ -21,14 +21,14 @@ _INCIDENTAL = ("architectures", "dtype", "transformers_version", "use_cache")
 
 
 @dataclass(frozen=True)
-class Source:
+class WeightSource:
     """Where a model's whole weights are. Ranks that have the same `files` need not read them."""
 
     digest: Callable[[Tensor], str] = digest_of
     files: str | None = None
 
 
-def require_same_model(model: Any, group: Group, source: Source) -> str:
+def require_same_model(model: Any, group: Group, source: WeightSource) -> str:
     """Every rank calls this before it cuts its slices. The result names the model on all."""
     channel, weights = channel_of(group), dict[Tensor, str]()
     for name, tensor in model.state_dict(keep_vars=True).items():

@@ -15,7 +15,7 @@ from specfx.parallel.cuts import cut_from, put_back, shape_after
 from specfx.parallel.digests import digest_of_parts
 from specfx.parallel.edits import Cut
 from specfx.parallel.layers import become
-from specfx.parallel.ledger import do_all_come
+from specfx.parallel.ledger import try_barrier
 from specfx.parallel.replication import Slices, sharding_group
 from specfx.parallel.staging import staged
 
@@ -81,7 +81,7 @@ def _write(model: Any, group: Group, folder: Any, /, *args: Any, **kwargs: Any) 
 
 
 def _require_all(group: Group, method: str) -> None:
-    if not do_all_come(group, method):
+    if not try_barrier(group, method):
         raise RankError(
             f"every rank must call {method} of a sharded model, since each holds a slice of its "
             f"weights, but not all joined rank {group.rank}. Nothing was saved"

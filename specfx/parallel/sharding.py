@@ -18,7 +18,7 @@ from specfx.parallel.layers import become
 from specfx.parallel.meshes import group_name, group_of_mesh
 from specfx.parallel.plans import plan_for
 from specfx.parallel.replication import Slices, sharding_group
-from specfx.parallel.sameness import Source, require_same_model
+from specfx.parallel.sameness import WeightSource, require_same_model
 from specfx.parallel.saving import keep_weights_whole
 
 _MOST_LEFT_WHOLE = 0.05  # of the weights, before it is worth a warning
@@ -46,7 +46,7 @@ def shard_over(
     group: Group,
     fetch: Callable[[nn.Parameter, Cut], Tensor] = cut_from,
     warns: bool = True,
-    source: Source | None = None,
+    source: WeightSource | None = None,
 ) -> None:
     """`fetch` gives the part of a parameter that this rank keeps."""
     if current := sharding_group(model):
@@ -57,7 +57,7 @@ def shard_over(
         return
     with _on_all(group):
         edits = plan_for(model, group.rank, group.size)
-        name = "" if group.is_fake else require_same_model(model, group, source or Source())
+        name = "" if group.is_fake else require_same_model(model, group, source or WeightSource())
     if warns:
         _warn_of_whole_weights(model, {id(p) for e in edits for p in e.module.parameters(False)})
     _apply(model, edits, Slices(group, name), fetch)

@@ -16,7 +16,7 @@ import transformers
 import specfx
 from specfx.cli import arguments
 from specfx.decode.loop import Loop
-from specfx.decode.sequence import Sequence
+from specfx.decode.sequence import SeqState
 from tests.support.models import byte_tokenizer, plain_decoding
 
 EAGER = ["--option", "eager=true"]
@@ -105,7 +105,7 @@ def test_finished_answers_outlive_the_run(run, monkeypatch, tmp_path, oracle, st
 @pytest.fixture
 def spoil(monkeypatch):
     """Ends the sequences of the given rows after two new tokens, as the loop does on bad logits."""
-    extend = Sequence.extend
+    extend = SeqState.extend
 
     def spoil(*rows):
         def extend_until(sequence, tokens):
@@ -114,7 +114,7 @@ def spoil(monkeypatch):
                 sequence.error = "a NaN"
             return gained
 
-        monkeypatch.setattr(Sequence, "extend", extend_until)
+        monkeypatch.setattr(SeqState, "extend", extend_until)
 
     return spoil
 

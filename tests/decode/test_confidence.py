@@ -5,11 +5,11 @@ import random
 import pytest
 import torch
 
-from specfx.decode.confidence import Calibration, Judge
-from specfx.decode.draft_length import AutoLength, FixedLength, Outcome, Outlook
+from specfx.decode.confidence import Calibration, EarlyStop
+from specfx.decode.draft_length import AutoLength, BatchState, FixedLength, Outcome
 from specfx.decode.drafters.model import ModelDrafter
 from specfx.decode.loop import Loop
-from specfx.decode.sequence import Sequence
+from specfx.decode.sequence import SeqState
 from specfx.decode.steps.runner import ModelRunner
 from specfx.options import parse_options
 from tests.support.models import VOCAB, noisy_copy, plain_decoding, random_prompt, tiny
@@ -21,14 +21,14 @@ def speed(policy, chance_of, tokens=4000):
     """Tokens per plain step, where a draft step costs 0.1 and verifying its token 0.03."""
     chance, done, spent = random.Random(0), 0, 0.0
     while done < tokens:
-        outlook, passes = Outlook(1, tokens, 0), []
-        for _ in range(policy.choose(outlook)):
+        batch, passes = BatchState(1, tokens, 0), []
+        for _ in range(policy.choose(batch)):
             confidence = chance.choice(CONFIDENCES)
             passes.append(chance.random() < chance_of(confidence))
-            if policy.judge and not policy.judge.wants_more([0], [confidence]):
+            if policy.early_stop and not policy.early_stop.wants_more([0], [confidence]):
                 break
         accepted, count = [*passes, False].index(False), len(passes)
-        policy.record(outlook, Outcome([count], [accepted], 0.1 * count, 1 + 0.03 * count))
+        policy.record(batch, Outcome([count], [accepted], 0.1 * count, 1 + 0.03 * count))
         done, spent = done + accepted + 1, spent + 1 + 0.13 * count
     return done / spent
 
@@ -40,7 +40,7 @@ def speed(policy, chance_of, tokens=4000):
 )
 def test_against_the_best_fixed_length(chance_of, least):
     best = max(speed(FixedLength(length), chance_of) for length in range(1, 9))
-    assert speed(AutoLength(0.1, judges=True), chance_of) > least * best
+    assert speed(AutoLength(0.1, stops_early=True), chance_of) > least * best
 
 
 def test_only_drafts_that_were_put_to_the_test_are_learnt_from():
@@ -56,13 +56,13 @@ def test_a_batch_with_drafts_of_many_lengths_gives_the_targets_tokens():
     target, counts = tiny(dtype=torch.float64), set()
 
     class Judged(FixedLength):
-        def choose(self, outlook):
+        def choose(self, batch):
             prices = [0.01 * length for length in range(self.length + 1)]
-            self.judge = Judge(Calibration(), 0.8, prices, outlook.rows)
+            self.early_stop = EarlyStop(Calibration(), 0.8, prices, batch.rows)
             return self.length
 
-        def record(self, outlook, outcome):
-            if outlook.room > self.length + 1:
+        def record(self, batch, outcome):
+            if batch.room > self.length + 1:
                 counts.add(max(outcome.drafted))
 
     runner, small = (
@@ -70,7 +70,7 @@ def test_a_batch_with_drafts_of_many_lengths_gives_the_targets_tokens():
     )
     loop = Loop(runner, ModelDrafter(small, 256, VOCAB, 0.1), Judged(8))
     prompts = [random_prompt(3), random_prompt(9)]
-    sequences = [Sequence(row, [*prompt], 60) for row, prompt in enumerate(prompts)]
+    sequences = [SeqState(row, [*prompt], 60) for row, prompt in enumerate(prompts)]
     list(loop.run(sequences))
     for sequence, prompt in zip(sequences, prompts, strict=True):
         assert sequence.tokens == prompt + plain_decoding(target, prompt, 60 - len(prompt))

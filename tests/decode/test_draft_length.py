@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 import pytest
 
-from specfx.decode.draft_length import AutoLength, FixedLength, Outcome, Outlook
+from specfx.decode.draft_length import AutoLength, BatchState, FixedLength, Outcome
 from specfx.decode.drafters.model import ModelDrafter
 from specfx.decode.loop import Loop
-from specfx.decode.sequence import Sequence
+from specfx.decode.sequence import SeqState
 from specfx.decode.steps.runner import ModelRunner
 from specfx.options import parse_options
 from tests.support.models import VOCAB, plain_decoding, random_prompt, tiny
@@ -29,15 +29,15 @@ class World:
             return seconds * chance.uniform(0.9, 1.1) * (3 if chance.random() < 0.02 else 1)
 
         while done < tokens:
-            outlook = Outlook(1, tokens - done, max(0, unread - 2))
-            length, accepted = min(policy.choose(outlook), tokens - done - 1), 0
+            batch = BatchState(1, tokens - done, max(0, unread - 2))
+            length, accepted = min(policy.choose(batch), tokens - done - 1), 0
             while accepted < length and chance.random() < self.acceptance:
                 accepted += 1
             steps = 1 if self.is_block else length
-            drafting = self.draft_cost * (steps + outlook.backlog / 16) if length else 0
+            drafting = self.draft_cost * (steps + batch.backlog / 16) if length else 0
             verifying = 1 + self.cost_per_extra_token * length
             policy.record(
-                outlook, Outcome([length], [accepted], measured(drafting), measured(verifying))
+                batch, Outcome([length], [accepted], measured(drafting), measured(verifying))
             )
             done, spent = done + accepted + 1, spent + drafting + verifying
             unread = 1 if length else unread + 1
@@ -107,7 +107,7 @@ def test_the_loop_backs_off_and_says_why(seed, cost, why):
         model.register_forward_hook(lambda *_, seconds=seconds: now.append(now.pop() + seconds))
     drafter = ModelDrafter(runners[1], 256, VOCAB, cost)
     loop = Loop(runners[0], drafter, AutoLength(cost), clock=lambda: now[0])
-    sequence = Sequence(0, random_prompt(6), 106)
+    sequence = SeqState(0, random_prompt(6), 106)
     list(loop.run([sequence]))
     assert loop.stats.tokens_per_second > 0.95
     assert sequence.tokens[6:] == plain_decoding(target, random_prompt(6), 100)

@@ -13,7 +13,7 @@ from specfx.decode.draft_length import FixedLength
 from specfx.decode.drafters.model import ModelDrafter
 from specfx.decode.drafters.ngram import NgramDrafter
 from specfx.decode.loop import Loop
-from specfx.decode.sequence import Sequence
+from specfx.decode.sequence import SeqState
 from specfx.decode.steps.runner import ModelRunner
 from specfx.options import parse_options
 from tests.support.models import VOCAB, noisy_copy, plain_decoding, random_prompt, tiny
@@ -23,7 +23,7 @@ EAGER = parse_options({"eager": True})
 
 
 def decode(loop, prompts, count):
-    sequences = [Sequence(row, list(p), len(p) + count) for row, p in enumerate(prompts)]
+    sequences = [SeqState(row, list(p), len(p) + count) for row, p in enumerate(prompts)]
     list(loop.run(sequences))
     return [s.tokens[len(p) :] for s, p in zip(sequences, prompts, strict=True)]
 
@@ -51,7 +51,7 @@ def test_a_steps_allocations_do_not_depend_on_the_capacity(lowering):
 class Scripted(FixedLength):
     """Drafts, pauses, and drafts again."""
 
-    def choose(self, outlook):
+    def choose(self, batch):
         self.length += 1
         return [3, 3, 0, 0, 0, 2, 0, 4][self.length % 8]
 
@@ -68,8 +68,8 @@ def test_draft_logits_match_a_fresh_run_after_rejections_and_pauses():
             checked.append(len(sequences))
             return logits
 
-        def propose(self, sequences, limits, judge):
-            proposal = super().propose(sequences, limits, judge)
+        def propose(self, sequences, limits, early_stop):
+            proposal = super().propose(sequences, limits, early_stop)
             for sequence, row, count in zip(
                 sequences, proposal.tokens, proposal.counts, strict=True
             ):
@@ -109,7 +109,7 @@ def test_a_length_of_zero_never_calls_or_compiles_the_drafter(new_reports):
     ],
 )
 def test_ngram_lookup(tokens, expected):
-    drafter, sequence = NgramDrafter(), Sequence(0, [], 99)
+    drafter, sequence = NgramDrafter(), SeqState(0, [], 99)
     drafter.start([sequence])
     for token in tokens:
         sequence.tokens.append(token)
@@ -148,20 +148,20 @@ class ThreadRanks:
     def __init__(self, rank, board, barrier):
         self.rank, self.board, self.barrier = rank, board, barrier
 
-    def everyones(self, values):
+    def all_gather_object(self, values):
         self.board[self.rank] = values
         self.barrier.wait()
         gathered = list(self.board)
         self.barrier.wait()
         return gathered
 
-    def least(self, values):
-        return [min(column) for column in zip(*self.everyones(values), strict=True)]
+    def all_reduce_min(self, values):
+        return [min(column) for column in zip(*self.all_gather_object(values), strict=True)]
 
-    def leaders(self, values):
-        return self.everyones(values)[0]
+    def broadcast(self, values):
+        return self.all_gather_object(values)[0]
 
-    leaders_tensor = leaders
+    broadcast_tensor = broadcast
 
 
 def test_ranks_that_would_choose_differently_stay_in_step():

@@ -15,7 +15,7 @@ import specfx
 from specfx.decode.loading.checkpoints import Checkpoint, Loading
 from specfx.ir.comm.groups import Group
 from specfx.ir.comm.transport import DIRECT, NATIVE, parts_of
-from specfx.parallel.ranks import GroupRanks
+from specfx.parallel.communicator import GroupCommunicator
 from tests.support.blocks import assert_close
 from tests.support.cluster import on_ranks, same_everywhere, shared_folder
 from tests.support.models import FAMILIES, MIXTURES, VOCAB, tiny
@@ -195,7 +195,7 @@ def test_a_rows_sum_has_the_same_bits_however_it_is_computed():
 
 @on_ranks(3)
 def test_ranks_agree_over_a_group_made_for_host_values():
-    ranks, rank = GroupRanks(world().twin("gloo")), dist.get_rank()
-    assert ranks.least([rank + 1, 5 - rank]) == [1, 3]
-    assert ranks.leaders([rank + 7]) == [7]
-    assert ranks.everyones({"rank": rank}) == [{"rank": each} for each in range(3)]
+    ranks, rank = GroupCommunicator(world().twin("gloo")), dist.get_rank()
+    assert ranks.all_reduce_min([rank + 1, 5 - rank]) == [1, 3]
+    assert ranks.broadcast([rank + 7]) == [7]
+    assert ranks.all_gather_object({"rank": rank}) == [{"rank": each} for each in range(3)]

@@ -380,9 +380,9 @@ def checking_every_round(speculator, head, target):
     drafter, rounds = speculator._pair.drafter, []
     propose = drafter.propose
 
-    def checked(sequences, limits, judge=None):
-        proposal = propose(sequences, limits, judge)
-        if judge is None:
+    def checked(sequences, limits, early_stop=None):
+        proposal = propose(sequences, limits, early_stop)
+        if early_stop is None:
             assert proposal.counts == limits
         limits = proposal.counts
         own = {

@@ -13,7 +13,7 @@ from typer import Option
 from specfx.cli import arguments, terminal
 
 if TYPE_CHECKING:
-    from specfx.cli.bench.comparison import Results
+    from specfx.cli.bench.comparison import BenchResults
     from specfx.decode.spread import Figure
 
 FORMAT_VERSION = 1
@@ -65,7 +65,7 @@ def bench(
         _print(results)
 
 
-def _print(results: "Results") -> None:
+def _print(results: "BenchResults") -> None:
     console = Console(markup=False, highlight=False)
     console.print(results.machine)
     console.print(_steps(results))
@@ -90,7 +90,7 @@ def _ratio(figure: "Figure", base: "Figure") -> str:
     return "" if figure is base else figure.over(base).shown(unit="x")
 
 
-def _steps(results: "Results") -> Table:
+def _steps(results: "BenchResults") -> Table:
     spreads = results.spreads
     rows = {name: _figures(own, spreads["step_ms"][name]) for name, own in results.step_ms.items()}
     if results.reading_ms:
@@ -102,7 +102,7 @@ def _steps(results: "Results") -> Table:
     return table
 
 
-def _rates(results: "Results", key: str, title: str) -> Table:
+def _rates(results: "BenchResults", key: str, title: str) -> Table:
     rates = _figures(getattr(results, key), results.spreads[key])
     peer = max((rate for name, rate in rates.items() if "specfx" not in name), default=None)
     table = Table(title, "Tokens/s", "Over transformers' best", box=box.MARKDOWN)

@@ -11,7 +11,7 @@ import torch
 import transformers
 
 from specfx.cli.bench import decoding, steps
-from specfx.decode.speculator import Speculator
+from specfx.decode.speculator import Speculator, current_pair
 from specfx.decode.spread import Figure
 from specfx.errors import ArgumentError
 
@@ -35,7 +35,7 @@ class Memory:
 
 
 @dataclass(frozen=True)
-class Results:
+class BenchResults:
     """`spreads` repeats the keys of the timed figures, with the low and the high end of each."""
 
     machine: str
@@ -55,9 +55,9 @@ def run_benchmark(
     settings: dict[str, Any],
     with_inductor: bool,
     progress: Callable[[str], object],
-) -> Results:
+) -> BenchResults:
     speculator = Speculator(workload.target, workload.draft, on_progress=progress, **settings)
-    pair = speculator._pair
+    pair = current_pair(speculator)
     encoder, by_model = pair.encoder, {runner.model: runner for runner in pair.runners}
     prompts = encoder.encode_or_samples(workload.prompts, workload.chat)
     longest = max(map(len, prompts)) + workload.max_new_tokens
@@ -91,7 +91,7 @@ def run_benchmark(
         "tokens_per_second": decoded.whole,
         "tokens_per_second_after_prompt": decoded.after_prompt,
     }
-    return Results(
+    return BenchResults(
         machine=_describe_machine(target),
         mean_acceptance_length=decoded.mean_acceptance_length,
         lossless=decoded.lossless,

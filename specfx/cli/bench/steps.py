@@ -22,7 +22,7 @@ STEP_TOKENS = (1, 5)
 _REPEATS = 15
 EXTRA_POSITIONS = max(STEP_TOKENS) * (_REPEATS + 2)  # a peer's cache does not roll back
 
-Step = Callable[[], torch.Tensor]
+RunStep = Callable[[], torch.Tensor]
 
 
 @dataclass(frozen=True)
@@ -79,11 +79,11 @@ def compare(
     return Comparison(step_ms, dict(zip(tokens, times, strict=False)), notes)
 
 
-def _finish(step: Step) -> None:
+def _finish(step: RunStep) -> None:
     step().argmax(-1).tolist()  # waits for the device, as decoding would
 
 
-def our_step(runner: ModelRunner, prompt: list[int], tokens: list[int]) -> Step:
+def our_step(runner: ModelRunner, prompt: list[int], tokens: list[int]) -> RunStep:
     count = len(tokens)
     cache = runner.new_cache([len(prompt) + count])
     ids = upload(prompt, runner.device)
@@ -96,7 +96,7 @@ def our_step(runner: ModelRunner, prompt: list[int], tokens: list[int]) -> Step:
     return step
 
 
-def _their_step(model: Any, forward: Any, prompt: list[int], tokens: list[int]) -> Step:
+def _their_step(model: Any, forward: Any, prompt: list[int], tokens: list[int]) -> RunStep:
     # Just large enough for every repeat, since attention reads all of a static cache.
     cache = StaticCache(
         config=model.config, max_cache_len=len(prompt) + len(tokens) * (_REPEATS + 2)

@@ -11,7 +11,7 @@ from specfx.decode.drafters.parts import HEAD
 from specfx.decode.loop import COLLAPSED
 from specfx.decode.pair import Pair
 from specfx.decode.spread import Figure
-from specfx.parallel.consensus import Ranks
+from specfx.parallel.communicator import Communicator
 
 # A fault needs a share under the first of these, and enough samples to rule out the second.
 _LEAST_COVERAGE, _USUAL_COVERAGE = 0.8, 0.9  # of a text's tokens, by a reduced vocabulary
@@ -39,15 +39,15 @@ def context(pair: Pair, prompts: list[list[int]], answers: list[list[int]]) -> F
     )
 
 
-def unloaded_weights(drafter: nn.Module, ranks: Ranks) -> Iterator[Finding]:
+def unloaded_weights(drafter: nn.Module, ranks: Communicator) -> Iterator[Finding]:
     """A rank's slice of zeros may be padding, so those count only if every rank has them."""
     weights = {name: weight for name, weight in drafter.named_parameters() if weight.numel()}
     broken = [name for name, weight in weights.items() if not weight.isfinite().all()]
     zeros = [name for name, weight in weights.items() if weight.ndim > 1 and not weight.any()]
-    everyones = ranks.everyones((broken, zeros))
+    by_rank = ranks.all_gather_object((broken, zeros))
     for names, state in (
-        (sorted({name for own, _ in everyones for name in own}), "is not finite"),
-        ([name for name in zeros if all(name in own for _, own in everyones)], "is all zeros"),
+        (sorted({name for own, _ in by_rank for name in own}), "is not finite"),
+        ([name for name in zeros if all(name in own for _, own in by_rank)], "is all zeros"),
     ):
         if names:
             more = f", as are {len(names) - 1} more" * (len(names) > 1)

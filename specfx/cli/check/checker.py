@@ -9,13 +9,13 @@ import torch
 
 from specfx.backend.reporter import GraphCall
 from specfx.cli.check import causes, correctness, speed
-from specfx.cli.check.findings import Finding, Results
+from specfx.cli.check.findings import CheckResults, Finding
 from specfx.cli.check.reference import reference_for
 from specfx.cli.check.trials import Trials
 from specfx.decode.loading.checkpoints import VocabularyError
 from specfx.decode.loop import BadLogits
-from specfx.decode.sequence import Sequence
-from specfx.decode.speculator import Speculator
+from specfx.decode.sequence import SeqState
+from specfx.decode.speculator import Speculator, current_pair
 from specfx.decode.spread import Figure
 from specfx.decode.steps.compiled_model import CompiledModel
 
@@ -27,13 +27,14 @@ class Checker:
     """With a mesh among the Speculator's settings, every rank runs one."""
 
     progress: Callable[[str], object]
-    results: Results = field(default_factory=Results)
+    results: CheckResults = field(default_factory=CheckResults)
 
     def run(
         self, settings: dict[str, Any], given: list[Any], chat: bool | None, tokens: int
-    ) -> Results:
+    ) -> CheckResults:
         self._speculator = self._load({**settings, "max_batch_size": 1})
-        self._pair, self._ranks = self._speculator._pair, self._speculator._ranks
+        self._pair = current_pair(self._speculator)
+        self._ranks = self._pair.ranks
         self._prompts = self._pair.encoder.encode_or_samples(given, chat)
         for runner in self._pair.runners:
             runner.reporter.compilations = []
@@ -83,7 +84,7 @@ class Checker:
             calls = {r: stack.enter_context(r.reporter.watching()) for r in pair.runners}
             for drafts, batch in batches.items():
                 sequences = [
-                    Sequence(row, [*own], min(len(own) + _FEW_TOKENS, pair.encoder.context))
+                    SeqState(row, [*own], min(len(own) + _FEW_TOKENS, pair.encoder.context))
                     for row, own in enumerate(batch)
                 ]
                 list(pair.new_loop(drafts).run(sequences))
@@ -95,7 +96,7 @@ class Checker:
         eager = [reference_for(target.model, *text) for text in texts]
         calls, tracing = self._usual_calls(), []
         own = calls.pop(target)
-        for at in dict.fromkeys(self._ranks.leaders(correctness.suspects(texts, eager))):
+        for at in dict.fromkeys(self._ranks.broadcast(correctness.suspects(texts, eager))):
             own += (again := correctness.read_again(target, *texts[at]))
             tracing += correctness.check_tracing(target, again, eager[at])
         found = list(correctness.check_stages("target", target, own, tracing, self._ranks))
@@ -134,7 +135,7 @@ class Checker:
         self.progress("Timing rounds")
         texts, results = list(zip(self._prompts, self._answers, strict=True)), self.results
         own = speed.time_rounds(self._pair, texts, longest), speed.time_auto(self._pair, texts)
-        times, auto = self._ranks.everyones(own)[0]
+        times, auto = self._ranks.all_gather_object(own)[0]
         gains = speed.speed_ups(self._stats, times)
         results.speed_ups = {count: each.value for count, each in gains.items()}
         results.speed_up_spreads = {count: each.spread for count, each in gains.items()}
@@ -150,7 +151,7 @@ class Checker:
         if broken:
             return
         self.progress("Trying other settings of the drafter")
-        trials = Trials(self._speculator._recipe, self._prompts, self._answers)
+        trials = Trials(pair.config, self._prompts, self._answers)
         if (score := trials.score(trials.given)) is None:
             yield Finding("settings", "note", "the answers have too few drafts to try others")
             return

@@ -13,7 +13,7 @@ from specfx.cli import arguments, terminal
 from specfx.cli.tensor_parallel import run_on_ranks
 
 if TYPE_CHECKING:
-    from specfx.cli.check.findings import Finding, Results
+    from specfx.cli.check.findings import CheckResults, Finding
 
 FORMAT_VERSION = 1
 EXAMPLES = """
@@ -86,7 +86,7 @@ def _check(
     return bool(results.faults)
 
 
-def _lines(results: "Results") -> Iterator[terminal.Line]:
+def _lines(results: "CheckResults") -> Iterator[terminal.Line]:
     yield "Is the compiled model right?", "bold"
     yield from _table(results.correctness)
     if results.acceptance:
@@ -100,7 +100,7 @@ def _lines(results: "Results") -> Iterator[terminal.Line]:
     yield from (("", ""), (f"{count or 'No'} fault{'s' * (count != 1)}.", "bold"))
 
 
-def _by_length(results: "Results") -> list[tuple[str, ...]]:
+def _by_length(results: "CheckResults") -> list[tuple[str, ...]]:
     from specfx.decode.spread import Figure
 
     def speed_up(length: int | str, value: float | None) -> str:

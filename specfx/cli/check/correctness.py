@@ -19,7 +19,7 @@ from specfx.decode.steps.runner import ModelRunner
 from specfx.ir.devices import upload
 from specfx.ir.report import COMPILING, SHARDING_TOKENS
 from specfx.ir.stages import Compilation
-from specfx.parallel.consensus import Ranks
+from specfx.parallel.communicator import Communicator
 
 # Kernels take other paths for one token, for a few and for many.
 _SIZE_CLASSES = (1, 16)
@@ -86,7 +86,7 @@ def check_stages(
     runner: CompiledModel,
     calls: Sequence[GraphCall],
     known: list[Difference],
-    ranks: Ranks,
+    ranks: Communicator,
 ) -> Iterator[Finding]:
     reports = runner.reporter.reports
     causes = [each for report in reports for each in report.declined]
@@ -104,7 +104,7 @@ def check_stages(
         for call in calls
         for difference in differences(_compilation_of(call, runner), call[1], runner.model.dtype)
     ]
-    yield from _judged(role, [*chain(*ranks.everyones(own))], runner.model.dtype)
+    yield from _judged(role, [*chain(*ranks.all_gather_object(own))], runner.model.dtype)
 
 
 def _tokens_in(call: GraphCall, runner: CompiledModel) -> int:

@@ -12,7 +12,7 @@ class Finding:
 
 
 @dataclass
-class Results:
+class CheckResults:
     """`speed_ups` has, for each draft length, the speed to expect over plain decoding.
 
     A spread is the low and the high end of a figure.

@@ -10,11 +10,11 @@ from itertools import cycle, islice
 from typing import NamedTuple
 
 from specfx.cli.check.findings import Finding
-from specfx.decode.confidence import Judge
-from specfx.decode.draft_length import WORTHWHILE, Outcome, Outlook
+from specfx.decode.confidence import EarlyStop
+from specfx.decode.draft_length import WORTHWHILE, BatchState, Outcome
 from specfx.decode.pair import Pair
 from specfx.decode.results import Stats
-from specfx.decode.sequence import Sequence
+from specfx.decode.sequence import SeqState
 from specfx.decode.spread import ENOUGH_SAMPLES, Figure
 
 _RUNS, _TURNS = 4, 3  # each run has this many rounds of each length
@@ -38,16 +38,16 @@ class _InTurn:
 
     longest: int
     why_off: str | None = None
-    judge: Judge | None = None
+    early_stop: EarlyStop | None = None
     has_drafted: bool = False  # in this sequence; the first draft reads its prompt
     rounds: dict[int, Rounds] = field(default_factory=lambda: defaultdict(lambda: Rounds([], [])))
 
-    def choose(self, outlook: Outlook) -> int:
+    def choose(self, batch: BatchState) -> int:
         if not self.has_drafted:
             return self.longest
         return min(range(self.longest + 1), key=lambda count: len(self.rounds[count].drafting))
 
-    def record(self, outlook: Outlook, outcome: Outcome) -> None:
+    def record(self, batch: BatchState, outcome: Outcome) -> None:
         (count,) = outcome.drafted
         if self.has_drafted or not count:
             self.rounds[count].drafting.append(outcome.draft_seconds)
@@ -66,7 +66,7 @@ def time_rounds(pair: Pair, texts: list[Text], longest: int) -> dict[int, Rounds
     for prompt, _ in _shortest(texts):
         turns.has_drafted = False
         length = min(len(prompt) + steps * (longest + 1), pair.encoder.context)
-        for _ in islice(loop.run([Sequence(0, [*prompt], length)]), steps):
+        for _ in islice(loop.run([SeqState(0, [*prompt], length)]), steps):
             pass
     return {
         count: own
@@ -93,7 +93,7 @@ def _beside_plain_steps(
     """For each round, its tokens, its seconds, and those of a plain step that ran right after."""
     loops, length = [pair.new_loop("auto"), pair.new_loop(0)], len(prompt) + count
     ours, plain = (loop.stats for loop in loops)
-    runs = [loop.run([Sequence(0, [*prompt], min(length, pair.encoder.context))]) for loop in loops]
+    runs = [loop.run([SeqState(0, [*prompt], min(length, pair.encoder.context))]) for loop in loops]
     drafts, before = 0, (0, 0.0, 0.0)
     for _ in zip(*runs, strict=False):
         now = ours.num_new_tokens, ours.decode_seconds, plain.decode_seconds

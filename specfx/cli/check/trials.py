@@ -14,8 +14,8 @@ from torch import Tensor, nn
 from specfx.decode.drafters import parts
 from specfx.decode.drafters.base import Drafter
 from specfx.decode.drafters.head_files import HeadCheckpoint
-from specfx.decode.pair import Pair, Recipe
-from specfx.decode.sequence import Sequence
+from specfx.decode.pair import Pair, PairConfig
+from specfx.decode.sequence import SeqState
 from specfx.decode.steps.runner import ModelRunner
 from specfx.decode.steps.taps import FINAL, Tap
 from specfx.errors import ArgumentError
@@ -53,16 +53,18 @@ class Score:
 class Trials:
     """All of it runs eagerly, since a setting is used too briefly to repay compiling."""
 
-    def __init__(self, recipe: Recipe, prompts: list[list[int]], answers: list[list[int]]) -> None:
+    def __init__(
+        self, config: PairConfig, prompts: list[list[int]], answers: list[list[int]]
+    ) -> None:
         target, draft = (
-            replace(o, eager=True) for o in (recipe.target_options, recipe.draft_options)
+            replace(o, eager=True) for o in (config.target_options, config.draft_options)
         )
-        self._recipe = replace(
-            recipe, target_options=target, draft_options=draft, progress=lambda _: None
+        self._config = replace(
+            config, target_options=target, draft_options=draft, progress=lambda _: None
         )
         self._texts = list(zip(prompts, answers, strict=True))
-        self._model = recipe.target.load()
-        self._head = recipe.draft if isinstance(recipe.draft, HeadCheckpoint) else None
+        self._model = config.target.load()
+        self._head = config.draft if isinstance(config.draft, HeadCheckpoint) else None
         self.given = (
             Setting(self._head.plan.taps, self._head.plan.flags) if self._head else Setting()
         )
@@ -103,7 +105,7 @@ class Trials:
             draft = self._head.with_settings(setting.taps, setting.flags) if self._head else None
         except ArgumentError:
             return None
-        pair = Pair(replace(self._recipe, draft=draft or self._recipe.draft))
+        pair = Pair(replace(self._config, draft=draft or self._config.draft))
         assert pair.drafter is not None
         for head in modules_of(pair):
             for find in map(_FINDERS.__getitem__, setting.borrowed):
@@ -119,7 +121,7 @@ class Trials:
         depth = min(_DEPTH, drafter.block or _DEPTH)
         wholes = [(prompt + answer)[: drafter.max_length] for prompt, answer in self._texts]
         active = [
-            Sequence(row, prompt + answer[:1], len(prompt) + len(answer) + depth)
+            SeqState(row, prompt + answer[:1], len(prompt) + len(answer) + depth)
             for row, (prompt, answer) in enumerate(self._texts)
         ]
         drafter.start(active)
@@ -137,7 +139,7 @@ class Trials:
             )
         if len(accepted) < 2:
             return None
-        return Score(torch.tensor(self._recipe.ranks.leaders(accepted)).double(), drafted, wanted)
+        return Score(torch.tensor(self._config.ranks.broadcast(accepted)).double(), drafted, wanted)
 
 
 def modules_of(pair: Pair) -> list[Any]:

@@ -140,9 +140,9 @@ def _options(pairs: list[str] | None, lowering: str | None, device: str | None) 
 def _trace(*settings: Any, **head: Any) -> tuple[Dump, SpecfxError | None]:
     with closing(terminal.Activity()) as activity:
         activity("Importing torch")
-        from specfx.cli.dump.inspection import Inspection, Request
+        from specfx.cli.dump.inspection import DumpRequest, Inspection
 
-        request = Request(*settings, **head)
+        request = DumpRequest(*settings, **head)
         found = Inspection(request, activity).run()
     subject = folders.printable(" drafted by ".join(filter(None, (request.target, request.draft))))
     return Dump(subject=subject, notes=(*found.notes,), graphs=(*found.graphs,)), found.failure

@@ -31,7 +31,7 @@ from specfx.parallel.sharding import shard_over
 
 
 @dataclass(frozen=True)
-class Request:
+class DumpRequest:
     target: str
     draft: str | None
     tp: int
@@ -48,7 +48,7 @@ class Request:
 class Inspection:
     """After a failed compile, `graphs` has the stages that came before `failure`."""
 
-    request: Request
+    request: DumpRequest
     progress: Callable[[str], object]
     graphs: list[GraphDump] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)

@@ -131,7 +131,7 @@ def _answer(
     if not is_leader:
         specfx.Speculator(**settings, **placement).generate(**request)
         return None
-    stream = outputs.Stream(finished.ids)
+    stream = outputs.Printer(finished.ids)
     with closing(terminal.Activity()) as activity, closing(stream):
         speculator = specfx.Speculator(**settings, **placement, on_progress=activity)
 

@@ -66,7 +66,7 @@ def collecting(ids: Ids, is_on_ranks: bool) -> Iterator[Finished]:
         yield Finished(ids, Path(folder, "answers"))
 
 
-class Stream:
+class Printer:
     """Prints the first unfinished answer as it comes, and holds the later ones until it ends."""
 
     def __init__(self, ids: Ids) -> None:
@@ -91,7 +91,7 @@ class Stream:
 
 
 def print_held_back(finished: Finished) -> None:
-    """The finished answers that a `Stream` had not come to, since an earlier one is unfinished."""
+    """The finished answers that a `Printer` had not come to, since an earlier one is unfinished."""
     outputs = finished.by_index()
     held = [index for place, index in enumerate(sorted(outputs)) if index != place]
     if held and finished.journal:  # the rank had no time to end its line

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from specfx.decode.confidence import Judge
-from specfx.decode.sequence import Sequence
+from specfx.decode.confidence import EarlyStop
+from specfx.decode.sequence import SeqState
 from specfx.decode.steps.taps import Tap
 
 
@@ -31,25 +31,25 @@ class Drafter(ABC):
     relative_cost: float = 0.0  # a first guess at one draft token's cost, in target steps
     max_length: int | None = None  # longer sequences get no drafts
     block: int | None = None  # if it drafts this many tokens in one step, and no more
-    heeds_judge: bool = False  # if it asks one after each token
+    stops_early: bool = False  # if it asks an `EarlyStop` after each token
 
     @abstractmethod
-    def start(self, sequences: list[Sequence]) -> None:
+    def start(self, sequences: list[SeqState]) -> None:
         """Forget the last batch, and get ready for this one. Nothing costly happens yet."""
 
     @abstractmethod
     def propose(
-        self, sequences: list[Sequence], limits: list[int], judge: Judge | None = None
+        self, sequences: list[SeqState], limits: list[int], early_stop: EarlyStop | None = None
     ) -> Proposal:
         """Guess up to `limits[i]` next tokens of each sequence. Rounds may have been skipped."""
 
-    def observe(self, sequences: list[Sequence], states: list[Tensor] | None) -> None:  # noqa: B027
+    def observe(self, sequences: list[SeqState], states: list[Tensor] | None) -> None:  # noqa: B027
         """Called after each target step, once the sequences have grown.
 
         With `taps`, `states[i]` is [tokens, taps, features], for the tokens of sequence `i` that
         the target read in this step and kept.
         """
 
-    def backlog(self, sequences: list[Sequence]) -> int:
+    def backlog(self, sequences: list[SeqState]) -> int:
         """How many tokens it would have to read before it can propose, beyond the usual."""
         return 0

@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from specfx.decode.confidence import Judge
+from specfx.decode.confidence import EarlyStop
 from specfx.decode.drafters.base import Proposal
 from specfx.decode.drafters.drafts import Drafts
 from specfx.decode.drafters.heads.dflash import DFlashHead
 from specfx.decode.drafters.tapped import TappedDrafter, Terms
-from specfx.decode.sequence import Sequence
+from specfx.decode.sequence import SeqState
 from specfx.decode.steps.cache import KVCache
 from specfx.decode.steps.compiled_model import CompiledModel
 from specfx.ir.devices import upload
@@ -99,7 +99,7 @@ class BlockDrafter(TappedDrafter):
         self._runner, self._cache = runner, runner.new_cache([])
         self.block: int = runner.model.block_size - runner.model.first_draft
 
-    def start(self, sequences: list[Sequence]) -> None:
+    def start(self, sequences: list[SeqState]) -> None:
         super().start(sequences)
         vars(self).pop("_cache", None)  # first, so that the next can have its memory
         self._cache = self._runner.new_cache(
@@ -107,7 +107,7 @@ class BlockDrafter(TappedDrafter):
         )
 
     def propose(
-        self, sequences: list[Sequence], limits: list[int], judge: Judge | None = None
+        self, sequences: list[SeqState], limits: list[int], early_stop: EarlyStop | None = None
     ) -> Proposal:
         terms, device = self._terms, self._runner.device
         places = [place for place, limit in enumerate(limits) if limit]

@@ -11,12 +11,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from specfx.decode.confidence import Judge
+from specfx.decode.confidence import EarlyStop
 from specfx.decode.drafters.base import Proposal
 from specfx.decode.drafters.drafts import Drafts
 from specfx.decode.drafters.heads.base import ChainHead
 from specfx.decode.drafters.tapped import TappedDrafter, Terms
-from specfx.decode.sequence import Sequence
+from specfx.decode.sequence import SeqState
 from specfx.decode.steps.cache import KVCache
 from specfx.decode.steps.runner import ModelRunner
 from specfx.ir.devices import upload
@@ -55,16 +55,16 @@ class ChainDrafter(TappedDrafter):
         super().__init__(terms)
         self._links, self._device = links, links[0].reader.device
         self._caches: list[KVCache] = []
-        self.heeds_judge = len(links) == 1  # several heads all draft while they catch up
+        self.stops_early = len(links) == 1  # several heads all draft while they catch up
 
-    def start(self, sequences: list[Sequence]) -> None:
+    def start(self, sequences: list[SeqState]) -> None:
         super().start(sequences)
         self._caches.clear()  # first, so that the next can have their memory
         capacities = [min(s.max_length, self.max_length) for s in sequences]
         self._caches += [link.reader.new_cache(capacities) for link in self._links]
 
     def propose(
-        self, sequences: list[Sequence], limits: list[int], judge: Judge | None = None
+        self, sequences: list[SeqState], limits: list[int], early_stop: EarlyStop | None = None
     ) -> Proposal:
         heads, terms = len(self._links), self._terms
         width = max(*limits, heads)
@@ -72,7 +72,7 @@ class ChainDrafter(TappedDrafter):
         places = [place for place, limit in enumerate(limits) if limit]
         states = self._catch_up(sequences, places, drafts)
         for position in range(heads, width):
-            if drafts.are_enough(judge, places, position - 1):
+            if drafts.are_enough(early_stop, places, position - 1):
                 break
             going_on = [i for i, place in enumerate(places) if limits[place] > position]
             if len(going_on) < len(places):
@@ -89,7 +89,7 @@ class ChainDrafter(TappedDrafter):
             states = step.states
         return drafts.proposal(limits)
 
-    def _catch_up(self, sequences: list[Sequence], places: list[int], drafts: Drafts) -> Any:
+    def _catch_up(self, sequences: list[SeqState], places: list[int], drafts: Drafts) -> Any:
         """Draft one token with each head, and return each sequence's last state."""
         drafting = [sequences[place] for place in places]
         rows, counts = [s.row for s in drafting], list(map(self._count_unread, drafting))

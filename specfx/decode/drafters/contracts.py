@@ -14,9 +14,8 @@ from specfx.decode.drafters.parts import Part
 from specfx.errors import ArgumentError
 from specfx.ir.comm.groups import Group
 from specfx.options import suggest
-from specfx.parallel.consensus import OneRank, Ranks, together
+from specfx.parallel.communicator import communicator_for
 from specfx.parallel.meshes import group_name
-from specfx.parallel.ranks import GroupRanks
 from specfx.parallel.replication import sharding_group
 
 _log = logging.getLogger("specfx")
@@ -70,7 +69,7 @@ class _Finding(Enum):
 
 
 @dataclass(frozen=True)
-class _Place:
+class _Position:
     group: Group | None
     stage: int
     num_stages: int
@@ -97,19 +96,19 @@ def bind_weights(
     drafter, target = unwrapped(drafter), unwrapped(target)
     group = Group(group_name(mesh)) if mesh is not None else sharding_group(target)
     group = group or sharding_group(drafter)
-    ranks: Ranks = GroupRanks(group) if group and group.size > 1 else OneRank()
-    with together(ranks):
+    ranks = communicator_for(group)
+    with ranks.together():
         _check_arguments(drafter, target, stage, num_stages)
         missing = _unfilled("missing", missing, drafter)
         target_missing = _unfilled("target_missing", target_missing, target)
-        terms, place = _contract_of(contract), _Place(group, stage, num_stages)
-        pairs = list(_pairs(drafter, target, terms, missing, target_missing))
+        checked, place = _contract_of(contract), _Position(group, stage, num_stages)
+        pairs = list(_pairs(drafter, target, checked, missing, target_missing))
         _check_covered(missing, [part.name for part, _ in pairs])
-        own = {part.name: _examine(part, theirs, terms, place) for part, theirs in pairs}
-    everyones = ranks.everyones(own)
-    if any(list(each) != list(own) for each in everyones):
+        own = {part.name: _examine(part, theirs, checked, place) for part, theirs in pairs}
+    by_rank = ranks.all_gather_object(own)
+    if any(list(each) != list(own) for each in by_rank):
         raise ArgumentError("the ranks' drafters do not have the same parts to bind")
-    bindings = [_decide(name, [each[name] for each in everyones]) for name in own]
+    bindings = [_decide(name, [each[name] for each in by_rank]) for name in own]
     for (part, theirs), binding in zip(pairs, bindings, strict=True):
         if binding.action == "borrowed":
             part.borrow(theirs)
@@ -139,7 +138,7 @@ def _pairs(
         yield from ((part, filled) for part in parts.index_buffers(drafter))
 
 
-def _examine(own: Part, theirs: Part, contract: Contract, place: _Place) -> _Finding:
+def _examine(own: Part, theirs: Part, contract: Contract, place: _Position) -> _Finding:
     if place.stage < place.num_stages - 1:
         return _Finding.NOT_LAST
     if own.role == parts.INDEX_BUFFER:

@@ -6,9 +6,9 @@ from torch import Tensor
 
 from specfx.decode.acceptance import Acceptance
 from specfx.decode.choices import Choices, Slot
-from specfx.decode.confidence import Judge
+from specfx.decode.confidence import EarlyStop
 from specfx.decode.drafters.base import Proposal
-from specfx.decode.sequence import Sequence
+from specfx.decode.sequence import SeqState
 from specfx.ir.devices import upload
 
 
@@ -17,7 +17,7 @@ class Drafts:
 
     def __init__(
         self,
-        sequences: list[Sequence],
+        sequences: list[SeqState],
         width: int,
         vocabulary: int,
         acceptance: Acceptance,
@@ -46,15 +46,15 @@ class Drafts:
             certain = chances if chances is not None else F.one_hot(tokens, self._vocabulary)
             self._probabilities.flatten(0, 1)[index] = certain.to(self._probabilities.dtype)
 
-    def are_enough(self, judge: Judge | None, places: list[int], position: int) -> bool:
+    def are_enough(self, early_stop: EarlyStop | None, places: list[int], position: int) -> bool:
         """Ask about the column that was chosen last."""
-        if judge is None:
+        if early_stop is None:
             return False
         logits = self._logits[-1].float()
         # A drafter that has broken down may name a token beyond its own, and has NaN for all.
         chosen = self.column(places, position).clamp(max=logits.shape[1] - 1)
         confidences = logits.softmax(-1).gather(1, chosen[:, None]).nan_to_num_()
-        if not judge.wants_more(places, confidences.flatten().tolist()):
+        if not early_stop.wants_more(places, confidences.flatten().tolist()):
             self._width = position + 1
         return self._width == position + 1
 

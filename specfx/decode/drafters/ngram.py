@@ -4,9 +4,9 @@ from itertools import cycle, islice
 
 import torch
 
-from specfx.decode.confidence import Judge
+from specfx.decode.confidence import EarlyStop
 from specfx.decode.drafters.base import Drafter, Proposal
-from specfx.decode.sequence import Sequence
+from specfx.decode.sequence import SeqState
 
 _MATCH_LENGTHS = (4, 3, 2)
 
@@ -36,11 +36,11 @@ class NgramDrafter(Drafter):
         self.max_length = max_length
         self._indexes: dict[int, _Index] = {}
 
-    def start(self, sequences: list[Sequence]) -> None:
+    def start(self, sequences: list[SeqState]) -> None:
         self._indexes = {sequence.row: _Index() for sequence in sequences}
 
     def propose(
-        self, sequences: list[Sequence], limits: list[int], judge: Judge | None = None
+        self, sequences: list[SeqState], limits: list[int], early_stop: EarlyStop | None = None
     ) -> Proposal:
         drafts = [
             self._indexes[sequence.row].continuation(sequence.tokens, limit)

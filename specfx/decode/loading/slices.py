@@ -25,7 +25,7 @@ from specfx.ir.comm.groups import Group
 from specfx.parallel.cuts import cut_from
 from specfx.parallel.digests import digest_of, digest_of_parts
 from specfx.parallel.edits import Cut
-from specfx.parallel.sameness import Source
+from specfx.parallel.sameness import WeightSource
 from specfx.parallel.sharding import shard_over
 
 
@@ -89,7 +89,7 @@ def fill(
     if group:
         reading = [(source, tensor.dtype) for tensor, source in unread.items()]
         files = stored.identity and f"{stored.identity} {zlib.crc32(repr(reading).encode())}"
-        shard_over(model, group, fetch, warns, Source(digest, files))
+        shard_over(model, group, fetch, warns, WeightSource(digest, files))
     for tensor in list(unread):
         tensor.data = fetch(tensor, None)
 

@@ -65,7 +65,7 @@ def template_arguments(chat: Chat, tokenizer: Any) -> dict[str, Any]:
     _check_parts_are_known(messages, str(tokenizer.chat_template))
     settings = {"tools": chat.tools or None, **_settings(chat, messages[-1], tokenizer)}
     messages = [_with_known_names(each, str(tokenizer.chat_template)) for each in messages]
-    probe = _Probe(tokenizer, {**settings, "continue_final_message": False})
+    probe = _TemplateProbe(tokenizer, {**settings, "continue_final_message": False})
     arguments = {"conversation": probe.respelt(messages), **settings}
     unusual = sorted({each["role"] for each in messages}.difference(_ROLES))
     for role in unusual[:_ROLES_TO_TRY]:
@@ -240,7 +240,7 @@ def _parsed(arguments: str) -> Any:
 
 
 @dataclass
-class _Probe:
+class _TemplateProbe:
     tokenizer: Any
     settings: Mapping[str, Any]
 

@@ -122,7 +122,7 @@ def _mask(
     return MaskRule(mask_function, local_size)
 
 
-class Borrowed:
+class AttentionPatch:
     """Puts a model in eval mode with specfx's attention, for one step at a time."""
 
     def __init__(self, model: PreTrainedModel) -> None:

@@ -13,7 +13,7 @@ from specfx.backend.dynamo.modules import hooks_of, namespaces_of, versions_of
 from specfx.backend.dynamo.users_code import STOCK_PACKAGES
 
 
-def wiring_of(model: nn.Module) -> list[Any]:
+def code_of(model: nn.Module) -> list[Any]:
     """Changes when the model runs other code: a hook, a submodule or a `forward`."""
     modules = list(model.modules())
     return [*hooks_of(modules), *((type(module), module.forward) for module in modules)]

@@ -15,9 +15,9 @@ from specfx.backend import dynamo
 from specfx.backend.compiled import CompiledCall
 from specfx.backend.dynamo.frames import KeepsRecompiling
 from specfx.backend.origins import argument_names
-from specfx.decode.steps.attention import Borrowed
+from specfx.decode.steps.attention import AttentionPatch
 from specfx.decode.steps.cache import KVCache, LayerShape, Memory
-from specfx.decode.steps.changes import Watch, wiring_of
+from specfx.decode.steps.changes import Watch, code_of
 from specfx.decode.steps.probe import PROBE_TOKENS
 from specfx.decode.steps.replays import StepReplays
 from specfx.decode.steps.shortcuts import StepShortcuts
@@ -34,7 +34,7 @@ class CompiledModel(ABC):
 
     def __init__(self, model: Any, options: Options, trial: partial[Any]) -> None:
         self.model, self.device = model, model.device
-        self._borrowed = Borrowed(model)
+        self._patch = AttentionPatch(model)
         # The loop gives every rank the same inputs, but for the cache.
         inputs = argument_names(self._forward)
         options = replace(options, replicated=(*options.replicated, *inputs))
@@ -50,12 +50,12 @@ class CompiledModel(ABC):
         self._watch: Watch | None = None
         self._has_cpu_kernels = self.device.type == "cpu" and options.lowering in ("auto", "cpu")
         in_context = self._compiled.eager_scope(lambda: PROBE_TOKENS)
-        with torch.no_grad(), self._borrowed.for_a_step(traced=False), in_context:
+        with torch.no_grad(), self._patch.for_a_step(traced=False), in_context:
             self._tried = trial()
         self.is_warm = options.eager
         # A head is loaded anew when it is stale, which would undo the very change.
         self._tries_new_code = not options.eager and isinstance(model, PreTrainedModel)
-        self._probed = self._nature()
+        self._probed = self._fingerprint()
 
     @abstractmethod
     def _forward(self, *inputs: Any, **cache: Any) -> Any:
@@ -67,11 +67,11 @@ class CompiledModel(ABC):
 
     def is_stale(self) -> bool:
         """Whether the model has changed so that its trial no longer speaks for it."""
-        return self._probed != self._nature()
+        return self._probed != self._fingerprint()
 
-    def _nature(self) -> list[Any]:
+    def _fingerprint(self) -> list[Any]:
         kinds = [(weight.shape, weight.dtype, weight.device) for weight in self.model.parameters()]
-        return [kinds, self.model.config.to_dict(), self._tries_new_code and wiring_of(self.model)]
+        return [kinds, self.model.config.to_dict(), self._tries_new_code and code_of(self.model)]
 
     @property
     def watch(self) -> Watch | None:
@@ -82,7 +82,7 @@ class CompiledModel(ABC):
 
     def forget_steps(self, has_changed: bool) -> None:
         if has_changed:
-            self._watch, self._borrowed = None, Borrowed(self.model)
+            self._watch, self._patch = None, AttentionPatch(self.model)
         if self._replays:
             self._replays.forget()
 
@@ -116,9 +116,9 @@ class CompiledModel(ABC):
     def _step(self, cache: KVCache, *inputs: Tensor) -> Any:
         for tensor in inputs:
             dynamo.mark_dynamic(tensor, [0])
-        borrowed = self._borrowed.for_a_step(self._compiled.is_traced)
+        patch = self._patch.for_a_step(self._compiled.is_traced)
         try:
-            with borrowed, dynamo.without_special_case_for_one():
+            with patch, dynamo.without_special_case_for_one():
                 return self._call(cache, *inputs)
         except KeepsRecompiling:
             if not (self.is_warm or sharding_group(self.model)):  # whose other ranks may go on

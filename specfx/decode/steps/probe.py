@@ -35,7 +35,7 @@ _OWN_ATTENTION = f"no layer of it uses transformers' attention interface, so its
 
 
 @dataclass(frozen=True)
-class Anatomy:
+class ModelSpec:
     layers: list[LayerShape]
     places: dict[int, tuple[int, int]]  # by the model's layer index: cache index and window
     vocabulary: int
@@ -44,7 +44,7 @@ class Anatomy:
     context: tuple[int, str]  # the most tokens in a sequence, and words for that limit
 
 
-def probe(model: PreTrainedModel, fed: tuple[int, ...] | None) -> Anatomy:
+def probe(model: PreTrainedModel, fed: tuple[int, ...] | None) -> ModelSpec:
     """Raises, naming the model and the cause, if speculation could change its output.
 
     `fed` is the shape of the state that a head takes with each token.
@@ -113,7 +113,7 @@ class _Probe:
         embedding: Any = model.get_input_embeddings()
         self._vocabulary = getattr(embedding, "num_embeddings", None) or len(embedding.weight)
 
-    def run(self) -> Anatomy:
+    def run(self) -> ModelSpec:
         packed, last = self._packed, self._packed.last_position
         self._call(packed, [3, 4], [last, 1])
         if not packed.layers:
@@ -124,7 +124,7 @@ class _Probe:
             self._compare(0, self._as_generate_would([3], last), _OTHER_KERNELS)
         context = min([self._context, *_windows_of_the_cache(self._model.config, packed.places)])
         selects = self._selects_logits
-        return Anatomy(
+        return ModelSpec(
             packed.layers, packed.places, self._vocabulary, selects, self._keyword, context
         )
 

@@ -22,10 +22,10 @@ class StepReplays:
     def __init__(self, reporter: Reporter) -> None:
         self._reporter, self._recordings = reporter, Recordings(reporter.decline_loudly)
         self._cache: Callable[[], KVCache | None] = lambda: None
-        self._footing: Any = None
+        self._addresses: Any = None
 
     def forget(self) -> None:
-        self._cache, self._footing = lambda: None, None
+        self._cache, self._addresses = lambda: None, None
 
     def run(self, call: Callable[..., Any], inputs: Sequence[Tensor], cache: KVCache) -> Any:
         key, device = tuple(map(len, inputs)), inputs[0].device
@@ -43,10 +43,10 @@ class StepReplays:
         elif is_first:
             moving = set(map(id, inputs))
             fixed = (x for x in graph_calls[0][1] if isinstance(x, Tensor) and id(x) not in moving)
-            footing = id(report), [(x.data_ptr(), x.shape, x.stride()) for x in fixed]
-            if footing != self._footing:
+            addresses = id(report), [(x.data_ptr(), x.shape, x.stride()) for x in fixed]
+            if addresses != self._addresses:
                 self._recordings.clear()
-            self._cache, self._footing = weakref.ref(cache), footing
+            self._cache, self._addresses = weakref.ref(cache), addresses
         elif max(key) <= MAX_REPLAYED_TOKENS:
             report.replays["captured"] += self._recordings.record(
                 key, lambda *own: (call(*own), report, report.forward_context), inputs, device

@@ -11,7 +11,7 @@ from torch import Tensor
 from specfx.decode.steps.attention import CachedAttention, call_packed
 from specfx.decode.steps.cache import KVCache
 from specfx.decode.steps.compiled_model import CompiledModel
-from specfx.decode.steps.probe import Anatomy, probe
+from specfx.decode.steps.probe import ModelSpec, probe
 from specfx.decode.steps.taps import Tap, Taps
 from specfx.ir.devices import GRAPH_NAMES, upload
 from specfx.options import Options
@@ -24,7 +24,7 @@ MAX_LONG_STEP_TOKENS = 2048
 
 
 @dataclass(frozen=True)
-class Step:
+class StepOutput:
     logits: Tensor  # [kept tokens, vocabulary]
     states: Tensor | None  # [all tokens, taps, features]
 
@@ -44,8 +44,8 @@ class ModelRunner(CompiledModel):
     ) -> None:
         self._taps, self._fed = Taps(model, taps), fed
         super().__init__(model, options, partial(probe, model, fed))
-        self.anatomy: Anatomy = self._tried
-        self.layers = self.anatomy.layers
+        self.spec: ModelSpec = self._tried
+        self.layers = self.spec.layers
         has_long_steps = self.device.type in GRAPH_NAMES or sharding_group(model)
         self._step_tokens = MAX_LONG_STEP_TOKENS if has_long_steps else MAX_STEP_TOKENS
 
@@ -58,7 +58,7 @@ class ModelRunner(CompiledModel):
         tokens: Tensor,
         keep: list[int],
         states: Tensor | None = None,
-    ) -> Step:
+    ) -> StepOutput:
         """Append `counts[i]` of `tokens` to `rows[i]`. `keep` lists whose logits are wanted."""
         by_token = tokens, *cache.append(rows, counts), *(() if states is None else (states,))
         logits, tapped = [], []
@@ -70,7 +70,7 @@ class ModelRunner(CompiledModel):
             piece, own = self._launch(cache, inputs)
             logits.append(piece[: len(kept)])
             tapped.append(own)
-        return Step(_joined(logits), None if tapped[0] is None else _joined(tapped))
+        return StepOutput(_joined(logits), None if tapped[0] is None else _joined(tapped))
 
     def _first_step(self) -> None:
         cache = self.new_cache([3, 2])
@@ -93,13 +93,13 @@ class ModelRunner(CompiledModel):
         keys: list[Tensor],
         values: list[Tensor],
     ) -> tuple[Tensor, Tensor | None]:
-        attention = CachedAttention(self.anatomy.places, keys, values, starts, positions)
-        keyword = self.anatomy.cache_keyword
+        attention = CachedAttention(self.spec.places, keys, values, starts, positions)
+        keyword = self.spec.cache_keyword
         out = call_packed(self.model, attention, keyword, tokens, positions, keep, states)
         return self._results(out, keep)
 
     def _results(self, out: Any, keep: Tensor) -> tuple[Tensor, Tensor | None]:
-        logits = out.logits[0] if self.anatomy.selects_logits else out.logits[0, keep]
+        logits = out.logits[0] if self.spec.selects_logits else out.logits[0, keep]
         return logits, self._taps.take()
 
 

@@ -93,7 +93,7 @@ def pair_of(name, folder):
 
 
 class Changing(FixedLength):
-    def choose(self, outlook):
+    def choose(self, batch):
         self.length += 1
         return [3, 3, 0, 0, 0, 1, 0, 4][self.length % 8]
 
@@ -127,7 +127,7 @@ def test_a_chain_ends_where_its_judge_says(tmp_path):
     target, head, arguments = pair_of("eagle3", tmp_path)
     speculator, asked = specfx.Speculator(*arguments, eager=True), []
     rounds = checking_every_round(speculator, head, target)
-    speculator._pair._auto = FixedLength(5, judge=Impatient())
+    speculator._pair._auto = FixedLength(5, early_stop=Impatient())
     assert speculator.generate(PROMPTS[:1], 12).tokens == [plain_decoding(target, PROMPTS[0], 12)]
     assert rounds[:3] == [[2]] * 3
 
@@ -143,8 +143,8 @@ def test_accepted_entries_are_made_anew_from_the_targets_states(name, tmp_path):
     )
     checked = speculator._pair.drafter.propose
 
-    def lucky(sequences, limits, judge):
-        proposal = checked(sequences, limits, judge)
+    def lucky(sequences, limits, early_stop):
+        proposal = checked(sequences, limits, early_stop)
         for row, sequence, limit in zip(proposal.tokens, sequences, limits, strict=True):
             right = texts[sequence.row][len(sequence.tokens) :][
                 : min(limit, (len(rounds) + sequence.row) % 4)
