@@ -4,10 +4,10 @@ from .backend.compiled import compile as compile
 from .backend.reporter import reports as reports
 from .backend.scopes import forward_context as forward_context
 from .backend.verification import verify as verify
-from .decode.drafters.contracts import Binding as Binding
-from .decode.drafters.contracts import Contract as Contract
-from .decode.drafters.contracts import bind_weights as bind_weights
-from .decode.drafters.wiring import Wiring as Wiring
+from .decode.drafters.binding import Binding as Binding
+from .decode.drafters.binding import Wiring as Wiring
+from .decode.drafters.binding import bind_weights as bind_weights
+from .decode.drafters.family import Contract as Contract
 from .decode.results import Chunk as Chunk
 from .decode.results import Generation as Generation
 from .decode.results import Stats as Stats

@@ -1,6 +1,9 @@
-"""The errors and the warning that specfx raises."""
+"""The errors and the warning that specfx raises, and words for their messages."""
 
 import textwrap
+from collections.abc import Collection
+from difflib import get_close_matches
+from typing import Any
 
 
 class SpecfxError(Exception):
@@ -37,3 +40,15 @@ def summarise(error: BaseException) -> str:
     if lines and lines[0].rstrip().endswith(":"):  # the rest is the point
         lines = [textwrap.shorten(str(error), 300)]
     return f"{type(error).__name__}: {lines[0]}" if lines else type(error).__name__
+
+
+def suggest(wrong: Any, choices: Collection[Any]) -> str:
+    by_text = {str(choice): choice for choice in choices}
+    if nearest := get_close_matches(str(wrong), by_text, n=1):
+        return f"did you mean {by_text[nearest[0]]!r}?"
+    return "choose from " + ", ".join(map(repr, choices))
+
+
+def check_choice(name: str, value: Any, choices: Collection[str]) -> None:
+    if not isinstance(value, str) or value not in choices:
+        raise ArgumentError(f"{name} cannot be {value!r}; {suggest(value, choices)}")

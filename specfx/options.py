@@ -4,10 +4,9 @@ import os
 import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from difflib import get_close_matches
 from typing import Any, Literal
 
-from specfx.errors import ArgumentError, SpecfxWarning
+from specfx.errors import ArgumentError, SpecfxWarning, suggest
 
 DENSE_SP_MIN_TOKENS = 1001
 
@@ -183,10 +182,3 @@ def _may_be_npu(lowering: str) -> bool:
     import torch  # only now, since the command's help must not wait for it
 
     return lowering == "npu" or (lowering == "auto" and hasattr(torch, "npu"))
-
-
-def suggest(wrong: Any, choices: tuple[Any, ...]) -> str:
-    by_text = {str(choice): choice for choice in choices}
-    if nearest := get_close_matches(str(wrong), by_text, n=1):
-        return f"did you mean {by_text[nearest[0]]!r}?"
-    return "choose from " + ", ".join(map(repr, choices))

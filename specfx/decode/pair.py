@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import chain
 from typing import Any, Literal
 
 import torch
@@ -12,14 +13,12 @@ from specfx.backend import dynamo
 from specfx.decode.acceptance import Acceptance
 from specfx.decode.draft_length import AutoLength, DraftLength, FixedLength
 from specfx.decode.drafters.base import Drafter
-from specfx.decode.drafters.block import BlockDrafter, BlockRunner
-from specfx.decode.drafters.chain import ChainDrafter, Link
-from specfx.decode.drafters.contracts import Binding, bind_weights
-from specfx.decode.drafters.head_files import HeadCheckpoint
+from specfx.decode.drafters.binding import Binding, Wiring, bind_weights
+from specfx.decode.drafters.cached import DrafterConfig
+from specfx.decode.drafters.family import Contract
+from specfx.decode.drafters.head_files.checkpoint import HeadCheckpoint
 from specfx.decode.drafters.model import ModelDrafter
 from specfx.decode.drafters.ngram import NgramDrafter
-from specfx.decode.drafters.tapped import Terms
-from specfx.decode.drafters.wiring import Wiring
 from specfx.decode.loading.checkpoints import Checkpoint
 from specfx.decode.loop import Loop
 from specfx.decode.placement import Placement
@@ -28,6 +27,7 @@ from specfx.decode.sequence import SeqState
 from specfx.decode.steps.compiled_model import CompiledModel
 from specfx.decode.steps.context_length import context_of
 from specfx.decode.steps.runner import ModelRunner
+from specfx.decode.steps.taps import Tap
 from specfx.ir.devices import upload
 from specfx.options import Options
 from specfx.parallel.communicator import Communicator
@@ -37,6 +37,8 @@ from specfx.parallel.sameness import weights_in_common
 
 @dataclass(frozen=True)
 class PairConfig:
+    """What a Speculator was given, checked. Each of its Pairs is made from this."""
+
     target: Checkpoint
     target_options: Options
     draft: Checkpoint | HeadCheckpoint | Literal["ngram"] | None
@@ -50,7 +52,7 @@ class PairConfig:
 
 
 class Pair:
-    """All that follows from the models as they are now. If one changes, a new Pair is made."""
+    """The loaded models, their runners and the drafter. If a model changes, a new Pair is made."""
 
     def __init__(self, config: PairConfig) -> None:
         self.config, self._progress, self.ranks = config, config.progress, config.ranks
@@ -58,7 +60,7 @@ class Pair:
         self._progress("Loading the target")
         with self.ranks.together():
             model = config.target.load(config.placement.target)
-        taps = draft.plan.taps if isinstance(draft, HeadCheckpoint) else ()
+        taps = draft.spec.taps if isinstance(draft, HeadCheckpoint) else ()
         self.target = self._probed(partial(ModelRunner, model, taps=taps), config.target_options)
         self.runners: list[CompiledModel] = [self.target]
         vocabulary = self.target.spec.vocabulary
@@ -98,44 +100,39 @@ class Pair:
         self.draft_model = self._load_drafter(draft.load)
         runner = self._probed(partial(ModelRunner, self.draft_model), self.config.draft_options)
         self.runners.append(runner)
-        # A decoding step takes about as long as reading the weights.
-        cost = runner.weight_bytes / self.target.weight_bytes
-        vocabulary, acceptance = self.target.spec.vocabulary, self.config.acceptance
         context, _ = runner.spec.context
         max_length = min(context, self.config.draft_max_len or context)
-        return ModelDrafter(runner, max_length, vocabulary, cost, acceptance)
+        return ModelDrafter(runner, self._drafter_config(max_length, runner.weight_bytes))
 
     def _head_drafter(self, draft: HeadCheckpoint) -> Drafter:
-        plan, options = draft.plan, self.config.draft_options
+        spec, family, options = draft.spec, draft.spec.family, self.config.draft_options
         heads = self._load_drafter(partial(draft.load, self.target.model.dtype))
         if not sharding_group(heads[0]):  # the sum in a borrowed embedding begins no region
             options = replace(options, sequence_parallel=False)
-        bindings = [binding for head in heads for binding in self._bind(head, plan.kind)]
+        bindings = [binding for head in heads for binding in self._bind(head, family.contract)]
         self.draft_model = nn.ModuleList(heads) if heads[1:] else heads[0]
         self._lent = set(self.draft_model.parameters()) & set(self.target.model.parameters())
-        guesses = tuple(plan.guesses.values())
-        self.wiring = Wiring(plan.kind, plan.layout, plan.taps, plan.flags, guesses, (*bindings,))
+        guesses = tuple(spec.guesses.values())
+        self.wiring = Wiring(family.name, spec.format, spec.taps, spec.flags, guesses, (*bindings,))
 
-        read = (
-            p
-            for name, p in heads[0].named_parameters(remove_duplicate=False)
-            if "embed_tokens" not in name
-        )
-        cost = sum(parameter.nbytes for parameter in read) / self.target.weight_bytes
-        vocabulary, acceptance = self.target.spec.vocabulary, self.config.acceptance
+        modules = [self._probed(partial(family.drafter.runners_for, h), options) for h in heads]
+        self.runners += dict.fromkeys(chain.from_iterable(modules))
+        weights = heads[0].named_parameters(remove_duplicate=False)
+        bytes_read = sum(weight.nbytes for name, weight in weights if "embed_tokens" not in name)
         # A head's limit is only the length it was trained on, so the user may go beyond it.
-        max_length = self.config.draft_max_len or context_of(plan.config)[0]
-        terms = Terms(plan.taps, max_length, vocabulary, cost, acceptance)
-        if plan.kind == "dflash":
-            self.runners.append(runner := self._probed(partial(BlockRunner, heads[0]), options))
-            return BlockDrafter(runner, terms)
-        links = [self._probed(partial(Link.of, head), options) for head in heads]
-        self.runners += dict.fromkeys(r for link in links for r in (link.reader, link.follower))
-        return ChainDrafter(links, terms)
+        max_length = self.config.draft_max_len or context_of(spec.config)[0]
+        return family.drafter(modules, self._drafter_config(max_length, bytes_read, spec.taps))
 
-    def _bind(self, head: nn.Module, kind: str) -> list[Binding]:
+    def _drafter_config(
+        self, max_length: int, bytes_read: int, taps: tuple[Tap, ...] = ()
+    ) -> DrafterConfig:
+        cost = bytes_read / self.target.weight_bytes  # a step takes as long as reading its weights
+        vocabulary = self.target.spec.vocabulary
+        return DrafterConfig(max_length, vocabulary, cost, self.config.acceptance, taps)
+
+    def _bind(self, head: nn.Module, contract: Contract) -> list[Binding]:
         """Before the head moves to the device, which so never holds a second copy."""
-        bindings = bind_weights(head, self.target.model, kind)
+        bindings = bind_weights(head, self.target.model, contract)
         with self.ranks.together():
             head.to(self.target.device)
         return bindings

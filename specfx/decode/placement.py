@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from specfx.decode.drafters.head_files import Blueprint, HeadCheckpoint
+from specfx.decode.drafters.head_files.checkpoint import HeadOutline
 from specfx.decode.loading.checkpoints import Checkpoint
 from specfx.errors import ArgumentError
 from specfx.ir.comm.groups import Group
@@ -14,7 +14,7 @@ from specfx.parallel.shares import check_heads, heads_divide
 
 @dataclass(frozen=True)
 class Placement:
-    """None stands for a whole copy on each rank."""
+    """The group that each model is sharded over. None stands for a whole copy on each rank."""
 
     target: Group | None = None
     draft: Group | None = None
@@ -45,7 +45,7 @@ def place(target: Checkpoint, draft: Any, group: Group | None, draft_tp: int | N
 
     if not target.sharded_over:
         check_heads(target.config.get_text_config(), size, "the target")
-    if not isinstance(draft, Checkpoint | HeadCheckpoint | Blueprint):
+    if not isinstance(draft, Checkpoint | HeadOutline):
         return Placement(group)
     if draft_group or (isinstance(draft, Checkpoint) and draft.is_same_object(target)):
         if draft_tp == 1:

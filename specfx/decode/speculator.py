@@ -7,6 +7,7 @@ import uuid
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from typing import Any, Literal
 
 import torch
@@ -14,8 +15,9 @@ import torch
 from specfx.backend.compiled import unwrapped
 from specfx.decode.acceptance import RULES
 from specfx.decode.answer import Answer, conclude
-from specfx.decode.drafters.head_files import HeadCheckpoint, open_head
-from specfx.decode.drafters.wiring import Wiring
+from specfx.decode.drafters.binding import Wiring
+from specfx.decode.drafters.head_files.checkpoint import HeadCheckpoint
+from specfx.decode.drafters.opening import open_drafter
 from specfx.decode.loading.checkpoints import Checkpoint, check_same_tokens, parse_loading
 from specfx.decode.loop import Loop
 from specfx.decode.pair import Pair, PairConfig
@@ -24,9 +26,9 @@ from specfx.decode.prompts.requests import by_argument, parse_requests
 from specfx.decode.results import Chunk, Generation
 from specfx.decode.settings import checked_integer
 from specfx.decode.steps.changes import following_changes
-from specfx.errors import ArgumentError, SpecfxError, SpecfxWarning
+from specfx.errors import ArgumentError, SpecfxError, SpecfxWarning, check_choice
 from specfx.ir.comm.groups import Group
-from specfx.options import split_options, suggest, warn_of_unused_drafter
+from specfx.options import split_options, warn_of_unused_drafter
 from specfx.parallel.communicator import communicator_for
 from specfx.parallel.meshes import device_of, group_name
 from specfx.parallel.replication import sharding_group
@@ -75,9 +77,7 @@ class Speculator:
                 options, draft_options or {}, draft_eager, own_names
             )
             self.num_draft_tokens = num_draft_tokens
-            if not isinstance(acceptance, str) or acceptance not in RULES:
-                advice = suggest(acceptance, tuple(RULES))
-                raise ArgumentError(f"acceptance cannot be {acceptance!r}; {advice}")
+            check_choice("acceptance", acceptance, RULES)
             self._max_batch_size = checked_integer("max_batch_size", max_batch_size, least=1)
             if draft_max_len is not None:
                 checked_integer("draft_max_len", draft_max_len, least=1)
@@ -86,18 +86,12 @@ class Speculator:
             loading = parse_loading(device or device_of(mesh), dtype, trust_remote_code)
             checkpoint = Checkpoint(target, "target", loading)
             tokenizer = checkpoint.tokenizer() if tokenizer is None else tokenizer
-            head = (
-                None if draft == "ngram" else open_head(draft, checkpoint, draft_taps, draft_flags)
-            )
+            open_model = partial(Checkpoint, role="draft", loading=loading)
+            draft = open_drafter(draft, checkpoint, draft_taps, draft_flags, open_model)
+            head = draft.spec if isinstance(draft, HeadCheckpoint) else None
             if head:
-                draft = head
-                _announce_guesses(head)
-            elif draft_taps is not None or draft_flags:
-                raise ArgumentError(
-                    "draft_taps and draft_flags are for EAGLE, MTP and DFlash heads"
-                )
-            elif draft is not None and draft != "ngram":
-                draft = Checkpoint(draft, "draft", loading)
+                _announce_guesses(draft)
+            elif isinstance(draft, Checkpoint):
                 check_same_tokens(checkpoint, tokenizer, draft)
             placement = place(checkpoint, draft, group, draft_tp)
             if draft is None or draft == "ngram":
@@ -105,7 +99,7 @@ class Speculator:
             ranks.require_equal(
                 {
                     "kind of drafter": type(draft).__name__,
-                    "taps and flags": head and (head.plan.kind, head.plan.taps, head.plan.flags),
+                    "taps and flags": head and (head.family.name, head.taps, head.flags),
                     "draft_tp": placement.draft is None,
                     "max_batch_size": self._max_batch_size,
                     "acceptance": acceptance,
@@ -279,7 +273,7 @@ def current_pair(speculator: Speculator) -> Pair:
 
 
 def _announce_guesses(head: HeadCheckpoint) -> None:
-    for subject, guess in head.plan.guesses.items():
+    for subject, guess in head.spec.guesses.items():
         argument = (
             "draft_taps (--draft-taps)" if subject == "taps" else "draft_flags (--draft-flag)"
         )

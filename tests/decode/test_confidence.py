@@ -7,6 +7,7 @@ import torch
 
 from specfx.decode.confidence import Calibration, EarlyStop
 from specfx.decode.draft_length import AutoLength, BatchState, FixedLength, Outcome
+from specfx.decode.drafters.cached import DrafterConfig
 from specfx.decode.drafters.model import ModelDrafter
 from specfx.decode.loop import Loop
 from specfx.decode.sequence import SeqState
@@ -68,7 +69,7 @@ def test_a_batch_with_drafts_of_many_lengths_gives_the_targets_tokens():
     runner, small = (
         ModelRunner(model, parse_options({"eager": True})) for model in (target, noisy_copy(target))
     )
-    loop = Loop(runner, ModelDrafter(small, 256, VOCAB, 0.1), Judged(8))
+    loop = Loop(runner, ModelDrafter(small, DrafterConfig(256, VOCAB, 0.1)), Judged(8))
     prompts = [random_prompt(3), random_prompt(9)]
     sequences = [SeqState(row, [*prompt], 60) for row, prompt in enumerate(prompts)]
     list(loop.run(sequences))

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import pytest
 
 from specfx.decode.draft_length import AutoLength, BatchState, FixedLength, Outcome
+from specfx.decode.drafters.cached import DrafterConfig
 from specfx.decode.drafters.model import ModelDrafter
 from specfx.decode.loop import Loop
 from specfx.decode.sequence import SeqState
@@ -105,7 +106,7 @@ def test_the_loop_backs_off_and_says_why(seed, cost, why):
     runners = [ModelRunner(model, parse_options({"eager": True})) for model in (target, small)]
     for model, seconds in ((target, 1.0), (small, cost)):
         model.register_forward_hook(lambda *_, seconds=seconds: now.append(now.pop() + seconds))
-    drafter = ModelDrafter(runners[1], 256, VOCAB, cost)
+    drafter = ModelDrafter(runners[1], DrafterConfig(256, VOCAB, cost))
     loop = Loop(runners[0], drafter, AutoLength(cost), clock=lambda: now[0])
     sequence = SeqState(0, random_prompt(6), 106)
     list(loop.run([sequence]))

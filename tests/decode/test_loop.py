@@ -10,6 +10,7 @@ from torch.profiler import ProfilerActivity, profile
 
 import specfx
 from specfx.decode.draft_length import FixedLength
+from specfx.decode.drafters.cached import DrafterConfig
 from specfx.decode.drafters.model import ModelDrafter
 from specfx.decode.drafters.ngram import NgramDrafter
 from specfx.decode.loop import Loop
@@ -29,7 +30,7 @@ def decode(loop, prompts, count):
 
 
 def model_drafter(model, kind=ModelDrafter):
-    return kind(ModelRunner(model, EAGER), 256, VOCAB, relative_cost=1)
+    return kind(ModelRunner(model, EAGER), DrafterConfig(256, VOCAB, relative_cost=1))
 
 
 @pytest.mark.parametrize("lowering", ["cpu", "reference"])

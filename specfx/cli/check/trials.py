@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from specfx.decode.drafters import parts
 from specfx.decode.drafters.base import Drafter
-from specfx.decode.drafters.head_files import HeadCheckpoint
+from specfx.decode.drafters.head_files.checkpoint import HeadCheckpoint
 from specfx.decode.pair import Pair, PairConfig
 from specfx.decode.sequence import SeqState
 from specfx.decode.steps.runner import ModelRunner
@@ -66,7 +66,7 @@ class Trials:
         self._model = config.target.load()
         self._head = config.draft if isinstance(config.draft, HeadCheckpoint) else None
         self.given = (
-            Setting(self._head.plan.taps, self._head.plan.flags) if self._head else Setting()
+            Setting(self._head.spec.taps, self._head.spec.flags) if self._head else Setting()
         )
         self._all_taps: tuple[Tap, ...] = ()
         self._states: list[Any] = []

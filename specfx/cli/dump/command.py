@@ -15,8 +15,8 @@ from specfx.backend.dump.listings import diff_of
 from specfx.backend.dump.records import Dump
 from specfx.backend.dump.summary import summaries_of
 from specfx.cli import arguments, terminal
-from specfx.errors import ArgumentError, SpecfxError, summarise
-from specfx.options import parse_options, suggest
+from specfx.errors import ArgumentError, SpecfxError, suggest, summarise
+from specfx.options import parse_options
 
 EXAMPLES = """
 specfx dump HuggingFaceTB/SmolLM2-1.7B-Instruct --draft HuggingFaceTB/SmolLM2-135M-Instruct
@@ -122,7 +122,7 @@ def _layers(text: str) -> int | str:
 
 def _options(pairs: list[str] | None, lowering: str | None, device: str | None) -> dict[str, Any]:
     if (kind := (device or "cpu").partition(":")[0]) not in _LOWERINGS:
-        raise ArgumentError(f"--device cannot be {device!r}; {suggest(kind, tuple(_LOWERINGS))}")
+        raise ArgumentError(f"--device cannot be {device!r}; {suggest(kind, _LOWERINGS)}")
     options = arguments.by_key("--option", pairs)
     asked = {
         "--lowering": lowering,

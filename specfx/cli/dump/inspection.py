@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,9 +15,8 @@ from specfx.backend.dump.records import GraphDump
 from specfx.backend.reporter import Reporter
 from specfx.cli.dump.factories import ExampleCall, made_by, names_a_factory
 from specfx.cli.dump.layers import keep_layers
-from specfx.decode.drafters.block import BlockRunner
-from specfx.decode.drafters.chain import Link
-from specfx.decode.drafters.head_files import Blueprint, outline_head
+from specfx.decode.drafters.head_files.checkpoint import HeadOutline
+from specfx.decode.drafters.opening import open_drafter
 from specfx.decode.loading.checkpoints import Checkpoint, Loading, parse_dtype
 from specfx.decode.placement import Placement, place
 from specfx.decode.steps.compiled_model import CompiledModel
@@ -46,7 +46,7 @@ class DumpRequest:
 
 @dataclass
 class Inspection:
-    """After a failed compile, `graphs` has the stages that came before `failure`."""
+    """Collects the graphs of a request. After a `failure`, they have the stages before it."""
 
     request: DumpRequest
     progress: Callable[[str], object]
@@ -78,9 +78,9 @@ class Inspection:
         if isinstance(target, Checkpoint):
             placement = place(target, draft, group, request.draft_tp)
 
-        taps = draft.taps if isinstance(draft, Blueprint) else ()
+        taps = draft.spec.taps if isinstance(draft, HeadOutline) else ()
         dtype = self._trace_model(target, target_options, placement, taps)
-        if isinstance(draft, Blueprint):
+        if isinstance(draft, HeadOutline):
             self._trace_head(draft, dtype, draft_options, placement)
         elif draft:
             self._trace_model(draft, draft_options, placement)
@@ -101,18 +101,22 @@ class Inspection:
             self.notes.append(f"The {role} is quantised, and is traced as if it were not.")
         return checkpoint
 
-    def _open_drafter(self, target: Any) -> Checkpoint | ExampleCall | Blueprint | None:
-        source, taps, flags = self.request.draft, self.request.draft_taps, self.request.draft_flags
-        is_named = source not in (None, "ngram") and not names_a_factory(str(source))
-        may_be_head = is_named and isinstance(target, Checkpoint)
-        if may_be_head and (plan := outline_head(str(source), target, taps, flags)):
-            self.notes += (f"The drafter: {guess}." for guess in plan.guesses.values())
-            return plan
-        if taps or flags:
-            raise ArgumentError("--draft-taps and --draft-flag are for EAGLE, MTP and DFlash heads")
-        if source == "ngram":
+    def _open_drafter(self, target: Checkpoint | ExampleCall) -> Any:
+        request = self.request
+        is_factory = names_a_factory(request.draft or "")
+        draft = open_drafter(
+            request.draft,
+            target if isinstance(target, Checkpoint) and not is_factory else None,
+            request.draft_taps,
+            request.draft_flags,
+            partial(self._open, role="draft"),
+        )
+        if isinstance(draft, HeadOutline):
+            self.notes += (f"The drafter: {guess}." for guess in draft.spec.guesses.values())
+        elif draft == "ngram":
             self.notes.append("The n-gram drafter has no graph.")
-        return None if source in (None, "ngram") else self._open(str(source), "draft")
+            return None
+        return draft
 
     def _trace_model(
         self,
@@ -133,7 +137,10 @@ class Inspection:
         last = model.config.get_text_config().num_hidden_layers
         if (within := tuple(t if t == "final" else min(int(t), last) for t in taps)) != taps:
             self.notes.append(f"So the taps {list(taps)} are traced as {list(within)}.")
-        _shard(model, placement, options.role)
+        if options.role == "draft":
+            placement.load_drafter(lambda g: shard_over(model, g, warns=False) if g else None)
+        elif placement.target:
+            shard_over(model, placement.target)
         self._warm_up(ModelRunner(model, options, within))
         return model.dtype
 
@@ -145,30 +152,21 @@ class Inspection:
             except (SpecfxError, Warning):
                 raise
             except Exception as error:  # the user's own code
-                hint = '; to read values, make the tensors with device="cpu"' * (
-                    "meta" in str(error)
-                )
+                advice = '; to read values, make the tensors with device="cpu"'
+                hint = advice if "meta" in str(error) else ""
                 raise CompileError(f"the call failed ({summarise(error)}){hint}") from error
 
     def _trace_head(
-        self, plan: Blueprint, dtype: torch.dtype, options: Options, placement: Placement
+        self, outline: HeadOutline, dtype: torch.dtype, options: Options, placement: Placement
     ) -> None:
         self.progress("Tracing the drafter")
-        with torch.device("meta"):
-            head: Any = plan.build(dtype).eval()
-            if plan.draft_vocabulary != plan.config.vocab_size:
-                head.target_ids = torch.arange(plan.draft_vocabulary)
-        _shard(head, placement, "draft")
+        (head,) = placement.load_drafter(partial(outline.load, dtype))
         if placement.target and not sharding_group(head):
             self.notes.append(
                 "The head is whole, and is traced as if it borrowed no sharded weight."
             )
-        if plan.kind == "dflash":
-            return self._warm_up(BlockRunner(head, options))
-        link = Link.of(head, options)
-        for runner in dict.fromkeys((link.reader, link.follower)):
+        for runner in dict.fromkeys(outline.spec.family.drafter.runners_for(head, options)):
             self._warm_up(runner)
-        return None
 
     def _warm_up(self, runner: CompiledModel) -> None:
         with self._collecting(runner.reporter):
@@ -196,17 +194,6 @@ def _require_support(checkpoint: Checkpoint) -> None:
             "values of tensors. `specfx generate` loads them and says whether it is supported, "
             "and with SPECFX_DUMP_DIR it writes the dump"
         ) from error
-
-
-def _shard(model: Any, placement: Placement, role: str) -> None:
-    def shard(group: Group | None) -> None:
-        if group:
-            shard_over(model, group, warns=role == "target")
-
-    if role == "target":
-        shard(placement.target)
-    else:
-        placement.load_drafter(shard)
 
 
 @contextmanager

@@ -8,9 +8,8 @@ from torch import Tensor
 
 from specfx.decode.confidence import EarlyStop
 from specfx.decode.drafters.base import Proposal
-from specfx.decode.drafters.drafts import Drafts
-from specfx.decode.drafters.heads.dflash import DFlashHead
-from specfx.decode.drafters.tapped import TappedDrafter, Terms
+from specfx.decode.drafters.cached import DrafterConfig, TappedDrafter
+from specfx.decode.drafters.networks import BlockHead
 from specfx.decode.sequence import SeqState
 from specfx.decode.steps.cache import KVCache
 from specfx.decode.steps.compiled_model import CompiledModel
@@ -19,7 +18,9 @@ from specfx.options import Options
 
 
 class BlockRunner(CompiledModel):
-    def __init__(self, head: DFlashHead, options: Options) -> None:
+    """Runs a head on the target's new states and on a block of mask tokens, as one step."""
+
+    def __init__(self, head: BlockHead, options: Options) -> None:
         super().__init__(head, options, partial(_try, head))
         self.layers = head.layer_shapes()
 
@@ -61,7 +62,7 @@ class BlockRunner(CompiledModel):
 
 
 def _inputs(
-    head: DFlashHead,
+    head: BlockHead,
     cache: KVCache,
     rows: list[int],
     counts: list[int],
@@ -78,7 +79,7 @@ def _inputs(
     return [ids, upload(offsets, block[0].device), kept, *block, states, *context]
 
 
-def _sample(head: DFlashHead) -> tuple[KVCache, list[Tensor]]:
+def _sample(head: BlockHead) -> tuple[KVCache, list[Tensor]]:
     counts = [2, 2 * head.block_size + 1]
     cache = KVCache(head.layer_shapes(), [n + head.block_size for n in counts], head.device, [])
     states = cache.keys[0].new_zeros((sum(counts), *head.tapped_shape))
@@ -86,41 +87,37 @@ def _sample(head: DFlashHead) -> tuple[KVCache, list[Tensor]]:
 
 
 @torch.inference_mode()
-def _try(head: DFlashHead) -> None:
+def _try(head: BlockHead) -> None:
     cache, inputs = _sample(head)
     head(*inputs, keys=cache.keys, values=cache.values)
 
 
 class BlockDrafter(TappedDrafter):
-    """The head was trained on whole blocks, so a shorter draft costs as much as the longest."""
+    """Drafts a block in one step. Blocks are always whole, so a shorter draft costs as much."""
 
-    def __init__(self, runner: BlockRunner, terms: Terms) -> None:
-        super().__init__(terms)
-        self._runner, self._cache = runner, runner.new_cache([])
-        self.block: int = runner.model.block_size - runner.model.first_draft
+    def __init__(self, modules: list[tuple[Any, ...]], config: DrafterConfig) -> None:
+        super().__init__(modules, config)
+        self._runner: BlockRunner = modules[0][0]
+        self.block: int = self._runner.model.block_size - self._runner.model.first_draft
 
-    def start(self, sequences: list[SeqState]) -> None:
-        super().start(sequences)
-        vars(self).pop("_cache", None)  # first, so that the next can have its memory
-        self._cache = self._runner.new_cache(
-            [min(s.max_length, self.max_length) + self.block for s in sequences]
-        )
+    @staticmethod
+    def runners_for(head: BlockHead, options: Options) -> tuple[BlockRunner]:
+        return (BlockRunner(head, options),)
 
     def propose(
         self, sequences: list[SeqState], limits: list[int], early_stop: EarlyStop | None = None
     ) -> Proposal:
-        terms, device = self._terms, self._runner.device
         places = [place for place, limit in enumerate(limits) if limit]
         drafting = [sequences[place] for place in places]
         rows, counts = [s.row for s in drafting], list(map(self._count_unread, drafting))
-        self._cache.roll_back(rows, [self._read[row] for row in rows])
+        self._caches[0].roll_back(rows, [self._read[row] for row in rows])
         newest = [sequence.tokens[-1] for sequence in drafting]
-        logits = self._runner.run(self._cache, rows, counts, self._take(drafting), newest)
+        logits = self._runner.run(self._caches[0], rows, counts, self._take(drafting), newest)
 
         cells = [(place, position) for place in places for position in range(limits[place])]
         if len(cells) < len(logits):
             blocks = zip(places, logits.split(self.block), strict=True)
             logits = torch.cat([block[: limits[place]] for place, block in blocks])
-        drafts = Drafts(sequences, max(limits), terms.vocabulary, terms.acceptance, device)
+        drafts = self._new_drafts(sequences, max(limits))
         drafts.choose(logits, cells)
         return drafts.proposal(limits)

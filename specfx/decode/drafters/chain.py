@@ -4,7 +4,6 @@ Entry `i` of a head's cache pairs the target's state at position `i` with token 
 made from the head's own states are dropped after each round, and the accepted ones made anew.
 """
 
-from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any
 
@@ -13,62 +12,47 @@ from torch import Tensor
 
 from specfx.decode.confidence import EarlyStop
 from specfx.decode.drafters.base import Proposal
+from specfx.decode.drafters.cached import DrafterConfig, TappedDrafter
 from specfx.decode.drafters.drafts import Drafts
-from specfx.decode.drafters.heads.base import ChainHead
-from specfx.decode.drafters.tapped import TappedDrafter, Terms
+from specfx.decode.drafters.networks import ChainHead
 from specfx.decode.sequence import SeqState
-from specfx.decode.steps.cache import KVCache
 from specfx.decode.steps.runner import ModelRunner
 from specfx.ir.devices import upload
 from specfx.options import Options
 
 
 class HeadRunner(ModelRunner):
-    """Gives the logits of the kept tokens, and every token's state for the next step."""
+    """Runs a head, for the kept tokens' logits and every token's state for the next step."""
 
     def _results(self, out: Any, keep: Tensor) -> tuple[Tensor, Tensor]:
         return out.logits[0], out.states
 
 
-@dataclass(frozen=True)
-class Link:
-    """A head's runners: for the target's states, and for its own. They share a cache."""
-
-    reader: HeadRunner
-    follower: HeadRunner
-
-    @staticmethod
-    def of(head: ChainHead, options: Options) -> "Link":
-        reader = HeadRunner(head, options, fed=head.tapped_shape)
-        is_alike = head.own_shape == head.tapped_shape
-        return Link(reader, reader if is_alike else HeadRunner(head, options, fed=head.own_shape))
-
-
 class ChainDrafter(TappedDrafter):
-    """Step `s` runs head `s` modulo their number. Only MTP has more than one.
+    """Drafts a token in each step. Step `s` runs head `s` modulo their number.
 
-    Head `s` reads the whole sequence too: the states that head `s - 1` gave, with tokens that lie
-    `s` further on. Its last entries hold drafts, so the next round reads them again.
+    Only MTP has several. Head `s` reads the whole sequence too: the states that head `s - 1` gave,
+    with tokens that lie `s` further on. Its last entries hold drafts, so the next round reads them
+    again.
     """
 
-    def __init__(self, links: list[Link], terms: Terms) -> None:
-        super().__init__(terms)
-        self._links, self._device = links, links[0].reader.device
-        self._caches: list[KVCache] = []
-        self.stops_early = len(links) == 1  # several heads all draft while they catch up
+    def __init__(self, modules: list[tuple[Any, ...]], config: DrafterConfig) -> None:
+        super().__init__(modules, config)
+        self.stops_early = len(modules) == 1  # several heads all draft while they catch up
 
-    def start(self, sequences: list[SeqState]) -> None:
-        super().start(sequences)
-        self._caches.clear()  # first, so that the next can have their memory
-        capacities = [min(s.max_length, self.max_length) for s in sequences]
-        self._caches += [link.reader.new_cache(capacities) for link in self._links]
+    @staticmethod
+    def runners_for(head: ChainHead, options: Options) -> tuple[HeadRunner, HeadRunner]:
+        """One reads the target's states, and one follows on from the head's own."""
+        reader = HeadRunner(head, options, fed=head.tapped_shape)
+        is_alike = head.own_shape == head.tapped_shape
+        return reader, reader if is_alike else HeadRunner(head, options, fed=head.own_shape)
 
     def propose(
         self, sequences: list[SeqState], limits: list[int], early_stop: EarlyStop | None = None
     ) -> Proposal:
-        heads, terms = len(self._links), self._terms
+        heads = len(self._modules)
         width = max(*limits, heads)
-        drafts = Drafts(sequences, width, terms.vocabulary, terms.acceptance, self._device)
+        drafts = self._new_drafts(sequences, width)
         places = [place for place, limit in enumerate(limits) if limit]
         states = self._catch_up(sequences, places, drafts)
         for position in range(heads, width):
@@ -77,7 +61,8 @@ class ChainDrafter(TappedDrafter):
             going_on = [i for i, place in enumerate(places) if limits[place] > position]
             if len(going_on) < len(places):
                 places, states = [places[i] for i in going_on], self._pick(states, going_on)
-            step = self._links[position % heads].follower.run(
+            _, follower = self._modules[position % heads]
+            step = follower.run(
                 self._caches[position % heads],
                 [sequences[place].row for place in places],
                 [1] * len(places),
@@ -96,13 +81,15 @@ class ChainDrafter(TappedDrafter):
         read, last = [self._read[row] for row in rows], [end - 1 for end in accumulate(counts)]
         known = [s.tokens[first + 1 :] for s, first in zip(drafting, read, strict=True)]
         tokens = upload([token for row in known for token in row], self._device)
-        states: Any = self._take(drafting, again=len(self._links) - 1)
-        for position, (link, cache) in enumerate(zip(self._links, self._caches, strict=True)):
+        states: Any = self._take(drafting, again=len(self._modules) - 1)
+        for position, ((reader, _), cache) in enumerate(
+            zip(self._modules, self._caches, strict=True)
+        ):
             if position:
                 tokens = tokens.roll(-1)
                 tokens[upload(last, self._device)] = drafts.column(places, position - 1)
             cache.roll_back(rows, read)
-            step = link.reader.run(cache, rows, counts, tokens, last, states)
+            step = reader.run(cache, rows, counts, tokens, last, states)
             drafts.choose(step.logits, [(place, position) for place in places])
             states = step.states
         return self._pick(states, last)

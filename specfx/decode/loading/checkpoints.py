@@ -4,8 +4,8 @@ import copy
 import os
 import pickle
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from difflib import get_close_matches
 from pathlib import Path
@@ -27,9 +27,8 @@ from specfx.decode.loading.slices import load_slices, unfilled_model
 from specfx.decode.loading.stored_weights import NeedsWholeLoad
 from specfx.decode.steps.context_length import context_of
 from specfx.decode.text import has_vocabulary
-from specfx.errors import ArgumentError, RankError, SpecfxWarning, summarise
+from specfx.errors import ArgumentError, RankError, SpecfxWarning, suggest, summarise
 from specfx.ir.comm.groups import Group
-from specfx.options import suggest
 from specfx.parallel.plans import CannotShard
 from specfx.parallel.replication import sharding_group
 from specfx.parallel.sharding import shard_over
@@ -51,7 +50,7 @@ class NoVocabulary(ArgumentError):
 
 @dataclass(frozen=True)
 class Loading:
-    """On the meta device, a model is built from its config alone, which may be a bare file."""
+    """How to load a model. The meta device needs only its config, which may be a bare file."""
 
     device: torch.device | None = None
     dtype: torch.dtype | None = None
@@ -90,11 +89,23 @@ def _parse_device(device: Any) -> torch.device | None:
     return trial.device
 
 
+@contextmanager
+def explained(subject: str, explain: Callable[[Exception], str] = summarise) -> Iterator[None]:
+    """Turn any failure to load `subject` into an ArgumentError that names it."""
+    try:
+        yield
+    except (CannotShard, RankError, Warning):
+        raise
+    except Exception as error:  # damaged files fail in many libraries, each in its own way
+        cause = str(error) if isinstance(error, ArgumentError) else explain(error)
+        raise ArgumentError(f"cannot load {subject}: {cause}") from error
+
+
 class Checkpoint:
     """A model or its name. Its small files can be checked before its weights are fetched."""
 
     def __init__(self, source: Any, role: str, loading: Loading) -> None:
-        self._role, self._loading = role, loading
+        self._role, self.loading = role, loading
         source = unwrapped(source)
         self._model = source if isinstance(source, PreTrainedModel) else None
         self._was_given = self._model is not None
@@ -136,21 +147,21 @@ class Checkpoint:
 
     def load(self, group: Group | None = None) -> PreTrainedModel:
         """The model, or this rank's part of it. A model that was given is sharded in place."""
-        if self._model is None and self._loading.is_weightless:
+        if self._model is None and self.loading.is_weightless:
             self._model = self._build_weightless()
         if self._model is None:
             self._check_weights_can_be_there()
             model = self._load_slices(group) if group else self._load_whole()
-            self._model = model.to(self._loading.device or "cpu")
+            self._model = model.to(self.loading.device or "cpu")
         elif group:
             shard_over(self._model, group)
         return self._model
 
     def _build_weightless(self) -> PreTrainedModel:
-        dtype = self._loading.dtype or self.config.dtype or torch.bfloat16
+        dtype = self.loading.dtype or self.config.dtype or torch.bfloat16
         with self._explained("model"), torch.device("meta"):
             config = copy.deepcopy(self.config)
-            return unfilled_model(config, dtype, self._loading.trust_remote_code)
+            return unfilled_model(config, dtype, self.loading.trust_remote_code)
 
     def _check_weights_can_be_there(self) -> None:
         """transformers draws every missing weight at random before it says that it is missing."""
@@ -162,7 +173,7 @@ class Checkpoint:
             raise self._error("model", cause)
 
     def _load_slices(self, group: Group) -> PreTrainedModel:
-        dtype, trust = self._loading.dtype, self._loading.trust_remote_code
+        dtype, trust = self.loading.dtype, self.loading.trust_remote_code
         with self._explained("model"):
             try:
                 return load_slices(self.name, copy.deepcopy(self.config), group, dtype, trust)
@@ -181,9 +192,9 @@ class Checkpoint:
                 GenerationConfig.from_pretrained(self.name)
             loaded: Any = AutoModelForCausalLM.from_pretrained(
                 self.name,
-                dtype=self._loading.dtype or "auto",
+                dtype=self.loading.dtype or "auto",
                 attn_implementation="eager",  # a config could name one that is fetched as code
-                trust_remote_code=self._loading.trust_remote_code,
+                trust_remote_code=self.loading.trust_remote_code,
                 weights_only=True,
                 ignore_mismatched_sizes=True,  # reported below, by name
                 output_loading_info=True,
@@ -200,8 +211,8 @@ class Checkpoint:
 
     def _check_placement(self, model: PreTrainedModel) -> None:
         for asked, actual in (
-            (self._loading.dtype, model.dtype),
-            (self._loading.device, model.device),
+            (self.loading.dtype, model.dtype),
+            (self.loading.device, model.device),
         ):
             if asked is not None and asked != actual:
                 raise ArgumentError(
@@ -211,7 +222,7 @@ class Checkpoint:
 
     def _load_config(self) -> Any:
         path = Path(self.name)
-        if os.path.isfile(path) and not self._loading.is_weightless:
+        if os.path.isfile(path) and not self.loading.is_weightless:
             raise self._error("model", "it is a file; give the folder that holds config.json")
         if os.path.isdir(path) and not (path / "config.json").is_file():
             raise self._error("model", "the folder has no config.json")
@@ -222,11 +233,11 @@ class Checkpoint:
         with self._explained("model"):
             check_config_file(Path(self.name if path.is_file() else self._file("config.json")))
             return AutoConfig.from_pretrained(
-                self.name, trust_remote_code=self._loading.trust_remote_code
+                self.name, trust_remote_code=self.loading.trust_remote_code
             )
 
     def _load_tokenizer(self) -> Any:
-        tokenizer, trust = None, self._loading.trust_remote_code
+        tokenizer, trust = None, self.loading.trust_remote_code
         with self._explained("tokenizer"):
             try:
                 tokenizer = AutoTokenizer.from_pretrained(self.name, trust_remote_code=trust)
@@ -268,18 +279,10 @@ class Checkpoint:
     def _file(self, name: str) -> str:
         return cached_file(self.name, name) or ""
 
-    @contextmanager
-    def _explained(self, what: str) -> Iterator[None]:
-        try:
-            yield
-        except (CannotShard, RankError, Warning):
-            raise
-        except Exception as error:  # damaged files fail in many libraries, each in its own way
-            raise self._error(what, self._explain(error)) from error
+    def _explained(self, what: str) -> AbstractContextManager[None]:
+        return explained(f"the {self._role} {what} {self.name!r}", self._explain)
 
     def _explain(self, error: Exception) -> str:
-        if isinstance(error, ArgumentError):
-            return str(error)
         if "trust_remote_code" in str(error):
             return (
                 "it needs code of its own; if you trust it, "

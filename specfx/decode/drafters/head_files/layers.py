@@ -4,8 +4,8 @@ from typing import Any
 
 from transformers import CONFIG_MAPPING, AutoConfig
 
-from specfx.decode.drafters.head_files import limits, unsupported
-from specfx.decode.drafters.head_files.settings import Settings
+from specfx.decode.drafters.head_files import unsupported
+from specfx.decode.drafters.head_files.settings import MAX_LAYERS, MAX_WINDOW, Settings, check_count
 from specfx.decode.loading.config_limits import check_sizes
 from specfx.errors import ArgumentError
 
@@ -23,7 +23,7 @@ def qwen3_layers(settings: Settings, first_sliding: int | None = None) -> Any:
 
     Unless the layer types name sliding layers, those from `first_sliding` on are.
     """
-    count = limits.check_count(settings.integer("num_hidden_layers"), "layers", limits.MAX_LAYERS)
+    count = check_count(settings.integer("num_hidden_layers"), "layers", MAX_LAYERS)
     kinds = settings.names("layer_types") or [FULL] * count
     check_attention(kinds, "layer_types")
     if first_sliding is not None and not slides(settings):
@@ -31,7 +31,7 @@ def qwen3_layers(settings: Settings, first_sliding: int | None = None) -> Any:
     # Qwen3's configuration would drop a window that only the layer types ask for.
     changes: dict[str, Any] = {"layer_types": kinds, "use_sliding_window": SLIDING in kinds}
     if SLIDING in kinds:
-        changes["sliding_window"] = settings.integer("sliding_window", most=limits.MAX_WINDOW)
+        changes["sliding_window"] = settings.integer("sliding_window", most=MAX_WINDOW)
     if settings.first_of("rope_theta", "rotary_emb_base") == "rotary_emb_base":
         changes["rope_theta"] = settings.positive("rotary_emb_base")
     unsupported.refuse(settings, unsupported.LAYERS)

@@ -7,9 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from specfx.decode.drafters.head_files.blueprint import Blueprint, Spelling, spelt
-from specfx.decode.drafters.heads.base import Head
-from specfx.decode.drafters.heads.dflash import DFlashHead
+from specfx.decode.drafters.head_files.spec import HeadSpec, NameMap, stored_name
+from specfx.decode.drafters.networks import Head
 from specfx.decode.loading.stored_weights import (
     NeedsWholeLoad,
     Stacked,
@@ -21,7 +20,7 @@ from specfx.errors import ArgumentError
 
 BORROWABLE = ("model.embed_tokens.weight", "lm_head.weight")
 
-_SCALE, _MASK_FILE = "_scale_inv", "mask_embedding.pt"
+_SCALE = "_scale_inv"
 _NOT_WEIGHTS = re.compile(r"(model\.)?(d2t|t2d)|.*rotary_emb\.inv_freq")
 
 
@@ -30,7 +29,7 @@ class NoWeights(ArgumentError):
 
 
 class HeadWeights(StoredWeights):
-    """Also reads the pickle that EAGLE's authors publish, and widens DeepSeek's FP8 weights."""
+    """A head's tensors, from safetensors or a pickle. DeepSeek's FP8 weights are widened."""
 
     def __init__(self, name: str, scale_block: tuple[int, ...]) -> None:
         self._pickled: dict[str, Tensor] = {}
@@ -62,7 +61,7 @@ class HeadWeights(StoredWeights):
         return dtype.is_floating_point and (dtype.itemsize > 1 or key + _SCALE in self.shapes)
 
 
-def _unpickle(path: str) -> Any:
+def unpickle(path: str) -> Any:
     try:
         return torch.load(path, map_location="cpu", weights_only=True)
     except Exception as error:
@@ -73,7 +72,7 @@ def _unpickle(path: str) -> Any:
 
 
 def _named_tensors(path: str) -> dict[str, Tensor]:
-    tensors = _unpickle(path)
+    tensors = unpickle(path)
     if not isinstance(tensors, dict) or not all(
         isinstance(key, str) and isinstance(tensor, Tensor) for key, tensor in tensors.items()
     ):
@@ -81,44 +80,45 @@ def _named_tensors(path: str) -> dict[str, Tensor]:
     return tensors
 
 
-def sources_of(head: Head, spelling: Spelling, stored: HeadWeights) -> dict[str, str | Stacked]:
+def sources_of(head: Head, name_map: NameMap, stored: HeadWeights) -> dict[str, str | Stacked]:
     """Where each of the head's tensors is stored. Only those it can borrow may be left out."""
     sources: dict[str, str | Stacked] = {}
     for name, tensor in head.state_dict().items():
-        key, experts = spelt(name, spelling), len(tensor) if tensor.ndim == 3 else 0
+        key, experts = stored_name(name, name_map), len(tensor) if tensor.ndim == 3 else 0
         source = key if key in stored.shapes else stored.stacked_for([key], experts)
         if source is None:
             if name not in BORROWABLE:
                 raise ArgumentError(f"the tensor {stored.first_gap(key, experts)} is missing")
             continue
         if misfit := stored.misfit(source, tensor.shape):
-            is_by_taps = name.startswith("fc.") and head.tapped_shape[0] > 1
-            raise ArgumentError(misfit + f" for {head.tapped_shape[0]} taps" * is_by_taps)
+            taps = head.tapped_shape[0]
+            is_by_taps = name.startswith("fc.") and taps > 1
+            raise ArgumentError(f"{misfit} for {taps} taps" if is_by_taps else misfit)
         if odd := next((each for each in keys_of(source) if not stored.is_float(each)), None):
             raise ArgumentError(f"the tensor {odd} is quantised in a way that specfx does not read")
         sources[name] = source
     return sources
 
 
-def check_all_used(plan: Blueprint, stored: HeadWeights, sources: list[str | Stacked]) -> None:
+def check_all_used(spec: HeadSpec, stored: HeadWeights, sources: list[str | Stacked]) -> None:
     used = {key for source in sources for key in keys_of(source)}
     if unused := sorted(
         key
         for key in stored.shapes
-        if plan.owns(key)
+        if spec.owns(key)
         and key.removesuffix(_SCALE) not in used
         and not _NOT_WEIGHTS.fullmatch(key)
     ):
         more = f" and {len(unused) - 1} more" if unused[1:] else ""
         raise ArgumentError(
-            f"{plan.kind} heads with this config have no use for the tensor {unused[0]}{more}; "
-            "it may be of a family that specfx does not support"
+            f"{spec.family.name} heads with this config have no use for the tensor "
+            f"{unused[0]}{more}; it may be of a family that specfx does not support"
         )
 
 
-def target_ids(plan: Blueprint, stored: HeadWeights) -> Tensor | None:
+def target_ids(spec: HeadSpec, stored: HeadWeights) -> Tensor | None:
     """The target's id of each row of the output head, or None where the two are the same."""
-    own, whole = plan.draft_vocabulary, plan.config.vocab_size
+    own, whole = spec.draft_vocabulary, spec.config.vocab_size
     d2t, t2d = (next(iter(stored.keys_for([key, f"model.{key}"])), None) for key in ("d2t", "t2d"))
     if d2t is None:
         if own == whole:
@@ -138,24 +138,6 @@ def target_ids(plan: Blueprint, stored: HeadWeights) -> Tensor | None:
     if t2d and not torch.equal(stored.mapped(t2d).nonzero()[:, 0], ids.sort().values):
         raise ArgumentError("the tensors d2t and t2d do not name the same target tokens")
     return ids
-
-
-def mask_embedding(name: str, head: Head) -> Tensor | None:
-    """What stands for the mask token, in a DFlash head that trained an embedding of it."""
-    if not isinstance(head, DFlashHead) or not (path := file_of(name, _MASK_FILE)):
-        return None
-    if isinstance(row := _unpickle(path), dict):
-        if (token := row.get("mask_token_id", head.mask_token)) != head.mask_token:
-            raise ArgumentError(
-                f"{_MASK_FILE} is for the mask token {token}, and its config's is {head.mask_token}"
-            )
-        row = row.get("embedding")
-    width = head.config.hidden_size
-    if not (isinstance(row, Tensor) and row.is_floating_point() and row.numel() == width):
-        raise ArgumentError(f"{_MASK_FILE} must hold an embedding of {width} floats")
-    if not row.isfinite().all():
-        raise ArgumentError(f"{_MASK_FILE} holds numbers that are not finite")
-    return row.detach().flatten()
 
 
 def leave_unloaded(head: Head, name: str) -> None:

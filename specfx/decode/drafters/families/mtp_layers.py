@@ -3,8 +3,7 @@
 from typing import Any
 
 from specfx.decode.drafters.head_files.layers import FULL, SLIDING, check_attention, layer_config
-from specfx.decode.drafters.head_files.limits import MAX_WINDOW
-from specfx.decode.drafters.head_files.settings import Settings
+from specfx.decode.drafters.head_files.settings import MAX_WINDOW, Settings
 from specfx.errors import ArgumentError
 
 # Unless the config says otherwise, module `i` attends as the target's layer `i` does.

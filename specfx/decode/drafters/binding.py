@@ -1,7 +1,7 @@
 """Which of its target's weights a drafter borrows, and the one routine that binds them."""
 
 import logging
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from enum import Enum
 from typing import Any, Literal
@@ -10,35 +10,17 @@ from torch import Tensor, nn
 
 from specfx.backend.compiled import unwrapped
 from specfx.decode.drafters import parts
+from specfx.decode.drafters.families import FAMILIES
+from specfx.decode.drafters.family import Contract
 from specfx.decode.drafters.parts import Part
-from specfx.errors import ArgumentError
+from specfx.decode.steps.taps import Tap
+from specfx.errors import ArgumentError, check_choice, suggest
 from specfx.ir.comm.groups import Group
-from specfx.options import suggest
 from specfx.parallel.communicator import communicator_for
 from specfx.parallel.meshes import group_name
 from specfx.parallel.replication import sharding_group
 
 _log = logging.getLogger("specfx")
-
-
-@dataclass(frozen=True)
-class Contract:
-    """What a family of drafters may borrow."""
-
-    embedding: bool = True
-    head: bool = True
-    layer_heads: bool = False  # `shared_head.head` in each of its layers
-    index_buffer: bool = False  # sparse attention's `topk_indices_buffer`
-    # Whether its embedding is the target's on the last pipeline stage too, and not its own.
-    needs_replica: bool = False
-
-
-CONTRACTS = {
-    "eagle": Contract(),
-    "eagle3": Contract(),
-    "mtp": Contract(layer_heads=True, index_buffer=True),
-    "dflash": Contract(needs_replica=True),
-}
 
 
 @dataclass(frozen=True)
@@ -51,6 +33,23 @@ class Binding:
 
     def __str__(self) -> str:
         return f"{self.name}: {self.action}, since {self.reason}"
+
+
+@dataclass(frozen=True)
+class Wiring:
+    """How a head is connected to its target. `guesses` says what its checkpoint left open."""
+
+    kind: str  # its family: "eagle", "eagle3", "mtp" or "dflash"
+    layout: str  # its checkpoint's format
+    taps: tuple[Tap, ...]
+    flags: Mapping[str, bool]
+    guesses: tuple[str, ...]
+    bindings: tuple[Binding, ...]
+
+    def __str__(self) -> str:
+        flags = ", ".join(name for name, is_on in self.flags.items() if is_on) or "none"
+        title = f"{self.kind} head, {self.layout} layout; taps {list(self.taps)}; flags: {flags}"
+        return "\n  ".join([title, *self.guesses, *map(str, self.bindings)])
 
 
 class _Finding(Enum):
@@ -188,9 +187,8 @@ def _decide(name: str, findings: list[_Finding]) -> Binding:
 def _contract_of(given: Any) -> Contract:
     if isinstance(given, Contract):
         return given
-    if not isinstance(given, str) or given not in CONTRACTS:
-        raise ArgumentError(f"contract cannot be {given!r}; {suggest(given, tuple(CONTRACTS))}")
-    return CONTRACTS[given]
+    check_choice("contract", given, sorted(FAMILIES))
+    return FAMILIES[given].contract
 
 
 def _unfilled(argument: str, names: Any, model: nn.Module) -> list[str]:
@@ -199,7 +197,7 @@ def _unfilled(argument: str, names: Any, model: nn.Module) -> list[str]:
         raise ArgumentError(f"{argument} must be a list of names, not {names!r}")
     known = model.state_dict(keep_vars=True) if names else {}
     if unknown := [name for name in names if name not in known]:
-        advice = suggest(unknown[0], tuple(known))
+        advice = suggest(unknown[0], known)
         raise ArgumentError(f"{argument} names {unknown[0]!r}, which is no weight; {advice:.200}")
     filled = {id(tensor) for name, tensor in known.items() if name not in names}
     return [name for name in names if id(known[name]) not in filled]

@@ -1,35 +1,55 @@
-"""What every head has: a few of a model family's layers, an embedding and an output head."""
+"""The small networks that draft from a target's hidden states, made of transformers' layers."""
 
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from transformers import AutoModel
 
+from specfx.decode.steps.cache import LayerShape
 
-class Sizes(NamedTuple):
+
+class HeadArgs(NamedTuple):
+    """What the network of every family is built from."""
+
+    config: Any  # of its layers
+    dtype: torch.dtype
     taps: int
     target_features: int
     draft_vocabulary: int
+    logit_scale: float
 
 
 class Head(nn.Module):
-    """Offers as much of a transformers model as sharding and the runners use."""
+    """A few layers, an embedding and an output head.
+
+    It offers as much of a transformers model as sharding and the runners use.
+    """
 
     target_ids: Tensor | None  # of each row of a reduced output head
 
-    def __init__(self, config: Any, sizes: Sizes, dtype: torch.dtype, logit_scale: float) -> None:
+    def __init__(self, args: HeadArgs) -> None:
         super().__init__()
-        self.logit_scale = logit_scale
+        config, dtype, self.logit_scale = args.config, args.dtype, args.logit_scale
         # A config could name an attention function that is fetched as code.
         self.model: Any = AutoModel.from_config(config, dtype=dtype, attn_implementation="eager")
         self.config, self.dtype = self.model.config, dtype
-        self.tapped_shape: tuple[int, ...] = sizes.taps, sizes.target_features
+        self.tapped_shape: tuple[int, ...] = args.taps, args.target_features
         # The next step may need the state before the final norm.
         self.norm: Any = self.model.norm
         self._norm_class, self.model.norm = type(self.norm), nn.Identity()
-        self.lm_head = self.new_linear(config.hidden_size, sizes.draft_vocabulary)
+        self.lm_head = self.new_linear(config.hidden_size, args.draft_vocabulary)
         self.register_buffer("target_ids", None, persistent=False)
+
+    @staticmethod
+    def joins_taps(flags: Mapping[str, bool]) -> bool:
+        """Whether it reads several taps, when it is built with these flags."""
+        return False
+
+    def read_extras(self, checkpoint: str) -> dict[str, Tensor]:
+        """The buffers that a checkpoint keeps outside its files of weights, by name."""
+        return {}
 
     @property
     def device(self) -> torch.device:
@@ -69,18 +89,11 @@ class Output(NamedTuple):
 
 
 class ChainHead(Head):
-    """Predicts a token from the one before it, and from the state that predicted that one."""
+    """A head that predicts a token from the one before it and that one's hidden state."""
 
-    def __init__(
-        self,
-        config: Any,
-        sizes: Sizes,
-        dtype: torch.dtype,
-        norm_output: bool,
-        logit_scale: float = 1.0,
-    ) -> None:
-        super().__init__(config, sizes, dtype, logit_scale)
-        self.own_shape: tuple[int, ...] = 1, config.hidden_size
+    def __init__(self, args: HeadArgs, norm_output: bool) -> None:
+        super().__init__(args)
+        self.own_shape: tuple[int, ...] = 1, args.config.hidden_size
         self.norm_output, self.norm_before_head = norm_output, True
 
     def join(self, embedded: Tensor, states: Tensor) -> Tensor:
@@ -96,3 +109,18 @@ class ChainHead(Head):
         kept = (normed if self.norm_before_head else hidden)[:, logits_to_keep]
         onward = normed if self.norm_output else hidden
         return Output(self.logits(kept), onward.reshape(-1, *self.own_shape))
+
+
+class BlockHead(Head):
+    """A head that predicts a block of tokens at once. `BlockRunner` calls it."""
+
+    block_size: int
+    mask_token: int  # fills the block after its first token
+    first_draft: int  # the first place in the block that gives a draft
+
+    def layer_shapes(self) -> list[LayerShape]:
+        width = self.config.head_dim
+        return [
+            LayerShape(layer.self_attn.k_proj.out_features // width, width, width, self.dtype)
+            for layer in self.model.layers
+        ]

@@ -1,58 +1,60 @@
-"""All that a checkpoint says about a head, in one form for every layout."""
+"""All that a checkpoint says about a head, in one form for every format."""
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import torch
 
-from specfx.decode.drafters.head_files.limits import MAX_TAPS, check_count
-from specfx.decode.drafters.heads.base import Head, Sizes
+from specfx.decode.drafters.family import Family
+from specfx.decode.drafters.head_files.settings import MAX_TAPS, check_count
+from specfx.decode.drafters.networks import Head, HeadArgs
 from specfx.decode.steps.taps import FINAL, Tap
-from specfx.errors import ArgumentError
-from specfx.options import suggest
+from specfx.errors import ArgumentError, suggest
 
-Spelling = Mapping[str, str]  # from the start of a name in a `Head` to the checkpoint's
+NameMap = Mapping[str, str]  # from the start of a name in a `Head` to the checkpoint's
 
 
-class Network(NamedTuple):
+class ModuleSpec(NamedTuple):
     config: Any  # of its layers
-    spelling: Spelling
+    name_map: NameMap
 
 
 @dataclass(frozen=True)
-class Blueprint:
-    kind: str
-    layout: str
-    head: Callable[..., Head]
-    networks: Sequence[Network]  # only MTP has several
+class HeadSpec:
+    family: Family
+    format: str
+    modules: Sequence[ModuleSpec]  # only MTP has several
     taps: tuple[Tap, ...]
-    flags: Mapping[str, bool]
+    flags: Mapping[str, bool]  # keywords of the network that the user may override
+    arguments: Mapping[str, Any]  # its other keywords
     draft_vocabulary: int
     target_features: int
+    logit_scale: float = 1.0
     guesses: Mapping[str, str] = field(default_factory=dict)  # by "taps", or by a flag's name
     scope: str = ""  # a pattern for the start of its tensors' names, if the file has others
 
     @property
     def config(self) -> Any:
-        return self.networks[0].config
+        return self.modules[0].config
 
     def build(self, dtype: torch.dtype, index: int = 0) -> Head:
-        sizes = Sizes(len(self.taps), self.target_features, self.draft_vocabulary)
-        return self.head(self.networks[index].config, sizes, dtype, **self.flags)
+        sizes = len(self.taps), self.target_features, self.draft_vocabulary
+        args = HeadArgs(self.modules[index].config, dtype, *sizes, self.logit_scale)
+        return self.family.network(args, **self.arguments, **self.flags)
 
     def owns(self, key: str) -> bool:
         return re.match(self.scope, key) is not None
 
-    def overridden(self, taps: Any, flags: Any) -> "Blueprint":
+    def overridden(self, taps: Any, flags: Any) -> "HeadSpec":
         """What the user has said is no longer a guess."""
         if not isinstance(flags, Mapping):
             raise ArgumentError(f"draft_flags must be a dict, not {flags!r}")
         for name, value in flags.items():
             if name not in self.flags:
-                advice = suggest(name, tuple(self.flags))
-                raise ArgumentError(f"{self.kind} heads have no flag {name!r}; {advice}")
+                advice = suggest(name, self.flags)
+                raise ArgumentError(f"{self.family.name} heads have no flag {name!r}; {advice}")
             if type(value) is not bool:
                 raise ArgumentError(f"the flag {name} must be True or False, not {value!r}")
         if taps is not None and not (isinstance(taps, list | tuple) and taps):
@@ -83,11 +85,10 @@ class Blueprint:
                     f"the target has no tap {tap!r}, of {list(self.taps)}: draft_taps takes 0 (the "
                     f'embedding) to {layers} (after the last layer), or "final" (after the norm)'
                 )
-        joins_taps = self.kind == "dflash" or self.flags.get("use_aux_hidden_state")
-        if len(self.taps) > 1 and not joins_taps:
+        if len(self.taps) > 1 and not self.family.network.joins_taps(self.flags):
             raise ArgumentError(f"it reads one tap, not {len(self.taps)}")
 
 
-def spelt(name: str, spelling: Spelling) -> str:
-    start = max((start for start in spelling if name.startswith(start)), key=len, default="")
-    return spelling.get(start, "") + name.removeprefix(start)
+def stored_name(name: str, name_map: NameMap) -> str:
+    start = max((start for start in name_map if name.startswith(start)), key=len, default="")
+    return name_map.get(start, "") + name.removeprefix(start)
