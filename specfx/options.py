@@ -2,30 +2,37 @@
 
 import os
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Annotated, Any, Literal, get_args
+
+import msgspec
 
 from specfx.errors import ArgumentError, SpecfxWarning, suggest
 
 DENSE_SP_MIN_TOKENS = 1001
 
+LoweringName = Literal["auto", "cpu", "triton", "npu", "reference"]
+LOWERING_NAMES = get_args(LoweringName)
+
 
 @dataclass(frozen=True)
 class Options:
-    role: str = "target"
-    lowering: str = "auto"
-    npu_chip: str = "auto"
-    sequence_parallel: bool | Literal["auto"] = "auto"
-    sp_min_tokens: int | None = None
-    moe_comm: str = "auto"
+    """How to compile one model. `parse_options` checks each value against its annotation."""
+
+    role: Literal["target", "draft"] = "target"
+    lowering: LoweringName = "auto"
+    npu_chip: Literal["auto", "A2", "A3", "A5", "310P"] = "auto"
+    sequence_parallel: Literal["auto"] | bool = "auto"
+    sp_min_tokens: Annotated[int, msgspec.Meta(ge=0)] | None = None
+    moe_comm: Literal["auto", "all_gather", "all_to_all", "all_to_all_fixed", "mc2"] = "auto"
     replicated: tuple[str, ...] = ()
     moe: bool | None = None
-    replay: bool | Literal["auto"] = "auto"
-    draft_weights: str = "stored"
+    replay: Literal["auto"] | bool = "auto"
+    draft_weights: Literal["stored", "int8"] = "stored"
     eager: bool = False
-    on_error: str = "raise"
-    dump_dir: str | None = None
+    on_error: Literal["raise", "eager"] = "raise"
+    dump_dir: Annotated[str, msgspec.Meta(pattern=r"^[^\0]+$")] | None = None
 
     @property
     def rounds_weights(self) -> bool:
@@ -40,63 +47,41 @@ class Options:
         return 1 if is_moe else DENSE_SP_MIN_TOKENS
 
 
-Check = Callable[[str, Any], Any]
-
-
-def _one_of(*choices: Any) -> Check:
-    def check(name: str, value: Any) -> Any:
-        if not any(type(value) is type(choice) and value == choice for choice in choices):
-            raise ArgumentError(f"{name} cannot be {value!r}; {suggest(value, choices)}")
-        return value
-
-    return check
-
-
-def _token_count(name: str, value: Any) -> int | None:
-    if value is not None and (type(value) is not int or value < 0):
-        raise ArgumentError(f"{name} must be None or a number of tokens, not {value!r}")
-    return value
-
-
-def _globs(name: str, value: Any) -> tuple[str, ...]:
-    if not isinstance(value, list | tuple | set) or not all(isinstance(g, str) for g in value):
-        raise ArgumentError(f'{name} must be a list of names such as ["*norm*"], not {value!r}')
-    return tuple(sorted(value))
-
-
-def _path(name: str, value: Any) -> str | None:
-    path = os.fspath(value) if isinstance(value, os.PathLike) else value
-    if path is not None and not (isinstance(path, str) and path and "\0" not in path):
-        raise ArgumentError(f"{name} must be None or a folder's path, not {value!r}")
-    return path
-
-
-CHECKS: dict[str, Check] = {
-    "role": _one_of("target", "draft"),
-    "lowering": _one_of("auto", "cpu", "triton", "npu", "reference"),
-    "npu_chip": _one_of("auto", "A2", "A3", "A5", "310P"),
-    "sequence_parallel": _one_of("auto", True, False),
-    "sp_min_tokens": _token_count,
-    "moe_comm": _one_of("auto", "all_gather", "all_to_all", "all_to_all_fixed", "mc2"),
-    "replicated": _globs,
-    "moe": _one_of(None, True, False),
-    "replay": _one_of("auto", True, False),
-    "draft_weights": _one_of("stored", "int8"),
-    "eager": _one_of(False, True),
-    "on_error": _one_of("raise", "eager"),
-    "dump_dir": _path,
+_TYPES = Options.__annotations__
+# For the messages about options whose values cannot be listed.
+_EXPECTED = {
+    "sp_min_tokens": "None or a number of tokens",
+    "replicated": 'a list of names such as ["*norm*"]',
+    "dump_dir": "None or a folder's path",
 }
+
+
+def _checked(name: str, value: Any) -> Any:
+    is_path = name == "dump_dir" and isinstance(value, os.PathLike)
+    try:
+        checked = msgspec.convert(os.fspath(value) if is_path else value, _TYPES[name])
+    except (msgspec.ValidationError, UnicodeError):
+        if name in _EXPECTED:
+            raise ArgumentError(f"{name} must be {_EXPECTED[name]}, not {value!r}") from None
+        advice = suggest(value, _values_of(_TYPES[name]))
+        raise ArgumentError(f"{name} cannot be {value!r}; {advice}") from None
+    return tuple(sorted(checked)) if name == "replicated" else checked
+
+
+def _values_of(kind: Any) -> list[Any]:
+    if parts := get_args(kind):
+        return [value for part in parts for value in _values_of(part)]
+    return [False, True] if kind is bool else [None if kind is type(None) else kind]
 
 
 def parse_options(given: Mapping[str, Any], other_names: tuple[str, ...] = ()) -> Options:
     """`other_names` are the caller's own arguments, which a misspelt option may have meant."""
     checked: dict[str, Any] = {"on_error": "eager"} if given.get("role") == "draft" else {}
     for name, value in given.items():
-        if name not in CHECKS:
-            raise ArgumentError(
-                f"unknown option {name!r}; {suggest(name, (*CHECKS, *other_names))}"
-            )
-        checked[name] = CHECKS[name](name, value)
+        if name not in _TYPES:
+            advice = suggest(name, (*_TYPES, *other_names))
+            raise ArgumentError(f"unknown option {name!r}; {advice}")
+        checked[name] = _checked(name, value)
     options = Options(**checked)
     if options.moe_comm == "mc2" and not _may_be_npu(options.lowering):
         raise ArgumentError(

@@ -1,9 +1,11 @@
-"""An option that another one leaves without effect is said to be."""
+"""A bad option is refused by name, and one that another leaves without effect is said to be."""
+
+from pathlib import Path
 
 import pytest
 
 import specfx
-from specfx.options import split_options
+from specfx.options import parse_options, split_options
 from tests.support.models import tiny
 
 
@@ -49,3 +51,34 @@ def test_a_speculator_says_that_an_eager_drafter_reads_no_int8():
     model = tiny(num_hidden_layers=1)
     with pytest.warns(specfx.SpecfxWarning, match="draft_weights='int8' has no effect"):
         specfx.Speculator(model, model, draft_weights="int8", draft_eager=True)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (
+            {"sequence_parallel": 1},
+            "sequence_parallel cannot be 1; choose from 'auto', False, True",
+        ),
+        ({"moe": "true"}, "moe cannot be 'true'; did you mean True"),
+        ({"moe": 0}, "choose from False, True, None"),
+        ({"lowering": ["cpu"]}, r"lowering cannot be \['cpu'\]"),
+        ({"lowering": "\udc80"}, "lowering cannot be"),
+        ({"sp_min_tokens": -1}, "sp_min_tokens must be None or a number of tokens, not -1"),
+        ({"sp_min_tokens": True}, "a number of tokens, not True"),
+        ({"sp_min_tokens": 8.0}, "a number of tokens, not 8.0"),
+        ({"replicated": "*norm*"}, "replicated must be a list of names"),
+        ({"replicated": [1]}, "replicated must be a list of names"),
+        *(({"dump_dir": bad}, "dump_dir must be None or a folder") for bad in ("", "a\0", b"a", 1)),
+    ],
+)
+def test_a_bad_value_is_refused_with_its_name_and_the_cause(options, message):
+    with pytest.raises(specfx.ArgumentError, match=message):
+        parse_options(options)
+
+
+def test_paths_and_sets_become_plain_values():
+    given = {"dump_dir": Path("a/\udc80"), "replicated": {"b", "a"}, "sp_min_tokens": 10**30}
+    options = parse_options(given)
+    assert (options.dump_dir, options.replicated) == ("a/\udc80", ("a", "b"))
+    assert options.sp_min_tokens == 10**30

@@ -8,13 +8,18 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from specfx.cli.prompt_files import read_rows
-from specfx.cli.prompt_rows import Row
+from specfx.cli.prompts.files import read_rows
+from specfx.cli.prompts.rows import Row
 from specfx.decode.prompts import Chat as ChatPrompt
 from specfx.errors import ArgumentError, SpecfxWarning
 from specfx.options import parse_options
 
 MAX_RANKS = 128
+# The flags that a Speculator takes as they are, under the same names.
+_AS_GIVEN = (
+    *("target", "draft", "acceptance", "dtype", "trust_remote_code"),
+    *("draft_tp", "draft_max_len", "draft_eager"),
+)
 
 Target = Annotated[str, Argument(help="A model's Hub name or folder.", show_default=False)]
 Draft = Annotated[
@@ -95,6 +100,14 @@ def backend_options(pairs: list[str] | None) -> dict[str, Any]:
     options = by_key("--option", pairs)
     parse_options(options)
     return options
+
+
+def speculator_settings(flags: dict[str, Any]) -> dict[str, Any]:
+    """The arguments of a Speculator but for its device, from a command's arguments by name."""
+    options = backend_options(flags["option"])
+    settings = {name: flags[name] for name in _AS_GIVEN if name in flags}
+    settings["num_draft_tokens"] = literal(str(flags["num_draft_tokens"]))
+    return settings | head_settings(flags["draft_taps"], flags["draft_flag"]) | options
 
 
 def head_settings(taps: str | None, flags: list[str] | None) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Protocol
 
 import torch
@@ -47,7 +48,7 @@ def _through_the_last_pass(passes: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class Coupling:
-    """Each draft faces a test of chance, and the next token makes up for what the drafter missed.
+    """Keeps drafts by tests of chance. The next token makes up for what the drafter missed.
 
     `weigh` takes the target's and the drafter's probabilities at k + 1 slots, of which the
     drafter's last are zeros, and k drafts. It gives each draft's chance to pass, and for each
@@ -70,16 +71,16 @@ class Coupling:
     def verify(self, choices: Choices, proposal: Proposal) -> Tensor:
         if choices.are_greedy:  # every rule keeps the same drafts
             return Match().verify(choices, proposal)
-        targets, verdicts, end = _with_failure(choices.probabilities()), [], 0
+        targets, verdicts = _with_failure(choices.probabilities()), []
+        ends = list(accumulate((count + 1 for count in proposal.counts), initial=0))
         for row, count in enumerate(proposal.counts):
-            own, drafts = slice(end, end := end + count + 1), proposal.tokens[row, :count]
+            own, drafts = slice(ends[row], ends[row + 1]), proposal.tokens[row, :count]
             drafted = torch.zeros_like(targets[own])
             if proposal.probabilities is None:
                 drafted.scatter_(1, drafts[:, None], 1.0)
             else:
-                drafted[:count, : proposal.probabilities.shape[2]] = proposal.probabilities[
-                    row, :count
-                ]
+                given = proposal.probabilities[row, :count]
+                drafted[:count, : given.shape[1]] = given
             verdicts.append(self._verdict(targets[own], drafted, drafts, choices.slots[own]))
         return torch.stack(verdicts)
 

@@ -5,8 +5,7 @@ from typing import Any
 
 from specfx.decode.loop import BadLogits
 from specfx.decode.results import Chunk, Generation, Stats
-from specfx.decode.sequence import SeqState
-from specfx.decode.settings import Request, Sampling
+from specfx.decode.sequence import Request, Sampling, SeqState
 from specfx.decode.text import TextStream
 from specfx.errors import SpecfxWarning
 

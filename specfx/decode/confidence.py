@@ -30,10 +30,10 @@ class Calibration:
 
 @dataclass
 class EarlyStop:
-    """Follows one round's drafts. `prices[n]` is the time of a round with n, in tokens per row.
+    """Ends one round's drafts where another token would cost more than it is likely to gain.
 
-    It never takes back a token: the rules of acceptance are exact only if a draft's length does
-    not depend on what would have come after its end.
+    `prices[n]` is the time of a round with n drafts, in tokens per row. No token is taken back: the
+    rules of acceptance are exact only if a draft's length does not depend on what would follow it.
     """
 
     calibration: Calibration

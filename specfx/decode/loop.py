@@ -28,12 +28,12 @@ Progress = list[tuple[SeqState, list[int]]]  # the tokens that each sequence has
 
 
 class BadLogits(SpecfxError):
-    """No token can be chosen from the target's."""
+    """No token can be chosen from the target's logits."""
 
 
 @dataclass
 class Loop:
-    """Between rounds, the target's cache holds all of a sequence but its last token."""
+    """Decodes batches. Between rounds, the target's cache has all but each one's last token."""
 
     target: ModelRunner
     drafter: Drafter | None

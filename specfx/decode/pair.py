@@ -28,7 +28,6 @@ from specfx.decode.steps.compiled_model import CompiledModel
 from specfx.decode.steps.context_length import context_of
 from specfx.decode.steps.runner import ModelRunner
 from specfx.decode.steps.taps import Tap
-from specfx.ir.devices import upload
 from specfx.options import Options
 from specfx.parallel.communicator import Communicator
 from specfx.parallel.replication import sharding_group
@@ -176,9 +175,8 @@ class Pair:
     @torch.inference_mode()
     def draft_logits(self, drafter: Drafter, tokens: list[int], steps: int) -> Tensor:
         """As in a round that starts when the target has just chosen the last of `tokens`."""
-        sequence, count = SeqState(0, tokens, len(tokens) + steps + 1), len(tokens) - 1
-        ids = upload(tokens[:-1], self.target.device)
-        states = self.target.run(self.target.new_cache([count]), [0], [count], ids, [0]).states
+        sequence = SeqState(0, tokens, len(tokens) + steps + 1)
+        states = self.target.states_of(tokens[:-1])
         drafter.start([sequence])
         drafter.observe([sequence], None if states is None else [states])
         return torch.cat(drafter.propose([sequence], [steps]).logits)[:steps]

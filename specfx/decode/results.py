@@ -50,7 +50,7 @@ class Chunk:
 
 @dataclass(frozen=True)
 class Generation:
-    """One entry per prompt in each list. `texts` is None without a tokenizer.
+    """The answers, with one entry per prompt in each list. `texts` is None without a tokenizer.
 
     `seeds` has the seed that each prompt was given or drew, or None for a greedy one without.
     """

@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from specfx.errors import ArgumentError
+from specfx.errors import ArgumentError, check_choice
 from specfx.ir import ops
 from specfx.ir.devices import upload
 from specfx.ir.sampling import BAD_ROW, MAX_VOCABULARY, RANGES
 from specfx.lowering.direct import ON_KERNEL
-from specfx.options import CHECKS
+from specfx.options import LOWERING_NAMES
 
 MAX_STREAM = 2**31 - 1
 
@@ -89,7 +89,8 @@ def filter_logits(
 
 
 def _run(op: Any, tensors: list[Tensor], constants: tuple[Any, ...], lowering: str) -> Tensor:
-    if CHECKS["lowering"]("lowering", lowering) == "reference":
+    check_choice("lowering", lowering, LOWERING_NAMES)
+    if lowering == "reference":
         result: Tensor = op(*tensors, *constants)
     else:
         result = ON_KERNEL[op](*tensors, *constants, lowering)

@@ -1,11 +1,45 @@
-"""One prompt and what has been generated for it."""
+"""One prompt: what is asked for it, and what has been generated so far."""
 
 import zlib
 from array import array
-from collections.abc import Set
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Set
+from dataclasses import dataclass, field, fields, replace
 
-from specfx.decode.settings import Sampling
+
+@dataclass(frozen=True)
+class Sampling:
+    """How the tokens of one answer are chosen."""
+
+    temperature: float = 0.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    seed: int | None = None
+
+    @property
+    def filters_in_vain(self) -> bool:
+        return not self.temperature and (self.top_k > 1 or self.top_p < 1 or self.min_p > 0)
+
+    def seeded(self) -> "Sampling":
+        """With a seed from torch's generator, if it needs one and has none."""
+        if self.seed is not None or not self.temperature:
+            return self
+        import torch  # only now, since the command's help must not wait for it
+
+        return replace(self, seed=int(torch.randint(2**63 - 1, (), device="cpu")))
+
+
+SAMPLING_NAMES = tuple(each.name for each in fields(Sampling))
+
+
+@dataclass(frozen=True)
+class Request:
+    prompt: list[int]
+    max_new_tokens: int
+    stop_tokens: frozenset[int]
+    sampling: Sampling
 
 
 @dataclass

@@ -23,8 +23,8 @@ from specfx.decode.loop import Loop
 from specfx.decode.pair import Pair, PairConfig
 from specfx.decode.placement import place
 from specfx.decode.prompts.requests import by_argument, parse_requests
+from specfx.decode.prompts.settings import checked_integer
 from specfx.decode.results import Chunk, Generation
-from specfx.decode.settings import checked_integer
 from specfx.decode.steps.changes import following_changes
 from specfx.errors import ArgumentError, SpecfxError, SpecfxWarning, check_choice
 from specfx.ir.comm.groups import Group
@@ -185,20 +185,7 @@ class Speculator:
         `chat_template_kwargs` go to that template. All settings but `eos_token_id` are one value,
         or a list with one for each prompt. `on_chunk` gets new tokens as soon as they are final.
         """
-        given = {
-            "max_new_tokens": max_new_tokens,
-            "temperature": temperature,
-            "top_k": top_k,
-            "top_p": top_p,
-            "min_p": min_p,
-            "repetition_penalty": repetition_penalty,
-            "logit_bias": logit_bias,
-            "seed": seed,
-            "eos_token_id": eos_token_id,
-            "chat": chat,
-            "tools": tools,
-            "chat_template_kwargs": chat_template_kwargs,
-        }
+        given = dict(locals())  # the arguments, by name
         with self._exclusive("generate") as pair:
             with self._ranks.together():
                 requests = parse_requests(prompts, given, pair.encoder, pair.target.model)

@@ -15,7 +15,7 @@ def has_vocabulary(tokenizer: Any) -> bool:
 
 
 class TextStream:
-    """A token's text depends on those before it, and a character may span several tokens.
+    """Decodes an answer as it grows, although a character may span several tokens.
 
     Tokens are read one at a time, so that the text cannot depend on how they fall into rounds.
     """

@@ -70,7 +70,7 @@ class GraphSummary:
 
 
 class Agreement:
-    """For the graphs of one model. Once its ranks have differed, all stay with plain graphs."""
+    """Compares one model's graphs across ranks. After a difference, all stay with plain graphs."""
 
     def __init__(self, group: Group | None = None, all_compile: bool = False) -> None:
         self.group = group  # None until some graph or weight has shown it

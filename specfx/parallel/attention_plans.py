@@ -1,6 +1,5 @@
 """How each kind of attention is split by heads."""
 
-import re
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
@@ -9,6 +8,7 @@ from torch import nn
 
 from specfx.parallel.edits import Edit, columns, holds_only, inputs_of, outputs_of, rows
 from specfx.parallel.layers import OwnFeatures
+from specfx.parallel.replication import plan_key
 from specfx.parallel.shares import Place
 
 
@@ -118,8 +118,7 @@ _KNOWN_WITHOUT_PLAN = ("gpt2", "phi3")
 
 def _is_vouched_for(config: Any, name: str) -> bool:
     plan = getattr(config, "base_model_tp_plan", None) or {}
-    generic = re.sub(r"(?<![^.])\d+(?![^.])", "*", name)
-    styles = [style for key, style in plan.items() if f".{generic}".endswith(f".{key}")]
+    styles = [style for key, style in plan.items() if f".{plan_key(name)}".endswith(f".{key}")]
     is_planned = any(style.removeprefix("unit_") == "rowwise" for style in styles)
     return is_planned or config.model_type in _KNOWN_WITHOUT_PLAN
 

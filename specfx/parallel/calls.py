@@ -70,7 +70,7 @@ def _call(model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
 
 
 class Generating(nn.Module):
-    """Not an Override, since a caller may hold this method and nothing else of the model."""
+    """Joins the ranks' `generate`. No Override would do, as a caller may hold the method alone."""
 
     def generate(self, /, *args: Any, **kwargs: Any) -> Any:
         original: Any = super()

@@ -30,8 +30,10 @@ def digest_on_host(tensor: Tensor) -> str:
 
 def sampled_digest_of(tensor: Tensor) -> str:
     """Cheap enough for every call: a large tensor is read at evenly spaced places."""
-    if tensor.numel() <= _SAMPLE or not _is_plain(tensor) or not tensor.is_contiguous():
-        return digest_of_parts([tensor] * (tensor.numel() <= _SAMPLE), tensor.shape, tensor.dtype)
+    if tensor.numel() <= _SAMPLE:
+        return digest_of(tensor)
+    if not _is_plain(tensor) or not tensor.is_contiguous():
+        return digest_of_parts([], tensor.shape, tensor.dtype)
     sample = tensor.detach().view(-1)[:: tensor.numel() // _SAMPLE | 1]
     return digest_of_parts([sample], tensor.shape, tensor.dtype)
 

@@ -1,9 +1,11 @@
 """What sharding does to one module, and the two ways to slice a linear layer."""
 
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from specfx.parallel.layers import Summed
 
@@ -18,6 +20,22 @@ class Cut:
     @property
     def length(self) -> int:
         return sum(map(len, self.ranges))
+
+    def shape_of(self, whole: Sequence[int]) -> tuple[int, ...]:
+        return (*whole[: self.dim], self.length, *whole[self.dim + 1 :])
+
+    def pieces(self, kept: Tensor, whole: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+        """Views of each range: in a rank's slice, and in the whole weight."""
+        places = (whole.narrow(self.dim, span.start, len(span)) for span in self.ranges)
+        return zip(kept.split([*map(len, self.ranges)], self.dim), places, strict=True)
+
+
+def cut_from(whole: Tensor, cut: Cut, dtype: torch.dtype | None = None) -> Tensor:
+    """A copy, which keeps nothing else of `whole` alive."""
+    kept = whole.new_empty(cut.shape_of(whole.shape), dtype=dtype)
+    for piece, place in cut.pieces(kept, whole):
+        piece.copy_(place)
+    return kept
 
 
 @dataclass

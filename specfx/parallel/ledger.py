@@ -1,8 +1,19 @@
 """Where ranks compare what they are about to run: the group's store, not its collectives.
 
 Ranks may compile at different times, and a collective that only one of them joined would be
-matched with the others' next real one. An entry in the store stays, so a rank that comes back to a
-key finds the others' entries there, and nobody waits for it.
+matched with the others' next real one. So they follow this protocol:
+
+1. Before a graph first runs, a rank stores its entry, a summary of that graph, as `KEY/RANK`. KEY
+   is a hash of the summary. It writes KEY to `waiting/RANK`, and polls until it has all entries.
+2. Ranks with different graphs wait at different keys. Each sees that in the other's `waiting/`,
+   reads the entry there and adds its own. So all get the same entries, and come to one verdict.
+3. Entries stay. A rank that recompiles alone comes back to its old key and reads the others' old
+   entries, so they need not take part.
+4. Old entries would mislead if the others have compiled something else by now. So a rank that is
+   back first counts its visit, writes the key to `back/RANK`, and waits up to `_PATIENCE` for all
+   to be back too. If one shows up at another key, it takes a new random key, and step 2 applies.
+5. Every key starts with the rank's epoch. All ranks advance theirs at the same point of the
+   program, as after a disagreement, which leaves all earlier entries behind.
 """
 
 import json
@@ -50,7 +61,7 @@ def try_barrier(group: Group, purpose: str) -> bool:
 
 
 class Rendezvous:
-    """This rank's entry under a key. A rank that waits at another key is met all the same."""
+    """Stores this rank's entry under a key and collects the others', by the protocol above."""
 
     def __init__(self, group: Group, key: str, entry: Any) -> None:
         self._group, self._store, self._me = group, group.store, group.rank

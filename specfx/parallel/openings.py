@@ -18,7 +18,7 @@ from specfx.parallel.replication import MODEL_INPUTS, Slices
 
 @dataclass(frozen=True)
 class Opening:
-    """With `is_on_channel`, a rank that runs the same code eagerly is heard on the channel too."""
+    """How a graph's call starts. With `is_on_channel`, an eager rank is heard there too."""
 
     is_on_channel: bool = False
     is_on_device: bool = False

@@ -28,7 +28,7 @@ MLPS = (
 
 
 class CannotShard(ArgumentError):
-    """The model has not been changed, and still works whole."""
+    """No plan fits the model, which has not been changed and still works whole."""
 
 
 def _mlp(mlp: Any, place: Place, names: tuple[str, ...]) -> Iterator[Edit]:

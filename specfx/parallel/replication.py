@@ -22,7 +22,7 @@ MODEL_INPUTS = {"input_ids", "inputs_embeds", "position_ids", "token_type_ids", 
 
 @dataclass(frozen=True)
 class Slices:
-    """Left on every module by `specfx.shard`. What `dims` does not name is whole on each rank."""
+    """How `specfx.shard` cut one module. What `dims` does not name is whole on each rank."""
 
     group: Group
     model: str  # the same on all ranks, and another for other weights
@@ -124,10 +124,15 @@ def _tp_size(module: nn.Module) -> int:
     return getattr(settings, "tp_size", None) or getattr(module, "_tp_size", None) or 1
 
 
+def plan_key(name: str) -> str:
+    """As transformers' plans spell a name: with a star for each layer's number."""
+    return re.sub(r"(?<![^.])\d+(?![^.])", "*", name)
+
+
 def _is_in_plan(model: nn.Module, name: str) -> bool:
     """Whether a plain tensor may be a slice all the same, as a quantised layer's scales are."""
     plans: list[Any] = [getattr(model, plan, None) or {} for plan in ("_tp_plan", "_ep_plan")]
-    generic = "." + re.sub(r"(?<![^.])\d+(?![^.])", "*", name)
+    generic = "." + plan_key(name)
     return any(
         not style.startswith("replicate") and path.endswith(f".{key}")
         for plan in plans

@@ -1,4 +1,4 @@
-"""Slices of different models would make a blend of them, so the ranks compare theirs first."""
+"""Check that the ranks hold the same model, since slices of different ones would blend."""
 
 import json
 import zlib

@@ -11,9 +11,8 @@ from torch import Tensor, nn
 from specfx.errors import ArgumentError, RankError
 from specfx.ir.comm.channel import channel_of
 from specfx.ir.comm.groups import Group
-from specfx.parallel.cuts import cut_from, put_back, shape_after
 from specfx.parallel.digests import digest_of_parts
-from specfx.parallel.edits import Cut
+from specfx.parallel.edits import Cut, cut_from
 from specfx.parallel.layers import become
 from specfx.parallel.ledger import try_barrier
 from specfx.parallel.replication import Slices, sharding_group
@@ -96,14 +95,15 @@ def _whole(part: Tensor, slices: Slices, name: str, key: str, only_first: bool =
     takers = range(1 if only_first else group.size)
     nothing, shape = part.new_empty(0), slices.shapes[name]
     parts = [
-        part.new_empty(shape_after(shape, cut)) if group.rank in takers else nothing for cut in cuts
+        part.new_empty(cut.shape_of(shape)) if group.rank in takers else nothing for cut in cuts
     ]
     channel.exchange(what, [part if r in takers else nothing for r in range(group.size)], parts)
     if group.rank not in takers:
         return nothing
     parts[group.rank], whole = part, part.new_empty(shape)
     for cut, own in zip(cuts, parts, strict=True):
-        put_back(own, whole, cut)
+        for piece, place in cut.pieces(own, whole):
+            place.copy_(piece)
     return whole
 
 

@@ -12,8 +12,7 @@ from specfx.errors import ArgumentError, SpecfxWarning
 from specfx.ir.comm.channel import channel_of
 from specfx.ir.comm.groups import Group
 from specfx.parallel.calls import join_calls_of
-from specfx.parallel.cuts import cut_from
-from specfx.parallel.edits import Cut, Edit
+from specfx.parallel.edits import Cut, Edit, cut_from
 from specfx.parallel.layers import become
 from specfx.parallel.meshes import group_name, group_of_mesh
 from specfx.parallel.plans import plan_for

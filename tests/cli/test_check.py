@@ -12,33 +12,21 @@ import torch
 import torch.distributed as dist
 
 from specfx.cli.check import correctness
-from specfx.cli.check.checker import Checker
 from specfx.cli.check.reference import Reference
 from specfx.ir import ops
 from specfx.ir.comm import collectives
 from specfx.lowering.cpu import kernels
 from specfx.passes.recognise import RULES
+from tests.support.checks import check, faults_of
 from tests.support.cluster import on_ranks
 from tests.support.models import (
     FAMILIES,
     MIXTURES,
     byte_tokenizer,
     noisy_copy,
-    random_prompt,
     sweep_of,
     tiny,
 )
-
-PROMPTS = [random_prompt(20), random_prompt(7)]
-
-
-def check(target, draft=None, prompts=PROMPTS, tokens=12, **settings):
-    settings = {"target": target, "draft": draft, "num_draft_tokens": 3, **settings}
-    return Checker(lambda _: None).run(settings, prompts, None, tokens)
-
-
-def faults_of(results):
-    return {each.topic: each.text for each in results.faults if each.topic != "cost"}
 
 
 @pytest.mark.parametrize("family", sweep_of([*FAMILIES, *MIXTURES], "llama"))

@@ -11,7 +11,7 @@ import specfx
 from specfx.cli.check import correctness
 from specfx.cli.check.reference import Reference
 from specfx.lowering.cpu import int8
-from tests.cli.test_check import check, faults_of
+from tests.support.checks import check, faults_of
 from tests.support.cluster import on_ranks
 from tests.support.models import random_prompt, tiny
 

@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 
 import specfx
-from specfx.cli.prompt_files import MAX_BYTES, read_prompts, read_rows
-from specfx.cli.prompt_rows import Row
+from specfx.cli.prompts.files import MAX_BYTES, read_rows
+from specfx.cli.prompts.rows import Row
 
 PROMPTS = ["Grüße aus Köln", "  indented, with\u2028a separator", '"quoted" 😀']
 FORMS = {
@@ -18,6 +18,10 @@ FORMS = {
     "prompts.jsonl": [json.dumps(prompt, ensure_ascii=False) for prompt in PROMPTS],
     "objects.txt": [json.dumps({"id": 1, "prompt": prompt}) for prompt in PROMPTS],
 }
+
+
+def read_prompts(path):
+    return [row.prompt for row in read_rows(path)]
 
 
 @pytest.mark.parametrize("name", FORMS)

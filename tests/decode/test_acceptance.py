@@ -12,8 +12,7 @@ import torch.nn.functional as F
 from specfx.decode.acceptance import RULES, Match
 from specfx.decode.choices import Choices, Slot, Stream
 from specfx.decode.drafters.base import Proposal
-from specfx.decode.sequence import SeqState
-from specfx.decode.settings import Sampling
+from specfx.decode.sequence import Sampling, SeqState
 from tests.support.statistics_of import UNLIKELY, p_value
 
 

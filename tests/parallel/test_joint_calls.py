@@ -15,11 +15,10 @@ import specfx
 from specfx.ir.comm import collectives
 from specfx.ir.comm.channel import Channel
 from specfx.parallel.staging import staged
-from tests.parallel.test_lone_rank import fails_with, raising, sharded, small, world
-from tests.parallel.test_sharded_weights import one_folder
 from tests.support.blocks import assert_close
 from tests.support.cluster import on_ranks, shared_folder
 from tests.support.models import VOCAB, random_prompt, tiny
+from tests.support.ranks import fails_with, one_folder, raising, sharded, small, world
 
 IDS = torch.tensor([random_prompt(6)])
 

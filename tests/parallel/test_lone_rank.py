@@ -5,7 +5,7 @@ import copy
 import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, nullcontext
+from contextlib import nullcontext
 from functools import partial
 from unittest import mock
 
@@ -16,44 +16,13 @@ import torch.distributed as dist
 import specfx
 from specfx.ir.comm import collectives
 from specfx.ir.comm.channel import Channel, channel_of
-from specfx.ir.comm.groups import Group
 from specfx.parallel.digests import digest_of
 from tests.support.blocks import DECLARED, Stack, assert_close, tokens, whole_and_sliced
 from tests.support.cluster import on_ranks
-from tests.support.models import VOCAB, noisy_copy, plain_decoding, random_prompt, tiny
+from tests.support.models import VOCAB, noisy_copy, plain_decoding, random_prompt
+from tests.support.ranks import fails_with, raising, sharded, small, world
 
 PROMPT = random_prompt(6)
-
-
-def small(family="llama"):
-    return tiny(family, num_hidden_layers=1)
-
-
-def sharded(family="llama"):
-    return specfx.shard(small(family), dist.group.WORLD)
-
-
-def world():
-    return Group(dist.group.WORLD.group_name)
-
-
-def fails_with(error, on, match=""):
-    """Where it was raised. The others hear of it."""
-    if dist.get_rank() == on:
-        return pytest.raises(error)
-    return pytest.raises(specfx.RankError, match=f"on rank {on}: {error.__name__}{match}")
-
-
-@contextmanager
-def raising(error, module, on, after=0):
-    calls = iter(range(after))
-
-    def hook(*_):
-        if next(calls, None) is None and dist.get_rank() == on:
-            raise error
-
-    with module.register_forward_hook(hook):
-        yield
 
 
 @on_ranks(2, 3)

@@ -7,7 +7,6 @@ import logging
 import shutil
 import tempfile
 import weakref
-from contextlib import contextmanager
 from logging.handlers import BufferingHandler
 from pathlib import Path
 from unittest import mock
@@ -20,7 +19,7 @@ from transformers import AutoModelForCausalLM
 import specfx
 from specfx.parallel.replication import sharding_group
 from tests.support.blocks import assert_close
-from tests.support.cluster import on_ranks, shared_folder
+from tests.support.cluster import on_ranks
 from tests.support.heads import Eagle3
 from tests.support.models import (
     FAMILIES,
@@ -31,6 +30,7 @@ from tests.support.models import (
     random_prompt,
     tiny,
 )
+from tests.support.ranks import one_folder
 
 PROMPT = random_prompt(6)
 
@@ -48,13 +48,6 @@ def save(model, folder):
     with mock.patch.object(dist, "is_initialized", return_value=False):
         model.save_pretrained(folder)
     return folder
-
-
-@contextmanager
-def one_folder():
-    with tempfile.TemporaryDirectory() as name:
-        yield Path(shared_folder(name))
-        dist.barrier()
 
 
 def changed_on_rank_1(name, family="llama"):

@@ -2,8 +2,8 @@
 
 import json
 from contextlib import closing
-from dataclasses import asdict, astuple
-from typing import TYPE_CHECKING, Annotated, Any
+from dataclasses import astuple
+from typing import TYPE_CHECKING, Annotated
 
 from rich import box
 from rich.console import Console
@@ -11,10 +11,10 @@ from rich.table import Table
 from typer import Option
 
 from specfx.cli import arguments, terminal
+from specfx.decode.spread import Figure
 
 if TYPE_CHECKING:
     from specfx.cli.bench.comparison import BenchResults
-    from specfx.decode.spread import Figure
 
 FORMAT_VERSION = 1
 EXAMPLES = "specfx bench TARGET --draft DRAFTER --dtype bfloat16"
@@ -41,26 +41,15 @@ def bench(
     as_json: arguments.Json = False,
 ) -> None:
     """Measure specfx beside transformers and Inductor, in one run."""
-    given, options = arguments.gather_prompts(prompt, prompts), arguments.backend_options(option)
-    from specfx.cli.bench.comparison import Workload, run_benchmark
+    settings = arguments.speculator_settings(locals()) | {"device": device}
+    given = arguments.gather_prompts(prompt, prompts)
+    from specfx.cli.bench.comparison import run_benchmark
 
-    settings = {
-        "num_draft_tokens": arguments.literal(num_draft_tokens),
-        "draft_eager": draft_eager,
-        "device": device,
-        "dtype": dtype,
-        "trust_remote_code": trust_remote_code,
-        **arguments.head_settings(draft_taps, draft_flag),
-    }
-    workload = Workload(target, draft, given, chat, max_new_tokens)
     with closing(terminal.Activity()) as activity:
-        results = run_benchmark(workload, settings | options, inductor, activity)
+        results = run_benchmark(settings, given, chat, max_new_tokens, inductor, activity)
     if as_json:
-        print(
-            json.dumps(
-                {"format": "specfx.bench", "format_version": FORMAT_VERSION, **asdict(results)}
-            )
-        )
+        header = {"format": "specfx.bench", "format_version": FORMAT_VERSION}
+        print(json.dumps(header | results.as_json()))
     else:
         _print(results)
 
@@ -71,7 +60,7 @@ def _print(results: "BenchResults") -> None:
     console.print(_steps(results))
     console.print(_rates(results, "tokens_per_second", "Whole answers"))
     console.print(_rates(results, "tokens_per_second_after_prompt", "Once the prompt is read"))
-    if "specfx, speculative" in results.tokens_per_second:
+    if "specfx, speculative" in results.timed["tokens_per_second"]:
         console.print(f"Mean acceptance length: {results.mean_acceptance_length:.2f}")
         console.print(f"Same tokens with and without the drafter: {results.lossless}")
     peak, weights, cache = (f"{size / 1e9:.2f} GB" for size in astuple(results.memory))
@@ -80,21 +69,14 @@ def _print(results: "BenchResults") -> None:
         console.print(note)
 
 
-def _figures(values: dict[Any, float], spreads: dict[Any, Any]) -> dict[Any, "Figure"]:
-    from specfx.decode.spread import Figure
-
-    return {key: Figure(value, *spreads[key]) for key, value in values.items()}
-
-
-def _ratio(figure: "Figure", base: "Figure") -> str:
+def _ratio(figure: Figure, base: Figure) -> str:
     return "" if figure is base else figure.over(base).shown(unit="x")
 
 
 def _steps(results: "BenchResults") -> Table:
-    spreads = results.spreads
-    rows = {name: _figures(own, spreads["step_ms"][name]) for name, own in results.step_ms.items()}
-    if results.reading_ms:
-        rows["Reading the weights used"] = _figures(results.reading_ms, spreads["reading_ms"])
+    rows = dict(results.timed["step_ms"])
+    if reading := results.timed["reading_ms"]:
+        rows["Reading the weights used"] = reading
     table = Table("Step", "Tokens", "ms", "Over specfx's", box=box.MARKDOWN)
     for count, ours in rows["specfx"].items():
         for name, own in rows.items():
@@ -103,7 +85,7 @@ def _steps(results: "BenchResults") -> Table:
 
 
 def _rates(results: "BenchResults", key: str, title: str) -> Table:
-    rates = _figures(getattr(results, key), results.spreads[key])
+    rates = results.timed[key]
     peer = max((rate for name, rate in rates.items() if "specfx" not in name), default=None)
     table = Table(title, "Tokens/s", "Over transformers' best", box=box.MARKDOWN)
     for name, rate in rates.items():

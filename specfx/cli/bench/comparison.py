@@ -4,7 +4,7 @@ import platform
 import resource
 import sys
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any
 
 import torch
@@ -17,17 +17,8 @@ from specfx.errors import ArgumentError
 
 
 @dataclass(frozen=True)
-class Workload:
-    target: str
-    draft: str | None
-    prompts: list[Any]
-    chat: bool | None
-    max_new_tokens: int
-
-
-@dataclass(frozen=True)
 class Memory:
-    """In bytes. `peak` is the process's resident size, before any peer has run."""
+    """What specfx takes, in bytes. `peak` is the resident size before any peer has run."""
 
     peak: int
     weights: int
@@ -36,31 +27,32 @@ class Memory:
 
 @dataclass(frozen=True)
 class BenchResults:
-    """`spreads` repeats the keys of the timed figures, with the low and the high end of each."""
-
     machine: str
-    step_ms: dict[str, dict[int, float]]
-    tokens_per_second: dict[str, float]
     mean_acceptance_length: float
     lossless: bool
     memory: Memory
     notes: list[str]
-    reading_ms: dict[int, float]
-    tokens_per_second_after_prompt: dict[str, float]
-    spreads: dict[str, Any]
+    timed: dict[str, Any]  # tables of figures
+
+    def as_json(self) -> dict[str, Any]:
+        """`spreads` repeats the keys of the timed figures, with the low and high end of each."""
+        untimed = {name: value for name, value in asdict(self).items() if name != "timed"}
+        return untimed | _each(self.timed, "value") | {"spreads": _each(self.timed, "spread")}
 
 
 def run_benchmark(
-    workload: Workload,
     settings: dict[str, Any],
+    given: list[Any],
+    chat: bool | None,
+    max_new_tokens: int,
     with_inductor: bool,
     progress: Callable[[str], object],
 ) -> BenchResults:
-    speculator = Speculator(workload.target, workload.draft, on_progress=progress, **settings)
+    speculator = Speculator(**settings, on_progress=progress)
     pair = current_pair(speculator)
     encoder, by_model = pair.encoder, {runner.model: runner for runner in pair.runners}
-    prompts = encoder.encode_or_samples(workload.prompts, workload.chat)
-    longest = max(map(len, prompts)) + workload.max_new_tokens
+    prompts = encoder.encode_or_samples(given, chat)
+    longest = max(map(len, prompts)) + max_new_tokens
     needed = max(longest, len(prompts[0]) + steps.EXTRA_POSITIONS)
     if needed > encoder.context:
         raise ArgumentError(
@@ -69,7 +61,7 @@ def run_benchmark(
 
     speculator.warm_up()
     progress("Measuring specfx's memory")
-    speculator.generate([max(prompts, key=len)], workload.max_new_tokens, eos_token_id=None)
+    speculator.generate([max(prompts, key=len)], max_new_tokens, eos_token_id=None)
     memory = Memory(
         _peak_resident_bytes(),
         weights=sum(p.nbytes for p in {p for model in by_model for p in model.parameters()}),
@@ -79,10 +71,8 @@ def run_benchmark(
     for model in by_model:  # the peers get the attention that transformers would have chosen
         if isinstance(model, transformers.PreTrainedModel):
             model.set_attn_implementation(model.get_correct_attn_implementation(None))
-    target, draft = pair.target.model, speculator.draft_model or workload.draft
-    decoded = decoding.compare(
-        speculator, target, draft, prompts, workload.max_new_tokens, progress
-    )
+    target, draft = pair.target.model, speculator.draft_model or settings["draft"]
+    decoded = decoding.compare(speculator, target, draft, prompts, max_new_tokens, progress)
     (answer,) = speculator.generate(prompts[:1], max(steps.STEP_TOKENS), eos_token_id=None).tokens
     stepped = steps.compare(pair.target, prompts[0], answer, with_inductor, progress)
     timed: dict[str, Any] = {
@@ -91,15 +81,9 @@ def run_benchmark(
         "tokens_per_second": decoded.whole,
         "tokens_per_second_after_prompt": decoded.after_prompt,
     }
-    return BenchResults(
-        machine=_describe_machine(target),
-        mean_acceptance_length=decoded.mean_acceptance_length,
-        lossless=decoded.lossless,
-        memory=memory,
-        notes=[*decoded.notes, *stepped.notes],
-        spreads=_each(timed, "spread"),
-        **_each(timed, "value"),
-    )
+    machine, notes = _describe_machine(target), [*decoded.notes, *stepped.notes]
+    length = decoded.mean_acceptance_length
+    return BenchResults(machine, length, decoded.lossless, memory, notes, timed)
 
 
 def _each(figures: Mapping[Any, Any], part: str) -> dict[Any, Any]:

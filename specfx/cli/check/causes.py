@@ -20,16 +20,14 @@ _POOR_FIT = 0.25  # of first drafts
 
 def context(pair: Pair, prompts: list[list[int]], answers: list[list[int]]) -> Finding:
     assert pair.drafter is not None
-    limit, lengths = (
-        pair.drafter.max_length,
-        [len(p) + len(a) for p, a in zip(prompts, answers, strict=True)],
-    )
+    limit = pair.drafter.max_length
+    lengths = [len(p) + len(a) for p, a in zip(prompts, answers, strict=True)]
     if limit is None or max(lengths) <= limit:
         return Finding(
             "context", "ok", f"the longest text, of {max(lengths)} tokens, fits the drafter"
         )
     beyond = [number for number, length in enumerate(lengths, 1) if length > limit]
-    remedy = "; --draft-max-len lets a head go beyond what it was trained on" * bool(pair.wiring)
+    remedy = "; --draft-max-len lets a head go beyond what it was trained on" if pair.wiring else ""
     return Finding(
         "context",
         "fault",
@@ -50,7 +48,7 @@ def unloaded_weights(drafter: nn.Module, ranks: Communicator) -> Iterator[Findin
         ([name for name in zeros if all(name in own for _, own in by_rank)], "is all zeros"),
     ):
         if names:
-            more = f", as are {len(names) - 1} more" * (len(names) > 1)
+            more = f", as are {len(names) - 1} more" if len(names) > 1 else ""
             text = f"the drafter's {names[0]} {state}{more}, as if it was never loaded or trained"
             yield Finding("weights", "fault", text)
 
@@ -99,7 +97,7 @@ def settings(pair: Pair, trials: Trials, score: Score) -> tuple[list[Finding], S
     for setting, better in climb(trials, score):
         topic, change = _change(before, setting, pair)
         gain = f"the mean acceptance length is {better.length:.2f}, not {score.length:.2f}"
-        found.append(Finding(topic, "fault", f"{'then, ' * bool(found)}with {change}, {gain}"))
+        found.append(Finding(topic, "fault", f"{'then, ' if found else ''}with {change}, {gain}"))
         before, score = setting, better
     fine = {
         "taps": f"no layer next to {list(before.taps)} is accepted more",

@@ -24,7 +24,7 @@ _FEW_TOKENS = 8
 
 @dataclass
 class Checker:
-    """With a mesh among the Speculator's settings, every rank runs one."""
+    """Runs all the checks. With a mesh among the Speculator's settings, every rank runs one."""
 
     progress: Callable[[str], object]
     results: CheckResults = field(default_factory=CheckResults)
@@ -109,7 +109,7 @@ class Checker:
         stages_agree = all(each.verdict != "fault" for each in found)
         found.append(correctness.check_tokens(self._answers, eager, has_routers, stages_agree))
         for number, (runner, own) in enumerate(calls.items(), 1):
-            name = "drafter" + f" graph {number}" * (len(calls) > 1)
+            name = f"drafter graph {number}" if len(calls) > 1 else "drafter"
             found += correctness.check_stages(name, runner, own, [], self._ranks)
         return found
 

@@ -5,15 +5,14 @@ from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import asdict
 from functools import partial
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 from typer import Exit, Option
 
 from specfx.cli import arguments, terminal
+from specfx.cli.check.findings import CheckResults, Finding
 from specfx.cli.tensor_parallel import run_on_ranks
-
-if TYPE_CHECKING:
-    from specfx.cli.check.findings import CheckResults, Finding
+from specfx.decode.spread import Figure
 
 FORMAT_VERSION = 1
 EXAMPLES = """
@@ -46,19 +45,9 @@ def check(
     timeout: arguments.Timeout = 120,
 ) -> None:
     """Find out whether the compiled model is right, and why drafts fail. A fault exits with 1."""
-    given, options = arguments.gather_prompts(prompt, prompts), arguments.backend_options(option)
-    settings = {
-        "target": target,
-        "draft": draft,
-        "num_draft_tokens": num_draft_tokens,
-        "dtype": dtype,
-        "draft_tp": draft_tp,
-        "draft_max_len": draft_max_len,
-        "draft_eager": draft_eager,
-        "trust_remote_code": trust_remote_code,
-        **arguments.head_settings(draft_taps, draft_flag),
-    }
-    job = partial(_check, settings | options, given, chat, max_new_tokens, as_json)
+    settings = arguments.speculator_settings(locals())
+    given = arguments.gather_prompts(prompt, prompts)
+    job = partial(_check, settings, given, chat, max_new_tokens, as_json)
     if run_on_ranks(job, tp, device, timeout):
         raise Exit(1)
 
@@ -86,7 +75,7 @@ def _check(
     return bool(results.faults)
 
 
-def _lines(results: "CheckResults") -> Iterator[terminal.Line]:
+def _lines(results: CheckResults) -> Iterator[terminal.Line]:
     yield "Is the compiled model right?", "bold"
     yield from _table(results.correctness)
     if results.acceptance:
@@ -97,12 +86,10 @@ def _lines(results: "CheckResults") -> Iterator[terminal.Line]:
         yield f"  mean acceptance length {length:.2f}, in {results.num_drafts} drafts", ""
     yield from _table(results.acceptance)
     count = len(results.faults)
-    yield from (("", ""), (f"{count or 'No'} fault{'s' * (count != 1)}.", "bold"))
+    yield from (("", ""), (f"{count or 'No'} {'fault' if count == 1 else 'faults'}.", "bold"))
 
 
-def _by_length(results: "CheckResults") -> list[tuple[str, ...]]:
-    from specfx.decode.spread import Figure
-
+def _by_length(results: CheckResults) -> list[tuple[str, ...]]:
     def speed_up(length: int | str, value: float | None) -> str:
         if value is None:
             return "-"
@@ -119,7 +106,7 @@ def _by_length(results: "CheckResults") -> list[tuple[str, ...]]:
     ]
 
 
-def _table(findings: list["Finding"]) -> Iterator[terminal.Line]:
+def _table(findings: list[Finding]) -> Iterator[terminal.Line]:
     lines = terminal.aligned([(each.verdict, each.topic, each.text) for each in findings])
     return (
         (f"  {line}", _STYLES[each.verdict]) for line, each in zip(lines, findings, strict=True)

@@ -126,7 +126,7 @@ def _judged(role: str, found: list[Difference], dtype: torch.dtype) -> Iterator[
         of_ops, of_results = [e for e in own if e.op], [e for e in own if not e.op]
         if fault := next((e for e in (*of_ops, *of_results) if not e.size <= bound(e)), None):
             what = fault.op or ("the result, though no op by itself," if of_ops else "the result")
-            step = f"in a step of {fault.tokens} token{'s' * (fault.tokens > 1)}"
+            step = f"in a step of {fault.tokens} {'tokens' if fault.tokens > 1 else 'token'}"
             where = step if fault.tokens else "from eager mode's"
             text = (
                 f"{what} is off by {fault.size:.1e} {where}; rounding explains {bound(fault):.1e}"
@@ -164,7 +164,7 @@ def check_tokens(
     if not differing and (unknown := sum(map(len, answers)) - total):
         where = f"{unknown} of {unknown + total} tokens"
         text = f"eager mode's logits are not finite at {where}, so those are not compared"
-        rest = f"; the other {total} are those that it picks" * (total > 0)
+        rest = f"; the other {total} are those that it picks" if total else ""
         return Finding("tokens", "note", f"{text}{rest}. Try --dtype float32")
     if not differing:
         return Finding("tokens", "ok", f"all {total} are those that eager mode picks")

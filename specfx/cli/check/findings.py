@@ -13,9 +13,9 @@ class Finding:
 
 @dataclass
 class CheckResults:
-    """`speed_ups` has, for each draft length, the speed to expect over plain decoding.
+    """The findings, and the figures behind them. A spread is a figure's low and high end.
 
-    A spread is the low and the high end of a figure.
+    `speed_ups` has, for each draft length, the speed to expect over plain decoding.
     """
 
     correctness: list[Finding] = field(default_factory=list)

@@ -141,7 +141,8 @@ def _noises(
 ) -> list[float]:
     """For each result of `run`, how far the roundings that the model allows move it."""
     by_mode = []
-    for mode in (Widened(dtype), *[Int8Weights()] * _reads_int8(compilation.report.kernels)):
+    roundings = [Int8Weights()] if _reads_int8(compilation.report.kernels) else []
+    for mode in (Widened(dtype), *roundings):
         with mode:
             results = dynamo.tensors_in(run())
         by_mode.append(map(distances.noise, dynamo.tensors_in(expected), results))

@@ -10,8 +10,7 @@ from itertools import cycle, islice
 from typing import NamedTuple
 
 from specfx.cli.check.findings import Finding
-from specfx.decode.confidence import EarlyStop
-from specfx.decode.draft_length import WORTHWHILE, BatchState, Outcome
+from specfx.decode.draft_length import WORTHWHILE, BatchState, FixedLength, Outcome
 from specfx.decode.pair import Pair
 from specfx.decode.results import Stats
 from specfx.decode.sequence import SeqState
@@ -33,19 +32,16 @@ class Rounds(NamedTuple):
 
 
 @dataclass
-class _InTurn:
-    """Always the length with the fewest samples, so that all share the machine's noise."""
+class _InTurn(FixedLength):
+    """Picks the length up to its own with the fewest samples, so that all share the noise."""
 
-    longest: int
-    why_off: str | None = None
-    early_stop: EarlyStop | None = None
     has_drafted: bool = False  # in this sequence; the first draft reads its prompt
     rounds: dict[int, Rounds] = field(default_factory=lambda: defaultdict(lambda: Rounds([], [])))
 
     def choose(self, batch: BatchState) -> int:
         if not self.has_drafted:
-            return self.longest
-        return min(range(self.longest + 1), key=lambda count: len(self.rounds[count].drafting))
+            return self.length
+        return min(range(self.length + 1), key=lambda count: len(self.rounds[count].drafting))
 
     def record(self, batch: BatchState, outcome: Outcome) -> None:
         (count,) = outcome.drafted

@@ -5,7 +5,7 @@ A draft starts at every position, under every setting, so two settings are compa
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from itertools import takewhile
+from itertools import product, takewhile
 from typing import Any
 
 import torch
@@ -19,7 +19,6 @@ from specfx.decode.sequence import SeqState
 from specfx.decode.steps.runner import ModelRunner
 from specfx.decode.steps.taps import FINAL, Tap
 from specfx.errors import ArgumentError
-from specfx.ir.devices import upload
 
 _DEPTH = 3  # some flags only show from the second draft token on
 FEWEST_GAINED = 8  # tokens; in a few samples, a change may help everywhere by chance
@@ -51,7 +50,7 @@ class Score:
 
 
 class Trials:
-    """All of it runs eagerly, since a setting is used too briefly to repay compiling."""
+    """Scores settings of a drafter. It runs eagerly, since none is used for long."""
 
     def __init__(
         self, config: PairConfig, prompts: list[list[int]], answers: list[list[int]]
@@ -71,12 +70,10 @@ class Trials:
         self._all_taps: tuple[Tap, ...] = ()
         self._states: list[Any] = []
         if self._head:
-            self._all_taps = (
-                *range(self._model.config.get_text_config().num_hidden_layers + 1),
-                FINAL,
-            )
+            layers = self._model.config.get_text_config().num_hidden_layers
+            self._all_taps = (*range(layers + 1), FINAL)
             runner = ModelRunner(self._model, target, self._all_taps)
-            self._states = [_states_of(runner, prompt + answer) for prompt, answer in self._texts]
+            self._states = [runner.states_of(prompt + answer) for prompt, answer in self._texts]
 
     def neighbours(self, setting: Setting) -> Iterator[Setting]:
         """What one mistake in a config or a conversion would have changed."""
@@ -84,11 +81,8 @@ class Trials:
             return
         places = [self._all_taps.index(tap) for tap in setting.taps]
         shifts = [[step] * len(places) for step in (1, -1)]
-        shifts += [
-            [step * (i == at) for i in range(len(places))]
-            for at in range(len(places))
-            for step in (1, -1)
-        ]
+        for at, step in product(range(len(places)), (1, -1)):
+            shifts.append([step if i == at else 0 for i in range(len(places))])
         for shift in dict.fromkeys(map(tuple, shifts)):
             moved = [place + step for place, step in zip(places, shift, strict=True)]
             if all(0 <= place < len(self._all_taps) for place in moved):
@@ -146,13 +140,6 @@ def modules_of(pair: Pair) -> list[Any]:
     """The drafter's. Only MTP has several."""
     drafter = pair.draft_model
     return list(drafter) if isinstance(drafter, nn.ModuleList) else [drafter]
-
-
-def _states_of(runner: ModelRunner, tokens: list[int]) -> Tensor | None:
-    count = len(tokens)
-    return runner.run(
-        runner.new_cache([count]), [0], [count], upload(tokens, runner.device), [0]
-    ).states
 
 
 def climb(trials: Trials, score: Score) -> Iterator[tuple[Setting, Score]]:

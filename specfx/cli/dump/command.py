@@ -77,10 +77,8 @@ def dump(
     if pass_name is not None and pass_name.partition(".")[0] not in _PASSES:
         raise ArgumentError(f"--pass cannot be {pass_name!r}; {suggest(pass_name, _PASSES)}")
     _check_unused(out)
-    failure, tracing = (
-        None,
-        (draft, lowering, draft_tp, draft_taps, draft_flag, device, dtype, option),
-    )
+    failure = None
+    tracing = draft, lowering, draft_tp, draft_taps, draft_flag, device, dtype, option
     if _holds_dumps(Path(target)):
         if any(tracing) or (tp, layers) != (1, "auto"):
             raise ArgumentError(f"{target!r} holds dumps, so only --pass, --json and --out apply")
@@ -143,7 +141,8 @@ def _trace(*settings: Any, **head: Any) -> tuple[Dump, SpecfxError | None]:
         from specfx.cli.dump.inspection import DumpRequest, Inspection
 
         request = DumpRequest(*settings, **head)
-        found = Inspection(request, activity).run()
+        found = Inspection(request, activity)
+        found.run()
     subject = folders.printable(" drafted by ".join(filter(None, (request.target, request.draft))))
     return Dump(subject=subject, notes=(*found.notes,), graphs=(*found.graphs,)), found.failure
 

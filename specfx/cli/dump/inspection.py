@@ -54,13 +54,12 @@ class Inspection:
     notes: list[str] = field(default_factory=list)
     failure: CompileError | None = None
 
-    def run(self) -> "Inspection":
+    def run(self) -> None:
         with _imagined_ranks(self.request.tp) as group, torch.no_grad():
             try:
                 self._trace_both(group)
             except CompileError as error:
                 self.failure = error
-        return self
 
     def _trace_both(self, group: Group | None) -> None:
         request = self.request

@@ -12,9 +12,10 @@ from typer import Exit, Option
 import specfx
 from specfx.cli import arguments, signals, terminal
 from specfx.cli.generate import outputs
-from specfx.cli.prompt_rows import Row
+from specfx.cli.prompts.rows import Row
 from specfx.cli.tensor_parallel import run_on_ranks
 from specfx.decode.results import Chunk, Stats
+from specfx.decode.sequence import SAMPLING_NAMES
 from specfx.errors import ArgumentError
 
 FORMAT_VERSION = 1
@@ -56,33 +57,15 @@ def generate(
     timeout: arguments.Timeout = 120,
 ) -> None:
     """Stream the target's answer to each prompt."""
-    rows, options = arguments.gather_rows(prompt, prompts), arguments.backend_options(option)
+    flags = dict(locals())
+    rows, settings = arguments.gather_rows(prompt, prompts), arguments.speculator_settings(flags)
     if not rows:
         raise ArgumentError("give --prompt TEXT or --prompts FILE")
-    sampling = {
-        "temperature": temperature,
-        "top_k": top_k,
-        "top_p": top_p,
-        "min_p": min_p,
-        "repetition_penalty": repetition_penalty,
-        "logit_bias": arguments.logit_biases(logit_bias),
-        "seed": seed[0] if seed and len(seed) == 1 else seed or None,
-    }
-    request = _request(rows, sampling, max_new_tokens, chat)
-    settings = {
-        "acceptance": acceptance,
-        "target": target,
-        "draft": draft,
-        "num_draft_tokens": arguments.literal(num_draft_tokens),
-        "dtype": dtype,
-        "draft_tp": draft_tp,
-        "draft_max_len": draft_max_len,
-        "draft_eager": draft_eager,
-        "trust_remote_code": trust_remote_code,
-        **arguments.head_settings(draft_taps, draft_flag),
-    }
+    flags["logit_bias"] = arguments.logit_biases(logit_bias)
+    flags["seed"] = seed[0] if seed and len(seed) == 1 else seed or None
+    request = _request(rows, flags)
     with outputs.collecting([row.id for row in rows], is_on_ranks=tp > 1) as finished:
-        job = partial(_answer, settings | options, request, finished, report, as_json)
+        job = partial(_answer, settings, request, finished, report, as_json)
         ending = None
         try:
             ending = run_on_ranks(job, tp, device, timeout)
@@ -93,20 +76,16 @@ def generate(
         raise Exit(1)
 
 
-def _request(
-    rows: list[Row], sampling: dict[str, Any], max_new_tokens: int, chat: bool | None
-) -> dict[str, Any]:
+def _request(rows: list[Row], flags: dict[str, Any]) -> dict[str, Any]:
     """The arguments of `Speculator.generate`. A row's own setting goes before the flag."""
-    from specfx.decode.settings import parse_sampling, per_prompt
+    from specfx.decode.prompts.settings import parse_sampling, per_prompt
 
-    flags = {"max_new_tokens": max_new_tokens, "chat": chat, **sampling}
-    request = {"prompts": [row.prompt for row in rows], **flags}
+    request = {name: flags[name] for name in ("max_new_tokens", "chat", *SAMPLING_NAMES)}
     for name in sorted({name for row in rows for name in row.settings}):
-        defaults = zip(rows, per_prompt(name, flags.get(name), len(rows)), strict=True)
+        defaults = zip(rows, per_prompt(name, request.get(name), len(rows)), strict=True)
         request[name] = [row.settings.get(name, default) for row, default in defaults]
-    # Before any model is loaded.
-    parse_sampling({name: request[name] for name in sampling}, len(rows), vocabulary=None)
-    return request
+    parse_sampling(request, len(rows), vocabulary=None)  # before any model is loaded
+    return request | {"prompts": [row.prompt for row in rows]}
 
 
 @dataclass(frozen=True)

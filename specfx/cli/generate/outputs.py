@@ -86,8 +86,9 @@ class Printer:
     def _print(self, chunk: Chunk) -> None:
         heading = "" if self._begun else _heading(chunk.index, self._ids)
         self._begun = chunk.finish_reason is None
-        terminal.write(heading + _shown(chunk.text, chunk.tokens) + "\n" * (not self._begun))
-        self._current += not self._begun
+        terminal.write(heading + _shown(chunk.text, chunk.tokens) + ("" if self._begun else "\n"))
+        if not self._begun:
+            self._current += 1
 
 
 def print_held_back(finished: Finished) -> None:

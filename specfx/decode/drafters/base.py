@@ -25,7 +25,7 @@ class Proposal:
 
 
 class Drafter(ABC):
-    """Whatever a drafter proposes, the output stays the target's own. Only the speed can suffer."""
+    """Guesses next tokens. Whatever it proposes, the output stays the target's own."""
 
     taps: tuple[Tap, ...] = ()  # which of the target's hidden states `observe` receives
     relative_cost: float = 0.0  # a first guess at one draft token's cost, in target steps

@@ -129,7 +129,7 @@ def _pairs(
     inner = list(parts.layer_heads(drafter, missing)) if contract.layer_heads else []
     outer = parts.head(drafter, missing)
     has_outer = contract.head and (outer.is_declared or not inner)
-    for head in [outer] * has_outer + inner:
+    for head in [outer, *inner] if has_outer else inner:
         yield head, parts.head(target, target_missing)
     if contract.index_buffer:
         theirs = parts.index_buffers(target)
@@ -181,7 +181,7 @@ def _decide(name: str, findings: list[_Finding]) -> Binding:
             f"{name}.weight is missing on rank {findings.index(_Finding.ABSENT)}, but rank {rank} "
             f"cannot borrow the target's, since {reason}"
         )
-    return Binding(name, action, reason + f" on rank {rank}" * (len(set(findings)) > 1))
+    return Binding(name, action, f"{reason} on rank {rank}" if len(set(findings)) > 1 else reason)
 
 
 def _contract_of(given: Any) -> Contract:

@@ -34,9 +34,9 @@ class Hints(NamedTuple):
 
 @dataclass(frozen=True)
 class Family:
-    """A checkpoint that `detect` claims is described by `read`, and built as a `network`.
+    """One kind of head: how to know its checkpoints, and how to read, build and run them.
 
-    One in the speculators format names its family itself, and goes to `read_speculators`.
+    A checkpoint in the speculators format names its family, so it skips `detect` and `read`.
     """
 
     name: str

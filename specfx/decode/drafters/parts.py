@@ -119,8 +119,9 @@ def _trunks(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
     for prefix, trunk in found:
         yield prefix, trunk
         for name in ("language_model", "model", "transformer", "gpt_neox", "decoder"):
-            if isinstance(inner := getattr(trunk, name, None), nn.Module):
-                found += [(f"{prefix}{name}.", inner)] * all(inner is not m for _, m in found)
+            inner = getattr(trunk, name, None)
+            if isinstance(inner, nn.Module) and all(inner is not seen for _, seen in found):
+                found.append((f"{prefix}{name}.", inner))
 
 
 def _find(

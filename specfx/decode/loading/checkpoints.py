@@ -33,7 +33,8 @@ from specfx.parallel.plans import CannotShard
 from specfx.parallel.replication import sharding_group
 from specfx.parallel.sharding import shard_over
 
-DTYPES = ("bfloat16", "float16", "float32", "float64")
+_SHORT_DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32", "fp64": "float64"}
+DTYPES = tuple(_SHORT_DTYPES.values())
 _TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json", "tokenizer.model", "vocab.json")
 _WEIGHT_SUFFIXES = (".safetensors", ".bin")
 _PARAMETERS_PER_BYTE = 16  # twice what the narrowest format stores
@@ -67,9 +68,7 @@ def parse_loading(device: Any, dtype: Any, trust_remote_code: bool) -> Loading:
 
 def parse_dtype(dtype: Any) -> torch.dtype | None:
     name = str(dtype).removeprefix("torch.")
-    name = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32", "fp64": "float64"}.get(
-        name, name
-    )
+    name = _SHORT_DTYPES.get(name, name)
     if dtype is None or name == "auto":
         return None
     if name not in DTYPES:

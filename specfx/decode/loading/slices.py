@@ -22,9 +22,8 @@ from specfx.decode.loading.stored_weights import (
 )
 from specfx.errors import ArgumentError
 from specfx.ir.comm.groups import Group
-from specfx.parallel.cuts import cut_from
 from specfx.parallel.digests import digest_of, digest_of_parts
-from specfx.parallel.edits import Cut
+from specfx.parallel.edits import Cut, cut_from
 from specfx.parallel.sameness import WeightSource
 from specfx.parallel.sharding import shard_over
 

@@ -2,16 +2,14 @@
 
 import sys
 from collections.abc import Iterable, Mapping
-from dataclasses import fields
 from typing import Any
 
 from specfx.decode.limits import MAX_SEQUENCE_TOKENS
 from specfx.decode.prompts.chats import Chat
 from specfx.decode.prompts.encoder import PromptEncoder, as_list, listed, naming
-from specfx.decode.settings import Request, Sampling, checked_integer, parse_sampling, per_prompt
+from specfx.decode.prompts.settings import checked_integer, parse_sampling, per_prompt
+from specfx.decode.sequence import SAMPLING_NAMES, Request
 from specfx.errors import ArgumentError
-
-_SAMPLING = tuple(each.name for each in fields(Sampling))
 
 
 def parse_requests(
@@ -22,7 +20,7 @@ def parse_requests(
     count = len(prompts)
     lengths = per_prompt("max_new_tokens", given["max_new_tokens"], count)
     lengths = [_new_tokens(length, encoder.context) for length in lengths]
-    sampling = parse_sampling({name: given[name] for name in _SAMPLING}, count, encoder.vocabulary)
+    sampling = parse_sampling(given, count, encoder.vocabulary)
     stops, chat_stops = _stop_tokens(given["eos_token_id"], encoder, model)
     encoded = _encode(prompts, given, encoder, range(count))
     return [
@@ -57,7 +55,7 @@ def by_argument(requests: list[Request]) -> dict[str, list[Any]]:
         "prompts": [each.prompt for each in requests],
         "max_new_tokens": [each.max_new_tokens for each in requests],
         "eos_token_id": [each.stop_tokens for each in requests],
-        **{name: [getattr(each.sampling, name) for each in requests] for name in _SAMPLING},
+        **{name: [getattr(each.sampling, name) for each in requests] for name in SAMPLING_NAMES},
     }
 
 

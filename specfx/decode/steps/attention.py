@@ -139,13 +139,13 @@ class AttentionPatch:
         own = self._config._experts_implementation if self._has_experts else None
         if traced and own == "eager":
             return "grouped_mm"
-        return (
-            "eager" if not traced and own in ("auto", "grouped_mm") and self._is_float64 else None
-        )
+        needs_loop = not traced and self._is_float64 and own in ("auto", "grouped_mm")
+        return "eager" if needs_loop else None
 
     @contextmanager
-    def for_a_step(self, traced: bool) -> Iterator[None]:
-        with self._lock, overridden(self._config, _NAME, self._usable_experts(traced)):
+    def for_a_step(self, traced: bool, attention: str | None = _NAME) -> Iterator[None]:
+        """Another `attention` is one of transformers', and None is the model's own."""
+        with self._lock, overridden(self._config, attention, self._usable_experts(traced)):
             training = [module for module in self._modules if module.training]
             try:
                 for module in training:

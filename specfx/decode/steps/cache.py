@@ -32,7 +32,7 @@ class LayerShape:
 
 
 class KVCache:
-    """Each layer's keys and values are [heads, slots, features]; each row owns a run of slots.
+    """A batch's keys and values: [heads, slots, features] in each layer, a run of slots a row.
 
     No kernel reads a slot past a row's length, so those are not cleared, or resident until used.
     `starts` and `lengths` lie where attention reads them, which on a paged device is the host.

@@ -20,7 +20,7 @@ def code_of(model: nn.Module) -> list[Any]:
 
 
 class Watch:
-    """Of a model as it is now. Stock code reads only attributes; the user's may read anything."""
+    """Detects changes to a model. Stock code reads only attributes, and the user's anything."""
 
     def __init__(self, model: nn.Module, compiled: CompiledCall, holds_addresses: bool) -> None:
         self._compiled = compiled

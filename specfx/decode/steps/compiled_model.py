@@ -28,7 +28,7 @@ from specfx.parallel.replication import sharding_group
 
 
 class CompiledModel(ABC):
-    """`trial` is a small eager call of the model. It runs once here, and `_tried` is its result."""
+    """Compiles and launches a model's steps. `_tried` is the result of `trial`, an eager call."""
 
     layers: list[LayerShape]
 

@@ -28,8 +28,8 @@ def is_overriding() -> bool:
 
 
 @contextmanager
-def overridden(config: Any, attention: str, experts: str | None) -> Iterator[None]:
-    """None leaves the experts as they are. No value in the config changes, only its class."""
+def overridden(config: Any, attention: str | None, experts: str | None) -> Iterator[None]:
+    """None leaves an implementation as it is. No value in the config changes, only its class."""
     with _lock:
         if not _users[id(config)]:
             config.__class__ = _overridable(config.__class__)

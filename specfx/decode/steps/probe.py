@@ -70,7 +70,7 @@ def _check_config(config: Any) -> None:
 
 @dataclass
 class _Recorder:
-    """`seen` has what each layer gave to attention, and then the logits, with tokens first."""
+    """Stands in for attention. `seen` has its inputs and then the logits, with tokens first."""
 
     seen: list[Tensor] = field(default_factory=list)
 
@@ -163,9 +163,8 @@ class _Probe:
         tokens, positions = torch.tensor([ids, places], device=model.device)
         tokens = tokens % self._vocabulary
         states = None if fed is None else tokens.new_ones((len(ids), *fed), dtype=model.dtype)
-        keep = tokens.new_tensor(
-            [*range(len(ids)), len(ids) - 1]
-        )  # its length shows whether the model heeds it
+        # Its length shows whether the model heeds it.
+        keep = tokens.new_tensor([*range(len(ids)), len(ids) - 1])
         try:
             with NarrowLinears():
                 inputs = tokens, positions, keep, states

@@ -13,10 +13,10 @@ from specfx.ir.devices import MAX_REPLAYED_TOKENS
 
 
 class StepReplays:
-    """The first step over each cache is never replayed.
+    """Records steps as device graphs, and replays all but the first over each cache.
 
-    It shows which graph the guards now pick and where its weights and cache lie. If any of that
-    has changed, the recordings are dropped.
+    That one shows which graph the guards now pick and where its weights and cache lie. If any of
+    that has changed, the recordings are dropped.
     """
 
     def __init__(self, reporter: Reporter) -> None:

@@ -30,7 +30,7 @@ class StepOutput:
 
 
 class ModelRunner(CompiledModel):
-    """Sequences are packed end to end, so a batch needs no padding and no graph of its own.
+    """Runs a model's steps, with sequences packed end to end so that a batch needs no padding.
 
     `fed` is the shape of the state that a head takes with each token.
     """
@@ -60,17 +60,22 @@ class ModelRunner(CompiledModel):
         states: Tensor | None = None,
     ) -> StepOutput:
         """Append `counts[i]` of `tokens` to `rows[i]`. `keep` lists whose logits are wanted."""
-        by_token = tokens, *cache.append(rows, counts), *(() if states is None else (states,))
+        starts, positions = cache.append(rows, counts)
         logits, tapped = [], []
         for begin in range(0, len(tokens), self._step_tokens):
             end = begin + self._step_tokens
             kept = [i - begin for i in keep[bisect_left(keep, begin) : bisect_left(keep, end)]]
-            inputs = [each[begin:end] for each in by_token]
-            inputs.insert(3, upload(kept or [0], self.device))
-            piece, own = self._launch(cache, inputs)
+            inputs = [each[begin:end] for each in (tokens, starts, positions)]
+            fed = [] if states is None else [states[begin:end]]
+            piece, own = self._launch(cache, [*inputs, upload(kept or [0], self.device), *fed])
             logits.append(piece[: len(kept)])
             tapped.append(own)
         return StepOutput(_joined(logits), None if tapped[0] is None else _joined(tapped))
+
+    def states_of(self, tokens: list[int]) -> Tensor | None:
+        """The tapped states of one text, read from its start."""
+        counts, ids = [len(tokens)], upload(tokens, self.device)
+        return self.run(self.new_cache(counts), [0], counts, ids, [0]).states
 
     def _first_step(self) -> None:
         cache = self.new_cache([3, 2])

@@ -51,7 +51,7 @@ class _Shortcut:
 
 
 class StepShortcuts:
-    """Over each cache, the first step of each size goes through Dynamo.
+    """Skips Dynamo in all but the first step of each size over each cache.
 
     No shortcut outlives its cache: by the next batch, the guards may pick another graph or other
     arguments for any one size.

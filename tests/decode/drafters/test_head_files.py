@@ -9,13 +9,13 @@ import safetensors.torch
 import torch
 
 import specfx
+from tests.support.head_pairs import PROMPT, TAPS, assert_drafts_as, load
 from tests.support.heads import (
     WIDTH,
     DFlash,
     Eagle1,
     Eagle3,
     Mtp,
-    assert_same_logits,
     flat,
     matrix,
     scales,
@@ -23,17 +23,6 @@ from tests.support.heads import (
 from tests.support.models import VOCAB, random_prompt, tiny
 
 pytestmark = pytest.mark.usefixtures("no_grad")
-
-PROMPT, TAPS = random_prompt(6), "eagle_aux_hidden_state_layer_ids"
-
-
-def load(head, folder, target=None, **settings):
-    return specfx.Speculator(target or tiny(), head.save(folder), eager=True, **settings)
-
-
-def assert_drafts_as(speculator, head, target=None):
-    expected = head.draft_logits(target or tiny(), PROMPT, 3)
-    assert_same_logits(speculator.draft_logits(PROMPT), expected)
 
 
 def with_markers():

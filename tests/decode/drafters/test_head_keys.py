@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import specfx
-from tests.decode.drafters.test_head_files import TAPS, assert_drafts_as, load
+from tests.support.head_pairs import TAPS, assert_drafts_as, load
 from tests.support.heads import THETA, WIDTH, DFlash, Eagle1, Eagle3, flat
 from tests.support.models import tiny
 

@@ -8,8 +8,8 @@ import torch.distributed as dist
 import transformers
 
 import specfx
-from tests.decode.drafters.test_heads import pair_of
 from tests.support.cluster import on_ranks, same_everywhere, shared_folder
+from tests.support.head_pairs import pair_of
 from tests.support.heads import (
     WIDTH,
     Eagle1,

@@ -64,7 +64,7 @@ class DFlashHead(BlockHead):
         self.first_draft = 0 if sample_from_anchor else 1
         self._masks = [
             (config.sliding_window, not sliding_window_non_causal)
-            if kind == "sliding_attention"
+            if kind == SLIDING
             else (None, is_causal)
             for kind in config.layer_types
         ]

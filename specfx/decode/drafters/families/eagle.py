@@ -216,6 +216,6 @@ EAGLE3 = Family(
     network=Eagle3Head,
     contract=Contract(),
     drafter=ChainDrafter,
-    hints=Hints(("eagle3",), ("draft_vocab_size", "eagle_config"), ("midlayer.",)),
+    hints=Hints(("eagle3",), ("draft_vocab_size", "eagle_config"), ("midlayer.hidden_norm",)),
     read_speculators=_read_speculators_eagle3,
 )

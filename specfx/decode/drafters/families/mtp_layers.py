@@ -87,7 +87,7 @@ def _mlp(kind: str) -> dict[str, Any]:
     dense = int(kind == "dense")
     return {
         "mlp_layer_types": [kind],
-        "mlp_only_layers": [0] * dense,
+        "mlp_only_layers": [0] if dense else [],
         "first_k_dense_replace": dense,
         "moe_layer_start_index": dense,
         "decoder_sparse_step": 1,

@@ -4,6 +4,8 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
+import msgspec
+
 from specfx.errors import ArgumentError
 
 # The largest sizes of a head, beside those that bound any model's config.
@@ -23,7 +25,7 @@ def check_count(count: int, what: str, most: int) -> int:
 
 @dataclass(frozen=True)
 class Settings:
-    """A key that is null counts as absent."""
+    """The keys of one level of a config. A key that is null counts as absent."""
 
     values: dict[str, Any]
 
@@ -54,7 +56,7 @@ class Settings:
         return value
 
     def number(self, key: str, default: float = _REQUIRED) -> float:
-        if not math.isfinite(value := float(self._read(key, default, "a number", int, float))):
+        if not math.isfinite(value := float(self._read(key, default, "a number", float))):
             raise ArgumentError(f"its config's {key} must be finite, not {value}")
         return value
 
@@ -67,10 +69,7 @@ class Settings:
         return str(self._read(key, default, "a string", str))
 
     def integers(self, key: str) -> tuple[int, ...]:
-        values = self._read(key, [], "a list of integers", list)
-        if any(type(value) is not int for value in values):
-            raise ArgumentError(f"its config's {key} must be a list of integers")
-        return tuple(values)
+        return tuple(self._read(key, (), "a list of integers", list[int]))
 
     def section(self, key: str, required: bool = False) -> "Settings":
         return Settings(self._read(key, _REQUIRED if required else {}, "an object", dict))
@@ -78,11 +77,13 @@ class Settings:
     def names(self, key: str) -> list[str]:
         return list(map(str, self._read(key, [], "a list", list)))
 
-    def _read(self, key: str, default: Any, kind: str, *types: type) -> Any:
+    def _read(self, key: str, default: Any, words: str, kind: Any) -> Any:
         if key not in self:
             if default is _REQUIRED:
                 raise ArgumentError(f"its config has no {key}")
             return default
-        if type(value := self.values[key]) not in types:
-            raise ArgumentError(f"its config's {key} must be {kind}, not {value!r:.60}")
-        return value
+        value = self.values[key]
+        try:
+            return msgspec.convert(value, kind)
+        except msgspec.ValidationError:
+            raise ArgumentError(f"its config's {key} must be {words}, not {value!r:.60}") from None

@@ -46,10 +46,8 @@ class HeadWeights(StoredWeights):
         tensor = self._pickled[key] if self._pickled else super().mapped(key)
         if key + _SCALE not in self.shapes:
             return tensor
-        scales, sizes = (
-            self.mapped(key + _SCALE),
-            list(zip(tensor.shape, self._scale_block, strict=False)),
-        )
+        scales = self.mapped(key + _SCALE)
+        sizes = list(zip(tensor.shape, self._scale_block, strict=False))
         if list(scales.shape) != [-(-size // block) for size, block in sizes] or tensor.ndim != 2:
             raise ArgumentError(f"the tensor {key}{_SCALE} does not fit {key}")
         rows, columns = (torch.arange(size) // block for size, block in sizes)

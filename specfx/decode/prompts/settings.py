@@ -1,46 +1,15 @@
-"""What is asked for one prompt, and how its tokens are chosen, checked."""
+"""Check the settings that are one value for all prompts, or one for each."""
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
 from numbers import Integral, Real
 from typing import Any
 
-import torch
-
 from specfx.decode.sampler import checked_setting
+from specfx.decode.sequence import SAMPLING_NAMES, Sampling
 from specfx.errors import ArgumentError
 
 _MOST_BIAS = 1e30  # with any logit added, it stays finite in float32
-
-
-@dataclass(frozen=True)
-class Sampling:
-    temperature: float = 0.0
-    top_k: int = 0
-    top_p: float = 1.0
-    min_p: float = 0.0
-    repetition_penalty: float = 1.0
-    logit_bias: Mapping[int, float] = field(default_factory=dict)
-    seed: int | None = None
-
-    @property
-    def filters_in_vain(self) -> bool:
-        return not self.temperature and (self.top_k > 1 or self.top_p < 1 or self.min_p > 0)
-
-    def seeded(self) -> "Sampling":
-        """With a seed from torch's generator, if it needs one and has none."""
-        if self.seed is not None or not self.temperature:
-            return self
-        return replace(self, seed=int(torch.randint(2**63 - 1, (), device="cpu")))
-
-
-@dataclass(frozen=True)
-class Request:
-    prompt: list[int]
-    max_new_tokens: int
-    stop_tokens: frozenset[int]
-    sampling: Sampling
 
 
 def checked_integer(name: str, value: Any, least: int, most: int | None = None) -> int:
@@ -55,7 +24,7 @@ def parse_sampling(
     given: Mapping[str, Any], prompts: int, vocabulary: int | None
 ) -> list[Sampling]:
     """Each setting is one value for all prompts, or a list with one for each."""
-    columns = {name: _column(name, value, prompts, vocabulary) for name, value in given.items()}
+    columns = {name: _column(name, given[name], prompts, vocabulary) for name in SAMPLING_NAMES}
     return [
         Sampling(**{name: column[index] for name, column in columns.items()})
         for index in range(prompts)

@@ -16,7 +16,7 @@ from itertools import dropwhile, islice, product
 from pathlib import Path
 from typing import Any
 
-from specfx.cli.prompt_rows import Row, entries_of, names_a_prompt, parse_row
+from specfx.cli.prompts.rows import Row, entries_of, names_a_prompt, parse_row
 from specfx.decode import limits
 from specfx.errors import ArgumentError, SpecfxWarning, summarise
 
@@ -48,10 +48,6 @@ def read_rows(path: Path) -> list[Row]:
     if note := next((row.note for row in rows if row.note), None):
         warnings.warn(f"{name}: {note}", SpecfxWarning, stacklevel=2)
     return rows
-
-
-def read_prompts(path: Path) -> list[Any]:
-    return [row.prompt for row in read_rows(path)]
 
 
 def _entries(path: Path) -> Entries:
