@@ -1,58 +1,50 @@
 """Map specfx ops to the kernels of one target. What no op covers stays ATen."""
 
-from collections import Counter
-from collections.abc import Callable, Set
-from functools import partial
+from collections.abc import Set
+from typing import ClassVar
 
+import torch
 from torch.fx import Graph, Node
 
-from specfx.ir import ops
 from specfx.ir.graph import main_device
 from specfx.ir.report import Declined, StageRecord
-from specfx.lowering import cpu, npu, triton
+from specfx.ir.sampling import TopK
+from specfx.lowering.base import Lowering, Unavailable
+from specfx.lowering.cpu import CpuLowering
+from specfx.lowering.npu import NpuLowering
+from specfx.lowering.triton import TritonLowering
+from specfx.options import LOWERING_BY_DEVICE
+
+_LOWERINGS = {each.name: each for each in (Lowering, CpuLowering, TritonLowering, NpuLowering)}
 
 
-def _reference(graph: Graph) -> StageRecord:
-    # Calling an op runs its reference, so the graph is ready as it is.
-    names = (ops.NAMES[node.target] for node in graph.nodes if node.target in ops.NAMES)
-    return StageRecord("reference", Counter(names))
+class _NoLowering(Lowering):
+    """For a device that specfx has no kernels for."""
+
+    top_k: ClassVar[TopK] = None
+
+    def lower(self, graph: Graph, *_: object, **__: object) -> StageRecord:
+        raise Unavailable(f"specfx has none for {main_device(graph).type}")
 
 
-_BY_DEVICE = {"cpu": "cpu", "cuda": "triton", "npu": "npu"}
-
-
-def lowering_for(graph: Graph, asked: str) -> str | None:
-    return _BY_DEVICE.get(main_device(graph).type) if asked == "auto" else asked
+def lowering_for(asked: str, device: torch.device, npu_chip: str = "auto") -> Lowering:
+    name = LOWERING_BY_DEVICE.get(device.type, "") if asked == "auto" else asked
+    return _LOWERINGS.get(name, _NoLowering)(npu_chip)
 
 
 def lower(
     graph: Graph,
-    lowering: str,
-    npu_chip: str = "auto",
+    lowering: Lowering,
     moe_comm: str | None = None,
     int8_weights: Set[Node] | None = None,
 ) -> StageRecord:
-    """Lower in place. The record is named for the lowering that was in fact used."""
-    lowerings: dict[str, Callable[[Graph], StageRecord]] = {
-        "cpu": partial(cpu.lower, int8_weights=int8_weights),
-        "triton": triton.lower,
-        "npu": partial(npu.lower, chip_name=npu_chip, moe_comm=moe_comm),
-        "reference": _reference,
-    }
-    if (name := lowering_for(graph, lowering)) is None:
-        reason = f"specfx has none for {main_device(graph).type}"
-        return _fall_back(graph, Declined("kernels", reason))
+    """Lower in place, or else to the references. The record is named for what was in fact used."""
     try:
-        return lowerings[name](graph)
-    except cpu.BuildError as error:
-        return _fall_back(graph, Declined("CPU kernels", str(error)))
-    except triton.Unavailable as error:
-        return _fall_back(graph, Declined("Triton kernels", str(error)))
-
-
-def _fall_back(graph: Graph, cause: Declined) -> StageRecord:
-    record = _reference(graph)
-    record.decline_loudly(
-        Declined(cause.what, f"{cause.reason}; the slower references run instead")
-    )
+        record = lowering.lower(graph, moe_comm, int8_weights)
+    except Unavailable as error:
+        lowering, title = Lowering(), lowering.title
+        record = lowering.lower(graph)
+        record.decline_loudly(Declined(title, f"{error}; the slower references run instead"))
+    if int8_weights is not None and not lowering.reads_int8:
+        record.decline_loudly(Declined("int8 weights", "only the CPU kernels read them"))
     return record

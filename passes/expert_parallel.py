@@ -14,6 +14,7 @@ from torch.fx import Graph, Node
 from specfx.ir import ops
 from specfx.ir.comm import collectives
 from specfx.ir.comm.expert_exchange import (
+    TABLES,
     combine_tokens,
     dispatch_tokens,
     gather_together,
@@ -21,7 +22,16 @@ from specfx.ir.comm.expert_exchange import (
 )
 from specfx.ir.comm.groups import Group
 from specfx.ir.editing import insert, insert_typed, replace
-from specfx.ir.graph import aten, copy_of, downstream, is_plain_view, source_line, value_of
+from specfx.ir.graph import (
+    arguments_of,
+    aten,
+    copy_of,
+    downstream,
+    is_plain_view,
+    operands_of,
+    source_line,
+    value_of,
+)
 from specfx.ir.report import Declined, StageRecord
 from specfx.ir.shapes import same_shape
 from specfx.passes.layouts.experts import holds_its_share
@@ -34,12 +44,12 @@ FEW_TOKENS = 512
 _ANY_COUNT = 2**62
 _FIXED_UP_TO = {"all_to_all": FEW_TOKENS, "all_to_all_fixed": _ANY_COUNT, "mc2": _ANY_COUNT}
 
-# From the method asked for and the layers: each method, and the token count from which it runs.
-Rule = Callable[[str, Sequence[Node], Group, StageRecord], dict[str, int]]
+# A target's own rule: each method and the token count from which it runs, or None if it has none.
+MethodChooser = Callable[[str, Sequence[Node], Group, StageRecord], dict[str, int] | None]
 
 
 @dataclass(frozen=True)
-class Exchange:
+class Variant:
     """A graph for calls of at least `min_tokens`, and how its tokens reach their experts."""
 
     graph: Graph
@@ -58,7 +68,12 @@ def summed_experts(graph: Graph, group: Group) -> list[Node]:
     ]
 
 
-def methods_by_size(
+def plain_method(graph: Graph, group: Group) -> str | None:
+    """How the experts' results meet where tokens are not exchanged."""
+    return "all_reduce" if summed_experts(graph, group) else None
+
+
+def _methods_by_size(
     asked: str, layers: Sequence[Node], group: Group, record: StageRecord
 ) -> dict[str, int]:
     if asked == "mc2":
@@ -71,16 +86,17 @@ def methods_by_size(
 
 
 def expert_parallel(
-    graph: Graph, group: Group, moe_comm: str, min_tokens: int, rule: Rule = methods_by_size
-) -> tuple[list[Exchange], StageRecord]:
+    graph: Graph, group: Group, moe_comm: str, min_tokens: int, choose: MethodChooser
+) -> tuple[list[Variant], StageRecord]:
     """A variant for each method in use from `min_tokens` up. The graph itself stays as it is."""
     record, layers = StageRecord("expert parallel"), summed_experts(graph, group)
     scattered = [layer for layer in layers if _scatter_of(layer)]
     if not scattered:
-        return [Exchange(graph, min_tokens, "all_reduce" if layers else None)], record
+        return [Variant(graph, min_tokens, plain_method(graph, group))], record
 
     obstacles = {layer: reason for layer in scattered if (reason := _obstacle(layer, group))}
-    methods = _in_use(rule(moe_comm, scattered, group, record), min_tokens)
+    facts = moe_comm, scattered, group, record
+    methods = _in_use(choose(*facts) or _methods_by_size(*facts), min_tokens)
     if set(methods) != {"all_gather"}:
         decline = record.declined.append if moe_comm == "auto" else record.decline_loudly
         for layer, reason in obstacles.items():
@@ -88,7 +104,7 @@ def expert_parallel(
     if len(obstacles) == len(scattered):
         methods = {"all_gather": min_tokens}
     record.changed["expert layers"] = len(scattered)
-    return [Exchange(_rewritten(graph, group, m), n, m) for m, n in methods.items()], record
+    return [Variant(_rewritten(graph, group, m), n, m) for m, n in methods.items()], record
 
 
 def _in_use(methods: dict[str, int], min_tokens: int) -> dict[str, int]:
@@ -113,7 +129,7 @@ def _gather_of(table: Any) -> Node | None:
 def _obstacle(layer: Node, group: Group) -> str | None:
     if not holds_its_share(layer, group):
         return "the graph does not show which rank holds which expert"
-    if not all(map(_gather_of, layer.args[:3])):
+    if not all(map(_gather_of, operands_of(layer, TABLES))):
         return "the tokens are not routed on their shards"
     return None
 
@@ -134,18 +150,19 @@ def _rewritten(original: Graph, group: Group, method: str) -> Graph:
 
 
 def _dispatch(layer: Node, scatter: Node, count: Any, fixed_up_to: int, group: Group) -> None:
-    shards = [before_reshapes(table).args[0] for table in layer.args[:3]]
-    num_experts = layer.args[-1]
+    shards = [before_reshapes(table).args[0] for table in operands_of(layer, TABLES)]
+    num_experts = arguments_of(layer)["num_experts"]
     sent = insert(layer, dispatch_tokens, *shards, count, num_experts, fixed_up_to, group.name)
     *tables, places, sizes = (insert(layer, operator.getitem, sent, index) for index in range(5))
-    results = insert(layer, ops.moe_experts, *tables, *layer.args[3:])
+    operands = arguments_of(layer) | dict(zip(TABLES, tables, strict=True))
+    results = insert(layer, ops.moe_experts, *operands.values())
     arguments = results, places, sizes, count, fixed_up_to, group.name
     replace(scatter, insert_typed(scatter, value_of(scatter), combine_tokens, arguments))
 
 
 def _join_gathers(layer: Node, count: Any, group: Group, sizes: Sizes) -> None:
     """One message for the three tables, or for those that can wait for the last of them."""
-    gathers = list(dict.fromkeys(filter(None, map(_gather_of, layer.args[:3]))))
+    gathers = list(dict.fromkeys(filter(None, map(_gather_of, operands_of(layer, TABLES)))))
     ready = max(gathers, default=layer).next
     gathers = [g for g in gathers if all(is_plain_view(n) or not n < ready for n in _readers(g))]
     if len(gathers) < 2:

@@ -7,7 +7,7 @@ from torch.fx import Graph, Node
 
 from specfx.ir import ops
 from specfx.ir.editing import insert
-from specfx.ir.graph import aten, is_number, source_line
+from specfx.ir.graph import aten, is_number, name_of, source_line
 from specfx.ir.report import Declined, StageRecord
 from specfx.ir.stages import credit
 
@@ -17,10 +17,10 @@ _FRESH = (aten.empty.memory_format, aten.empty_like.default, aten.new_empty.defa
 
 def restore_cache_writes(graph: Graph) -> StageRecord:
     """Call each wrapped op directly on the graph's inputs. After this pass, node order matters."""
-    record = StageRecord("in place")
+    record = StageRecord("in_place")
     for node in list(graph.nodes):
-        if node.target is _WRAPPER and node.args[0] in ops.NAMES:
-            name = ops.NAMES[node.args[0]]
+        if node.target is _WRAPPER and node.args[0] in ops.DEFINITIONS:
+            name = name_of(node)
             if reason := _obstacle(node):
                 record.declined.append(
                     Declined(name, f"copies its cache: {reason}", source_line(node))

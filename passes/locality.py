@@ -2,14 +2,22 @@
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, cast
 
 import torch
 from torch.fx import Graph, Node
 
 from specfx.ir import ops
-from specfx.ir.graph import arguments_of, aten, name_of, schema_of, tensors_among, value_of
+from specfx.ir.graph import (
+    arguments_of,
+    aten,
+    name_of,
+    operands_of,
+    schema_of,
+    tensors_among,
+    value_of,
+)
 from specfx.ir.shapes import same_shape, same_size
 
 DECLARED = "specfx_locality"  # in a node's meta
@@ -47,6 +55,15 @@ def _by_rows(count: int) -> Callable[[Node], Locality]:
     return lambda node: Locality(
         tensors_among(node.args[:count]), [-1], tensors_among(node.args[count:])
     )
+
+
+def _as_defined(node: Node) -> Locality | None:
+    definition = ops.DEFINITIONS[node.target]
+    if not definition.rows:
+        return None
+    others = (name for name in definition.formals if name not in definition.rows)
+    rows, weights = (tensors_among(operands_of(node, each)) for each in (definition.rows, others))
+    return Locality(rows, [*definition.across], weights, definition.takes_any_rows)
 
 
 def _norm(node: Node) -> Locality:
@@ -125,14 +142,8 @@ _ALONG_DIM = (
 )
 _UNTAGGED_POINTWISE = (aten._to_copy.default, aten.floor_divide.default, aten.hardswish.default)
 
-RULES: dict[Any, Callable[[Node], Locality]] = {
-    ops.linear: _by_rows(1),
-    ops.gated_mlp: _by_rows(1),
-    ops.rms_norm: _by_rows(1),
-    ops.add_rms_norm: _by_rows(2),
-    ops.rope: _by_rows(3),
-    ops.moe_route: _by_rows(1),
-    ops.moe_experts: lambda node: replace(_by_rows(3)(node), takes_any_rows=False),
+RULES: dict[Any, Callable[[Node], Locality | None]] = {
+    **dict.fromkeys(ops.DEFINITIONS, _as_defined),
     aten.native_layer_norm.default: _norm,
     aten._fused_rms_norm.default: _norm,
     aten.constant_pad_nd.default: _pad,
@@ -151,7 +162,7 @@ RULES: dict[Any, Callable[[Node], Locality]] = {
     **dict.fromkeys(_UNTAGGED_POINTWISE, _pointwise),
 }
 
-MATMULS = (ops.linear, ops.gated_mlp)
+MATMULS = [op for op, definition in ops.DEFINITIONS.items() if definition.weights]
 
 
 def is_pointwise(node: Node) -> bool:

@@ -10,6 +10,8 @@ import msgspec
 
 from specfx.errors import ArgumentError, SpecfxWarning, suggest
 
+LOWERING_BY_DEVICE = {"cpu": "cpu", "cuda": "triton", "npu": "npu"}
+
 DENSE_SP_MIN_TOKENS = 1001
 
 LoweringName = Literal["auto", "cpu", "triton", "npu", "reference"]

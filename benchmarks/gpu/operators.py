@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from timing import bytes_per_microsecond, copies_for, microseconds
 
-from specfx.ir import ops, references
-from specfx.lowering.triton.kernels import TWINS, linears, rotary_attention
+from specfx.ir import ops
+from specfx.lowering.triton.kernels import KERNELS, linears, rotary_attention
 
 
 class Case(NamedTuple):
@@ -22,8 +22,8 @@ def normal(*shape, scale=1.0):
     return torch.empty(shape, dtype=torch.bfloat16, device="cuda").normal_(0, scale)
 
 
-def plain(op, reference, inputs, nbytes):
-    return Case(TWINS[op], reference, inputs, nbytes)
+def plain(op, inputs, nbytes, peer=None):
+    return Case(KERNELS[op].emit, peer or ops.DEFINITIONS[op].reference, inputs, nbytes)
 
 
 def linear(tokens, depth, *widths):
@@ -41,21 +41,21 @@ def gated_mlp(tokens, depth=4096, width=14336):
         return normal(tokens, depth), gate, None, up, None, "silu"
 
     nbytes = 2 * (2 * depth * width + tokens * (depth + width))
-    return plain(ops.gated_mlp, references.gated_mlp, inputs, nbytes)
+    return plain(ops.gated_mlp, inputs, nbytes)
 
 
 def add_rms_norm(tokens, width=4096):
     def inputs():
         return *normal(2, tokens, width), normal(width), 1e-5, 0.0, True
 
-    return plain(ops.add_rms_norm, references.add_rms_norm, inputs, 8 * tokens * width)
+    return plain(ops.add_rms_norm, inputs, 8 * tokens * width)
 
 
 def rope(tokens):
     def inputs():
         return normal(tokens, 32, 128), *normal(2, tokens, 1, 128)
 
-    return plain(ops.rope, references.rope, inputs, 4 * tokens * 33 * 128)
+    return plain(ops.rope, inputs, 4 * tokens * 33 * 128)
 
 
 def attention(sequences, tokens, context, key_heads=8):
@@ -71,7 +71,9 @@ def attention(sequences, tokens, context, key_heads=8):
         return *step, *caches, starts, positions, 128**-0.5, 0, 0.0, *angles
 
     def peer(query, key, value, keys, values, starts, positions, *rest):
-        query, key = (references.rope(each, *rest[-2:]) for each in (query, key))
+        query, key = (
+            ops.DEFINITIONS[ops.rope].reference(each, *rest[-2:]) for each in (query, key)
+        )
         keys[:, starts + positions] = key.transpose(0, 1)
         values[:, starts + positions] = value.transpose(0, 1)
         caches = [
@@ -92,7 +94,7 @@ def route(tokens):
     def inputs():
         return normal(tokens, 128), None, "softmax", 8, 1, 1, 0.0, 1.0, torch.bfloat16
 
-    return plain(ops.moe_route, references.moe_route, inputs, tokens * (256 + 80))
+    return plain(ops.moe_route, inputs, tokens * (256 + 80))
 
 
 def experts(tokens, count=128, top_k=8, depth=2048, width=768):
@@ -113,7 +115,7 @@ def experts(tokens, count=128, top_k=8, depth=2048, width=768):
         return (results.view(tokens, top_k, depth) * weights[..., None]).sum(1)
 
     nbytes = 6 * depth * width * len(ids.unique()) + 4 * tokens * depth
-    return plain(ops.moe_experts, peer, inputs, nbytes)
+    return plain(ops.moe_experts, inputs, nbytes, peer)
 
 
 CASES = {

@@ -1,31 +1,69 @@
 """The CPU lowering: each run of ops that have kernels becomes one call into C++."""
 
-from collections.abc import Set
+from collections.abc import Mapping, Sequence, Set
+from functools import lru_cache, partial
+from typing import Any
 
+import torch
+from torch import Tensor
 from torch.fx import Graph, Node
 
 from specfx.ir.comm.fused import unfuse
-from specfx.ir.graph import main_device, value_of
+from specfx.ir.graph import main_device
 from specfx.ir.report import StageRecord
-from specfx.lowering.cpu import glue, int8
-from specfx.lowering.cpu.build import BuildError, load_library
-from specfx.lowering.cpu.kernels import refusal
+from specfx.lowering.base import Kernel, Lowering, Unavailable
+from specfx.lowering.cpu import build, glue, int8
+from specfx.lowering.cpu.abi import MAX_DIMS
+from specfx.lowering.cpu.kernels import KERNELS
 from specfx.lowering.cpu.program import Program
 from specfx.lowering.cpu.segments import fuse_segments
-from specfx.lowering.operands import accepted_ops
 
-__all__ = ["BuildError", "lower"]
+_CPU, _META = torch.device("cpu"), torch.device("meta")
 
 
-def lower(graph: Graph, int8_weights: Set[Node] | None = None) -> StageRecord:
-    record = StageRecord("cpu")
-    unfuse(graph)  # on a CPU, sending is work for the same cores, so there is nothing to overlap
-    device = "meta" if main_device(graph).type == "meta" else "cpu"  # the former is only inspected
-    accepted = accepted_ops(graph, record, lambda n: refusal(n.target, value_of(n.args), device))
-    if int8_weights is not None:
-        int8.mark(accepted, int8_weights, record)
-    if accepted:
-        library = load_library() if device == "cpu" else None
-        members = {*accepted, *glue.between(graph, set(accepted), device)}
-        fuse_segments(graph, members, lambda segment: Program(segment, library))
-    return record
+class CpuLowering(Lowering):
+    name, title, reads_int8 = "cpu", "CPU kernels", True
+
+    def kernels(self, device: torch.device) -> Mapping[Any, Kernel]:
+        return KERNELS
+
+    def start_loading(self) -> None:
+        build.start_loading()
+
+    def refusal(self, op: Any, arguments: Sequence[Any], device: torch.device) -> str | None:
+        if any(isinstance(each, Tensor) and each.ndim > MAX_DIMS for each in arguments):
+            return f"the kernel takes 1 to {MAX_DIMS} dimensions"
+        return super().refusal(op, arguments, device)
+
+    def lower(
+        self, graph: Graph, moe_comm: str | None = None, int8_weights: Set[Node] | None = None
+    ) -> StageRecord:
+        record = StageRecord(self.name)
+        unfuse(graph)  # sending is work for the same cores, so there is nothing to overlap
+        device = _META if main_device(graph) == _META else _CPU  # the former is only inspected
+        accepted = self._accepted(graph, device, record)
+        if int8_weights is not None:
+            int8.mark(accepted, int8_weights, record)
+        if accepted:
+            members = {*accepted, *glue.between(graph, set(accepted), device.type)}
+            fuse_segments(graph, members, self._programs(device))
+        return record
+
+    def run(self, op: Any, *arguments: Any) -> Tensor:
+        tensors = [argument for argument in arguments if isinstance(argument, Tensor)]
+        if not tensors[0].is_cpu:
+            raise Unavailable(f"they cannot read a tensor on {tensors[0].device.type}")
+        return _alone(op, len(tensors), arguments[len(tensors) :])(tensors, ())[0]
+
+    def _programs(self, device: torch.device) -> partial[Program]:
+        library = build.load_library() if device == _CPU else None
+        return partial(Program, library=library, refusal=partial(self.refusal, device=_META))
+
+
+@lru_cache(maxsize=64)
+def _alone(op: Any, count: int, constants: tuple[Any, ...]) -> Program:
+    """The program of one op, whose `count` tensors come before its constants."""
+    segment = Graph()
+    inputs = [segment.placeholder(f"input{index}") for index in range(count)]
+    segment.output([segment.call_function(op, (*inputs, *constants))])
+    return CpuLowering()._programs(_CPU)(segment)

@@ -1,41 +1,28 @@
-"""Kernel calls as the bytes that csrc/call.h describes."""
+"""Kernel calls as the bytes that csrc/call.h describes. C++ gets its tables from here."""
 
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 
-import torch
 from torch import Tensor
 
+from specfx.ir import ops
+from specfx.ir.ops.samplers import LOGITS_DTYPES
+
 MAX_DIMS, MAX_OPERANDS, MAX_SCALARS = 5, 8, 6
-_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
-ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "relu")
-SCORINGS = ("softmax", "sigmoid", "chosen_softmax")
+ACTIVATIONS, SCORINGS = list(ops.ACTIVATIONS), list(ops.SCORINGS)
 POINTWISE = ("cast", "add", "mul", "sigmoid")
+# The functions in csrc/ that run a call. Each is a template over its first operand's dtype.
+FUNCTIONS = (
+    *("linear", "gated_mlp", "linear_int8", "gated_mlp_int8", "pointwise"),
+    *("rms_norm", "add_rms_norm", "rope", "write_cache", "attend"),
+    *("route", "experts_up", "experts_down", "mix_experts", "filter_logits", "sample"),
+)
 
 _HEADER = struct.Struct(f"=q{MAX_SCALARS}d")
 _OPERAND = struct.Struct(f"={3 + 2 * MAX_DIMS}q")
 _ABSENT = _OPERAND.pack(-1, 0, 0, *[1] * 2 * MAX_DIMS)
-
-
-class Kernel(IntEnum):
-    LINEAR = 0
-    GATED_MLP = 1
-    RMS_NORM = 2
-    ADD_RMS_NORM = 3
-    ROPE = 4
-    WRITE_CACHE = 5
-    ATTEND = 6
-    ROUTE = 7
-    EXPERTS_UP = 8
-    EXPERTS_DOWN = 9
-    MIX_EXPERTS = 10
-    POINTWISE = 11
-    FILTER_LOGITS = 12
-    SAMPLE = 13
-    LINEAR_INT8 = 14
-    GATED_MLP_INT8 = 15
 
 
 class Status(IntEnum):
@@ -49,7 +36,7 @@ class Status(IntEnum):
 class Call:
     """Operands are meta tensors. The first gives the dtype, and is empty if there is no work."""
 
-    kernel: Kernel
+    function: str
     first: Tensor
     others: Sequence[Tensor | None]
     scalars: Sequence[float] = ()
@@ -59,10 +46,28 @@ class Call:
         return [self.first, *self.others]
 
 
+def definitions() -> list[str]:
+    """The compiler's flags that define these tables as macros."""
+
+    def enumerators(names: Iterable[object]) -> str:
+        return ",".join("k" + str(name).split(".")[-1].title().replace("_", "") for name in names)
+
+    macros = {
+        "LIMITS": f"kMaxDims={MAX_DIMS},kMaxOperands={MAX_OPERANDS},kMaxScalars={MAX_SCALARS}",
+        "FUNCTIONS": ",".join(f"{name}<T>" for name in FUNCTIONS),
+        "DTYPES": enumerators(LOGITS_DTYPES),
+        "STATUSES": enumerators(Status.__members__),
+        "ACTIVATIONS": enumerators(ACTIVATIONS),
+        "SCORINGS": enumerators(SCORINGS),
+        "POINTWISE": enumerators(POINTWISE),
+    }
+    return [f"-DSPECFX_{name}={value}" for name, value in macros.items()]
+
+
 def encode(call: Call, locate: Callable[[Tensor], tuple[int, int]]) -> bytes:
     """`locate` gives a tensor's storage as the index of a base address and bytes from there."""
     scalars = [*call.scalars, *[0.0] * (MAX_SCALARS - len(call.scalars))]
-    parts = [_HEADER.pack(call.kernel, *scalars)]
+    parts = [_HEADER.pack(FUNCTIONS.index(call.function), *scalars)]
     for operand in call.operands:
         if operand is None:
             parts.append(_ABSENT)
@@ -73,6 +78,6 @@ def encode(call: Call, locate: Callable[[Tensor], tuple[int, int]]) -> bytes:
         # Any stride is valid for a size of 1. The kernels expect the one that looks contiguous.
         strides = [s if n > 1 else 1 for n, s in zip(operand.shape, operand.stride(), strict=True)]
         layout = *padding, *operand.shape, *padding, *strides
-        dtype = _DTYPES.index(operand.dtype) if operand.is_floating_point() else -1
+        dtype = LOGITS_DTYPES.index(operand.dtype) if operand.is_floating_point() else -1
         parts.append(_OPERAND.pack(base, offset, dtype, *layout))
     return b"".join(parts) + _ABSENT * (MAX_OPERANDS - len(call.operands))

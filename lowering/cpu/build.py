@@ -16,7 +16,8 @@ from pathlib import Path
 
 import torch
 
-from specfx.errors import SpecfxError
+from specfx.lowering.base import Unavailable
+from specfx.lowering.cpu import abi
 
 SOURCES = Path(__file__).parent / "csrc"
 
@@ -38,27 +39,26 @@ _BUILD_SECONDS = 600
 _loading = threading.Lock()
 
 
-class BuildError(SpecfxError):
-    """The kernels cannot be built or loaded here."""
-
-
 def load_library() -> ctypes.CDLL:
     with _loading:
-        return _load(compiler_command(), cache_folder())
+        loaded = _load(compiler_command(), cache_folder())
+    if isinstance(loaded, str):
+        raise Unavailable(loaded)
+    return loaded
 
 
 def start_loading() -> None:
     """Build on another core while a model is traced. A failure shows when they are needed."""
 
     def load() -> None:
-        with suppress(BuildError):
+        with suppress(Unavailable):
             load_library()
 
     threading.Thread(target=load, name="specfx kernels").start()
 
 
 def compiler_command() -> tuple[str, ...]:
-    return (*_compiler(), *_FLAGS, *_instruction_set_flags())
+    return (*_compiler(), *_FLAGS, *_instruction_set_flags(), *abi.definitions())
 
 
 def _instruction_set_flags() -> list[str]:
@@ -87,12 +87,20 @@ def _compiler() -> list[str]:
         if path := shutil.which(command[0]):
             return [path, *command[1:]]
     if chosen:
-        raise BuildError(f"the C++ compiler {chosen[0]!r}, named by CXX, was not found")
-    raise BuildError("no C++ compiler was found (install g++, or set CXX)")
+        raise Unavailable(f"the C++ compiler {chosen[0]!r}, named by CXX, was not found")
+    raise Unavailable("no C++ compiler was found (install g++, or set CXX)")
 
 
 @functools.cache
-def _load(command: tuple[str, ...], folder: Path) -> ctypes.CDLL:
+def _load(command: tuple[str, ...], folder: Path) -> ctypes.CDLL | str:
+    """Or why not. A failure is remembered too, or each call of a sampler would build again."""
+    try:
+        return _build_and_load(command, folder)
+    except Unavailable as error:
+        return str(error)
+
+
+def _build_and_load(command: tuple[str, ...], folder: Path) -> ctypes.CDLL:
     cached = folder / f"kernels-{_cache_key(command)}.so"
     with suppress(OSError):
         _claim(folder)
@@ -108,7 +116,7 @@ def _load(command: tuple[str, ...], folder: Path) -> ctypes.CDLL:
                 return _open(cached)
             return _open(built)
     except OSError as error:
-        raise BuildError(f"they could not be loaded ({error})") from error
+        raise Unavailable(f"they could not be loaded ({error})") from error
 
 
 def _claim(folder: Path) -> None:
@@ -162,9 +170,9 @@ def _run(command: list[str]) -> str:
             check=False,
         )
     except (OSError, subprocess.TimeoutExpired) as error:
-        raise BuildError(f"{command[0]} did not run ({error})") from error
+        raise Unavailable(f"{command[0]} did not run ({error})") from error
     if done.returncode:
         lines = done.stderr.strip().splitlines() or [f"exit status {done.returncode}"]
         cause = next((line for line in lines if "error" in line), lines[-1])
-        raise BuildError(f"{command[0]} failed ({cause})")
+        raise Unavailable(f"{command[0]} failed ({cause})")
     return done.stdout

@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.fx import Graph, Node
 
 from specfx.ir.graph import aten, is_plain_view, is_row_major, value_of
-from specfx.lowering.cpu.abi import MAX_DIMS, POINTWISE, Call, Kernel
-from specfx.lowering.operands import DTYPES, oddity
+from specfx.ir.ops.definition import DTYPES, why_unreadable
+from specfx.lowering.cpu.abi import MAX_DIMS, POINTWISE, Call
 
 KINDS: dict[Any, str] = {
     aten._to_copy.default: "cast",
@@ -58,7 +58,9 @@ def _fits(node: Node, device: str) -> bool:
 
 def _is_plain(value: Any, device: str) -> bool:
     return (
-        isinstance(value, Tensor) and not oddity(value, DTYPES, device) and value.ndim <= MAX_DIMS
+        isinstance(value, Tensor)
+        and not why_unreadable(value, DTYPES, device)
+        and value.ndim <= MAX_DIMS
     )
 
 
@@ -69,4 +71,4 @@ def plan(op: Any, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> tupl
     shape = torch.broadcast_shapes(*(tensor.shape for tensor in tensors))
     out = tensors[0].new_empty(shape, dtype=keywords.get("dtype"))
     operands = [tensor.expand(shape) for tensor in tensors]
-    return out, Call(Kernel.POINTWISE, out, operands, [POINTWISE.index(KINDS[op]), constant])
+    return out, Call("pointwise", out, operands, [POINTWISE.index(KINDS[op]), constant])

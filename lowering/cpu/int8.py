@@ -13,17 +13,15 @@ from torch import Tensor
 from torch.fx import Node
 
 from specfx.ir import ops
-from specfx.ir.graph import base_of, source_line
+from specfx.ir.graph import base_of, name_of, operands_of, source_line
 from specfx.ir.report import Declined, StageRecord
-from specfx.lowering.cpu.abi import Call, Kernel
+from specfx.lowering.cpu.abi import FUNCTIONS, Call
 from specfx.lowering.memory import extent_of
 
 # More rows are bound by arithmetic, which takes longer on int8, so they read the stored weights.
 MAX_ROWS = 8
 
 _MARK = "specfx_int8"
-_WEIGHTS: dict[Any, tuple[int, ...]] = {ops.linear: (1,), ops.gated_mlp: (1, 3)}  # by argument
-_KERNELS = {Kernel.LINEAR: Kernel.LINEAR_INT8, Kernel.GATED_MLP: Kernel.GATED_MLP_INT8}
 _ROWS_AT_ONCE = 4096  # of a weight, in float32
 _SAMPLE_BYTES = 64
 
@@ -33,12 +31,12 @@ _version = attrgetter("_version")
 def mark(kernels: Sequence[Node], weights: Set[Node], record: StageRecord) -> None:
     """Choose the projections by `weights`, which are the graph's inputs that outlast a call."""
     for node in kernels:
-        name, operands = ops.NAMES[node.target], list[Any](node.args)
+        name, matrices = name_of(node), operands_of(node, ops.DEFINITIONS[node.target].weights)
         if node.target == ops.moe_experts:
             reason = "experts are read as stored"
-        elif node.target not in _WEIGHTS:
+        elif f"{name}_int8" not in FUNCTIONS:
             continue
-        elif all(base_of(operands[place]) in weights for place in _WEIGHTS[node.target]):
+        elif weights >= set(map(base_of, matrices)):
             node.meta[_MARK] = True
             record.changed -= Counter([name])
             record.changed[f"{name}_int8"] += 1
@@ -90,13 +88,14 @@ class Planner:
             return call
         if not operands[0].numel():
             return call
-        for place in _WEIGHTS[node.target]:
+        definition = ops.DEFINITIONS[node.target]
+        for place in map(definition.formals.index, definition.weights):
             matrix = operands[place]
             source = self._sources[matrix.untyped_storage()]
             weight = Weight(source, matrix.shape, matrix.stride(), matrix.storage_offset())
             operands[place], scales = self.stand_ins.setdefault(weight, _room_for(matrix))
             operands.append(scales)
-        return replace(call, kernel=_KERNELS[call.kernel], others=operands)
+        return replace(call, function=f"{call.function}_int8", others=operands)
 
 
 class Copies:

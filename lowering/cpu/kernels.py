@@ -1,18 +1,18 @@
-"""For each op: the limits of its C++ kernel, and the calls that compute it.
+"""For each op: the calls into C++ that compute it, and their limits.
 
-The limits see fake tensors when a graph is lowered, and meta tensors of the real sizes when a
-plan is made. Activations may have any strides.
+`emit` takes the op's result and then its operands by name, as meta tensors of the real sizes. A
+limit sees those too, and fake tensors when a graph is lowered. Activations may have any strides.
 """
 
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any
 
 from torch import Tensor
 
 from specfx.ir import ops
 from specfx.ir.graph import static_int
-from specfx.lowering import operands
-from specfx.lowering.cpu.abi import ACTIVATIONS, MAX_DIMS, SCORINGS, Call, Kernel
+from specfx.lowering.base import Kernel
+from specfx.lowering.cpu.abi import ACTIVATIONS, SCORINGS, Call
 
 _STRIDED = "weights must be contiguous along their rows, or along their columns"
 
@@ -21,103 +21,90 @@ def _is_dense_along(tensor: Tensor, dim: int) -> bool:
     return static_int(tensor.stride(dim)) == 1 or static_int(tensor.size(dim)) in (0, 1)
 
 
-def _limit_projections(_: Tensor, *rest: Any) -> str | None:
-    weights = rest[:4:2]
+def _limit_weights(*weights: Tensor) -> str | None:
     is_dense = any(all(_is_dense_along(weight, dim) for weight in weights) for dim in (0, 1))
     return None if is_dense else _STRIDED
 
 
-def _limit_attention(*arguments: Any) -> str | None:
-    is_dense = all(_is_dense_along(cache, -1) for cache in arguments[3:5])
+def _limit_attention(key_cache: Tensor, value_cache: Tensor, **_: Any) -> str | None:
+    is_dense = all(_is_dense_along(cache, -1) for cache in (key_cache, value_cache))
     return None if is_dense else "the caches must be contiguous along their features"
 
 
-def _limit_experts(*arguments: Any) -> str | None:
-    is_dense = all(_is_dense_along(w, 1) or _is_dense_along(w, 2) for w in arguments[3:5])
+def _limit_experts(gate_up: Tensor, down: Tensor, **_: Any) -> str | None:
+    is_dense = all(_is_dense_along(w, 1) or _is_dense_along(w, 2) for w in (gate_up, down))
     return None if is_dense else _STRIDED
 
 
-def _call_gated_mlp(out: Tensor, *rest: Any) -> list[Call]:
-    return [Call(Kernel.GATED_MLP, out, rest[:-1], [ACTIVATIONS.index(rest[-1])])]
+def _in_order(function: str) -> Callable[..., list[Call]]:
+    """One call, of the op's results and tensors and then its numbers, each in the op's order."""
+
+    def emit(result: Any, **operands: Any) -> list[Call]:
+        first, *others = result if isinstance(result, tuple) else (result,)
+        others += (each for each in operands.values() if isinstance(each, Tensor | None))
+        scalars = [each for each in operands.values() if not isinstance(each, Tensor | None)]
+        return [Call(function, first, others, scalars)]
+
+    return emit
 
 
-def _call_rope(out: Tensor, x: Tensor, *angles: Tensor) -> list[Call]:
-    return [Call(Kernel.ROPE, out, [x, *(a.expand(*x.shape[:-1], a.shape[-1]) for a in angles)])]
+def _gated_mlp(out: Tensor, activation: str, **tensors: Any) -> list[Call]:
+    return [Call("gated_mlp", out, [*tensors.values()], [ACTIVATIONS.index(activation)])]
 
 
-def _call_attention(
-    out: Tensor, query: Tensor, key: Tensor, value: Tensor, *rest: Any
-) -> list[Call]:
-    cache, scalars = rest[:4], rest[4:]
+def _rope(out: Tensor, x: Tensor, cos: Tensor, sin: Tensor) -> list[Call]:
+    return [Call("rope", out, [x, *(a.expand(*x.shape[:-1], a.shape[-1]) for a in (cos, sin))])]
+
+
+def _attention(out: Tensor, query: Tensor, key: Tensor, value: Tensor, **rest: Any) -> list[Call]:
+    caches, places = [rest[name] for name in ops.CACHES], [rest["starts"], rest["positions"]]
+    seen = [rest["first_slots"], rest["reaches"]] if "reaches" in rest else places
+    scalars = rest["scale"], rest.get("window", 0), rest.get("softcap", 0.0)
     return [
-        Call(Kernel.WRITE_CACHE, key, [value, *cache]),
-        Call(Kernel.ATTEND, out, [query, *cache], scalars),
+        Call("write_cache", key, [value, *caches, *places]),
+        Call("attend", out, [query, *caches, *seen], scalars),
     ]
 
 
-def _call_block_attention(
-    out: Tensor, query: Tensor, key: Tensor, value: Tensor, *rest: Any
+def _route(
+    results: Any, logits: Tensor, choice_bias: Any, norm_eps: float | None, **rest: Any
 ) -> list[Call]:
-    return [
-        Call(Kernel.WRITE_CACHE, key, [value, *rest[:4]]),
-        Call(Kernel.ATTEND, out, [query, *rest[:2], *rest[4:6]], [rest[6], 0, 0.0]),
-    ]
+    weights, ids = results
+    choice = SCORINGS.index(rest["scoring"]), rest["groups"], rest["top_groups"]
+    scalars = *choice, norm_eps is not None, norm_eps or 0, rest["scale"]
+    return [Call("route", weights, [ids, logits, choice_bias], scalars)]
 
 
-def _call_route(weights: Tensor, ids: Tensor, logits: Tensor, *rest: Any) -> list[Call]:
-    bias, scoring, _, groups, top_groups, norm_eps, scale, _ = rest
-    scalars = (
-        SCORINGS.index(scoring),
-        groups,
-        top_groups,
-        norm_eps is not None,
-        norm_eps or 0,
-        scale,
-    )
-    return [Call(Kernel.ROUTE, weights, [ids, logits, bias], scalars)]
-
-
-def _call_experts(out: Tensor, x: Tensor, weights: Tensor, ids: Tensor, *rest: Any) -> list[Call]:
-    gate_up, down, activation, first, _ = rest
-    held, features, width = down.shape
+def _experts(
+    out: Tensor, x: Tensor, weights: Tensor, ids: Tensor, gate_up: Tensor, down: Tensor, **rest: Any
+) -> list[Call]:
+    (held, features, width), first = down.shape, rest["first_expert"]
     hidden, results = x.new_empty((ids.numel(), width)), x.new_empty((ids.numel(), features))
+    activation = ACTIVATIONS.index(rest["activation"])
     return [
-        Call(Kernel.EXPERTS_UP, hidden, [x, ids, gate_up], [first, ACTIVATIONS.index(activation)]),
-        Call(Kernel.EXPERTS_DOWN, results, [hidden, ids, down], [first]),
-        Call(Kernel.MIX_EXPERTS, out, [results, ids, weights], [first, held]),
+        Call("experts_up", hidden, [x, ids, gate_up], [first, activation]),
+        Call("experts_down", results, [hidden, ids, down], [first]),
+        Call("mix_experts", out, [results, ids, weights], [first, held]),
     ]
 
 
-def _call_filter(out: Tensor, logits: Tensor, *rest: Any) -> list[Call]:
-    return [Call(Kernel.FILTER_LOGITS, logits, [out, *rest[:4]], rest[4:])]
+def _sampler(function: str) -> Kernel:
+    """The logits come first, since the first operand gives the dtype."""
+    return Kernel(lambda out, logits, **rest: _in_order(function)((logits, out), **rest))
 
 
-def _call_sample(out: Tensor, logits: Tensor, *rest: Any) -> list[Call]:
-    return [Call(Kernel.SAMPLE, logits, [out, *rest[:6]], rest[6:])]
-
-
-class Rule(NamedTuple):
-    calls: Callable[..., list[Call]]  # of the op's results, then its arguments
-    limit: Callable[..., str | None] = lambda *_: None  # of its arguments
-
-
-RULES: dict[Any, Rule] = {
-    ops.linear: Rule(lambda out, *rest: [Call(Kernel.LINEAR, out, rest)], _limit_projections),
-    ops.gated_mlp: Rule(_call_gated_mlp, _limit_projections),
-    ops.rms_norm: Rule(lambda out, *rest: [Call(Kernel.RMS_NORM, out, rest[:2], rest[2:])]),
-    ops.add_rms_norm: Rule(lambda out, *rest: [Call(Kernel.ADD_RMS_NORM, out, rest[:4], rest[4:])]),
-    ops.rope: Rule(_call_rope),
-    ops.cached_attention: Rule(_call_attention, _limit_attention),
-    ops.block_attention: Rule(_call_block_attention, _limit_attention),
-    ops.moe_route: Rule(_call_route),
-    ops.moe_experts: Rule(_call_experts, _limit_experts),
-    ops.filter_logits: Rule(_call_filter),
-    ops.sample: Rule(_call_sample),
+KERNELS: dict[Any, Kernel] = {
+    ops.linear: Kernel(_in_order("linear"), lambda weight, **_: _limit_weights(weight)),
+    ops.gated_mlp: Kernel(
+        _gated_mlp, lambda gate_weight, up_weight, **_: _limit_weights(gate_weight, up_weight)
+    ),
+    ops.rms_norm: Kernel(_in_order("rms_norm")),
+    ops.add_rms_norm: Kernel(_in_order("add_rms_norm")),
+    ops.rope: Kernel(_rope),
+    ops.cached_attention: Kernel(_attention, _limit_attention),
+    ops.block_attention: Kernel(_attention, _limit_attention),
+    ops.moe_route: Kernel(_route),
+    ops.moe_experts: Kernel(_experts, _limit_experts),
+    ops.filter_logits: _sampler("filter_logits"),
+    ops.sample: _sampler("sample"),
 }
-
-
-def refusal(op: Any, arguments: Sequence[Any], device: str = "cpu") -> str | None:
-    """Why the kernel does not take these arguments, or None if it does."""
-    if any(isinstance(each, Tensor) and each.ndim > MAX_DIMS for each in arguments):
-        return f"the kernel takes 1 to {MAX_DIMS} dimensions"
-    return operands.refusal(op, arguments, device) or RULES[op].limit(*arguments)

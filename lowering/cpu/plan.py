@@ -1,7 +1,7 @@
 """Turn a segment and its real input sizes into a flat list of kernel calls on fixed offsets."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import chain
 from typing import Any
@@ -14,10 +14,12 @@ from torch.fx.node import map_arg
 from specfx.errors import ArgumentError
 from specfx.ir import ops
 from specfx.lowering.cpu import abi, glue, int8
-from specfx.lowering.cpu.kernels import RULES, refusal
+from specfx.lowering.cpu.kernels import KERNELS
 from specfx.lowering.memory import Bounds
 
 _ALIGNMENT = 64
+
+Refusal = Callable[[Any, Sequence[Any]], str | None]  # of an op and its arguments
 
 
 @dataclass(frozen=True)
@@ -32,7 +34,9 @@ class Plan:
     bounds: Bounds
 
 
-def make_plan(segment: Graph, tensors: Sequence[Tensor], numbers: Sequence[int]) -> Plan:
+def make_plan(
+    segment: Graph, tensors: Sequence[Tensor], numbers: Sequence[int], refusal: Refusal
+) -> Plan:
     if not all(tensor.is_cpu for tensor in tensors):
         raise ArgumentError("a tensor was moved off the CPU after its model was compiled")
     # Meta tensors do the bookkeeping: PyTorch works out each view, and a storage names a buffer.
@@ -40,7 +44,7 @@ def make_plan(segment: Graph, tensors: Sequence[Tensor], numbers: Sequence[int])
         torch.empty_strided(t.shape, t.stride(), dtype=t.dtype, device="meta") for t in tensors
     ]
     rounding = int8.Planner(inputs)
-    calls, outputs = _trace(segment, [*inputs, *numbers], rounding)
+    calls, outputs = _trace(segment, [*inputs, *numbers], rounding, refusal)
     bases = [*inputs, *outputs, *chain.from_iterable(rounding.stand_ins.values())]
     places = {_buffer(tensor): (base, 0) for base, tensor in enumerate(bases)}
     offsets, arena_bytes = _lay_out_arena(calls, set(places))
@@ -60,7 +64,7 @@ def _buffer(tensor: Tensor) -> torch.UntypedStorage:
 
 
 def _trace(
-    segment: Graph, inputs: list[Any], rounding: int8.Planner
+    segment: Graph, inputs: list[Any], rounding: int8.Planner, refusal: Refusal
 ) -> tuple[list[abi.Call], list[Tensor]]:
     values: dict[Node, Any] = dict(zip(segment.find_nodes(op="placeholder"), inputs, strict=True))
     calls: list[abi.Call] = []
@@ -72,13 +76,12 @@ def _trace(
             values[node], call = glue.plan(node.target, arguments, keywords)
             calls += [call] if call.first.numel() else []
             continue
-        rule = RULES.get(node.target)
-        if rule and (reason := refusal(node.target, arguments, device="meta")):
-            raise ArgumentError(f"{ops.NAMES[node.target]} cannot take these inputs: {reason}")
-        result = values[node] = node.target(*arguments, **keywords)
-        if rule:
-            results = result if isinstance(result, tuple) else (result,)
-            own = rule.calls(*results, *arguments)
+        definition = ops.DEFINITIONS.get(node.target)
+        if definition and (reason := refusal(node.target, arguments)):
+            raise ArgumentError(f"{definition.name} cannot take these inputs: {reason}")
+        values[node] = node.target(*arguments, **keywords)
+        if definition:
+            own = KERNELS[node.target].emit(values[node], **definition.named(arguments))
             calls += (rounding(node, call) for call in own if call.first.numel())
     return calls, [values[node] for node in segment.output_node().all_input_nodes]
 

@@ -14,7 +14,7 @@ from specfx.errors import ArgumentError
 from specfx.ir.sampling import RANGES, out_of_range
 from specfx.lowering.cpu.abi import Status
 from specfx.lowering.cpu.int8 import Copies
-from specfx.lowering.cpu.plan import Plan, make_plan
+from specfx.lowering.cpu.plan import Plan, Refusal, make_plan
 from specfx.lowering.cpu.signatures import same_kind_as
 
 _MAX_PLANS = 64
@@ -25,9 +25,9 @@ _shape_and_kind = attrgetter("shape", "dtype", "is_cpu")
 class Program:
     """Reads addresses anew at each call, so weights can change and threads can share it."""
 
-    def __init__(self, segment: Graph, library: ctypes.CDLL | None) -> None:
+    def __init__(self, segment: Graph, library: ctypes.CDLL | None, refusal: Refusal) -> None:
         self.__name__ = "cpu_program"  # how FX prints the call
-        self.graph, self._library = segment, library
+        self.graph, self._library, self._refusal = segment, library, refusal
         self._plans: dict[tuple[Any, ...], Plan] = {}
         # The key of a small model's plan takes a tenth of its step to spell out.
         self._latest: dict[tuple[Any, ...], tuple[Callable[..., bool], Plan]] = {}
@@ -68,6 +68,6 @@ class Program:
             self._latest.clear()
         key = (*numbers, *map(_shape_and_kind, tensors), *map(Tensor.stride, tensors))
         if (plan := self._plans.get(key)) is None:
-            plan = self._plans[key] = make_plan(self.graph, tensors, numbers)
+            plan = self._plans[key] = make_plan(self.graph, tensors, numbers, self._refusal)
         self._latest[hint] = same_kind_as(tensors), plan
         return plan

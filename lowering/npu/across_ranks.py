@@ -9,10 +9,11 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from specfx.ir.comm.transport import in_whole_shards
-from specfx.ir.references import ACTIVATIONS
+from specfx.ir.ops import ACTIVATIONS
 from specfx.lowering.npu import dense, vendor
 from specfx.lowering.npu.chips import Chip
 from specfx.lowering.npu.experts import grouped_mlps
@@ -55,7 +56,7 @@ def gather_linear(
     first = results[0].narrow(0, 0, count)
     products = [first if biases[0] is None else first + biases[0]]
     for weight, bias in zip(weights[1:], biases[1:], strict=True):
-        products.append(dense.linear(results[1].narrow(0, 0, count), weight, bias))
+        products.append(F.linear(results[1].narrow(0, 0, count), weight, bias))
     return [
         out.view(*tokens, weight.shape[0]) for out, weight in zip(products, weights, strict=True)
     ]

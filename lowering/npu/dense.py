@@ -1,7 +1,6 @@
 """The ops of a dense layer, on the vendor's kernels."""
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from specfx.lowering.npu import vendor
@@ -11,11 +10,6 @@ MAX_ROTATED_HEADS = 999
 
 def as_rows(x: Tensor) -> Tensor:
     return x.reshape(-1, x.shape[-1])
-
-
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """On an NPU, ATen's matmul is the vendor's."""
-    return F.linear(x, weight, bias).contiguous()
 
 
 def gated_mlp(

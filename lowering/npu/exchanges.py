@@ -6,7 +6,7 @@ from torch.fx import Node
 
 from specfx.ir.comm.expert_exchange import most_choices
 from specfx.ir.comm.groups import Group
-from specfx.ir.graph import static_int, value_of
+from specfx.ir.graph import arguments_of, operands_of, static_int, value_of
 from specfx.ir.report import Declined, StageRecord
 from specfx.lowering.npu import limits, vendor
 from specfx.lowering.npu.chips import Chip
@@ -15,16 +15,21 @@ _SPARE_BYTES = 10 << 20
 
 
 def methods_on(
-    chip: Chip, asked: str, layers: Sequence[Node], group: Group, record: StageRecord
+    chip: Chip,
+    asked: str,
+    layers: Sequence[Node],
+    group: Group,
+    record: StageRecord,
+    refusal: str | None,
 ) -> dict[str, int]:
-    """Each method, and the token count from which it runs."""
+    """Each method, and the token count from which it runs. `refusal` is the experts' kernel's."""
     if asked not in ("auto", "mc2"):
         return {asked: 0}
     sends_less = chip.name == "A3" or (
         chip.name == "A5" and group.size > most_choices(layers, group)
     )
     beyond = "all_to_all" if sends_less else "all_gather"
-    if reason := next(filter(None, (_refusal(layer, group, chip) for layer in layers)), None):
+    if reason := next(filter(None, (_refusal(layer, group, chip) for layer in layers)), refusal):
         decline = record.declined.append if asked == "auto" else record.decline_loudly
         decline(Declined("MC2", f"{reason}, so the tokens go by {beyond}"))
         return {beyond: 0}
@@ -35,9 +40,9 @@ def methods_on(
 def _refusal(layer: Node, group: Group, chip: Chip) -> str | None:
     if chip.mc2 is None:
         return f"a {chip.name} has no such kernel"
-    arguments, experts = value_of(layer.args), static_int(layer.args[-1])
-    x, _, ids = arguments[:3]
-    if experts is None or limits.chosen_among(layer.args[2]) != experts:
+    x, ids, experts = value_of(operands_of(layer, ("x", "ids", "num_experts")))
+    experts = static_int(experts)
+    if experts is None or limits.chosen_among(arguments_of(layer)["ids"]) != experts:
         return "the router is not recognised, and might give an id twice or one out of range"
     if experts % group.size:
         return f"{experts} experts do not divide among {group.size} ranks"
@@ -50,7 +55,6 @@ def _refusal(layer: Node, group: Group, chip: Chip) -> str | None:
         or limits.outside(
             experts // group.size, range(1, chip.mc2.max_held + 1), "experts on a rank"
         )
-        or limits.refusal(layer.target, arguments, chip)
     )
     if not reason and _most_rows(layer, chip) < 1:
         return "HCCL_BUFFSIZE has no room for one token from each rank"
@@ -60,7 +64,7 @@ def _refusal(layer: Node, group: Group, chip: Chip) -> str | None:
 def _most_rows(layer: Node, chip: Chip) -> int:
     """On each rank. The buffer must hold, twice, what comes if every token chose every expert."""
     assert chip.mc2 is not None
-    x, _, ids, *_, experts = value_of(layer.args)
+    x, ids, experts = value_of(operands_of(layer, ("x", "ids", "num_experts")))
     row_bytes = -(-(2 * int(x.shape[1]) + 96) // 512) * 512
     each = 2 * (int(experts) + int(ids.shape[1]) + 1) * row_bytes
     return min(chip.mc2.max_rows, (vendor.buffer_bytes() - _SPARE_BYTES) // each)

@@ -4,7 +4,7 @@ None depends on the token count: the lowering arranges its operands so that any 
 """
 
 import operator
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -15,8 +15,8 @@ from specfx.ir import ops
 from specfx.ir.comm import collectives
 from specfx.ir.comm.fused import matmuls_in
 from specfx.ir.comm.groups import Group
-from specfx.ir.graph import aten, is_plain_view, static_int, value_of
-from specfx.lowering import operands
+from specfx.ir.graph import arguments_of, aten, is_plain_view, static_int, value_of
+from specfx.ir.ops.attention import PLACES
 from specfx.lowering.npu.chips import Chip
 
 HALVES = (torch.bfloat16, torch.float16)
@@ -39,23 +39,26 @@ def not_in_halves(x: Tensor) -> str | None:
     return None if x.dtype in HALVES else f"the kernel takes bfloat16 and float16, not {x.dtype}"
 
 
-def _not_swiglu(activation: str) -> str | None:
+def swiglu(activation: str, **_: Any) -> str | None:
     return None if activation == "silu" else f"the kernel gates by silu, not {activation}"
 
 
-def _limit_norm(*arguments: Any) -> str | None:
-    weight, _, offset, _ = arguments[-4:]
-    if weight is not None and offset not in (0, 1):
-        return f"the kernels add 0 or 1 to the weight, not {offset}"
+def rms_norm(weight: Tensor | None, weight_offset: float, **_: Any) -> str | None:
+    if weight is not None and weight_offset not in (0, 1):
+        return f"the kernels add 0 or 1 to the weight, not {weight_offset}"
     return None
 
 
-def _limit_rope(x: Tensor, cos: Tensor, _: Tensor) -> str | None:
+def rope(x: Tensor, cos: Tensor, **_: Any) -> str | None:
     rotated = outside(cos.shape[-1], range(2, 896, 2), "rotated features")
     return rotated or outside(x.shape[-1], _ANY, "features")
 
 
-def _limit_attention(query: Tensor, key: Tensor, value: Tensor, *rest: Any) -> str | None:
+def attention(
+    query: Tensor, key: Tensor, value: Tensor, softcap: float = 0.0, **_: Any
+) -> str | None:
+    if softcap:
+        return "the kernel has no soft cap"
     if static_int(key.shape[2]) != static_int(value.shape[2]):
         return "the kernel needs keys and values of one size"
     return (
@@ -66,31 +69,24 @@ def _limit_attention(query: Tensor, key: Tensor, value: Tensor, *rest: Any) -> s
     )
 
 
-def _limit_cached_attention(*arguments: Any) -> str | None:
-    return "the kernel has no soft cap" if arguments[-1] else _limit_attention(*arguments)
-
-
-def _limit_route(logits: Tensor, bias: Tensor | None, *settings: Any) -> str | None:
-    scoring, top_k, groups, top_groups = settings[:4]
+def route(logits: Tensor, top_k: int, groups: int, top_groups: int, **rest: Any) -> str | None:
     groups, top_groups = (groups, top_groups) if top_groups < groups else (1, 1)
-    if scoring == "chosen_softmax" and (bias is not None or groups > 1):
+    if rest["scoring"] == "chosen_softmax" and (rest["choice_bias"] is not None or groups > 1):
         return "the kernel chooses by scores, where this router's bias or groups go by logits"
     if reason := outside(logits.shape[-1], range(3, 2049), "experts"):
         return reason
     each = int(logits.shape[-1]) // groups
+    padded = -(-each // 32) * 32 * groups
     return (
         outside(each, range(3, 2049), "experts in a group")
-        or outside(
-            -(-each // 32) * 32 * groups, range(1, 2049), "experts, with groups padded to 32"
-        )
+        or outside(padded, range(1, 2049), "experts, with groups padded to 32")
         or outside(top_k, range(1, each * top_groups + 1), "choices")
     )
 
 
-def limit_experts(x: Tensor, _weights: Tensor, ids: Tensor, *rest: Any) -> str | None:
-    _, down, activation = rest[:3]
+def experts(x: Tensor, ids: Tensor, down: Tensor, activation: str, **_: Any) -> str | None:
     return (
-        _not_swiglu(activation)
+        swiglu(activation)
         or outside(down.shape[0], range(1, 1025), "experts on a rank")
         or outside(ids.shape[1], range(1, 513), "choices")
         or outside(x.shape[1], range(1, 65536), "features")
@@ -98,63 +94,47 @@ def limit_experts(x: Tensor, _weights: Tensor, ids: Tensor, *rest: Any) -> str |
     )
 
 
-def _limit_sampling(logits: Tensor, *_: Any) -> str | None:
+def sampler(logits: Tensor, **_: Any) -> str | None:
     if logits.dtype == torch.float64:
         return "there is no kernel for torch.float64"
     return outside(logits.shape[1], _ANY, "tokens in the vocabulary")
 
 
-LIMITS: dict[Any, Callable[..., str | None]] = {
-    ops.linear: lambda *_: None,
-    ops.gated_mlp: lambda *arguments: _not_swiglu(arguments[-1]),
-    ops.rms_norm: _limit_norm,
-    ops.add_rms_norm: _limit_norm,
-    ops.rope: _limit_rope,
-    ops.cached_attention: _limit_cached_attention,
-    ops.block_attention: _limit_attention,
-    ops.moe_route: _limit_route,
-    ops.moe_experts: limit_experts,
-    ops.filter_logits: _limit_sampling,
-    ops.sample: _limit_sampling,
-}
+def any_empty(arguments: Sequence[Any]) -> str | None:
+    shapes = (each.shape for each in arguments if isinstance(each, Tensor))
+    return "an operand is empty" if any(0 in map(static_int, shape) for shape in shapes) else None
 
 
-def _is_empty(argument: Any) -> bool:
-    return isinstance(argument, Tensor) and 0 in map(static_int, argument.shape)
+def missing_on(chip: Chip, op: Any, operands: Mapping[str, Any]) -> str | None:
+    dtype = next(iter(operands.values())).dtype
+    is_common = op in _ON_EVERY_CHIP and dtype != torch.bfloat16
+    if chip.has_all_kernels or (is_common and not operands.get("weight_offset")):
+        return None
+    return f"a {chip.name} has no such kernel"
 
 
-def refusal(op: Any, arguments: Sequence[Any], chip: Chip) -> str | None:
-    """Why the kernel does not take these arguments, or None if it does."""
-    if not chip.has_all_kernels:
-        adds_one = op in (ops.rms_norm, ops.add_rms_norm) and arguments[-2]
-        if op not in _ON_EVERY_CHIP or adds_one or arguments[0].dtype == torch.bfloat16:
-            return f"a {chip.name} has no such kernel"
-    if op in (ops.filter_logits, ops.sample):  # torch_npu makes float32 of the settings' float64
-        arguments = [arguments[0], *map(_as_double, arguments[1:])]
-    if op in (ops.cached_attention, ops.block_attention):  # whose places may lie on the host
-        arguments = [*arguments[:5], *(_on(arguments[0].device, each) for each in arguments[5:])]
-    if reason := operands.refusal(op, arguments, arguments[0].device.type):
-        return reason
-    return "an operand is empty" if any(map(_is_empty, arguments)) else LIMITS[op](*arguments)
+def as_the_kernel_reads(operands: Mapping[str, Any]) -> dict[str, Any]:
+    """Attention's places may lie on the host, and torch_npu makes float32 of a float64 setting."""
+    device = next(iter(operands.values())).device
 
+    def read(name: str, operand: Any) -> Any:
+        if name in PLACES:
+            return torch.empty_like(operand, device=device)
+        is_narrowed = name in ("temperature", "top_p", "min_p") and operand.dtype == torch.float32
+        return torch.empty_like(operand, dtype=torch.float64) if is_narrowed else operand
 
-def _on(device: torch.device, operand: Any) -> Any:
-    return torch.empty_like(operand, device=device) if isinstance(operand, Tensor) else operand
-
-
-def _as_double(setting: Any) -> Any:
-    is_float = isinstance(setting, Tensor) and setting.dtype == torch.float32
-    return torch.empty_like(setting, dtype=torch.float64) if is_float else setting
+    return {name: read(name, operand) for name, operand in operands.items()}
 
 
 def fused_refusal(node: Node, group: Group, chip: Chip) -> str | None:
     """Why a matmul and its collective must be taken apart."""
     for op, arguments in matmuls_in(node):
-        if reason := operands.refusal(op, arguments, arguments[0].device.type):
+        definition, device = ops.DEFINITIONS[op], arguments[0].device.type
+        if reason := definition.refusal(definition.named(arguments), device) or any_empty(
+            arguments
+        ):
             return reason
-        if any(map(_is_empty, arguments)):
-            return "an operand is empty"
-    if node.target is collectives.linear_reduce_scatter and node.args[2] is not None:
+    if arguments_of(node).get("bias") is not None:
         return "the kernel takes no bias"
     x = value_of(node.args[0])
     return (
@@ -165,7 +145,7 @@ def fused_refusal(node: Node, group: Group, chip: Chip) -> str | None:
 
 
 def fixed_top_k(node: Node) -> int | None:
-    column: Any = node.args[2]
+    column = arguments_of(node)["top_k"]
     return static_int(column.args[1]) if column.target is aten.full.default else None
 
 

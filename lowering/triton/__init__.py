@@ -3,30 +3,66 @@
 Only `kernels` and what it imports need Triton, so it is imported when first used.
 """
 
+from collections.abc import Mapping, Set
 from functools import partial
 from importlib.util import find_spec
-from itertools import starmap
 from types import ModuleType
+from typing import Any
 
 import torch
+from torch import Tensor
 from torch.fx import Graph, Node
 
-from specfx.errors import SpecfxError
 from specfx.ir.comm import collectives
 from specfx.ir.comm.fused import fused_nodes, matmuls_in, unfuse
 from specfx.ir.comm.groups import Group
-from specfx.ir.graph import main_device, name_of, value_of
+from specfx.ir.graph import arguments_of, main_device, name_of, value_of
+from specfx.ir.ops.definition import why_unreadable
 from specfx.ir.report import Declined, StageRecord
-from specfx.lowering import operands
+from specfx.lowering.base import Kernel, Lowering, Unavailable
 from specfx.lowering.triton import fusion, symmetric_memory
-from specfx.lowering.triton.limits import refusal
 
 
-class Unavailable(SpecfxError):
-    """Triton's kernels cannot run here."""
+class TritonLowering(Lowering):
+    name, title = "triton", "Triton kernels"
+
+    def kernels(self, device: torch.device) -> Mapping[Any, Kernel]:
+        table: Mapping[Any, Kernel] = _load(device).KERNELS
+        return table
+
+    def lower(
+        self, graph: Graph, moe_comm: str | None = None, int8_weights: Set[Node] | None = None
+    ) -> StageRecord:
+        device = main_device(graph)
+        kernels, record = _load(device), StageRecord(self.name)
+        fused = [
+            node
+            for node in fused_nodes(graph)
+            if not any(self.refusal(*matmul, device) for matmul in matmuls_in(node))
+        ]
+        unfuse(graph, keep=fused)
+        record.changed.update(map(name_of, fused))
+        record.fusions = [*map(_describe_fused, fused)]
+        if fused and (group := collectives.group_of(fused[0])) and not group.is_fake:
+            record.joint_check = partial(_check_overlap, group, device)
+        accepted = {*fused, *self._accepted(graph, device, record)}
+        fusion.join_linears(graph, accepted, kernels.linears)
+        fusion.rotate_while_caching(graph, accepted, kernels.rotary_attention)
+        for node in graph.find_nodes(op="call_function", target=collectives.split_tokens):
+            if not why_unreadable(value_of(node.args[0]), kernels.SPLIT_DTYPES, device.type):
+                accepted.add(node)
+                record.changed["split_tokens"] += 1
+        for node in accepted.intersection(graph.nodes):
+            if node.target is not kernels.rotary_attention:
+                node.target = kernels.KERNELS[node.target].emit
+        return record
+
+    def run(self, op: Any, *arguments: Any) -> Tensor:
+        result: Tensor = self.kernels(arguments[0].device)[op].emit(*arguments)
+        return result
 
 
-def load_kernels(device: torch.device) -> ModuleType:
+def _load(device: torch.device) -> ModuleType:
     if find_spec("triton") is None:
         raise Unavailable("the triton package is not installed")
     from specfx.lowering.triton import kernels, launching
@@ -46,30 +82,7 @@ def _check_overlap(group: Group, device: torch.device) -> Declined | None:
     return None
 
 
-def _sums_a_bias(node: Node) -> bool:
-    return node.target is collectives.linear_reduce_scatter and node.args[2] is not None
-
-
-def lower(graph: Graph) -> StageRecord:
-    device = main_device(graph)
-    kernels, record = load_kernels(device), StageRecord("triton")
-    refuse = partial(refusal, device=device.type)
-    fused = [n for n in fused_nodes(graph) if not any(starmap(refuse, matmuls_in(n)))]
-    unfuse(graph, keep=fused)
-    record.changed.update(map(name_of, fused))
-    # A bias is summed by a collective of its own.
-    record.fusions = [name_of(node) + " with a bias" * _sums_a_bias(node) for node in fused]
-    if fused and (group := collectives.group_of(fused[0])) and not group.is_fake:
-        record.joint_check = partial(_check_overlap, group, device)
-    accepted = fused + operands.accepted_ops(
-        graph, record, lambda node: refuse(node.target, value_of(node.args))
-    )
-    fusion.join_linears(graph, set(accepted), kernels.linears)
-    fusion.rotate_while_caching(graph, set(accepted), kernels.rotary_attention)
-    for node in graph.find_nodes(op="call_function", target=collectives.split_tokens):
-        if not operands.oddity(value_of(node.args[0]), kernels.SPLIT_DTYPES, device.type):
-            accepted.append(node)
-            record.changed["split_tokens"] += 1
-    for node in set(accepted).intersection(graph.nodes):
-        node.target = kernels.TWINS.get(node.target, node.target)
-    return record
+def _describe_fused(node: Node) -> str:
+    """A bias is summed by a collective of its own, which every rank must run."""
+    has_bias = arguments_of(node).get("bias") is not None
+    return f"{name_of(node)} with a bias" if has_bias else name_of(node)

@@ -13,7 +13,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from specfx.ir.references import accumulation_dtype
+from specfx.ir.ops.definition import accumulation_dtype
 from specfx.lowering.triton.elements import INF, LAST, Strided, at, begin
 from specfx.lowering.triton.launching import blocks, chip_of, launch, power_of_two, strided
 from specfx.lowering.triton.selection import cut_at, is_ahead, weight_within, weights

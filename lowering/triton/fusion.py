@@ -9,7 +9,16 @@ from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
 from specfx.ir import ops
-from specfx.ir.graph import aten, is_plain_view, is_row_major, mutates, tensors_among, value_of
+from specfx.ir.editing import insert_typed, replace
+from specfx.ir.graph import (
+    aten,
+    is_plain_view,
+    is_row_major,
+    mutates,
+    operands_of,
+    tensors_among,
+    value_of,
+)
 
 _MOST_JOINED = 4  # each adds a copy of the kernel's loop
 
@@ -26,19 +35,20 @@ def join_linears(graph: Graph, accepted: Set[Node], linears: Any) -> None:
                 group.append(node)
     for group in (group[:_MOST_JOINED] for group in siblings.values() if len(group) > 1):
         inputs, weights, biases = zip(*(node.args for node in group), strict=True)
-        with graph.inserting_before(group[0]):
-            call = graph.call_function(linears, (inputs[0], list(weights), list(biases)))
-            call.meta = {**group[0].meta, "val": list(value_of(group))}
-            items = [graph.call_function(operator.getitem, (call, i)) for i in range(len(group))]
+        first, arguments = group[0], (inputs[0], list(weights), list(biases))
+        call = insert_typed(first, list(value_of(group)), linears, arguments)
+        items = [
+            insert_typed(first, value_of(node), operator.getitem, (call, place), like=node)
+            for place, node in enumerate(group)
+        ]
         for node, item in zip(group, items, strict=True):
-            node.replace_all_uses_with(item, propagate_meta=True)
-            graph.erase_node(node)
+            replace(node, item)
 
 
 def rotate_while_caching(graph: Graph, accepted: Set[Node], rotary_attention: Any) -> None:
     """The RoPE of a query and its key moves into the kernel that writes the cache."""
     for node in graph.find_nodes(op="call_function", target=ops.cached_attention):
-        paths = [_path_to_rope(operand, node) for operand in tensors_among(node.args[:2])]
+        paths = [_path_to_rope(operand, node) for operand in operands_of(node, ("query", "key"))]
         if node not in accepted or not all(path and path[-1] in accepted for path in paths):
             continue
         query, key = (tensors_among(path[-1].args) for path in paths)

@@ -12,12 +12,14 @@ from torch.utils._pytree import tree_leaves
 
 from specfx.ir import ops
 from specfx.ir.comm import collectives
+from specfx.ir.ops.samplers import LOGITS_DTYPES
+from specfx.lowering.base import Kernel
 from specfx.lowering.memory import require_memory
-from specfx.lowering.operands import LOGITS_DTYPES
 from specfx.lowering.triton import (
     acceptance,
     attention,
     experts,
+    limits,
     linear,
     norm,
     overlap,
@@ -30,7 +32,7 @@ from specfx.lowering.triton import (
 SPLIT_DTYPES = (*LOGITS_DTYPES, torch.int64, torch.int32, torch.uint8, torch.bool)
 
 
-def _define(launcher: ops.Op, fake: ops.Op, mutates: tuple[str, ...] = ()) -> Any:
+def _opaque(launcher: ops.Op, fake: ops.Op, mutates: tuple[str, ...] = ()) -> Any:
     @wraps(launcher)
     def run(first: Tensor, *rest: Any) -> Any:
         require_memory(x for x in tree_leaves((first, rest)) if isinstance(x, Tensor))
@@ -39,38 +41,43 @@ def _define(launcher: ops.Op, fake: ops.Op, mutates: tuple[str, ...] = ()) -> An
                 return launcher(first, *rest)
         return launcher(first, *rest)
 
-    return ops.define(run, fake, mutates, suffix="_triton")
+    return ops.register(run, fake, mutates, suffix="_triton")
 
 
 def _fake_linears(x: Tensor, weights: list[Tensor], _: Any) -> list[Tensor]:
     return [ops.linear(x, weight, None) for weight in weights]
 
 
-linears = _define(linear.linears, _fake_linears)
-rotary_attention = _define(
+linears = _opaque(linear.linears, _fake_linears)
+rotary_attention = _opaque(
     attention.rotary_attention,
     lambda *arguments: ops.cached_attention(*arguments[:10]),
     mutates=ops.CACHES,
 )
 
-_LAUNCHERS: dict[Any, ops.Op] = {
-    ops.linear: linear.linear,
-    ops.gated_mlp: linear.gated_mlp,
-    ops.rms_norm: norm.rms_norm,
-    ops.add_rms_norm: norm.add_rms_norm,
-    ops.rope: rope.rope,
-    ops.moe_route: routing.moe_route,
-    ops.moe_experts: experts.moe_experts,
-    ops.filter_logits: sampling.filter_logits,
-    ops.sample: sampling.sample,
-    ops.accept_drafts: acceptance.accept_drafts,
-    collectives.split_tokens: tokens.split_tokens,
-    collectives.linear_reduce_scatter: overlap.linear_reduce_scatter,
-    collectives.gather_linear: overlap.gather_linear,
-    collectives.gather_gated_mlp: overlap.gather_gated_mlp,
-}
-TWINS: dict[Any, Any] = {
-    ops.cached_attention: rotary_attention,
-    ops.block_attention: _define(attention.block_attention, ops.block_attention, ops.CACHES),
-    **{op: _define(launcher, op) for op, launcher in _LAUNCHERS.items()},
-}
+
+def _twin(op: Any, launcher: ops.Op, *limit: ops.Op) -> tuple[Any, Kernel]:
+    mutates = ops.DEFINITIONS[op].mutates if op in ops.DEFINITIONS else ()
+    return op, Kernel(_opaque(launcher, op, mutates), *limit)
+
+
+KERNELS: dict[Any, Kernel] = dict(
+    [
+        _twin(ops.linear, linear.linear),
+        _twin(ops.gated_mlp, linear.gated_mlp),
+        _twin(ops.rms_norm, norm.rms_norm, limits.row),
+        _twin(ops.add_rms_norm, norm.add_rms_norm, limits.row),
+        _twin(ops.rope, rope.rope, limits.row),
+        (ops.cached_attention, Kernel(rotary_attention, limits.attention)),
+        _twin(ops.block_attention, attention.block_attention, limits.attention),
+        _twin(ops.moe_route, routing.moe_route, limits.route),
+        _twin(ops.moe_experts, experts.moe_experts, limits.experts),
+        _twin(ops.filter_logits, sampling.filter_logits),
+        _twin(ops.sample, sampling.sample),
+        _twin(ops.accept_drafts, acceptance.accept_drafts),
+        _twin(collectives.split_tokens, tokens.split_tokens),
+        _twin(collectives.linear_reduce_scatter, overlap.linear_reduce_scatter),
+        _twin(collectives.gather_linear, overlap.gather_linear),
+        _twin(collectives.gather_gated_mlp, overlap.gather_gated_mlp),
+    ]
+)

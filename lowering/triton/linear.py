@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 
 import torch
+import torch.nn.functional as F
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from specfx.errors import ArgumentError
-from specfx.ir import references
 from specfx.lowering.triton.elements import Strided, at, begin, gated, read, write
 from specfx.lowering.triton.launching import (
     Chip,
@@ -114,7 +114,7 @@ def linears(x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor | None
     (count, depth), widths = rows.shape, tuple(len(weight) for weight in weights)
     if count > FEW_ROWS:
         layers = zip(weights, biases, strict=True)
-        return [references.linear(rows, *layer).unflatten(0, x.shape[:-1]) for layer in layers]
+        return [F.linear(rows, *layer).contiguous().unflatten(0, x.shape[:-1]) for layer in layers]
     outs = [x.new_empty((*x.shape[:-1], width)) for width in widths]
     chip = chip_of(x.device)
     tiling = tiling_for(chip, count, sum(widths), 1).fitted(chip, depth, x.itemsize, 1)

@@ -125,7 +125,7 @@ def _tensor(node: Node, typing: Typing, declared: Sequence[str]) -> Layout:
 def _of_the_op_itself(node: Node, declared: Sequence[str]) -> Layout:
     """Whether equal arguments give equal results."""
     op: Any = node.target
-    if node.op == "get_attr" or op in ops.NAMES or DECLARED in node.meta:
+    if node.op == "get_attr" or op in ops.DEFINITIONS or DECLARED in node.meta:
         return REPLICATED
     if getattr(op, "namespace", None) in ("aten", "prims"):
         return UNKNOWN if torch.Tag.nondeterministic_seeded in op.tags else REPLICATED

@@ -1,14 +1,13 @@
 """The rules for experts that are spread over the ranks, and for the tokens' way to them."""
 
 import operator
-from typing import Any
 
 from torch.fx import Node
 
 from specfx.ir import ops
-from specfx.ir.comm.expert_exchange import dispatch_tokens, experts_of
+from specfx.ir.comm.expert_exchange import TABLES, dispatch_tokens, experts_of
 from specfx.ir.comm.groups import Group
-from specfx.ir.graph import arguments_of, static_int, value_of
+from specfx.ir.graph import arguments_of, operands_of, static_int, value_of
 from specfx.ir.layouts import PARTIAL, REPLICATED, VARYING, Kind, Layout, TokenSplit
 from specfx.passes.layouts.faults import Problem
 from specfx.passes.layouts.state import Typing
@@ -24,13 +23,13 @@ def holds_its_share(layer: Node, group: Group) -> bool:
 
 def partial_result(layer: Node, typing: Typing) -> Layout | None:
     """Some experts, or some hidden features of each, give all tokens one term of their sum."""
-    x, down = typing.of(layer.args[0]), typing.of(layer.args[4])
+    x, down = map(typing.of, operands_of(layer, ("x", "down")))
     return PARTIAL if x == REPLICATED and down.kind is Kind.VARYING and down.dim in (0, 2) else None
 
 
 def dispatch(node: Node, _: Node, typing: Typing) -> Layout:
     split = _split_by(node, typing)
-    for table in map(typing.of, node.args[:3]):
+    for table in map(typing.of, operands_of(node, TABLES)):
         if table.kind is not Kind.TOKENS or table.dim != 0:
             typing.fault(Problem.DISPATCHES_WHOLE, node)
         elif table.split != split:
@@ -51,7 +50,7 @@ def _split_by(node: Node, typing: Typing) -> TokenSplit:
 def _answers_its_dispatch(node: Node, layer: Node, group: Group) -> bool:
     if layer.target is not ops.moe_experts:
         return False
-    parts: list[Any] = [*layer.args[:3], *node.args[1:3]]
+    parts = [*operands_of(layer, TABLES), *operands_of(node, ("places", "sizes"))]
     if any(part.target is not operator.getitem for part in parts):
         return False
     sent = parts[0].args[0]

@@ -7,7 +7,7 @@ from typing import Any
 from torch.fx import Node
 
 from specfx.ir import ops
-from specfx.ir.graph import aten, base_of, is_plain_view, tensors_among, value_of
+from specfx.ir.graph import arguments_of, aten, base_of, is_plain_view, tensors_among, value_of
 from specfx.ir.layouts import PARTIAL, REPLICATED, UNKNOWN, VARYING, Kind, Layout
 from specfx.passes.layouts import experts
 from specfx.passes.layouts.faults import Problem
@@ -26,8 +26,7 @@ _MERGES = (
     *(aten.index_add, aten.scatter, aten.scatter_add, aten.slice_scatter, aten.select_scatter),
 )
 _NEED_WHOLE = (
-    *(ops.rms_norm, ops.add_rms_norm, ops.gated_mlp, ops.cached_attention),
-    *(ops.block_attention, ops.moe_route, ops.moe_experts),
+    *(op for op, definition in ops.DEFINITIONS.items() if definition.needs_whole),
     *(aten.native_layer_norm.default, aten._softmax.default, aten._log_softmax.default),
     *(aten.argmax.default, aten.topk.default),
 )
@@ -50,9 +49,12 @@ def layout_of(node: Node, typing: Typing) -> Layout | None:
     if is_plain_view(node) or packet in _LINEAR:
         return PARTIAL
     needs_whole = node.target in _NEED_WHOLE or "attention" in str(packet)
+    if node.target in ops.DEFINITIONS and not needs_whole and PARTIAL not in layouts[1:]:
+        return PARTIAL
     # Other work may be meant, as when a partial value is quantised for its journey. Another
     # library's op may even be the sum.
-    if needs_whole or getattr(node.target, "namespace", None) == "aten":
+    is_known = node.target in ops.DEFINITIONS or getattr(node.target, "namespace", None) == "aten"
+    if needs_whole or is_known:
         typing.fault(Problem.PARTIAL_AS_WHOLE, node, certain=needs_whole)
     return UNKNOWN
 
@@ -74,7 +76,8 @@ def _sliced_weight(node: Node, weight: Layout) -> Layout | None:
 
 
 def _linear(node: Node, typing: Typing) -> Layout | None:
-    x, weight, bias = map(typing.of, node.args)
+    given = arguments_of(node)
+    x, weight, bias = (typing.of(given[name]) for name in ("x", "weight", "bias"))
     if x == PARTIAL and weight.kind is Kind.VARYING:
         typing.fault(Problem.PARTIAL_AS_WHOLE, node)
         return VARYING
@@ -85,7 +88,7 @@ def _linear(node: Node, typing: Typing) -> Layout | None:
     if not contracts_slices and (x, weight) != (PARTIAL, REPLICATED):
         return None
     if bias == REPLICATED:
-        _check_term(node, node.args[2], typing)
+        _check_term(node, given["bias"], typing)
     return PARTIAL
 
 

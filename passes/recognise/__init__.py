@@ -2,33 +2,34 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterable
+from functools import partial
 
 from torch.fx import Graph, Node
 
 from specfx.ir import ops
 from specfx.ir.editing import replace
-from specfx.ir.graph import source_line
+from specfx.ir.graph import name_of, source_line
 from specfx.ir.patterns import Pattern
 from specfx.ir.report import Declined, StageRecord
+from specfx.ir.sampling import TopK
 from specfx.passes.recognise import copies, experts, filters, linear, mlp, norm, rope, routing
 
 # A rule returns a node that equals the given one, or None and leaves the graph as it was.
 Rule = Callable[[Node], Node | None]
 
 # The later rules build on the earlier ones' ops.
-RULES: dict[str, Rule] = {
-    "linear": linear.linear,
-    "needless copy": copies.needless_copy,
-    "copy after a collective": copies.copy_after_collective,
-    "rms_norm": norm.rms_norm,
-    "rope": rope.rope,
-    "add_rms_norm": norm.add_rms_norm,
-    "gated_mlp": mlp.gated_mlp,
-    "moe_experts": experts.moe_experts,
-    "moe_route": routing.moe_route,
-    "filter_logits": filters.filter_logits,
-    "a sampler's twin": filters.plain_sampler,
-}
+RULES: list[Rule] = [
+    linear.linear,
+    copies.needless_copy,
+    copies.copy_after_collective,
+    norm.rms_norm,
+    rope.rope,
+    norm.add_rms_norm,
+    mlp.gated_mlp,
+    experts.moe_experts,
+    routing.moe_route,
+    filters.plain_sampler,
+]
 
 # The telltale part of an op. One that outlives the rules is a near miss, and is reported.
 NEAR_MISSES: dict[str, tuple[Pattern, str]] = {
@@ -49,10 +50,15 @@ def apply_rules(graph: Graph, rules: Iterable[Rule]) -> None:
                 replace(node, replacement)
 
 
-def recognise(graph: Graph, host_rules: Iterable[Rule] = ()) -> StageRecord:
-    """Rewrite a functional ATen graph. Values and the strides of every result stay as they were."""
-    apply_rules(graph, [*host_rules, *RULES.values()])
-    found = Counter(ops.NAMES[node.target] for node in graph.nodes if node.target in ops.NAMES)
+def recognise(
+    graph: Graph, host_rules: Iterable[Rule] = (), top_k: TopK = "per row"
+) -> StageRecord:
+    """Rewrite a functional ATen graph. Values and the strides of every result stay as they were.
+
+    `top_k` is what the target's sampler takes. Its reference is slower than the user's own code.
+    """
+    apply_rules(graph, [*host_rules, *RULES, partial(filters.filter_logits, top_k=top_k)])
+    found = Counter(name_of(node) for node in graph.nodes if node.target in ops.DEFINITIONS)
     declined = [
         Declined(name, f"a near miss: {requirements}", source_line(node))
         for node in graph.nodes

@@ -12,6 +12,7 @@ from specfx.ir import ops
 from specfx.ir.editing import insert, insert_typed
 from specfx.ir.graph import aten, name_of, value_of
 from specfx.ir.patterns import Bindings, Call, Item, Name, Pattern, tensor
+from specfx.ir.sampling import TopK
 from specfx.ir.shapes import is_contiguous, same_shape, same_size
 
 _END = sys.maxsize
@@ -151,21 +152,17 @@ REQUIREMENTS = (
 def plain_sampler(node: Node) -> Node | None:
     """`specfx.sample` and `specfx.filter_logits`, whose kernel this graph's lowering picks."""
     for op in (ops.filter_logits, ops.sample):
-        if name_of(node) == ops.NAMES[op] + ops.ON_KERNEL_SUFFIX:
+        if name_of(node) == ops.DEFINITIONS[op].name + ops.ON_KERNEL_SUFFIX:
             return insert(node, op, *node.args[:-1])
     return None
 
 
-def filter_logits(node: Node) -> Node | None:
+def filter_logits(node: Node, top_k: TopK) -> Node | None:
     for found in _FILTER.matches(node):
-        if _keeps_its_meaning(node, found):
+        has_kernel = top_k == "per row" or (top_k == "fixed" and "kth_place" not in found)
+        if has_kernel and _keeps_its_meaning(node, found):
             return _as_op(node, found)
     return None
-
-
-def _has_kernel(device: str, found: Bindings) -> bool:
-    """Without one the slower reference would run. An NPU's must know top-k beforehand."""
-    return device in ("cpu", "cuda") or (device in ("npu", "meta") and "kth_place" not in found)
 
 
 def _keeps_its_meaning(node: Node, found: Bindings) -> bool:
@@ -178,7 +175,6 @@ def _keeps_its_meaning(node: Node, found: Bindings) -> bool:
 
     return (
         logits.dtype.is_floating_point
-        and _has_kernel(logits.device.type, found)
         and result.dtype == logits.dtype
         and same_shape(result.shape, logits.shape)
         and ("blank" not in found or same_shape(value_of(found["blank"]).shape, logits.shape))

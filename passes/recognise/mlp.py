@@ -8,7 +8,7 @@ from torch.fx import Node
 
 from specfx.ir import ops
 from specfx.ir.editing import insert
-from specfx.ir.graph import aten, downstream, value_of
+from specfx.ir.graph import aten, downstream, operands_of, value_of
 from specfx.ir.patterns import Call, Name, Pattern, tensor
 from specfx.ir.shapes import Features, features_of, is_contiguous, same_shape
 
@@ -38,9 +38,9 @@ class _Projection:
 
     def operands(self, user: Node) -> list[Node | None]:
         """Its weight and bias. A part takes views of them, never copies."""
-        weight_and_bias = self.linear.args[1:]
+        weight_and_bias = operands_of(self.linear, ("weight", "bias"))
         if self.part is None:
-            return list(weight_and_bias)
+            return weight_and_bias
         bounds = 0, self.part.start, self.part.stop
         return [
             whole and insert(user, aten.slice.Tensor, whole, *bounds) for whole in weight_and_bias

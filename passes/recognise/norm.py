@@ -8,8 +8,8 @@ from torch.fx import Node
 from specfx.ir import ops
 from specfx.ir.editing import insert, insert_in_order, replace
 from specfx.ir.graph import aten, value_of
+from specfx.ir.ops.definition import accumulation_dtype
 from specfx.ir.patterns import Bindings, Call, Cast, Name, maybe_cast, number, tensor
-from specfx.ir.references import accumulation_dtype
 from specfx.ir.shapes import is_contiguous, is_last_dim, row_order, same_shape
 
 _ROOTS = (aten.rsqrt.default, aten.sqrt.default)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from torch.fx import Graph, Node
 
 from specfx.ir.comm import collectives
-from specfx.ir.graph import is_number
+from specfx.ir.graph import copy_of, is_number
 from specfx.ir.layouts import REPLICATED, TokenSplit
 from specfx.ir.report import StageRecord
 from specfx.passes.layouts import Typing
@@ -17,14 +17,16 @@ from specfx.passes.sequence_parallel.rewrite import rewrite
 
 
 @dataclass(frozen=True)
-class Variant:
+class Sharded:
+    """A graph whose token-local work runs on shards."""
+
     graph: Graph
     splits: tuple[TokenSplit, ...]
     # The graph is right only if these nodes of it are the same on every rank.
     relies_on: tuple[Node, ...]
 
 
-def sequence_parallel(graph: Graph, typing: Typing) -> tuple[Variant | None, StageRecord]:
+def sequence_parallel(graph: Graph, typing: Typing) -> tuple[Sharded | None, StageRecord]:
     """The sequence-parallel variant of a graph, if it has one. The graph itself stays as it is."""
     grown = grow_regions(graph, typing.group, lambda node: typing.layouts.get(node) == REPLICATED)
     regions = trim(grown)
@@ -32,8 +34,8 @@ def sequence_parallel(graph: Graph, typing: Typing) -> tuple[Variant | None, Sta
     if not regions:
         return None, record
 
-    variant, twins = Graph(graph.owning_module), dict[Node, Node]()
-    variant.output(variant.graph_copy(graph, twins))
+    twins: dict[Node, Node] = {}
+    variant = copy_of(graph, twins)
     moved = {
         twins[node]: replace(member, sources=tuple(twins[source] for source in member.sources))
         for node, member in regions.items()
@@ -48,7 +50,7 @@ def sequence_parallel(graph: Graph, typing: Typing) -> tuple[Variant | None, Sta
     gathers = [
         n for n in variant.nodes if collectives.kind_of(n) == "all_gather" and n not in inherited
     ]
-    return Variant(variant, tuple(splits), _ancestors(gathers)), record
+    return Sharded(variant, tuple(splits), _ancestors(gathers)), record
 
 
 def _ancestors(gathers: list[Node]) -> tuple[Node, ...]:

@@ -7,7 +7,7 @@ from torch.fx import Graph, Node
 from specfx.ir import ops
 from specfx.ir.comm import collectives
 from specfx.ir.editing import insert, insert_typed, replace
-from specfx.ir.graph import value_of
+from specfx.ir.graph import arguments_of, value_of
 
 
 def fuse_with_matmuls(graph: Graph) -> None:
@@ -41,7 +41,7 @@ def _gather_matmuls(gather: Node) -> None:
         op = collectives.gather_gated_mlp
         replace(first, insert_typed(first, value_of(first), op, arguments, like=gather))
     elif all(user.target is ops.linear for user in users):
-        weights, biases = ([user.args[place] for user in users] for place in (1, 2))
+        weights, biases = ([arguments_of(u)[name] for u in users] for name in ("weight", "bias"))
         arguments = shard, tokens, weights, biases, group
         op = collectives.gather_linear
         fused = insert_typed(first, list(value_of(users)), op, arguments, like=gather)

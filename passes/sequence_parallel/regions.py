@@ -11,7 +11,15 @@ from torch.fx import Graph, Node
 from specfx.ir import ops
 from specfx.ir.comm import collectives
 from specfx.ir.comm.groups import Group
-from specfx.ir.graph import arguments_of, aten, is_number, is_plain_view, tensors_among, value_of
+from specfx.ir.graph import (
+    arguments_of,
+    aten,
+    is_number,
+    is_plain_view,
+    operands_of,
+    tensors_among,
+    value_of,
+)
 from specfx.ir.shapes import first_result, same_shape, same_size
 from specfx.passes.locality import Locality, before_reshapes, is_reshape, locality_of
 from specfx.passes.sequence_parallel.sizes import can_build
@@ -119,7 +127,8 @@ def trim(regions: Regions) -> Regions:
     # What follows from gathered values alone can be computed from them.
     # Not so a choice of experts: it decides where a token goes, and no rank should route them all.
     experts = (user for node in regions for user in node.users if user.target is ops.moe_experts)
-    choices = {before_reshapes(table) for layer in experts for table in layer.args[1:3]}
+    tables = (table for layer in experts for table in operands_of(layer, ("weights", "ids")))
+    choices = set(map(before_reshapes, tables))
     derivable: set[Node] = set()
     for node, member in regions.items():
         if (

@@ -30,8 +30,6 @@ from specfx.passes.sequence_parallel.regions import (
 )
 from specfx.passes.sequence_parallel.sizes import Sizes
 
-_UNBROADCAST = (ops.add_rms_norm, ops.rope)
-
 
 def rewrite(graph: Graph, regions: Regions, group: Group) -> None:
     sizes = Sizes(graph)
@@ -113,7 +111,7 @@ class _Rewriter:
         if (original := self._originals.get(operand, operand)) in member.sources:
             return self._with_features(node, self._shards[original], own_features)
         # cat and its like do not broadcast, even over a single token.
-        is_strict = node.target in _UNBROADCAST or DECLARED in node.meta
+        is_strict = node.target in ops.DEFINITIONS or DECLARED in node.meta
         broadcasts = not isinstance(node.args[0], list | tuple) and not is_strict
         if broadcasts and is_alike_for_all_tokens(operand, features):
             if len(shape) <= features + 1:

@@ -28,7 +28,7 @@ _OPERATORS: dict[str, Callable[..., Any]] = {
 }
 _ROW_FOR_EACH_TOKEN = (
     *(aten.embedding.default, aten.native_layer_norm.default),
-    *(ops.linear, ops.gated_mlp, ops.rms_norm, ops.add_rms_norm, ops.moe_experts),
+    *(op for op, each in ops.DEFINITIONS.items() if each.rows and each.counts_tokens),
 )
 
 

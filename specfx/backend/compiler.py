@@ -1,17 +1,17 @@
-"""The torch.compile backend: ATen graph -> recognise -> parallelise -> verify -> lower."""
+"""The torch.compile backend: trace to ATen, run the pipeline, and handle a failure."""
 
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from torch.fx import Graph, GraphModule
+from torch.fx import GraphModule
 
 from specfx.backend import dynamo, repeats
 from specfx.backend.capture import Capture
-from specfx.backend.dispatch import Dispatcher, Lowered, token_counter
+from specfx.backend.counts import count_aten_ops, report_of
+from specfx.backend.dispatch import Dispatcher, token_counter
 from specfx.backend.dynamo.frames import KeepsRecompiling, exhausted_limit
 from specfx.backend.dynamo.guards import (
     grows_a_list,
@@ -19,35 +19,28 @@ from specfx.backend.dynamo.guards import (
     has_python_effects,
     traced_users_code,
 )
+from specfx.backend.graph_summary import summary_of
 from specfx.backend.host import Host
 from specfx.backend.model_contexts import ModelContexts
 from specfx.backend.origins import in_aten_order
+from specfx.backend.pipeline import Lowered, Unit, run_passes
 from specfx.backend.replay import Recordings, plan_replay, replayed
 from specfx.backend.reporter import Reporter
 from specfx.backend.scopes import scope, tokens_in
-from specfx.backend.variants import count_collectives, parallelise
 from specfx.errors import ArgumentError, CompileError, SpecfxWarning, VerificationError, summarise
-from specfx.ir import ops
-from specfx.ir.comm import collectives
-from specfx.ir.graph import copy_of, is_plain_view, main_device, schema_of
 from specfx.ir.report import COMPILING, Declined, Report, StageRecord
 from specfx.ir.stages import Stages
-from specfx.lowering import lower
 from specfx.options import Options, parse_options, warn_of_unused
 from specfx.parallel.agreement import Agreement, PeerFailed
-from specfx.parallel.replication import group_among
-from specfx.passes import main_group, recognise, restore_cache_writes
-from specfx.passes.in_place import write_to_fresh_tensors
-from specfx.passes.leftovers import name_leftovers
+from specfx.parallel.replication import group_among, input_layouts
+from specfx.passes.layouts import main_group
 from specfx.passes.mixtures import computes_experts
-from specfx.passes.verify import guards_of, verify_no_new_guards
 
 _NEEDS_NO_GRAD = Declined(
     "gradients",
     "the fast path needs torch.no_grad() or torch.inference_mode(); "
     "with gradients on, the model runs as in eager mode",
 )
-_NO_INT8 = Declined("int8 weights", "only the CPU kernels read them")
 _TANGENTS = Declined("forward-mode gradients", "with them on, the model runs as in eager mode")
 
 
@@ -144,101 +137,59 @@ class Compiler:
     def _pipeline(
         self, tracing: StageRecord, capture: Capture, stages: Stages, module: GraphModule
     ) -> dynamo.Function:
-        graph, parallel = module.graph, None
-        guards = guards_of(graph)
+        graph = module.graph
+        unit = Unit(graph, self.options, stages, self._host.rules, dynamo.static_inputs())
         if stages.is_wanted:
             stages.input_names = [o.names[0] for o in in_aten_order(graph, capture.origins)]
-            stages.keep("traced", graph, f"{sum(_count_aten_ops(graph).values())} ATen ops")
+            stages.keep("traced", graph, f"{sum(count_aten_ops(graph).values())} ATen ops")
         self._agreement.group = main_group(graph) or self._agreement.group
-        records = [recognise(graph, self._host.rules)]
-        stages.keep("recognise", graph, records[-1].summary)
-        records.append(restore_cache_writes(graph))
-        stages.keep("in_place", graph, records[-1].summary)
+        run_passes(unit, last="in_place")
         group = main_group(graph)  # a host's collectives show only now
         self._agreement.group = group or self._agreement.group
-        recognised = records[0].changed + records[1].changed
-        is_moe = self.contexts.classify_graph(computes_experts(graph))
+        unit.is_moe = self.contexts.classify_graph(computes_experts(graph))
         if group and group.size > 1:
-            parallel = parallelise(graph, group, capture, self.options, is_moe, stages)
-            records += parallel.records
-        else:
-            stages.note("sequence_parallel", "nothing to do on one rank")
-        records.append(verify_no_new_guards(graph, guards, parallel is not None))
-        verdict = f"{len(parallel.variants) + 1} graphs typed, " if parallel else ""
-        stages.note("verify", verdict + ("a" if records[-1].declined else "no") + " new guard")
+            origins = in_aten_order(graph, capture.origins)
+            unit.group, unit.inputs = group, input_layouts(origins, group, self.options.replicated)
+        run_passes(unit, first="layouts")
+        return self._bind(unit, tracing, capture)
 
-        records.append(name_leftovers(graph, dynamo.static_inputs(), records))
-        count_tokens = token_counter(graph, parallel.splits if parallel else ())
-        fields = {
-            "is_moe": is_moe,
-            "recognised": dict(recognised),
-            "aten_ops": _count_aten_ops(graph),
-            "collectives": count_collectives(graph),
-            **(parallel.report_fields() if parallel else {}),
-        }
-        replays_itself = self.options.replay is True and not self._caller_replays
-        unlowered = copy_of(graph) if replays_itself else None
-        plain, lowered = self._lowered(module, stages)
-        sharded, code = [], {"plain": module.code}
-        for variant in parallel.variants if parallel else ():
-            own, name = GraphModule(module, variant.graph), variant.moe_comm or "sequence_parallel"
-            function, record = self._lowered(own, stages, name, variant.moe_comm)
-            sharded.append(Lowered(function, variant.moe_comm, variant.min_tokens))
-            code[name] = own.code
-            lowered.include(record)
+    def _bind(self, unit: Unit, tracing: StageRecord, capture: Capture) -> Dispatcher:
+        """Publish the report, and make the function that runs the unit's lowered graphs."""
+        (plain, *sharded), lowered = unit.lowered, unit.records["lower"]
         has_effects = self._caller_replays and has_python_effects()
         is_replayed, replay = plan_replay(
-            graph, self.options.replay, self._caller_replays, has_effects
+            plain.module.graph, self.options.replay, self._caller_replays, has_effects
         )
         replays = {"captured": 0, "replayed": 0} if is_replayed else {}
-        if replays and unlowered:
+        if is_replayed and not self._caller_replays:
             recordings = Recordings(self.reporter.decline_loudly)
-            plain = replayed(plain, unlowered, dynamo.static_inputs(), recordings, replays)
-        fields |= {"kernels": dict(lowered.changed), "replays": replays, "code": code}
-        records = [tracing, *records, lowered, replay]
+            function = replayed(plain.function, unit.graph, unit.weights, recordings, replays)
+            plain = replace(plain, function=function)
+        if lowered.joint_check:
+            sharded = [self._checked_first(each, lowered) for each in sharded]
+        records = [tracing, *unit.records.values(), replay]
+        report = replace(report_of(unit), replays=replays)
         return Dispatcher(
-            Lowered(plain, parallel.plain_moe_comm if parallel else None),
+            plain,
             sharded,
-            count_tokens,
+            token_counter(unit.graph, unit.splits),
             self.contexts,
-            self.reporter.publish(lowered.name, records, stages, **fields),
+            self.reporter.publish(report, records, unit.stages),
             self._agreement,
-            replace(parallel.claim, fusions=lowered.fusions) if parallel else None,
+            summary_of(unit, unit.group, capture) if unit.group else None,
             self.reporter.report_objection,
             self.reporter.note_call,
         )
 
-    def _lowered(
-        self,
-        module: GraphModule,
-        stages: Stages,
-        variant: str | None = None,
-        moe_comm: str | None = None,
-    ) -> tuple[dynamo.Function, StageRecord]:
-        # Meta tensors have no values for a kernel to read, and the ops know their results' shapes.
-        is_meta = main_device(module.graph).type == "meta"
-        unlowered = GraphModule(module, copy_of(module.graph)) if is_meta else None
-        options, inputs = self.options, module.graph.find_nodes(op="placeholder")
-        rounded = {inputs[at] for at in dynamo.static_inputs()} if options.rounds_weights else None
-        record = lower(module.graph, options.lowering, options.npu_chip, moe_comm, rounded)
-        if options.rounds_weights and record.name != "cpu":
-            record.decline_loudly(_NO_INT8)
-        write_to_fresh_tensors(module.graph)
-        module.graph.lint()
-        module.recompile()
-        function = dynamo.forward_of(unlowered or module)
-
-        def checked_first(*inputs: Any) -> Any:
+    def _checked_first(self, lowered: Lowered, record: StageRecord) -> Lowered:
+        def run(*inputs: Any) -> Any:
             check, record.joint_check = record.joint_check, None
             if check and (declined := check()):
-                self.reporter.publish(record.name, [StageRecord("agree", declined=[declined])])
-            return module.forward(*inputs)
+                blank = self.reporter.blank(record.name)
+                self.reporter.publish(blank, [StageRecord("agree", declined=[declined])])
+            return lowered.function(*inputs)
 
-        if record.joint_check and not unlowered:
-            function = checked_first
-        summary = f"{record.changed.total()} ops to {record.name}, {len(record.declined)} declined"
-        stages.keep("lower", module.graph, summary, variant, function=function)
-        return function, record
+        return replace(lowered, function=run)
 
     def _failed(
         self, as_captured: dynamo.Function, error: Exception, tracing: StageRecord
@@ -293,13 +244,6 @@ def _tracing_record(captured: GraphModule) -> StageRecord:
         )
         record.decline_loudly(Declined("recompiling", reason))
     return record
-
-
-def _count_aten_ops(graph: Graph) -> dict[str, int]:
-    local = (n for n in graph.nodes if not collectives.group_of(n) and n.target != collectives.wait)
-    computing = (n for n in local if n.target not in ops.NAMES and not is_plain_view(n))
-    names = (schema.name.removeprefix("aten::") for n in computing if (schema := schema_of(n)))
-    return dict(Counter(names).most_common())
 
 
 _compilers: WeakKeyDictionary[object, Compiler] = WeakKeyDictionary()

@@ -11,6 +11,7 @@ from torch.fx import Graph
 
 from specfx.backend import dynamo
 from specfx.backend.model_contexts import ModelContexts
+from specfx.backend.pipeline import Lowered
 from specfx.backend.scopes import scope, tokens_in
 from specfx.ir.comm.channel import channel_of
 from specfx.ir.comm.transport import uses_channel
@@ -20,13 +21,6 @@ from specfx.parallel.agreement import Agreement, GraphSummary
 from specfx.passes.sequence_parallel.sizes import symbol_sources, tokens_of_first_layer
 
 TokenCounter = Callable[[Sequence[Any]], int]
-
-
-@dataclass(frozen=True)
-class Lowered:
-    function: dynamo.Function
-    moe_comm: str | None = None
-    min_tokens: int = 0
 
 
 def token_counter(graph: Graph, splits: Sequence[TokenSplit]) -> TokenCounter:
@@ -53,7 +47,10 @@ def token_counter(graph: Graph, splits: Sequence[TokenSplit]) -> TokenCounter:
 
 @dataclass
 class Dispatcher:
-    """Choosing never recompiles. `sharded` is in the order of the thresholds."""
+    """Picks the variant of a graph for each call, and never recompiles.
+
+    `sharded` is in the order of the thresholds.
+    """
 
     plain: Lowered
     sharded: Sequence[Lowered]
@@ -61,7 +58,7 @@ class Dispatcher:
     contexts: ModelContexts
     report: Report
     agreement: Agreement
-    claim: GraphSummary | None  # None for a graph without collectives
+    summary: GraphSummary | None  # None for a graph without collectives
     on_objection: Callable[[Report, str], None]
     on_call: Callable[[Report, Sequence[Any]], None]
     _has_run: bool = False
@@ -69,24 +66,24 @@ class Dispatcher:
     def __call__(self, *inputs: Any) -> Any:
         self.on_call(self.report, inputs)
         tokens = self.count_tokens(inputs)
-        if (claim := self.claim) is None:
+        if (summary := self.summary) is None:
             return self._run(self._choose(tokens), inputs, tokens)
-        with claim.group.waiting("one of the model's collectives"):
+        with summary.group.waiting("one of the model's collectives"):
             if self._has_run:
-                return self._run_jointly(claim, inputs, tokens)
-            with self.agreement.first_call(claim, inputs, self._choose(tokens) is not None):
-                result = self._run_jointly(claim, inputs, tokens)
+                return self._run_jointly(summary, inputs, tokens)
+            with self.agreement.first_call(summary, inputs, self._choose(tokens) is not None):
+                result = self._run_jointly(summary, inputs, tokens)
         self._has_run = True
         if self.sharded and self.agreement.objection:
             self.on_objection(self.report, self.agreement.objection)
         return result
 
     def _choose(self, tokens: int) -> Lowered | None:
-        reached = [variant for variant in self.sharded if tokens >= variant.min_tokens]
+        reached = [each for each in self.sharded if tokens >= each.variant.min_tokens]
         return reached[-1] if reached and not self.agreement.objection else None
 
-    def _run_jointly(self, claim: GraphSummary, inputs: Sequence[Any], tokens: int) -> Any:
-        chosen, opening, group = self._choose(tokens), claim.opening, claim.group
+    def _run_jointly(self, summary: GraphSummary, inputs: Sequence[Any], tokens: int) -> Any:
+        chosen, opening, group = self._choose(tokens), summary.opening, summary.group
         is_step = self.agreement.all_compile  # of a Speculator, whose loop answers for the inputs
         if opening.is_on_device:
             is_heard = opening.is_on_channel and not is_step
@@ -96,14 +93,14 @@ class Dispatcher:
             return self._run(chosen, inputs, tokens)
 
         channel = channel_of(group)
-        with channel.call(begins=claim.starts_call):
+        with channel.call(begins=summary.starts_call):
             if not is_step:
                 channel.note_unless_vouched_for(lambda: opening.notes(inputs))
-            if chosen and claim.requirements and not is_step:
-                channel.note(claim.requirements.notes(inputs))
+            if chosen and summary.requirements and not is_step:
+                channel.note(summary.requirements.notes(inputs))
             # A rank that runs eagerly makes no offer, and meets only the plain variant.
             if chosen and opening.is_on_channel and channel.can_offer(opening.is_on_device):
-                offer = f"sequence parallelism, as {zlib.crc32(claim.key.encode()):08x}"
+                offer = f"sequence parallelism, as {zlib.crc32(summary.key.encode()):08x}"
                 chosen = chosen if channel.offer(offer) else None
                 if chosen and opening.is_on_device:
                     channel.expect_device_work()
@@ -113,8 +110,10 @@ class Dispatcher:
 
     def _run(self, sharded: Lowered | None, inputs: Sequence[Any], tokens: int) -> Any:
         chosen = sharded or self.plain
-        group = self.claim.group if self.claim else self.agreement.group
-        context = self.contexts.of_graph(tokens, group, chosen is not self.plain, chosen.moe_comm)
+        group = self.summary.group if self.summary else self.agreement.group
+        context = self.contexts.of_graph(
+            tokens, group, chosen is not self.plain, chosen.variant.moe_comm
+        )
         self.report.note_call(context)
         with scope(lambda: context):
             return chosen.function(*inputs)

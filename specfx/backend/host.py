@@ -11,7 +11,7 @@ from specfx.passes.recognise import Rule
 
 
 class Host:
-    """As it stands, plain `torch.compile`."""
+    """Adapts the backend to an engine that calls it. This base class is plain `torch.compile`."""
 
     rules: Sequence[Rule] = ()  # raise its spellings to specfx's ops, before the common rules
 

@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 from specfx.backend import observers
@@ -24,7 +25,7 @@ def reports() -> list[Report]:
 
 
 class Reporter:
-    """Gives each of a model's warnings once."""
+    """Publishes one model's reports, and gives each of its warnings once."""
 
     def __init__(self, options: Options, contexts: ModelContexts, agreement: Agreement) -> None:
         self.reports: list[Report] = []
@@ -36,13 +37,14 @@ class Reporter:
     def new_stages(self) -> Stages:
         return Stages(self.compilations is not None or bool(observers.observers_for(self._options)))
 
+    def blank(self, lowering: str) -> Report:
+        """For what is no lowered graph."""
+        return Report(self._options.role, lowering, is_moe=self._contexts.is_moe)
+
     def publish(
-        self, lowering: str, records: list[StageRecord], stages: Stages | None = None, **fields: Any
+        self, report: Report, records: list[StageRecord], stages: Stages | None = None
     ) -> Report:
-        role = self._options.role
-        fields.setdefault("is_moe", self._contexts.is_moe)
-        declined = tuple(item for record in records for item in record.declined)
-        report = Report(role, lowering, declined=declined, **fields)
+        report = replace(report, declined=tuple(d for record in records for d in record.declined))
         self.reports.append(report)
         _reports.append(report)
         self.show(report, stages or Stages())
@@ -50,7 +52,7 @@ class Reporter:
             # By subject, since a second failure may word its cause differently.
             if (subject := message.partition(":")[0]) not in self._warned:
                 self._warned.add(subject)
-                warnings.warn(f"specfx ({role}): {message}", SpecfxWarning, stacklevel=2)
+                warnings.warn(f"specfx ({report.role}): {message}", SpecfxWarning, stacklevel=2)
         return report
 
     def show(self, report: Report, stages: Stages) -> None:
@@ -66,12 +68,12 @@ class Reporter:
         """Of a graph that is already compiled."""
         record = StageRecord(cause.what)
         record.decline_loudly(cause)
-        self.publish(lowering or self.reports[-1].lowering, [record])
+        self.publish(self.blank(lowering or self.reports[-1].lowering), [record])
 
     def report_eager(self, cause: Declined, tracing: StageRecord | None = None) -> None:
         record = tracing or StageRecord("trace")
         record.decline_loudly(cause)
-        self.publish("eager", [record])
+        self.publish(self.blank("eager"), [record])
 
     def report_objection(self, report: Report, objection: str) -> None:
         cause = Declined(SHARDING_TOKENS, f"off on every rank, since {objection}")
@@ -90,7 +92,7 @@ class Reporter:
                 Declined("tracing", "Dynamo captured no graph, so it runs eagerly"), record
             )
         elif record.declined:
-            self.publish("eager", [record])
+            self.publish(self.blank("eager"), [record])
 
     @contextmanager
     def watching(self) -> Iterator[list[GraphCall]]:

@@ -12,6 +12,7 @@ from torch.fx import Graph, GraphModule
 from specfx.backend import dynamo, repeats
 from specfx.backend.compiled import dynamic_tokens, unwrapped
 from specfx.backend.origins import in_aten_order, origins_of
+from specfx.backend.pipeline import Unit, run_passes
 from specfx.errors import ArgumentError, CompileError, SpecfxWarning, summarise
 from specfx.ir.comm import collectives
 from specfx.ir.comm.channel import channel_of
@@ -19,12 +20,11 @@ from specfx.ir.comm.groups import Group
 from specfx.ir.graph import source_line, tensors_among
 from specfx.ir.layouts import PARTIAL, REPLICATED, VARYING, Kind, Layout
 from specfx.ir.origin import Origin
-from specfx.options import parse_options
+from specfx.options import Options, parse_options
 from specfx.parallel.digests import digest_of
 from specfx.parallel.meshes import group_name
 from specfx.parallel.replication import input_layouts
-from specfx.passes import infer_layouts, main_group, recognise, restore_cache_writes
-from specfx.passes.layouts import Typing
+from specfx.passes.layouts import Typing, infer_layouts, main_group
 from specfx.passes.layouts.faults import Problem
 from specfx.passes.outline import Label, Step, collective_sequence, rank_dependent, wiring_of
 from specfx.passes.verify import first_difference, refuse
@@ -54,7 +54,7 @@ def verify(
     try:
         graph, origins = _trace(function, inputs)
     except dynamo.TracingError as error:
-        _everyones(summarise(dynamo.root_cause(error)), ranks)
+        _all_gather_object(summarise(dynamo.root_cause(error)), ranks)
         raise
     ranks = ranks if group is not None else main_group(graph) or ranks
 
@@ -63,7 +63,7 @@ def verify(
     mine = _Account(
         collective_sequence(graph, ranks, same_call=True), dict(wiring_of(graph).values()), digests
     )
-    accounts: list[_Account] = _everyones(mine, ranks)
+    accounts: list[_Account] = _all_gather_object(mine, ranks)
     refuse(filter(None, [first_difference([account.steps for account in accounts])]))
 
     differing = {
@@ -78,7 +78,7 @@ def verify(
         if typing.layouts[result] == PARTIAL:
             typing.fault(Problem.RETURNS_PARTIAL, result)
     findings += map(str, typing.faults)
-    refuse(finding for each in _everyones(findings, ranks) for finding in each)
+    refuse(finding for each in _all_gather_object(findings, ranks) for finding in each)
     _warn_of_undeclared_sums(graph, typing)
 
 
@@ -91,8 +91,7 @@ def _trace(function: dynamo.Function, inputs: Sequence[Any]) -> tuple[Graph, lis
         origins = origins_of(captured, examples)
 
         def stop(module: GraphModule) -> dynamo.Function:
-            recognise(module.graph)
-            restore_cache_writes(module.graph)
+            run_passes(Unit(module.graph, Options()), last="in_place")
             raise _Traced(module, in_aten_order(module.graph, origins))
 
         return repeats.through_aten(captured, examples, stop)
@@ -111,7 +110,7 @@ def _trace(function: dynamo.Function, inputs: Sequence[Any]) -> tuple[Graph, lis
     return nothing, []
 
 
-def _everyones(value: Any, group: Group) -> list[Any]:
+def _all_gather_object(value: Any, group: Group) -> list[Any]:
     """A string stands for a rank's failure to trace."""
     values = [value] * group.size
     if not group.is_fake:

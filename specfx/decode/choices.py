@@ -11,7 +11,7 @@ from torch import Tensor
 from specfx.decode.sampler import filter_logits, sample
 from specfx.decode.sequence import SeqState
 from specfx.ir.devices import upload
-from specfx.ir.references import accumulation_dtype
+from specfx.ir.ops.definition import accumulation_dtype
 from specfx.ir.sampling import BAD_ROW
 
 _FILTERS = ("temperature", "top_k", "top_p", "min_p")

@@ -5,7 +5,7 @@ import operator
 import os
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -19,7 +19,6 @@ _FRAME = re.compile(r'File "(.+)", line (\d+)')
 _TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
 _NOT_THE_USERS = (_TORCH_FOLDER, os.path.dirname(os.path.dirname(__file__)) + os.sep)
 
-# Views that are defined by sizes and strides alone, whatever the storage's offset or dtype.
 _UNINITIALISED = {
     "empty",
     "empty_like",
@@ -28,6 +27,7 @@ _UNINITIALISED = {
     "new_empty",
     "new_empty_strided",
 }
+# Views that are defined by sizes and strides alone, whatever the storage's offset or dtype.
 _VIEWS = {
     aten.view.default,
     aten._unsafe_view.default,
@@ -103,6 +103,10 @@ def arguments_of(node: Node) -> dict[str, Any]:
     return defaults | dict(zip(defaults, node.args, strict=False)) | dict(node.kwargs)
 
 
+def operands_of(node: Node, names: Iterable[str]) -> list[Any]:
+    return [*map(arguments_of(node).__getitem__, names)]
+
+
 def tensors_among(nested: Any) -> list[Node]:
     """The nodes in an argument that stand for tensors, in order."""
     found: list[Node] = []
@@ -156,9 +160,10 @@ def main_device(graph: Graph) -> torch.device:
     return max(devices_of(graph), key=lambda d: d.type != "cpu", default=torch.device("cpu"))
 
 
-def copy_of(graph: Graph) -> Graph:
+def copy_of(graph: Graph, twins: dict[Node, Node] | None = None) -> Graph:
+    """`twins` is filled with each node's copy."""
     copy = Graph(graph.owning_module)
-    copy.output(copy.graph_copy(graph, {}))
+    copy.output(copy.graph_copy(graph, {} if twins is None else twins))
     return copy
 
 

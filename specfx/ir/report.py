@@ -27,6 +27,7 @@ class StageRecord:
     """One stage's account of itself. `warnings` repeats what a user should not have to look up.
 
     Compiling runs no collectives, so `joint_check` holds what only the ranks together can find out.
+    It is due when a sequence-parallel variant first runs.
     `fusions` describes the kernels that communicate, which every rank must run alike.
     """
 
@@ -51,6 +52,7 @@ class StageRecord:
         self.changed.update({op: n for op, n in other.changed.items() if op not in self.changed})
         self.declined += [each for each in other.declined if each not in self.declined]
         self.fusions += other.fusions
+        self.joint_check = self.joint_check or other.joint_check
 
 
 @dataclass(frozen=True)

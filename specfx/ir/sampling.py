@@ -1,10 +1,15 @@
 """What the sampling ops compute, by sorting. Each setting holds one value for each row."""
 
+from typing import Literal
+
 import torch
 from torch import Tensor
 
 from specfx.errors import ArgumentError
 from specfx.ir import noise
+
+# The top-k that a target's sampler takes, if it has one.
+TopK = Literal["per row", "fixed"] | None
 
 BAD_ROW = -1
 MAX_VOCABULARY = 2**31 - 256  # kernels hold a token's id in 32 bits

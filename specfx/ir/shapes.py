@@ -1,4 +1,8 @@
-"""Facts about shapes and memory layout that hold in every call, found without adding guards."""
+"""Facts about shapes and strides, found without adding guards.
+
+Equal sizes are proved. The order of strides is read with every symbol at a large size, since a
+size of 0 or 1 makes the order meaningless and not wrong.
+"""
 
 import operator
 from dataclasses import dataclass

@@ -7,6 +7,7 @@ from typing import Any
 from torch.fx import Graph, Node
 
 from specfx.ir.comm.groups import Group
+from specfx.ir.graph import copy_of
 from specfx.ir.layouts import Layout
 from specfx.ir.report import Report
 
@@ -59,8 +60,8 @@ class Stages:
         """Copy the graph, and mark its nodes so that the next stage can be traced to this one."""
         if not self.is_wanted:
             return
-        copy, twins = Graph(graph.owning_module), dict[Node, Node]()
-        copy.output(copy.graph_copy(graph, twins))
+        twins: dict[Node, Node] = {}
+        copy = copy_of(graph, twins)
         marks = (node.meta[STANDS_FOR].graph for node in twins if STANDS_FOR in node.meta)
         earlier = next(marks, copy)
         follows = next((stage for stage in self.kept if stage.graph is earlier), None)

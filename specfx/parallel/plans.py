@@ -9,7 +9,7 @@ from torch import nn
 from specfx.errors import ArgumentError
 from specfx.ir.comm.expert_exchange import experts_of
 from specfx.ir.comm.transport import rows_per_rank
-from specfx.ir.references import ACTIVATIONS
+from specfx.ir.ops import ACTIVATIONS
 from specfx.parallel.attention_plans import attention_plan
 from specfx.parallel.edits import Cut, Edit, columns, holds_only, inputs_of, outputs_of, rows
 from specfx.parallel.isolation import find_leak

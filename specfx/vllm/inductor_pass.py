@@ -5,7 +5,8 @@ No dispatcher runs there, so a graph is rewritten only if all its token counts r
 
 import hashlib
 import json
-from functools import cache, partial
+from dataclasses import replace
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -14,20 +15,17 @@ from torch import nn
 from torch.fx import Graph, GraphModule, Node
 
 import specfx
-from specfx.backend.variants import count_collectives, describe_rows
+from specfx.backend.counts import count_collectives, describe_rows
+from specfx.backend.pipeline import Unit, run_passes
 from specfx.ir.comm import collectives
 from specfx.ir.graph import copy_of, module_paths, name_of, source_line, static_int, value_of
 from specfx.ir.layouts import REPLICATED, Layout, undeclared
 from specfx.ir.report import Declined, StageRecord
 from specfx.ir.stages import Stages
 from specfx.parallel.replication import is_declared
-from specfx.passes import infer_layouts, sequence_parallel
-from specfx.passes.layouts import layouts_with_fused_ops
 from specfx.passes.locality import declare_by_rows
 from specfx.passes.recognise import apply_rules
-from specfx.passes.sequence_parallel import Variant
 from specfx.passes.sequence_parallel.declines import WHAT
-from specfx.passes.verify import guards_of, verify_model, verify_no_new_guards, verify_variant
 from specfx.vllm import models, private, rules
 
 _PIECEWISE = "a shard cannot cross the pieces into which vLLM cuts the graph; set {}"
@@ -72,7 +70,7 @@ def rewrite(graph: Graph, model: models.ServedModel) -> None:
     reporter = model.compiler().reporter
     stages = reporter.new_stages()
     stages.keep("traced", graph, "as vLLM's own passes left it")
-    compilation, fields = model.module.compilation_config, dict[str, Any]()
+    compilation, report = model.module.compilation_config, reporter.blank("vllm")
     has_ranges = compilation.mode == private.modes().VLLM_COMPILE
     fewest = private.fewest_tokens_compiled() if has_ranges else 1
     threshold = model.options.sp_threshold(bool(model.options.moe))
@@ -86,21 +84,20 @@ def rewrite(graph: Graph, model: models.ServedModel) -> None:
     elif fewest < threshold:
         reason = "in mode 2 one graph serves every token count; set sequence_parallel=True"
         record.decline_loudly(Declined(WHAT, reason))
-    elif variant := _variant_of(graph, model, record, stages):
-        _take_over(graph, variant.graph)
-        fields = {"sp_min_tokens": fewest, "sp_rows": describe_rows(variant.splits)}
-    report = reporter.publish(
-        "vllm", [record], stages, collectives=count_collectives(graph), **fields
-    )
-    private.log(f"specfx: {report}")
+    elif (unit := _parallelised(graph, model, record, stages)) and unit.sharded:
+        _take_over(graph, unit.sharded.graph)
+        report = replace(report, sp_min_tokens=fewest, sp_rows=describe_rows(unit))
+    report = replace(report, collectives=count_collectives(graph))
+    private.log(f"specfx: {reporter.publish(report, [record], stages)}")
 
 
-def _variant_of(
+def _parallelised(
     original: Graph, model: models.ServedModel, record: StageRecord, stages: Stages
-) -> Variant | None:
-    assert model.group is not None
-    graph, guards, declared = copy_of(original), guards_of(original), model.options.replicated
+) -> Unit | None:
+    graph = copy_of(original)
     inputs = [_layout_of(node, model) for node in graph.find_nodes(op="placeholder")]
+    options = replace(model.options, moe_comm="auto")  # vLLM moves tokens to experts itself
+    unit = Unit(graph, options, stages, is_moe=bool(options.moe), group=model.group, inputs=inputs)
     apply_rules(graph, rules.SUMS)
     declare_by_rows(graph, rules.BY_ROWS)
     for node in graph.nodes:
@@ -110,18 +107,11 @@ def _variant_of(
     if not any(map(collectives.is_sum, graph.nodes)):
         record.decline_loudly(Declined(WHAT, _NO_SUMS))
         return None
-    typing = infer_layouts(graph, inputs, model.group, declared)
-    verified = verify_model(typing)
-    keep = partial(stages.keep, typed_by=partial(layouts_with_fused_ops, model=typing))
-    keep("layouts", graph, typing.summary)
-    variant, explained = sequence_parallel(graph, typing)
-    if variant:
-        keep("sequence_parallel", variant.graph, explained.summary)
-        verify_variant(variant.graph, graph, typing)
-    for stage in (verified, explained, verify_no_new_guards(graph, guards, is_parallel=True)):
+    run_passes(unit, "layouts", "verify")
+    for stage in unit.records.values():
         record.declined += stage.declined
         record.warnings += stage.warnings
-    return variant
+    return unit
 
 
 def _layout_of(node: Node, model: models.ServedModel) -> Layout:

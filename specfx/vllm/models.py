@@ -49,7 +49,7 @@ class ServedModel:
     def run_eagerly(self) -> None:
         private.never_compile(self.module)
         compiler, forward = self.compiler(), self.module.forward
-        report = compiler.reporter.publish("eager", [])
+        report = compiler.reporter.publish(compiler.reporter.blank("eager"), [])
 
         @wraps(forward)
         def in_context(*args: Any, **kwargs: Any) -> Any:

@@ -211,7 +211,7 @@ def failing(request, monkeypatch):
     def broken_pass(*_):
         raise RuntimeError("planted fault")
 
-    monkeypatch.setattr("specfx.backend.compiler.recognise", broken_pass)
+    monkeypatch.setattr("specfx.backend.pipeline.recognise", broken_pass)
     return lambda x: x * 2 + 2
 
 
@@ -241,7 +241,7 @@ def test_a_guard_that_a_pass_adds_is_reported(monkeypatch, new_reports):
         assert graph.output_node().all_input_nodes[0].meta["val"].shape[0] > 4
         return recognise(graph, rules)
 
-    monkeypatch.setattr("specfx.backend.compiler.recognise", guarding)
+    monkeypatch.setattr("specfx.backend.pipeline.recognise", guarding)
     specfx.compile(torch.sin)(torch.randn(9, 2))
     assert "does not serve every token count" in new_reports()[0].declined[0].reason
 

@@ -141,7 +141,7 @@ def test_a_drafter_that_fails_to_compile_on_one_rank_runs_eagerly_on_all(where):
         if dist.get_rank() == 1 and where == "in Dynamo":
             draft.lm_head.register_forward_hook(lambda *_: torch._dynamo.graph_break())
         elif dist.get_rank() == 1:
-            patch.setattr("specfx.backend.compiler.lower", broken)
+            patch.setattr("specfx.backend.pipeline.lower", broken)
         with pytest.warns(specfx.SpecfxWarning, match="runs eagerly"):
             result = on_all(target, draft, 3, **settings).generate(PROMPTS, 12)
     assert result.tokens == expected(12, num_hidden_layers=1)

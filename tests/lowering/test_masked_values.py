@@ -18,9 +18,9 @@ pytestmark = [quiet_interpreter, pytest.mark.usefixtures("no_grad", "with_vendor
 
 DEVICES = {"reference": "cpu", "cpu": "cpu", "triton": TRITON_DEVICE, "npu": NPU_DEVICE}
 LOWER = {
-    "cpu": cpu.lower,
-    "triton": triton.lower,
-    "npu": partial(npu.lower, chip_name="A3", moe_comm=None),
+    "cpu": cpu.CpuLowering().lower,
+    "triton": triton.TritonLowering().lower,
+    "npu": npu.NpuLowering("A3").lower,
 }
 POISONS = torch.nan, -torch.inf
 in_each_lowering = pytest.mark.parametrize("lowering", DEVICES)

@@ -133,7 +133,7 @@ def test_a_failure_to_compile_is_shared(failing):
 
     with pytest.MonkeyPatch.context() as patch:
         if dist.get_rank() in failing:
-            patch.setattr("specfx.backend.compiler.recognise", broken)
+            patch.setattr("specfx.backend.pipeline.recognise", broken)
         with pytest.raises(specfx.CompileError, match="planted fault"):
             specfx.compile(sliced, **OPTIONS)(x)
         compiled = torch.compile(sliced, backend="specfx", options={**OPTIONS, "role": "draft"})

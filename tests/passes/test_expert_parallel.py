@@ -9,9 +9,9 @@ import torch
 import torch.distributed as dist
 
 import specfx
-from specfx.backend import variants
+from specfx.backend import pipeline
 from specfx.decode.steps.runner import ModelRunner
-from specfx.ir import ops, references
+from specfx.ir import ops
 from specfx.ir.comm import collectives, expert_exchange, transport
 from specfx.ir.comm.expert_exchange import (
     combine_tokens,
@@ -110,9 +110,9 @@ def test_the_rule_picks_at_call_time_and_each_rank_routes_only_its_own_tokens():
     # The embedding, attention and experts; then attention, experts, the last norm and the head.
     assert report.collectives == {"reduce_scatter": 3, "all_gather": 4}
 
-    softmax = references.SCORINGS["softmax"]
+    softmax = ops.SCORINGS["softmax"]
     with pytest.MonkeyPatch.context() as patch:
-        patch.setitem(references.SCORINGS, "softmax", lambda x: routed.append(len(x)) or softmax(x))
+        patch.setitem(ops.SCORINGS, "softmax", lambda x: routed.append(len(x)) or softmax(x))
         for count, method in ((7, "all_gather"), (513, "all_to_all"), (512, "all_gather")):
             assert_whole(runner, whole, [count])
             assert report.forward_context.moe_comm == method
@@ -250,7 +250,7 @@ FAULTS = {
 
 @on_ranks(2)
 def test_the_verifier_refuses_each_planted_fault():
-    verify, planted = variants.verify_variant, []
+    verify, planted = pipeline.verify_variant, []
 
     def plant_faults(variant, *rest):
         verify(variant, *rest)
@@ -265,7 +265,7 @@ def test_the_verifier_refuses_each_planted_fault():
                 planted.append(plant)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(variants, "verify_variant", plant_faults)
+        patch.setattr(pipeline, "verify_variant", plant_faults)
         runner_of(one_layer(num_experts_per_tok=1))
     assert set(planted) == set(FAULTS)
 

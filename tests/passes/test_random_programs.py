@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from torch.fx import GraphModule
 
 import specfx
-from specfx.backend import variants
+from specfx.backend import pipeline
 from specfx.backend.dispatch import Dispatcher
 from specfx.ir.comm import collectives
 from specfx.ir.comm.fused import unfuse
@@ -134,7 +134,7 @@ def judge_mutants(steps, trials):
     """What the verifier lets through is run, and must be right."""
     whole, sliced = whole_and_sliced(Program(steps))
     inputs, verdicts, passed = (tokens(7), tokens(7)), Counter(), []
-    verify_variant, call = variants.verify_variant, Dispatcher.__call__
+    verify_variant, call = pipeline.verify_variant, Dispatcher.__call__
 
     def try_mutants(variant, *rest):
         chance = random.Random(0)
@@ -156,7 +156,7 @@ def judge_mutants(steps, trials):
         return call(dispatcher, *flat)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(variants, "verify_variant", try_mutants)
+        patch.setattr(pipeline, "verify_variant", try_mutants)
         patch.setattr(Dispatcher, "__call__", run_mutants)
         specfx.compile(sliced, sequence_parallel=True, replicated=DECLARED)(*inputs)
     return verdicts

@@ -9,7 +9,7 @@ import torch.distributed._functional_collectives as functional
 import torch.nn.functional as F
 
 import specfx
-from specfx.backend import variants
+from specfx.backend import pipeline
 from specfx.ir.comm import collectives
 from tests.support.blocks import DECLARED, HIDDEN, Stack, assert_close, tokens, whole_and_sliced
 from tests.support.cluster import on_ranks, run_on
@@ -305,7 +305,7 @@ def test_when_compiling_other_faults_are_refused():
 @pytest.mark.parametrize("fault", ["reduce", "guard"])
 @on_ranks(2)
 def test_the_verifier_runs_after_the_passes(fault):
-    rewrite = variants.sequence_parallel
+    rewrite = pipeline.sequence_parallel
 
     def faulty(graph, typing):
         variant, record = rewrite(graph, typing)
@@ -319,7 +319,7 @@ def test_the_verifier_runs_after_the_passes(fault):
     _, sliced = whole_and_sliced(Stack(1))
     message = {"reduce": r"blocks.py:\d+: .*sums a replicated", "guard": "every token count"}[fault]
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(variants, "sequence_parallel", faulty)
+        patch.setattr(pipeline, "sequence_parallel", faulty)
         with pytest.raises(specfx.VerificationError, match=message):
             specfx.compile(sliced, replicated=DECLARED)(tokens(5))
 

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from torch.fx import Graph, GraphModule
 from torch.utils._pytree import tree_map_only
 
-from specfx.ir import ops, references
+from specfx.ir import ops
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 dtypes, seeds = st.sampled_from(DTYPES), st.integers(0, 2**16)
@@ -29,7 +29,7 @@ def lowered(lower, op, *arguments, suffix=""):
         result = [graph.call_function(operator.getitem, (result, i)) for i in (0, 1)]
     graph.output(result)
     record = lower(graph)
-    assert (record.changed, record.declined) == ({ops.NAMES[op] + suffix: 1}, [])
+    assert (record.changed, record.declined) == ({ops.DEFINITIONS[op].name + suffix: 1}, [])
     assert not graph.find_nodes(op="call_function", target=op)
     return GraphModule({}, graph)(*tensors)
 
@@ -99,7 +99,7 @@ def routings(draw):
     groups, size = draw(st.integers(1, 8)), draw(st.sampled_from([2, 3, 16, 40]))
     top_groups = draw(st.integers(1, groups))
     top_k = draw(st.integers(1, min(20, top_groups * size)))
-    scoring = draw(st.sampled_from(list(references.SCORINGS)))
+    scoring = draw(st.sampled_from(list(ops.SCORINGS)))
     ending = draw(st.sampled_from([None, 0.0, 1e-20])), draw(st.sampled_from([1.0, 2.5]))
     return groups * size, (scoring, top_k, groups, top_groups, *ending, draw(dtypes))
 

@@ -1,4 +1,5 @@
-// The binary layout of a kernel call (mirrored by abi.py), and what a thread has to run it with.
+// The binary layout of a kernel call (written by abi.py), and what a thread has to run it with.
+// The SPECFX_ tables are macros that abi.py defines on the compiler's command line.
 #pragma once
 
 #include <algorithm>
@@ -10,10 +11,9 @@
 
 namespace specfx {
 
-constexpr int kMaxDims = 5, kMaxOperands = 8, kMaxScalars = 6;
+constexpr int SPECFX_LIMITS;
 
-// In the order of LOGITS_DTYPES in abi.py. Only the samplers take the last.
-enum Dtype { kFloat32, kBFloat16, kFloat16, kFloat64 };
+enum Dtype { SPECFX_DTYPES };  // only the samplers take kFloat64
 
 // A strided tensor at `offset` bytes from one of the program's base addresses.
 // Dimensions are right-aligned, with sizes of 1 in front.
@@ -23,7 +23,7 @@ struct Operand {
 
 // Its first operand's dtype picks the kernel's instance.
 struct Call {
-  int64_t kernel;
+  int64_t function;
   double scalars[kMaxScalars];
   Operand operands[kMaxOperands];
 };
@@ -134,7 +134,7 @@ struct Task {
     switch (call.operands[index].dtype) {
       case kFloat32:
         return body(tensor<float>(index));
-      case kBFloat16:
+      case kBfloat16:
         return body(tensor<BF16>(index));
       default:
         return body(tensor<F16>(index));

@@ -42,8 +42,7 @@ SPECFX_INLINE Vec normal_cdf(Vec x) {
   return x < 0.f ? tail : 1.f - tail;
 }
 
-// In the order of ACTIVATIONS in abi.py.
-enum class Activation { kSilu, kGelu, kGeluTanh, kRelu };
+enum class Activation { SPECFX_ACTIVATIONS };
 
 SPECFX_INLINE Vec activate(Activation kind, Vec x) {
   switch (kind) {

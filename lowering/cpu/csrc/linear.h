@@ -134,4 +134,9 @@ void gated_mlp(const Task& task) {
   project<T, W, 2>(task, [=](const Vec* projected) { return gated<T>(activation, projected); });
 }
 
+template <class T>
+constexpr auto linear_int8 = linear<T, int8_t>;
+template <class T>
+constexpr auto gated_mlp_int8 = gated_mlp<T, int8_t>;
+
 }  // namespace specfx

@@ -6,8 +6,7 @@
 
 namespace specfx {
 
-// In the order of POINTWISE in abi.py.
-enum class Pointwise { kCast, kAdd, kMul, kSigmoid };
+enum class Pointwise { SPECFX_POINTWISE };
 
 SPECFX_INLINE Vec apply(Pointwise kind, Vec a, Vec b) {
   switch (kind) {

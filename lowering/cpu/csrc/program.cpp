@@ -14,19 +14,18 @@
 namespace specfx {
 namespace {
 
-using Kernel = void (*)(const Task&);
+using Function = void (*)(const Task&);
 
-// In the order of Kernel in abi.py, and of Dtype. The samplers look at the dtype themselves.
 template <class T>
-constexpr Kernel kKernels[] = {
-    linear<T>,      gated_mlp<T>, rms_norm<T>,   add_rms_norm<T>, rope<T>,
-    write_cache<T>, attend<T>,    route<T>,      experts_up<T>,   experts_down<T>,
-    mix_experts<T>, pointwise<T>, filter_logits, sample,          linear<T, int8_t>,
-    gated_mlp<T, int8_t>};
-constexpr const Kernel* kByDtype[] = {kKernels<float>, kKernels<BF16>, kKernels<F16>,
-                                      kKernels<float>};
+constexpr Function kFunctions[] = {SPECFX_FUNCTIONS};
 
-enum Status { kOk, kOutOfMemory, kBadSlot, kBadSetting };
+Function function_for(const Call& call) {
+  const int64_t dtype = call.operands[0].dtype;
+  if (dtype == kBfloat16) return kFunctions<BF16>[call.function];
+  return dtype == kFloat16 ? kFunctions<F16>[call.function] : kFunctions<float>[call.function];
+}
+
+enum Status { SPECFX_STATUSES };
 
 struct alignas(kCacheLine) Counter {
   std::atomic<int64_t> value{0};
@@ -52,9 +51,8 @@ extern "C" __attribute__((visibility("default"))) int specfx_run(const specfx::C
       if (omp_get_thread_num() == 0) taken[(i + 1) % 2].value.store(0, std::memory_order_relaxed);
       if (status.load(std::memory_order_relaxed) != kOk) continue;
       try {
-        kByDtype[calls[i].operands[0].dtype][calls[i].kernel](
-            {calls[i], bases, omp_get_thread_num(), omp_get_num_threads(), workspace,
-             taken[i % 2].value});
+        function_for(calls[i])({calls[i], bases, omp_get_thread_num(), omp_get_num_threads(),
+                                workspace, taken[i % 2].value});
       } catch (const std::bad_alloc&) {
         status = kOutOfMemory;
       } catch (const std::out_of_range&) {

@@ -8,8 +8,7 @@
 
 namespace specfx {
 
-// In the order of SCORINGS in abi.py.
-enum class Scoring { kSoftmax, kSigmoid, kChosenSoftmax };
+enum class Scoring { SPECFX_SCORINGS };
 
 using Ranking = std::vector<std::pair<float, int64_t>>;
 

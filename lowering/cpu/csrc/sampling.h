@@ -51,7 +51,7 @@ void with_logits(const Task& task, Body body) {
 }
 
 // Scalars: whether top-k keeps ties, whether high ids rank first.
-inline void filter_logits(const Task& task) {
+inline void filter_rows(const Task& task) {
   with_logits(task, [&](auto logits) {
     using T = typename decltype(logits)::Element;
     T dropped;
@@ -113,7 +113,7 @@ int64_t draw(Logits<T>& row, Cut<T>& cut, const Noise& noise) {
 }
 
 // Further operands: seed, position. Scalars: the stream.
-inline void sample(const Task& task) {
+inline void sample_rows(const Task& task) {
   with_logits(task, [&](auto logits) {
     for_cut_rows(task, logits, false, false, [&](int64_t r, auto& row, auto& cut) {
       const Noise noise{value_for_row<uint64_t>(task, 6, r), value_for_row<uint64_t>(task, 7, r),
@@ -122,5 +122,11 @@ inline void sample(const Task& task) {
     });
   });
 }
+
+// These look at the dtype themselves, since they take float64 too.
+template <class>
+constexpr auto filter_logits = filter_rows;
+template <class>
+constexpr auto sample = sample_rows;
 
 }  // namespace specfx

@@ -4,6 +4,11 @@ import msgspec
 from msgspec import Struct
 
 FORMAT, FORMAT_VERSION = "specfx.dump", 1
+# The stages that have a graph. Stored dumps and `--pass` go by these names, without torch.
+PASSES = (
+    *("traced", "recognise", "in_place", "layouts"),
+    *("sequence_parallel", "expert_parallel", "lower"),
+)
 
 INPUT = "input"  # the op of a graph's input
 OPERAND = "%"  # in `arguments`, the place of the next of `inputs`

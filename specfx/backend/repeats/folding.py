@@ -41,7 +41,7 @@ def _folded_results(index: int, *_: Any) -> list[Tensor]:
     return list(map(_empty_as, value_of(_results(_folds.get()[index].template))))
 
 
-folded = has_side_effect(ops.define(_folded, _folded_results))  # it may hide a write
+folded = has_side_effect(ops.register(_folded, _folded_results))  # it may hide a write
 
 
 def through_aten(

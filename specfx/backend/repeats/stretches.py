@@ -17,7 +17,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from specfx.backend import dynamo
 from specfx.ir import ops
-from specfx.ir.graph import arguments_of, mutates
+from specfx.ir.graph import mutates, operands_of
 
 # Below these, a trace of its own costs as much as it saves.
 _LEAST_NODES, _LEAST_REPEATS = 8, 3
@@ -93,13 +93,13 @@ def lone_writes(graph: Graph) -> list[Node]:
     lone = {node for node in memory if sharers[memory[node]] == len(node.users) == 1}
 
     def is_lone(call: Node) -> bool:
-        caches = [arguments_of(call)[name] for name in ops.CACHES]
+        caches = operands_of(call, ops.DEFINITIONS[call.target].mutates)
         operands = map(dynamo.example_of, call.all_input_nodes)
         return all(cache in lone and call.args.count(cache) == 1 for cache in caches) and all(
             isinstance(value, Tensor) and _is_ordinary(value) for value in operands
         )
 
-    writes = (node for node in graph.nodes if node.target in ops.NAMES and mutates(node))
+    writes = (node for node in graph.nodes if node.target in ops.DEFINITIONS and mutates(node))
     return [node for node in writes if node.users and not node.kwargs and is_lone(node)]
 
 

@@ -25,7 +25,7 @@ from specfx.ir.report import Declined, StageRecord
 _NO_DEVICE = Declined("CUDA graphs", "the graph does not run on a GPU or an NPU")
 _EFFECTS = Declined("replaying steps", "a hook or a module changes Python objects in each")
 _WAITING = (torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output)
-_WAITING_REFERENCES = (ops.cached_attention, ops.block_attention, ops.moe_experts)
+_WAITING_REFERENCES = [op for op, definition in ops.DEFINITIONS.items() if definition.waits]
 _INDEXING = (aten.index.Tensor, aten.index_put.default, aten.index_put_.default)
 
 

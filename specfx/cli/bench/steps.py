@@ -16,7 +16,7 @@ from specfx.decode.spread import Figure
 from specfx.decode.steps.runner import ModelRunner
 from specfx.errors import summarise
 from specfx.ir.devices import upload
-from specfx.lowering.cpu import BuildError
+from specfx.lowering.base import Unavailable
 
 STEP_TOKENS = (1, 5)
 _REPEATS = 15
@@ -71,7 +71,7 @@ def compare(
     if model.device.type == "cpu":
         try:
             runs += [read(weights_used(model, prompt, ids)) for ids in tokens.values()]
-        except BuildError as error:
+        except Unavailable as error:
             notes.append(f"reading the weights was not timed ({error})")
     progress("Timing steps")
     times = iter(milliseconds(runs, _REPEATS))

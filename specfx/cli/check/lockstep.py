@@ -26,13 +26,14 @@ from specfx.ir.graph import (
     is_plain_view,
     is_uninitialised,
     layers_of,
+    main_device,
     name_of,
     source_line,
     value_of,
 )
 from specfx.ir.layouts import Kind
 from specfx.ir.stages import STANDS_FOR, Compilation, Stage
-from specfx.lowering import lower
+from specfx.lowering import lower, lowering_for
 
 Values = dict[Node, Any]
 
@@ -163,12 +164,13 @@ def _kernel_errors(
 ) -> Iterator[tuple[Node, tuple[float, float]]]:
     """Each op's kernel by itself, on the operands that its reference had: its error and noise."""
     reads_int8 = _reads_int8(compilation.report.kernels)
-    for node in (each for each in values if each.target in ops.NAMES):
+    for node in (each for each in values if each.target in ops.DEFINITIONS):
         graph, operands = _alone(node), [values[each] for each in node.all_input_nodes]
         rounded = set(graph.find_nodes(op="placeholder")) if reads_int8 else None
-        record = lower(
-            graph, compilation.report.lowering, compilation.npu_chip, int8_weights=rounded
+        lowering = lowering_for(
+            compilation.report.lowering, main_device(node.graph), compilation.npu_chip
         )
+        record = lower(graph, lowering, int8_weights=rounded)
         actual, expected = GraphModule({}, graph)(*operands), dynamo.tensors_in(values[node])
         if node.target is ops.moe_route:
             actual, expected = (_choices(operands[0], *each) for each in (actual, expected))

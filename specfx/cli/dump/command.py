@@ -12,11 +12,11 @@ from typer import Argument, Option
 
 from specfx.backend.dump import folders
 from specfx.backend.dump.listings import diff_of
-from specfx.backend.dump.records import Dump
+from specfx.backend.dump.records import PASSES, Dump
 from specfx.backend.dump.summary import summaries_of
 from specfx.cli import arguments, terminal
 from specfx.errors import ArgumentError, SpecfxError, suggest, summarise
-from specfx.options import parse_options
+from specfx.options import LOWERING_BY_DEVICE, parse_options
 
 EXAMPLES = """
 specfx dump HuggingFaceTB/SmolLM2-1.7B-Instruct --draft HuggingFaceTB/SmolLM2-135M-Instruct
@@ -25,16 +25,6 @@ specfx dump my_models:make --tp 2 --pass sequence_parallel
 SPECFX_DUMP_DIR=graphs python serve.py; specfx dump graphs
 """
 
-_PASSES = (
-    "traced",
-    "recognise",
-    "in_place",
-    "layouts",
-    "sequence_parallel",
-    "expert_parallel",
-    "lower",
-)
-_LOWERINGS = {"cpu": "cpu", "cuda": "triton", "npu": "npu"}
 _DIFF_STYLES = {"+": "green", "-": "red", "@": "cyan"}
 
 Source = Annotated[
@@ -59,7 +49,7 @@ def dump(
         str, Option(help='"auto": enough to show each kind; "all"; or a number of first layers.')
     ] = "auto",
     pass_name: Annotated[
-        str | None, Option("--pass", metavar="NAME", help=f"Show a diff: {', '.join(_PASSES)}.")
+        str | None, Option("--pass", metavar="NAME", help=f"Show a diff: {', '.join(PASSES)}.")
     ] = None,
     out: Annotated[
         Path | None, Option(metavar="DIR", help="Write the stages and a page to this new folder.")
@@ -74,8 +64,8 @@ def dump(
     trust_remote_code: arguments.TrustRemoteCode = False,
 ) -> None:
     """Show what the compiler does to a model. It needs no weights and no devices."""
-    if pass_name is not None and pass_name.partition(".")[0] not in _PASSES:
-        raise ArgumentError(f"--pass cannot be {pass_name!r}; {suggest(pass_name, _PASSES)}")
+    if pass_name is not None and pass_name.partition(".")[0] not in PASSES:
+        raise ArgumentError(f"--pass cannot be {pass_name!r}; {suggest(pass_name, PASSES)}")
     _check_unused(out)
     failure = None
     tracing = draft, lowering, draft_tp, draft_taps, draft_flag, device, dtype, option
@@ -119,13 +109,13 @@ def _layers(text: str) -> int | str:
 
 
 def _options(pairs: list[str] | None, lowering: str | None, device: str | None) -> dict[str, Any]:
-    if (kind := (device or "cpu").partition(":")[0]) not in _LOWERINGS:
-        raise ArgumentError(f"--device cannot be {device!r}; {suggest(kind, _LOWERINGS)}")
+    if (kind := (device or "cpu").partition(":")[0]) not in LOWERING_BY_DEVICE:
+        raise ArgumentError(f"--device cannot be {device!r}; {suggest(kind, LOWERING_BY_DEVICE)}")
     options = arguments.by_key("--option", pairs)
     asked = {
         "--lowering": lowering,
         "--option lowering": options.get("lowering"),
-        "--device": device and _LOWERINGS[kind],
+        "--device": device and LOWERING_BY_DEVICE[kind],
     }
     asked = {flag: name for flag, name in asked.items() if name not in (None, "auto")}
     options["lowering"] = chosen = next(iter(asked.values()), "cpu")

@@ -9,7 +9,7 @@ from transformers import PreTrainedModel
 
 from specfx.decode.steps.attention import MaskRule
 from specfx.errors import SpecfxError
-from specfx.ir import references
+from specfx.ir import ops
 
 _APPLIED = ("scaling", "softcap")
 # They pass by on their way elsewhere. The mask has the last word on the window.
@@ -73,7 +73,7 @@ def check_definition(layer: Any, operands: tuple[Tensor, ...], settings: dict[st
     keys, values = (x.transpose(0, 1).clone() for x in (key, value))
     scale, softcap = settings.get("scaling") or query.shape[-1] ** -0.5, settings.get("softcap")
     with torch.autocast("cpu", enabled=False):
-        ours = references.cached_attention(
+        ours = ops.cached_attention(
             query, key, value, keys, values, 0 * positions, positions, scale, 0, softcap or 0.0
         )
     if (theirs[0].cpu() - ours).norm() > 1e-2 * ours.norm():

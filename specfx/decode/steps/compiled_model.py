@@ -22,7 +22,7 @@ from specfx.decode.steps.probe import PROBE_TOKENS
 from specfx.decode.steps.replays import StepReplays
 from specfx.decode.steps.shortcuts import StepShortcuts
 from specfx.ir.devices import GRAPH_NAMES
-from specfx.lowering.cpu.build import start_loading
+from specfx.lowering import lowering_for
 from specfx.options import Options
 from specfx.parallel.replication import sharding_group
 
@@ -48,7 +48,7 @@ class CompiledModel(ABC):
             )
         self._spare_memory: list[Memory] = []
         self._watch: Watch | None = None
-        self._has_cpu_kernels = self.device.type == "cpu" and options.lowering in ("auto", "cpu")
+        self._lowering = lowering_for(options.lowering, self.device)
         in_context = self._compiled.eager_scope(lambda: PROBE_TOKENS)
         with torch.no_grad(), self._patch.for_a_step(traced=False), in_context:
             self._tried = trial()
@@ -102,8 +102,8 @@ class CompiledModel(ABC):
     @torch.inference_mode()
     def warm_up(self) -> None:
         if not self.is_warm:
-            if self._has_cpu_kernels:
-                start_loading()
+            if self.device.type != "meta":
+                self._lowering.start_loading()
             with suppress(KeepsRecompiling):  # then there is nothing to warm up
                 self._first_step()
             self.is_warm = True

@@ -13,11 +13,11 @@ import torch
 from torch import Tensor
 
 from specfx.errors import ArgumentError, SpecfxError
-from specfx.ir import references
+from specfx.ir import ops
 from specfx.ir.comm.expert_exchange import combine_tokens, dispatch_tokens, gather_together
 from specfx.ir.comm.groups import Group
 from specfx.ir.comm.transport import padded, parts_of, rows_per_rank, transport_for
-from specfx.ir.ops import Op, define
+from specfx.ir.ops import Op, register
 
 
 def _as_rows(x: Tensor, token_dims: int) -> Tensor:
@@ -58,7 +58,7 @@ def _gather_features(x: Tensor, width: int, group: str) -> Tensor:
 
 
 def _linear_reduce_scatter(x: Tensor, weight: Tensor, bias: Tensor | None, group: str) -> Tensor:
-    return _reduce_scatter(references.linear(x, weight, bias), x.ndim - 1, group)
+    return _reduce_scatter(ops.linear(x, weight, bias), x.ndim - 1, group)
 
 
 def _gather_linear(
@@ -69,7 +69,7 @@ def _gather_linear(
     group: str,
 ) -> list[Tensor]:
     whole = _gather_tokens(shard, tokens, group)
-    return [references.linear(whole, *operands) for operands in zip(weights, biases, strict=True)]
+    return [ops.linear(whole, *operands) for operands in zip(weights, biases, strict=True)]
 
 
 def _gather_gated_mlp(
@@ -83,7 +83,8 @@ def _gather_gated_mlp(
     group: str,
 ) -> Tensor:
     whole = _gather_tokens(shard, tokens, group)
-    return references.gated_mlp(whole, gate_weight, gate_bias, up_weight, up_bias, activation)
+    hidden: Tensor = ops.gated_mlp(whole, gate_weight, gate_bias, up_weight, up_bias, activation)
+    return hidden
 
 
 def _fake_shard(x: Tensor, token_dims: int, group: str) -> Tensor:
@@ -113,16 +114,16 @@ def _untraced(function: Op) -> Op:
     return untraced
 
 
-split_tokens = define(_split_tokens, _fake_shard)
-reduce_scatter = define(_reduce_scatter, _fake_shard)
-gather_tokens = define(_untraced(_gather_tokens), _fake_whole)
-all_reduce = define(_untraced(_all_reduce), lambda x, _: x.new_empty(x.shape))
-gather_features = define(
+split_tokens = register(_split_tokens, _fake_shard)
+reduce_scatter = register(_reduce_scatter, _fake_shard)
+gather_tokens = register(_untraced(_gather_tokens), _fake_whole)
+all_reduce = register(_untraced(_all_reduce), lambda x, _: x.new_empty(x.shape))
+gather_features = register(
     _untraced(_gather_features), lambda x, width, _: x.new_empty((*x.shape[:-1], width))
 )
-linear_reduce_scatter = define(_linear_reduce_scatter, _fake_projected_shard)
-gather_linear = define(_gather_linear, _fake_projections)
-gather_gated_mlp = define(_gather_gated_mlp, _fake_projection)
+linear_reduce_scatter = register(_linear_reduce_scatter, _fake_projected_shard)
+gather_linear = register(_gather_linear, _fake_projections)
+gather_gated_mlp = register(_gather_gated_mlp, _fake_projection)
 
 
 def _no_gradient(*_: Any) -> Any:

@@ -15,10 +15,11 @@ from torch.fx import Node
 
 from specfx.ir.comm.groups import Group
 from specfx.ir.comm.transport import add_in_order, padded, rows_per_rank, transport_for
-from specfx.ir.graph import static_int, value_of
-from specfx.ir.ops import define
+from specfx.ir.graph import arguments_of, static_int, value_of
+from specfx.ir.ops import register
 
 NO_EXPERT = -1
+TABLES = ("x", "weights", "ids")  # the operands of `moe_experts` that travel with a token
 _WORD = 8  # bytes; every dtype can start at a multiple
 
 
@@ -29,7 +30,8 @@ def experts_of(rank: int, size: int, num_experts: int) -> range:
 
 def most_choices(layers: Sequence[Node], group: Group) -> int:
     """The largest top-k of some `moe_experts`."""
-    return max(static_int(value_of(layer.args[2]).shape[1]) or group.size for layer in layers)
+    choices = (value_of(arguments_of(layer)["ids"]).shape[1] for layer in layers)
+    return max(static_int(count) or group.size for count in choices)
 
 
 def _holder_of(ids: Tensor, size: int, num_experts: int) -> Tensor:
@@ -136,6 +138,6 @@ def _fake_combined(results: Tensor, _places: Any, _sizes: Any, count: int, *rest
     return results.new_empty((rows_per_rank(count, Group(rest[-1]).size), results.shape[1]))
 
 
-gather_together = define(_gather_together, _fake_together)
-dispatch_tokens = define(_dispatch_tokens, _fake_dispatched)
-combine_tokens = define(_combine_tokens, _fake_combined)
+gather_together = register(_gather_together, _fake_together)
+dispatch_tokens = register(_dispatch_tokens, _fake_dispatched)
+combine_tokens = register(_combine_tokens, _fake_combined)

@@ -8,6 +8,7 @@ from torch.fx import Graph, Node
 
 from specfx.ir import ops
 from specfx.ir.comm import collectives
+from specfx.ir.editing import insert
 from specfx.ir.graph import value_of
 
 Emit = Callable[..., Node]
@@ -45,7 +46,7 @@ def matmuls_in(node: Node) -> list[tuple[Any, tuple[Any, ...]]]:
     found = []
 
     def note(op: Any, *arguments: Any) -> Any:
-        if op in ops.NAMES:
+        if op in ops.DEFINITIONS:
             found.append((op, arguments))
         return op(*arguments)
 
@@ -58,9 +59,9 @@ def unfuse(graph: Graph, keep: Container[Node] = ()) -> None:
     for node in [node for node in fused_nodes(graph) if node not in keep]:
 
         def emit(op: Any, *arguments: Any, node: Node = node) -> Node:
-            with graph.inserting_before(node), torch.no_grad():
-                part = graph.call_function(op, arguments)
-                part.meta = {**node.meta, "val": op(*value_of(arguments))}
+            with torch.no_grad():
+                part = insert(node, op, *arguments)
+            part.meta = node.meta | part.meta
             return part
 
         result = _PARTS[node.target](emit, *node.args)

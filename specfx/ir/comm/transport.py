@@ -12,7 +12,7 @@ from torch import Tensor
 
 from specfx.ir.comm.channel import channel_of
 from specfx.ir.comm.groups import Group
-from specfx.ir.references import accumulation_dtype
+from specfx.ir.ops.definition import accumulation_dtype
 
 _ONE_ROUND_BYTES = 1 << 18  # below this, a second round of messages costs more than it saves
 

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import specfx
-from specfx.ir import ops, references
+from specfx.ir import ops
 from specfx.lowering import cpu
 from specfx.lowering.cpu import build
 from tests.support.operands import (
@@ -70,7 +70,7 @@ def test_linear(dtype, rows, depth, features, layout, weight_layout, has_bias, s
     st.integers(1, 100),
     st.integers(1, 150),
     weight_layouts,
-    st.sampled_from(list(references.ACTIVATIONS)),
+    st.sampled_from(list(ops.ACTIVATIONS)),
     st.booleans(),
     seeds,
 )
@@ -86,7 +86,7 @@ def test_gated_mlp(dtype, rows, depth, features, layout, activation, has_bias, s
     )
     # Eager mode rounds both projections, and an activation's tail magnifies that: start from there.
     projected = [kernel(ops.linear, x, *operands).double() for operands in (gate, up)]
-    exact = references.ACTIVATIONS[activation](projected[0]) * projected[1]
+    exact = ops.ACTIVATIONS[activation](projected[0]) * projected[1]
     assert_rounded(kernel(ops.gated_mlp, x, *gate, *up, activation), exact, roundings=2)
 
 
@@ -109,13 +109,13 @@ def test_projections_by_int8_copies(dtype, rows, depth, features, layout, seed):
     assert_rounded(int8_kernel(ops.gated_mlp, x, gate, bias, up, bias, "relu"), exact)
 
 
-@pytest.mark.parametrize("activation", references.ACTIVATIONS)
+@pytest.mark.parametrize("activation", ops.ACTIVATIONS)
 def test_activations_over_their_whole_range(activation):
     extremes = torch.tensor([-1e30, -200, 200, 1e30, torch.nan])
     x = torch.cat([torch.linspace(-100, 100, 4001), extremes])[:, None]
     one, zero = torch.ones(1, 1), torch.zeros(1, 1)
     actual = kernel(ops.gated_mlp, x, one, None, zero, one[0], activation)
-    exact = references.ACTIVATIONS[activation](x.double())
+    exact = ops.ACTIVATIONS[activation](x.double())
     torch.testing.assert_close(actual.double(), exact, rtol=1e-6, atol=1e-6, equal_nan=True)
 
 
@@ -244,7 +244,7 @@ def test_moe_route_chooses_as_the_reference_even_among_ties(
     assert_rounded(weights, exact)
 
 
-@pytest.mark.parametrize("scoring", references.SCORINGS)
+@pytest.mark.parametrize("scoring", ops.SCORINGS)
 def test_logits_that_are_not_finite_still_name_experts(scoring):
     logits = torch.randn(4, 8)
     logits[0], logits[1, ::2], logits[2] = torch.nan, torch.inf, -torch.inf
@@ -259,7 +259,7 @@ def test_logits_that_are_not_finite_still_name_experts(scoring):
     st.integers(0, 7) | st.sampled_from([40, 300]),
     st.tuples(st.integers(1, 4), st.integers(0, 6), *[st.integers(1, 80) | st.just(300)] * 2),
     weight_layouts,
-    st.sampled_from(list(references.ACTIVATIONS)),
+    st.sampled_from(list(ops.ACTIVATIONS)),
     st.tuples(st.integers(0, 3), st.integers(0, 2)),
     st.booleans(),
     seeds,

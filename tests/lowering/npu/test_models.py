@@ -201,13 +201,13 @@ QWEN_30B = partial(on_meta, "qwen3_moe", head_dim=128, norm_topk_prob=True)
 
 def lowered_graphs(model, **options):
     """Each graph of a decoding step, before and after."""
-    pairs, lower = [], npu.lower
+    pairs, lower = [], npu.NpuLowering.lower
 
-    def noting(graph, **settings):
+    def noting(lowering, graph, *settings):
         pairs.append((copy_of(graph), graph))
-        return lower(graph, **settings)
+        return lower(lowering, graph, *settings)
 
-    with mock.patch.object(npu, "lower", noting):
+    with mock.patch.object(npu.NpuLowering, "lower", noting):
         runner_of(model, **options)
     return pairs
 

@@ -9,7 +9,7 @@ from hypothesis import Phase, example, given, settings
 from hypothesis import strategies as st
 
 import specfx
-from specfx.ir import ops, references
+from specfx.ir import ops
 from specfx.ir.comm import transport
 from specfx.lowering import cpu, triton
 from specfx.lowering.triton import kernels, linear, tokens
@@ -76,7 +76,7 @@ def test_layers_that_share_a_launch_or_are_split_along_their_depth(dtype, depth,
 
 def test_a_weight_of_another_depth_is_refused_before_it_is_read():
     with pytest.raises(specfx.ArgumentError, match="does not take the 8 features"):
-        on_gpu(kernels.TWINS[ops.linear], torch.ones(2, 8), torch.ones(3, 4), None)
+        on_gpu(kernels.KERNELS[ops.linear].emit, torch.ones(2, 8), torch.ones(3, 4), None)
 
 
 @few
@@ -86,7 +86,7 @@ def test_a_weight_of_another_depth_is_refused_before_it_is_read():
     st.integers(1, 100),
     st.integers(1, 70),
     weight_layouts,
-    st.sampled_from(list(references.ACTIVATIONS)),
+    st.sampled_from(list(ops.ACTIVATIONS)),
     st.booleans(),
     seeds,
 )
@@ -100,17 +100,17 @@ def test_gated_mlp(dtype, rows, depth, features, layout, activation, has_bias, s
     biases = [torch.randint(-9, 9, [features]).to(dtype) if has_bias else None for _ in range(2)]
     layers = (gate, biases[0]), (up, biases[1])
     projected = [exactly(ops.linear, x, *layer).to(dtype).double() for layer in layers]
-    exact = references.ACTIVATIONS[activation](projected[0]) * projected[1]
+    exact = ops.ACTIVATIONS[activation](projected[0]) * projected[1]
     actual = kernel(ops.gated_mlp, x, *layers[0], *layers[1], activation)
     assert_rounded(actual, exact, roundings=2)
 
 
-@pytest.mark.parametrize("activation", references.ACTIVATIONS)
+@pytest.mark.parametrize("activation", ops.ACTIVATIONS)
 def test_activations_over_their_whole_range(activation):
     extremes = torch.tensor([-1e30, -200, 200, 1e30, torch.nan])
     x = torch.cat([torch.linspace(-100, 100, 4001), extremes])
     actual = on_gpu(linear.activate_in_place, x.clone(), torch.ones_like(x), activation)
-    exact = references.ACTIVATIONS[activation](x.double())
+    exact = ops.ACTIVATIONS[activation](x.double())
     torch.testing.assert_close(actual.double(), exact, rtol=1e-6, atol=1e-6, equal_nan=True)
 
 
@@ -247,7 +247,7 @@ def test_moe_route(dtype, rows, routing, has_bias, layout, seed):
     assert_rounded(weights, exact)
 
 
-@pytest.mark.parametrize("scoring", references.SCORINGS)
+@pytest.mark.parametrize("scoring", ops.SCORINGS)
 def test_ties_go_to_low_ids_and_logits_that_are_not_finite_still_name_experts(scoring):
     logits = torch.zeros(4, 12)
     logits[0], logits[1, ::2], logits[2] = torch.nan, torch.inf, -torch.inf
@@ -314,7 +314,7 @@ def test_drafts_are_accepted_up_to_the_first_that_differs(counts, is_large, seed
     expected = [[place, row[place]] for row, place in zip(chosen, kept, strict=True)]
     arguments = torch.tensor([t for row in chosen for t in row]), drafts, torch.tensor(counts)
     assert ops.accept_drafts(*arguments).tolist() == expected
-    assert on_gpu(kernels.TWINS[ops.accept_drafts], *arguments).tolist() == expected
+    assert on_gpu(kernels.KERNELS[ops.accept_drafts].emit, *arguments).tolist() == expected
 
 
 @pytest.mark.slow
@@ -375,6 +375,6 @@ def test_offsets_beyond_32_bits():
         (ops.moe_experts, 3, [*mixture, "silu", 0, 3]),
         (ops.filter_logits, 0, [rows(3, 64), *filters, False, False]),
     ]:
-        expected = kernels.TWINS[op](*arguments)
+        expected = kernels.KERNELS[op].emit(*arguments)
         arguments[place] = far_apart(arguments[place])
-        assert torch.equal(kernels.TWINS[op](*arguments), expected), op
+        assert torch.equal(kernels.KERNELS[op].emit(*arguments), expected), op

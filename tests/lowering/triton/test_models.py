@@ -116,7 +116,9 @@ def test_speculative_decoding_gives_the_cpus_tokens(temperature, new_reports):
 
 @pytest.mark.slow
 def test_inductor_takes_the_ops():
-    norm, project = (kernels.TWINS[op] for op in (specfx.ir.ops.rms_norm, specfx.ir.ops.linear))
+    norm, project = (
+        kernels.KERNELS[op].emit for op in (specfx.ir.ops.rms_norm, specfx.ir.ops.linear)
+    )
 
     def step(x, weight):
         return project(norm(x + 1, None, 1e-5, 0.0, False), weight, None).sin()

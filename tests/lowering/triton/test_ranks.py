@@ -77,7 +77,9 @@ def test_many_rows_overlap_their_collective_and_few_do_not(has_bias):
             collectives.gather_gated_mlp: (shard, tokens, *gate, *up, "silu", name),
         }.items():
             with symmetric_kernels():
-                result, calls = ops_run_by(partial(kernels.TWINS[op], *arguments), "symm_mem")
+                result, calls = ops_run_by(
+                    partial(kernels.KERNELS[op].emit, *arguments), "symm_mem"
+                )
                 obstacle = symmetric_memory.obstacle(Group(name), x.device)
             assert_close(result, op(*arguments))
             overlapped = any(each.startswith("fused_") for each in calls)

@@ -1,0 +1,87 @@
+"""What a target provides: a table of kernels, and the traits that the pipeline asks about."""
+
+from collections.abc import Callable, Mapping, Sequence, Set
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+from torch.fx import Graph, Node
+
+from specfx.errors import SpecfxError
+from specfx.ir import ops
+from specfx.ir.comm.groups import Group
+from specfx.ir.graph import name_of, source_line, value_of
+from specfx.ir.report import Declined, StageRecord
+from specfx.ir.sampling import TopK
+
+
+class Unavailable(SpecfxError):
+    """A target's kernels cannot be built or run here."""
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """`limit` takes the op's operands by name, and says why it cannot take them, or None."""
+
+    emit: Callable[..., Any]
+    limit: Callable[..., str | None] = lambda **_: None
+
+
+@dataclass(frozen=True)
+class Lowering:
+    """This one is the reference lowering: calling an op runs its reference, so nothing changes."""
+
+    npu_chip: str = "auto"
+
+    name: ClassVar[str] = "reference"
+    title: ClassVar[str] = "kernels"  # in messages
+    top_k: ClassVar[TopK] = "per row"
+    reads_int8: ClassVar[bool] = False
+
+    def kernels(self, device: torch.device) -> Mapping[Any, Kernel]:
+        """An op that is missing here is declined, and runs its reference."""
+        return {}
+
+    def start_loading(self) -> None:
+        """Get the kernels ready on another core, while a model is traced."""
+
+    def expert_methods(
+        self, asked: str, layers: Sequence[Node], group: Group, record: StageRecord
+    ) -> dict[str, int] | None:
+        """From which token count each way to the experts runs, if the target has its own rule."""
+        return None
+
+    def lower(
+        self, graph: Graph, moe_comm: str | None = None, int8_weights: Set[Node] | None = None
+    ) -> StageRecord:
+        """Edit the graph in place. `int8_weights` are the inputs that may be read as int8."""
+        record = StageRecord(self.name)
+        record.changed.update(name_of(n) for n in graph.nodes if n.target in ops.DEFINITIONS)
+        return record
+
+    def run(self, op: Any, *arguments: Any) -> Tensor:
+        """Run an op on its kernel outside a graph, or raise `Unavailable`."""
+        raise Unavailable(f"specfx has none for {arguments[0].device.type}")
+
+    def refusal(self, op: Any, arguments: Sequence[Any], device: torch.device) -> str | None:
+        """Why this target's kernel does not take these arguments, or None if it does."""
+        if (kernel := self.kernels(device).get(op)) is None:
+            return f"the {self.name} lowering has no kernel for it"
+        operands = ops.DEFINITIONS[op].named(arguments)
+        return ops.DEFINITIONS[op].refusal(operands, device.type) or kernel.limit(**operands)
+
+    def _refusal_of(self, node: Node, device: torch.device) -> str | None:
+        return self.refusal(node.target, value_of(node.args), device)
+
+    def _accepted(self, graph: Graph, device: torch.device, record: StageRecord) -> list[Node]:
+        """The nodes that get a kernel. `record` counts them, and has a reason for each other op."""
+        accepted = []
+        for node in (node for node in graph.nodes if node.target in ops.DEFINITIONS):
+            if reason := self._refusal_of(node, device):
+                reason = f"runs its reference: {reason}"
+                record.declined.append(Declined(name_of(node), reason, source_line(node)))
+            else:
+                accepted.append(node)
+        record.changed.update(map(name_of, accepted))
+        return accepted

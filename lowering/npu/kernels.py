@@ -1,0 +1,78 @@
+"""For each op: the function that stands for it on an NPU, and its limits.
+
+`emit` takes the `Rewrite`, the op's node, and its operands by name, as proxies.
+"""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+from torch.fx import Node
+
+from specfx.ir import ops
+from specfx.ir.comm import collectives
+from specfx.ir.comm.expert_exchange import TABLES
+from specfx.ir.graph import value_of
+from specfx.lowering.base import Kernel
+from specfx.lowering.npu import across_ranks, attention, dense, experts, limits, sampling, vendor
+from specfx.lowering.npu.rewrite import Rewrite
+
+SAMPLERS: dict[Any, Callable[..., Any]] = {
+    ops.filter_logits: sampling.filter_logits,
+    ops.sample: sampling.sample,
+}
+
+
+def _plain(function: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda _rewrite, _node, **operands: function(*operands.values())
+
+
+def _as_aten(op: Any) -> Kernel:
+    """For an op whose reference is one call of ATen, which on an NPU is the vendor's kernel."""
+    return Kernel(_plain(ops.DEFINITIONS[op].reference))
+
+
+def _attention(rewrite: Rewrite, node: Node, starts: Any, positions: Any, **rest: Any) -> Any:
+    """The layers of a step share their places in the cache, and their mask."""
+    shared, device = rewrite.writer.shared, value_of(node.args[0]).device
+    seen = (rest["first_slots"], rest["reaches"]) if "reaches" in rest else (starts, positions)
+    step = shared(attention.Step, *seen, rest.get("window", 0))
+    slots = shared(operator.add, starts, positions)
+    places = shared(attention.places_in_cache, slots, rest["key"].shape[1], device)
+    query, key, value, keys, values = map(rest.__getitem__, ("query", "key", "value", *ops.CACHES))
+    return attention.attend(query, key, value, keys, values, places, step, rest["scale"])
+
+
+def _experts(rewrite: Rewrite, node: Node, first_expert: int, **rest: Any) -> Any:
+    x, weights, ids, gate_up, down = map(rest.__getitem__, (*TABLES, "gate_up", "down"))
+    first = None if node in rewrite.hold_all else first_expert
+    return experts.moe_experts(x, weights, ids, gate_up, down, first)
+
+
+def _sampler(_: Rewrite, node: Node, **operands: Any) -> Any:
+    return SAMPLERS[node.target](**operands, top_ks=[limits.fixed_top_k(node)])
+
+
+def _fused(function: Callable[..., Any]) -> Kernel:
+    def emit(rewrite: Rewrite, _: Node, group: str, **operands: Any) -> Any:
+        return function(*operands.values(), rewrite.ranks(group, vendor.communicator))
+
+    return Kernel(emit)
+
+
+KERNELS: dict[Any, Kernel] = {
+    ops.linear: _as_aten(ops.linear),
+    ops.gated_mlp: Kernel(_plain(dense.gated_mlp), limits.swiglu),
+    ops.rms_norm: Kernel(_plain(dense.rms_norm), limits.rms_norm),
+    ops.add_rms_norm: Kernel(_plain(dense.add_rms_norm), limits.rms_norm),
+    ops.rope: Kernel(_plain(dense.rope), limits.rope),
+    ops.cached_attention: Kernel(_attention, limits.attention),
+    ops.block_attention: Kernel(_attention, limits.attention),
+    ops.moe_route: Kernel(_plain(experts.moe_route), limits.route),
+    ops.moe_experts: Kernel(_experts, limits.experts),
+    ops.filter_logits: Kernel(_sampler, limits.sampler),
+    ops.sample: Kernel(_sampler, limits.sampler),
+    collectives.linear_reduce_scatter: _fused(across_ranks.linear_reduce_scatter),
+    collectives.gather_linear: _fused(across_ranks.gather_linear),
+    collectives.gather_gated_mlp: _fused(across_ranks.gather_gated_mlp),
+}

@@ -1,0 +1,143 @@
+"""Attention over a cache, for the packed tokens of several sequences."""
+
+from functools import partial
+from itertools import groupby
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from specfx.ir.ops.definition import INDEX, MISFIT, OpDef, accumulation_dtype, define, misfit
+
+CACHES = ("key_cache", "value_cache")
+PLACES = ("starts", "positions", "first_slots", "reaches")
+PAGE = 128  # the slots in a page of a cache, for a kernel that reads it by pages
+
+
+def _cached_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    starts: Tensor,
+    positions: Tensor,
+    scale: float,
+    window: int,
+    softcap: float,
+) -> Tensor:
+    """Write each token's key and value to the cache, then attend causally within its sequence.
+
+    Query, key and value are [tokens, heads, features], with the tokens of all sequences packed
+    together. The caches are [kv heads, slots, features]. Token `t` has slot
+    `starts[t] + positions[t]` and sees the slots from `starts[t]` to its own, or the last `window`
+    of them. A `window` or `softcap` of 0 is none. What a slot holds, even a NaN, has no effect on
+    a token that does not see it. `starts` and `positions` may lie on the host.
+    """
+    _write(key, value, key_cache, value_cache, starts + positions)
+    return _attend(query, key_cache, value_cache, starts, positions, scale, window, softcap)
+
+
+def _block_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    starts: Tensor,
+    positions: Tensor,
+    first_slots: Tensor,
+    reaches: Tensor,
+    scale: float,
+) -> Tensor:
+    """As `cached_attention`, but the queries need not be the keys' tokens, and may look ahead.
+
+    Query `q` sees the slots from `first_slots[q]` to `first_slots[q] + reaches[q]`.
+    """
+    _write(key, value, key_cache, value_cache, starts + positions)
+    return _attend(query, key_cache, value_cache, first_slots, reaches, scale, 0, 0.0)
+
+
+def _write(
+    key: Tensor, value: Tensor, key_cache: Tensor, value_cache: Tensor, slots: Tensor
+) -> None:
+    slots = slots.to(key_cache.device)
+    key_cache.index_copy_(1, slots, key.transpose(0, 1).to(key_cache.dtype))
+    value_cache.index_copy_(1, slots, value.transpose(0, 1).to(value_cache.dtype))
+
+
+def _attend(
+    query: Tensor,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    starts: Tensor,
+    positions: Tensor,
+    scale: float,
+    window: int,
+    softcap: float,
+) -> Tensor:
+    wide = accumulation_dtype(query.dtype)
+    grouped = query.to(wide).unflatten(1, (key_cache.shape[0], -1))
+    out = query.new_empty((*query.shape[:2], value_cache.shape[-1]))
+    places = zip(starts.tolist(), positions.tolist(), strict=True)
+    positions, done = positions.to(query.device), 0
+    for start, run in groupby(places, key=lambda place: place[0]):
+        own = [position for _, position in run]
+        tokens = slice(done, done + len(own))
+        done = tokens.stop
+        first, end = max(0, min(own) + 1 - window) if window else 0, max(own) + 1
+        keys = key_cache[:, start + first : start + end].to(wide)
+        values = value_cache[:, start + first : start + end].to(wide)
+
+        scores = torch.einsum("thgd,hsd->hgts", grouped[tokens], keys) * scale
+        if softcap:
+            scores = torch.tanh(scores / softcap) * softcap
+        age = positions[tokens, None] - torch.arange(first, end, device=query.device)
+        hidden = (age < 0) | (age >= window) if window else age < 0
+        weights = scores.masked_fill(hidden, -torch.inf).softmax(-1)
+        out[tokens] = _mix(weights, values, hidden).flatten(1, 2)
+    return out
+
+
+def _mix(weights: Tensor, values: Tensor, hidden: Tensor) -> Tensor:
+    """A weight of 0 does not hide a NaN or an infinity, so those are added apart from the rest."""
+    weighted_sum = partial(torch.einsum, "hgts,hsd->thgd")
+    mixed = weighted_sum(weights, values)
+    if len(hidden) == 1 or not mixed.isnan().any():
+        return mixed
+    finite = values.nan_to_num(0, 0, 0)
+    others = values - finite
+    seen = torch.stack([others[:, ~own].sum(1) for own in hidden])
+    return weighted_sum(weights, finite) + seen[:, :, None]
+
+
+def _fake(query: Tensor, value: Tensor, **_: Any) -> Tensor:
+    return query.new_empty((*query.shape[:-1], value.shape[-1]))
+
+
+def _check(
+    query: Tensor, key: Tensor, value: Tensor, key_cache: Tensor, value_cache: Tensor, **rest: Any
+) -> str | None:
+    if any(tensor.ndim != 3 for tensor in (query, key, value, key_cache)):
+        return MISFIT
+    (queries, heads, depth), (cache_heads, slots, _) = query.shape, key_cache.shape
+    tokens = key.shape[0] if "reaches" in rest else queries
+    if (
+        misfit(key, tokens, cache_heads, depth)
+        or misfit(value, tokens, cache_heads, value.shape[-1])
+        or misfit(key_cache, cache_heads, slots, depth)
+        or misfit(value_cache, cache_heads, slots, value.shape[-1])
+        or any(misfit(rest[name], tokens) for name in ("starts", "positions"))
+        or any(misfit(rest.get(name), queries) for name in ("first_slots", "reaches"))
+        or any(statically_known_true(size == 0) for size in (cache_heads, depth))
+        or statically_known_true(heads % cache_heads != 0)
+    ):
+        return MISFIT
+    return None
+
+
+cached_attention, block_attention = (
+    define(OpDef(each, _fake, _check, dict.fromkeys(PLACES, INDEX), mutates=CACHES, waits=True))
+    for each in (_cached_attention, _block_attention)
+)

@@ -1,0 +1,66 @@
+"""Projections: a linear layer, and the hidden layer of a gated MLP."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from specfx.ir.ops.definition import MISFIT, OpDef, define, misfit
+
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "silu": F.silu,
+    "gelu": F.gelu,
+    "gelu_tanh": partial(F.gelu, approximate="tanh"),
+    "relu": F.relu,
+}
+
+
+def _linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return F.linear(x, weight, bias).contiguous()
+
+
+def _fake_linear(x: Tensor, weight: Tensor, **_: Any) -> Tensor:
+    return x.new_empty((*x.shape[:-1], weight.shape[0]))
+
+
+def _check_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> str | None:
+    features = weight.shape[0]
+    return MISFIT if misfit(weight, features, x.shape[-1]) or misfit(bias, features) else None
+
+
+linear = define(OpDef(_linear, _fake_linear, _check_linear, rows=("x",), weights=("weight",)))
+
+
+def _gated_mlp(
+    x: Tensor,
+    gate_weight: Tensor,
+    gate_bias: Tensor | None,
+    up_weight: Tensor,
+    up_bias: Tensor | None,
+    activation: str,
+) -> Tensor:
+    """The hidden layer of a gated MLP. Its down projection is an ordinary `linear`."""
+    gate = ACTIVATIONS[activation](_linear(x, gate_weight, gate_bias))
+    return gate * _linear(x, up_weight, up_bias)
+
+
+def _check_gated_mlp(
+    x: Tensor, gate_weight: Tensor, up_weight: Tensor, activation: str, **biases: Tensor | None
+) -> str | None:
+    if activation not in ACTIVATIONS:
+        return f"no {activation}"
+    faults = (_check_linear(x, gate_weight, bias) for bias in biases.values())
+    return MISFIT if any(faults) or misfit(up_weight, *gate_weight.shape) else None
+
+
+gated_mlp = define(
+    OpDef(
+        _gated_mlp,
+        lambda x, gate_weight, **_: _fake_linear(x, gate_weight),
+        _check_gated_mlp,
+        rows=("x",),
+        weights=("gate_weight", "up_weight"),
+    )
+)
