@@ -25,8 +25,11 @@ settings.load_profile("seeded")
 
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
+    """One for the whole run, so that its workers do not each build the kernels."""
+    own = tmp_path_factory.getbasetemp()
+    run = own.parent if "PYTEST_XDIST_WORKER" in os.environ else own
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("SPECFX_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("SPECFX_CACHE_DIR", str(run / "kernels"))
         yield
 
 

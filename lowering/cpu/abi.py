@@ -12,11 +12,12 @@ from specfx.ir.ops.samplers import LOGITS_DTYPES
 
 MAX_DIMS, MAX_OPERANDS, MAX_SCALARS = 5, 8, 6
 ACTIVATIONS, SCORINGS = list(ops.ACTIVATIONS), list(ops.SCORINGS)
-POINTWISE = ("cast", "add", "mul", "sigmoid")
+POINTWISE = ("cast", "add", "mul", "div", "sigmoid", "soft_cap")
 # The functions in csrc/ that run a call. Each is a template over its first operand's dtype.
 FUNCTIONS = (
     *("linear", "gated_mlp", "linear_int8", "gated_mlp_int8", "pointwise"),
-    *("rms_norm", "add_rms_norm", "rope", "write_cache", "attend"),
+    *("rms_norm", "add_rms_norm", "layer_norm", "add_layer_norm", "rope", "interleaved_rope"),
+    *("activation", "embedding", "write_cache", "attend"),
     *("route", "experts_up", "experts_down", "mix_experts", "filter_logits", "sample"),
 )
 
@@ -29,7 +30,8 @@ class Status(IntEnum):
     OK = 0
     OUT_OF_MEMORY = 1
     BAD_SLOT = 2
-    BAD_SETTING = 3  # and up, one for each of a sampler's settings
+    BAD_ID = 3
+    BAD_SETTING = 4  # and up, one for each of a sampler's settings
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
-from specfx.ir.graph import aten, is_plain_view, is_row_major, value_of
-from specfx.ir.ops.definition import DTYPES, why_unreadable
+from specfx.ir.graph import aten, is_plain_view, is_row_major, static_int, value_of
+from specfx.ir.ops.definition import DTYPES, INDEX, why_unreadable
 from specfx.lowering.cpu.abi import MAX_DIMS, POINTWISE, Call
 
 KINDS: dict[Any, str] = {
@@ -17,6 +17,7 @@ KINDS: dict[Any, str] = {
     aten.add.Tensor: "add",
     aten.mul.Tensor: "mul",
     aten.sigmoid.default: "sigmoid",
+    aten.index.Tensor: "pick",
 }
 
 
@@ -43,6 +44,8 @@ def _fits(node: Node, device: str) -> bool:
     """A cast, or arithmetic on tensors of one dtype, or a product with a constant."""
     if node.target not in KINDS:
         return False
+    if KINDS[node.target] == "pick":
+        return _picks_rows(node, device)
     result, operands = value_of(node), value_of(node.all_input_nodes)
     is_cast = KINDS[node.target] == "cast"
     return (
@@ -56,6 +59,19 @@ def _fits(node: Node, device: str) -> bool:
     )
 
 
+def _picks_rows(node: Node, device: str) -> bool:
+    """`x[:, ids]` of one sequence, as a model takes the tokens whose logits are wanted."""
+    x, (*whole, ids) = value_of(node.args)
+    return (
+        _is_plain(x, device)
+        and len(whole) == x.ndim - 2
+        and all(index is None and static_int(x.shape[dim]) == 1 for dim, index in enumerate(whole))
+        and not why_unreadable(ids, INDEX, device)
+        and ids.ndim == 1
+        and is_row_major(value_of(node))
+    )
+
+
 def _is_plain(value: Any, device: str) -> bool:
     return (
         isinstance(value, Tensor)
@@ -66,6 +82,10 @@ def _is_plain(value: Any, device: str) -> bool:
 
 def plan(op: Any, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> tuple[Tensor, Call]:
     """The result as a meta tensor, and the call that fills it."""
+    if KINDS[op] == "pick":
+        x, (*_, ids) = arguments
+        out = x.new_empty((*x.shape[:-2], len(ids), x.shape[-1]))
+        return out, Call("embedding", out, [x, ids[:, None]], [True])
     tensors = [argument for argument in arguments if isinstance(argument, Tensor)]
     constant = next((a for a in arguments if not isinstance(a, Tensor)), 0)
     shape = torch.broadcast_shapes(*(tensor.shape for tensor in tensors))

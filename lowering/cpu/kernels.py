@@ -12,7 +12,7 @@ from torch import Tensor
 from specfx.ir import ops
 from specfx.ir.graph import static_int
 from specfx.lowering.base import Kernel
-from specfx.lowering.cpu.abi import ACTIVATIONS, SCORINGS, Call
+from specfx.lowering.cpu.abi import ACTIVATIONS, MAX_DIMS, POINTWISE, SCORINGS, Call
 
 _STRIDED = "weights must be contiguous along their rows, or along their columns"
 
@@ -52,8 +52,32 @@ def _gated_mlp(out: Tensor, activation: str, **tensors: Any) -> list[Call]:
     return [Call("gated_mlp", out, [*tensors.values()], [ACTIVATIONS.index(activation)])]
 
 
-def _rope(out: Tensor, x: Tensor, cos: Tensor, sin: Tensor) -> list[Call]:
-    return [Call("rope", out, [x, *(a.expand(*x.shape[:-1], a.shape[-1]) for a in (cos, sin))])]
+def _rope(function: str) -> Kernel:
+    def emit(out: Tensor, x: Tensor, cos: Tensor, sin: Tensor, **scalars: Any) -> list[Call]:
+        angles = (each.expand(*x.shape[:-1], each.shape[-1]) for each in (cos, sin))
+        return [Call(function, out, [x, *angles], [*scalars.values()])]
+
+    return Kernel(emit)
+
+
+def _activation(out: Tensor, x: Tensor, function: str, **_: Any) -> list[Call]:
+    return [Call("activation", out, [x], [ACTIVATIONS.index(function)])]
+
+
+def _with_constant(kind: str, out: Tensor, x: Tensor, constant: float) -> list[Call]:
+    return [Call("pointwise", out, [x], [POINTWISE.index(kind), constant])]
+
+
+def _scale(out: Tensor, x: Tensor, factor: float, divides: bool) -> list[Call]:
+    return _with_constant("div" if divides else "mul", out, x, factor)
+
+
+def _embedding(out: Tensor, weight: Tensor, ids: Tensor) -> list[Call]:
+    return [Call("embedding", out, [weight, ids[..., None]], [False])]
+
+
+def _limit_embedding(ids: Tensor, **_: Any) -> str | None:
+    return None if ids.ndim < MAX_DIMS else f"the kernel gives 1 to {MAX_DIMS} dimensions"
 
 
 def _attention(out: Tensor, query: Tensor, key: Tensor, value: Tensor, **rest: Any) -> list[Call]:
@@ -100,7 +124,14 @@ KERNELS: dict[Any, Kernel] = {
     ),
     ops.rms_norm: Kernel(_in_order("rms_norm")),
     ops.add_rms_norm: Kernel(_in_order("add_rms_norm")),
-    ops.rope: Kernel(_rope),
+    ops.layer_norm: Kernel(_in_order("layer_norm")),
+    ops.add_layer_norm: Kernel(_in_order("add_layer_norm")),
+    ops.rope: _rope("rope"),
+    ops.interleaved_rope: _rope("interleaved_rope"),
+    ops.activation: Kernel(_activation),
+    ops.scale: Kernel(_scale),
+    ops.soft_cap: Kernel(lambda out, x, cap: _with_constant("soft_cap", out, x, cap)),
+    ops.embedding: Kernel(_embedding, _limit_embedding),
     ops.cached_attention: Kernel(_attention, _limit_attention),
     ops.block_attention: Kernel(_attention, _limit_attention),
     ops.moe_route: Kernel(_route),

@@ -53,6 +53,8 @@ class Program:
             raise MemoryError("a specfx kernel could not allocate its working memory")
         if status == Status.BAD_SLOT:
             raise ArgumentError("attention was given a position outside its cache")
+        if status == Status.BAD_ID:
+            raise IndexError("an index is out of range for its table")
         if status >= Status.BAD_SETTING:
             raise out_of_range(list(RANGES)[status - Status.BAD_SETTING])
         return outputs

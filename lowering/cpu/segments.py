@@ -8,7 +8,7 @@ from torch.fx import Graph, Node
 
 from specfx.ir.graph import is_number, is_plain_view, mutates, schema_of
 
-Members = dict[Node, None]  # a set that keeps graph order
+Members = dict[Node, bool]  # in graph order: whether each is a kernel's result, or a view of one
 
 
 def fuse_segments(graph: Graph, kernels: set[Node], build: Callable[[Graph], Any]) -> None:
@@ -22,7 +22,7 @@ def fuse_segments(graph: Graph, kernels: set[Node], build: Callable[[Graph], Any
     mutating = False
     for node in list(graph.nodes):
         if node in kernels or is_plain_view(node) or _is_result(node, kernels):
-            members[node] = None
+            members[node] = not is_plain_view(node) or members.get(node.all_input_nodes[0], False)
             mutating |= mutates(node)
         elif members and not _can_run_first(node, members, mutating):
             _fuse(graph, members, node, build)
@@ -35,7 +35,7 @@ def _is_result(node: Node, kernels: set[Node]) -> bool:
 
 def _can_run_first(node: Node, members: Members, mutating: bool) -> bool:
     """Whether `node`, met in the middle of a segment, may run before all of it."""
-    if node.op == "output" or any(source in members for source in node.all_input_nodes):
+    if node.op == "output" or any(map(members.get, node.all_input_nodes)):
         return False
     if all(map(is_number, node.all_input_nodes)):
         return True
@@ -61,8 +61,8 @@ def _fuse(graph: Graph, members: Members, end: Node, build: Callable[[Graph], An
                 item = graph.call_function(operator.getitem, (call, index))
                 item.meta = result.meta
                 result.replace_all_uses_with(item)
-    for node in members:
-        if node in outside and is_plain_view(node):
+    for node, is_computed in members.items():
+        if is_computed and node in outside and is_plain_view(node):
             end.prepend(node)
     for node in reversed(members):
         if not (node in outside and is_plain_view(node)):

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from specfx.ir.ops import ACTIVATIONS
 from specfx.lowering.npu import vendor
 
 MAX_ROTATED_HEADS = 999
@@ -59,17 +60,40 @@ def add_rms_norm(
     return normed.view(x.shape), total.view(x.shape)
 
 
+def add_layer_norm(
+    x: Tensor, residual: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float
+) -> tuple[Tensor, Tensor]:
+    terms = (as_rows(each).contiguous() for each in (x, residual))
+    beta = x.new_zeros(x.shape[-1:]) if bias is None else bias.contiguous()
+    results = vendor.add_layer_norm(*terms, _gamma(x, weight), beta, eps, additional_output=True)
+    return results[0].view(x.shape), results[3].view(x.shape)
+
+
+def activation(x: Tensor, function: str, _is_spelled_out: bool) -> Tensor:
+    return ACTIVATIONS[function](x).contiguous()
+
+
 def rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    return _rotated(x, cos, sin, cos.shape[-1])
+
+
+def interleaved_rope(x: Tensor, cos: Tensor, sin: Tensor, width: int, _widens: bool) -> Tensor:
+    return _rotated(x, cos, sin, width, "interleave")
+
+
+def _rotated(x: Tensor, cos: Tensor, sin: Tensor, width: int, *mode: str) -> Tensor:
     """All tokens go along the kernel's sequence dimension, which alone has no limit."""
-    shape, width = x.shape, cos.shape[-1]
+    shape, angles = x.shape, cos.shape[-1]
     heads = shape[-2] if _heads_share_angles(x, cos, sin) else 1
-    angles_shape = (*shape[:-2], 1, width) if heads > 1 else (*shape[:-1], width)
-    cos, sin = (each.expand(angles_shape).reshape(1, -1, 1, width) for each in (cos, sin))
+    angles_shape = (*shape[:-2], 1, angles) if heads > 1 else (*shape[:-1], angles)
+    cos, sin = (each.expand(angles_shape).reshape(1, -1, 1, angles) for each in (cos, sin))
+    if angles < width:
+        cos, sin = (each.repeat_interleave(2, -1) for each in (cos, sin))
     features = x.reshape(1, -1, heads, shape[-1])
     if width == shape[-1]:
-        turned: Tensor = vendor.rotary_mul(features.contiguous(), cos, sin)
+        turned: Tensor = vendor.rotary_mul(features.contiguous(), cos, sin, *mode)
     else:
-        turned = vendor.rotary_mul(features[..., :width].contiguous(), cos, sin)
+        turned = vendor.rotary_mul(features[..., :width].contiguous(), cos, sin, *mode)
         turned = torch.cat((turned, features[..., width:]), -1)
     return turned.view(shape)
 

@@ -28,7 +28,7 @@ def _plain(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _as_aten(op: Any) -> Kernel:
-    """For an op whose reference is one call of ATen, which on an NPU is the vendor's kernel."""
+    """For an op that the vendor has only as ATen's, which on an NPU are its own kernels."""
     return Kernel(_plain(ops.DEFINITIONS[op].reference))
 
 
@@ -65,7 +65,14 @@ KERNELS: dict[Any, Kernel] = {
     ops.gated_mlp: Kernel(_plain(dense.gated_mlp), limits.swiglu),
     ops.rms_norm: Kernel(_plain(dense.rms_norm), limits.rms_norm),
     ops.add_rms_norm: Kernel(_plain(dense.add_rms_norm), limits.rms_norm),
+    ops.layer_norm: _as_aten(ops.layer_norm),
+    ops.add_layer_norm: Kernel(_plain(dense.add_layer_norm)),
     ops.rope: Kernel(_plain(dense.rope), limits.rope),
+    ops.interleaved_rope: Kernel(_plain(dense.interleaved_rope), limits.rope),
+    ops.activation: Kernel(_plain(dense.activation)),
+    ops.scale: _as_aten(ops.scale),
+    ops.soft_cap: _as_aten(ops.soft_cap),
+    ops.embedding: _as_aten(ops.embedding),
     ops.cached_attention: Kernel(_attention, limits.attention),
     ops.block_attention: Kernel(_attention, limits.attention),
     ops.moe_route: Kernel(_plain(experts.moe_route), limits.route),

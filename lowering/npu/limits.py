@@ -20,7 +20,10 @@ from specfx.ir.ops.attention import PLACES
 from specfx.lowering.npu.chips import Chip
 
 HALVES = (torch.bfloat16, torch.float16)
-_ON_EVERY_CHIP = (ops.linear, ops.rms_norm, ops.add_rms_norm)
+_ON_EVERY_CHIP = (
+    *(ops.linear, ops.rms_norm, ops.add_rms_norm, ops.layer_norm, ops.embedding),
+    *(ops.activation, ops.scale, ops.soft_cap),
+)
 _ANY = range(1, 2**63)
 
 
@@ -49,8 +52,8 @@ def rms_norm(weight: Tensor | None, weight_offset: float, **_: Any) -> str | Non
     return None
 
 
-def rope(x: Tensor, cos: Tensor, **_: Any) -> str | None:
-    rotated = outside(cos.shape[-1], range(2, 896, 2), "rotated features")
+def rope(x: Tensor, cos: Tensor, **rest: Any) -> str | None:
+    rotated = outside(rest.get("width", cos.shape[-1]), range(2, 896, 2), "rotated features")
     return rotated or outside(x.shape[-1], _ANY, "features")
 
 

@@ -31,6 +31,7 @@ class Op:
 rms_norm = Op("rms_norm")
 gemma_rms_norm = Op("gemma_rms_norm")
 add_rms_norm = Op("add_rms_norm")
+add_layer_norm = Op("add_layer_norm")
 swiglu = Op("swiglu")
 rotary_mul = Op("rotary_mul")
 scatter_nd_update_ = Op("scatter_nd_update_")

@@ -69,8 +69,7 @@ def add_product(total: tl.tensor, a: tl.tensor, b: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def gated(gate: tl.tensor, up: tl.tensor, like: Strided, ACTIVATION: tl.constexpr) -> tl.tensor:
-    x = rounded(gate, like)
+def activated(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
     if ACTIVATION == "silu":
         x *= tl.sigmoid(x)
     elif ACTIVATION == "gelu":
@@ -80,4 +79,9 @@ def gated(gate: tl.tensor, up: tl.tensor, like: Strided, ACTIVATION: tl.constexp
     else:
         tl.static_assert(ACTIVATION == "relu")
         x = tl.where(x < 0, 0.0, x)
-    return rounded(x, like) * rounded(up, like)
+    return x
+
+
+@triton.jit
+def gated(gate: tl.tensor, up: tl.tensor, like: Strided, ACTIVATION: tl.constexpr) -> tl.tensor:
+    return rounded(activated(rounded(gate, like), ACTIVATION), like) * rounded(up, like)

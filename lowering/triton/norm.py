@@ -1,4 +1,4 @@
-"""RMSNorm, alone or after a residual add. A row is read once, and stays in registers."""
+"""RMSNorm and LayerNorm, alone or after a residual add. A row is read only once."""
 
 import triton
 import triton.language as tl
@@ -15,6 +15,7 @@ def _norm(
     x: Strided,
     residual: Strided,
     weight: Strided,
+    bias: Strided,
     out: Strided,
     total: Strided,
     count: tl.tensor,
@@ -22,6 +23,7 @@ def _norm(
     eps: tl.tensor,
     weight_offset: tl.tensor,
     ROUND_FIRST: tl.constexpr,
+    CENTRES: tl.constexpr,
     ROWS: tl.constexpr,
     WIDTH: tl.constexpr,
     OVERLAPS: tl.constexpr,
@@ -36,9 +38,13 @@ def _norm(
     if residual is not None:
         values = rounded(values + read(residual, (rows, columns), mask), out)
         write(total, (rows, columns), values, mask)
+    if CENTRES:
+        values = tl.where(mask, values - tl.sum(values, 1, keep_dims=True) / width, 0.0)
     values *= tl.rsqrt(tl.sum(values * values, 1, keep_dims=True) / width + eps)
     if weight is not None:
         values = rounded(values, out) * rounded(scales, out) if ROUND_FIRST else values * scales
+    if bias is not None:
+        values += read(bias, (columns,), columns < width)
     write(out, (rows, columns), values, mask)
 
 
@@ -47,6 +53,7 @@ def _run(
     residual: Tensor | None,
     total: Tensor | None,
     weight: Tensor | None,
+    bias: Tensor | None,
     *settings: float,
 ) -> Tensor:
     out = x.new_empty(x.shape)
@@ -60,7 +67,7 @@ def _run(
         _norm,
         out.device,
         (blocks(count, rows),),
-        *map(strided, (x, residual, weight, result, total)),
+        *map(strided, (x, residual, weight, bias, result, total)),
         count,
         width,
         *settings,
@@ -74,7 +81,7 @@ def _run(
 def rms_norm(
     x: Tensor, weight: Tensor | None, eps: float, weight_offset: float, round_first: bool
 ) -> Tensor:
-    return _run(x, None, None, weight, eps, weight_offset, round_first)
+    return _run(x, None, None, weight, None, eps, weight_offset, round_first, False)
 
 
 def add_rms_norm(
@@ -86,4 +93,15 @@ def add_rms_norm(
     round_first: bool,
 ) -> tuple[Tensor, Tensor]:
     total = x.new_empty(x.shape)
-    return _run(x, residual, total, weight, eps, weight_offset, round_first), total
+    return _run(x, residual, total, weight, None, eps, weight_offset, round_first, False), total
+
+
+def layer_norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float) -> Tensor:
+    return _run(x, None, None, weight, bias, eps, 0.0, False, True)
+
+
+def add_layer_norm(
+    x: Tensor, residual: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float
+) -> tuple[Tensor, Tensor]:
+    total = x.new_empty(x.shape)
+    return _run(x, residual, total, weight, bias, eps, 0.0, False, True), total

@@ -32,6 +32,27 @@ def _rotated(
     return values
 
 
+@triton.jit
+def _rotated_in_pairs(
+    x: Strided,
+    angles: tl.tuple,
+    row: tl.tuple,
+    columns: tl.tensor,
+    mask: tl.tensor,
+    TURNED: tl.constexpr,
+    SPAN: tl.constexpr,
+    WIDENS: tl.constexpr,
+) -> tl.tensor:
+    """As `_rotated`, but each even feature is paired with the next. SPAN of them share an angle."""
+    values, is_turned = read(x, row + (columns,), mask), mask & (columns < TURNED)
+    partners, angle = read(x, row + (columns ^ 1,), is_turned), row + (columns // SPAN,)
+    along = values * read(angles[0], angle, is_turned)
+    across = partners * read(angles[1], angle, is_turned)
+    if not WIDENS:
+        along, across = rounded(along, x), rounded(across, x)
+    return tl.where(columns < TURNED, along + tl.where(columns % 2 == 0, -across, across), values)
+
+
 @triton.jit(do_not_specialize=["count", "middle", "inner"])
 def _rope(
     x: Strided,
@@ -42,6 +63,8 @@ def _rope(
     inner: tl.tensor,
     width: tl.tensor,
     TURNED: tl.constexpr,
+    SPAN: tl.constexpr,  # 0 pairs the halves
+    WIDENS: tl.constexpr,
     ROWS: tl.constexpr,
     WIDTH: tl.constexpr,
     OVERLAPS: tl.constexpr,
@@ -51,14 +74,26 @@ def _rope(
     columns = tl.arange(0, WIDTH)[None, :]
     mask = (rows < count) & (columns < width)
     row = (rows // inner // middle, rows // inner % middle, rows % inner)
-    write(out, (rows, columns), _rotated(x, angles, row, columns, mask, TURNED), mask)
+    if SPAN:
+        values = _rotated_in_pairs(x, angles, row, columns, mask, TURNED, SPAN, WIDENS)
+    else:
+        values = _rotated(x, angles, row, columns, mask, TURNED)
+    write(out, (rows, columns), values, mask)
 
 
 def rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    return _run(x, cos, sin, cos.shape[-1], 0, False)
+
+
+def interleaved_rope(x: Tensor, cos: Tensor, sin: Tensor, width: int, widens: bool) -> Tensor:
+    return _run(x, cos, sin, width, width // cos.shape[-1], widens)
+
+
+def _run(x: Tensor, cos: Tensor, sin: Tensor, turned: int, span: int, widens: bool) -> Tensor:
     out = x.new_empty(x.shape)
     if not out.numel():
         return out
-    turned, width = cos.shape[-1], x.shape[-1]
+    width = x.shape[-1]
     x, cos, sin = (_in_four_dims(t.expand(*x.shape[:-1], t.shape[-1])) for t in (x, cos, sin))
     padded = power_of_two(width)
     count, rows = out.numel() // width, blocks(_TILE, padded)
@@ -72,6 +107,8 @@ def rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         count,
         *x.shape[1:],
         TURNED=turned,
+        SPAN=span,
+        WIDENS=widens,
         ROWS=rows,
         WIDTH=padded,
         enable_fp_fusion=False,  # eager mode rounds both products

@@ -96,6 +96,9 @@ def is_share(term: Node, typing: Typing) -> bool:
     """Whether a replicated value is meant to be summed: zeros, or divided by the group size."""
     term = base_of(term)
     packet, factor = getattr(term.target, "overloadpacket", None), term.args[-1:]
+    if term.target is ops.scale:
+        factor, divides = (arguments_of(term)["factor"],), arguments_of(term)["divides"]
+        packet = aten.div if divides else aten.mul
     shares = {aten.div: typing.group.size, aten.mul: 1 / typing.group.size}
     if packet in shares and isinstance(factor[0], int | float):
         return math.isclose(factor[0], shares[packet])

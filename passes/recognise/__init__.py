@@ -12,7 +12,18 @@ from specfx.ir.graph import name_of, source_line
 from specfx.ir.patterns import Pattern
 from specfx.ir.report import Declined, StageRecord
 from specfx.ir.sampling import TopK
-from specfx.passes.recognise import copies, experts, filters, linear, mlp, norm, rope, routing
+from specfx.passes.recognise import (
+    copies,
+    embedding,
+    experts,
+    filters,
+    linear,
+    mlp,
+    norm,
+    rope,
+    routing,
+    scalings,
+)
 
 # A rule returns a node that equals the given one, or None and leaves the graph as it was.
 Rule = Callable[[Node], Node | None]
@@ -22,12 +33,18 @@ RULES: list[Rule] = [
     linear.linear,
     copies.needless_copy,
     copies.copy_after_collective,
+    embedding.embedding,
+    norm.layer_norm,
     norm.rms_norm,
     rope.rope,
-    norm.add_rms_norm,
+    rope.interleaved_rope,
+    norm.add_norm,
     mlp.gated_mlp,
     experts.moe_experts,
     routing.moe_route,
+    mlp.activation,
+    scalings.soft_cap,
+    scalings.scale,
     filters.plain_sampler,
 ]
 

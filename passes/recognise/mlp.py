@@ -1,4 +1,4 @@
-"""The hidden layer of a gated MLP, from two projections or from the halves of a merged one."""
+"""An MLP's hidden layer: gated, by two projections or the halves of a merged one, or ungated."""
 
 import math
 from dataclasses import dataclass
@@ -16,12 +16,14 @@ _gate, _up = tensor("gate"), tensor("up")
 _cubic = _gate + 0.044715 * Call(aten.pow.Tensor_Scalar, _gate, 3)
 _spelled_out = 0.5 * _gate * (1.0 + Call(aten.tanh.default, math.sqrt(2 / math.pi) * _cubic))
 
-GATED: dict[str, Pattern] = {
-    "silu": (Call(aten.silu.default, _gate) | _gate * Call(aten.sigmoid.default, _gate)) * _up,
-    "gelu": Call(aten.gelu.default, _gate) * _up,
-    "gelu_tanh": (Call(aten.gelu.default, _gate, "tanh") | _spelled_out) * _up,
-    "relu": Call(aten.relu.default, _gate) * _up,
+_ACTIVATIONS: dict[str, Pattern] = {
+    "silu": Call(aten.silu.default, _gate),
+    "gelu": Call(aten.gelu.default, _gate),
+    "gelu_tanh": Call(aten.gelu.default, _gate, "tanh") | _spelled_out.named("spelled_out"),
+    "relu": Call(aten.relu.default, _gate),
 }
+GATED = {name: pattern * _up for name, pattern in _ACTIVATIONS.items()}
+GATED["silu"] |= _gate * Call(aten.sigmoid.default, _gate) * _up
 
 TELLTALE = Call((aten.silu.default, aten.gelu.default), _gate) * Name(
     "up", lambda up: getattr(up, "target", None) is ops.linear
@@ -62,6 +64,16 @@ def gated_mlp(node: Node) -> Node | None:
             ):
                 operands = *gate.operands(node), *up.operands(node)
                 return insert(node, ops.gated_mlp, gate.linear.args[0], *operands, activation)
+    return None
+
+
+def activation(node: Node) -> Node | None:
+    """Only between two projections. Elsewhere a kernel would save no launch and join no segment."""
+    for function, pattern in _ACTIVATIONS.items():
+        for found in pattern.matches(node):
+            is_hidden = ops.linear in (user.target for user in node.users)
+            if is_hidden and found["gate"].target is ops.linear and is_contiguous(node):
+                return insert(node, ops.activation, found["gate"], function, "spelled_out" in found)
     return None
 
 

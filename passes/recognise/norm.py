@@ -1,6 +1,7 @@
-"""RMSNorm, alone and after a residual add."""
+"""RMSNorm and LayerNorm, alone and after a residual add."""
 
 import operator
+from typing import Any
 
 import torch
 from torch.fx import Node
@@ -9,7 +10,7 @@ from specfx.ir import ops
 from specfx.ir.editing import insert, insert_in_order, replace
 from specfx.ir.graph import aten, value_of
 from specfx.ir.ops.definition import accumulation_dtype
-from specfx.ir.patterns import Bindings, Call, Cast, Name, maybe_cast, number, tensor
+from specfx.ir.patterns import Bindings, Call, Cast, Item, Name, maybe_cast, number, tensor
 from specfx.ir.shapes import is_contiguous, is_last_dim, row_order, same_shape
 
 _ROOTS = (aten.rsqrt.default, aten.sqrt.default)
@@ -17,7 +18,7 @@ _any_mean = Call(aten.mean.dim, Name("_"), Name("dims"), Name("keep"))
 _any_sum = _any_mean + Name("eps") | Call(aten.add.Tensor, _any_mean, Name("eps"), Name("alpha"))
 TELLTALE = Call(_ROOTS, _any_sum | _any_mean)
 REQUIREMENTS = (
-    "the op is x * rsqrt(mean(x**2, -1) + eps), with a constant eps, "
+    "the op is x * rsqrt(mean(x**2, -1) + eps), of x or of x - mean(x, -1), with a constant eps, "
     "computed in float32 (in float64 for a float64 input)"
 )
 
@@ -72,10 +73,52 @@ def _narrows_float64(x: Node) -> bool:
     return any(value_of(found["source"]).dtype == torch.float64 for found in casts)
 
 
-def add_rms_norm(node: Node) -> Node | None:
-    if node.target is not ops.rms_norm:
+_input = _wide.named("wide")
+_centred = Call(aten.sub.Tensor, _input, Call(aten.mean.dim, _input, [Name("dim")], True))
+_deviations = Call(aten.pow.Tensor_Scalar, _centred, 2) | _centred * _centred
+_spread = Call(aten.mean.dim, _deviations, [Name("dim")], True) + number("eps")
+_standard = _centred * Call(aten.rsqrt.default, _spread) | Call(
+    aten.div.Tensor, _centred, Call(aten.sqrt.default, _spread)
+)
+_weighted = _standard * maybe_cast(_weight)
+_affine = _weighted + maybe_cast(tensor("bias")) | _weighted | _standard
+_native = Call(
+    aten.native_layer_norm.default,
+    *(tensor("x"), [Name("_width")], Name("weight"), Name("bias"), number("eps")),
+)
+_LAYER_NORM = Item(_native.named("call"), 0) | maybe_cast(_affine.named("affine"))  # Cohere
+
+
+def layer_norm(node: Node) -> Node | None:
+    for found in _LAYER_NORM.matches(node):
+        if _is_layer_norm(node, found) and (order := row_order(node)) is not None:
+            operands = found["x"], found.get("weight"), found.get("bias"), float(found["eps"])
+            return insert_in_order(node, order, ops.layer_norm, *operands)
+    return None
+
+
+def _is_layer_norm(node: Node, found: Bindings) -> bool:
+    x = value_of(found["x"])
+    vectors = value_of([found[name] for name in ("weight", "bias") if found.get(name)])
+    if not (x.dtype.is_floating_point and x.ndim > 0 and value_of(node).dtype == x.dtype):
+        return False
+    if not all(v.dtype == x.dtype and same_shape(v.shape, x.shape[-1:]) for v in vectors):
+        return False
+    if "call" in found:  # whose other results are the mean and the deviation
+        return len(found["call"].users) == 1
+    is_wide = {value_of(found[s]).dtype for s in ("wide", "affine")} == {
+        accumulation_dtype(x.dtype)
+    }
+    return is_wide and is_last_dim(found["dim"], found["x"]) and not _narrows_float64(found["x"])
+
+
+_AFTER_ADD: dict[Any, Any] = {ops.rms_norm: ops.add_rms_norm, ops.layer_norm: ops.add_layer_norm}
+
+
+def add_norm(node: Node) -> Node | None:
+    if node.target not in _AFTER_ADD:
         return None
-    total, weight = node.all_input_nodes[0], node.args[1]
+    total, *vectors = node.all_input_nodes
     for found in Call(aten.add.Tensor, tensor("x"), tensor("residual")).matches(total):
         terms, result = (found["x"], found["residual"]), value_of(total)
         first_user = min(total.users)
@@ -85,9 +128,10 @@ def add_rms_norm(node: Node) -> Node | None:
                 for t in value_of(terms)
             )
             and is_contiguous(total)
-            and (not isinstance(weight, Node) or weight < first_user)
+            and all(vector < first_user for vector in vectors)
+            and total not in node.args[1:]
         ):
-            fused = insert(first_user, ops.add_rms_norm, *terms, *node.args[1:], like=node)
+            fused = insert(first_user, _AFTER_ADD[node.target], *terms, *node.args[1:], like=node)
             replace(total, insert(first_user, operator.getitem, fused, 1, like=total))
             return insert(node, operator.getitem, fused, 0)
     return None

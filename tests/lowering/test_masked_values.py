@@ -8,20 +8,16 @@ import torch
 
 import specfx
 from specfx.ir import ops
-from specfx.lowering import cpu, npu, triton
 from tests.support.devices import TRITON_DEVICE, quiet_interpreter
 from tests.support.models import plain_decoding, random_prompt, sweep_of, tiny
 from tests.support.npu_wheel import NPU_DEVICE, vendor_ops
 from tests.support.operands import attention_inputs, expert_inputs, lowered, on_device, some_logits
+from tests.support.targets import CPU, NPU, TRITON
 
 pytestmark = [quiet_interpreter, pytest.mark.usefixtures("no_grad", "with_vendor_ops")]
 
 DEVICES = {"reference": "cpu", "cpu": "cpu", "triton": TRITON_DEVICE, "npu": NPU_DEVICE}
-LOWER = {
-    "cpu": cpu.CpuLowering().lower,
-    "triton": triton.TritonLowering().lower,
-    "npu": npu.NpuLowering("A3").lower,
-}
+LOWER = {each.lowering.name: each.lowering.lower for each in (CPU, TRITON, NPU)}
 POISONS = torch.nan, -torch.inf
 in_each_lowering = pytest.mark.parametrize("lowering", DEVICES)
 

@@ -13,16 +13,23 @@ from tests.support.models import FAMILIES, VOCAB, tiny
 
 pytestmark = pytest.mark.usefixtures("no_grad")
 
-_LLAMA = {"linear": 11, "rms_norm": 1, "add_rms_norm": 4, "rope": 4, "gated_mlp": 2}
+_LLAMA = {"embedding": 1, "linear": 11, "rms_norm": 1, "add_rms_norm": 4, "rope": 4, "gated_mlp": 2}
 KERNELS = {
     "llama": _LLAMA,
     "mistral": _LLAMA,
     "qwen2": _LLAMA,
     "qwen3": _LLAMA | {"rms_norm": 5},
-    "gemma2": _LLAMA | {"rms_norm": 5},
+    "gemma2": _LLAMA | {"rms_norm": 5, "soft_cap": 1},
     "phi3": _LLAMA | {"linear": 7},
-    "gpt2": {"linear": 9},
-    "gpt_neox": {"linear": 9, "rope": 4},
+    "gpt2": {"embedding": 2, "linear": 9, "add_layer_norm": 5, "activation": 2},
+    "gpt_neox": {
+        "embedding": 1,
+        "linear": 9,
+        "layer_norm": 3,
+        "add_layer_norm": 2,
+        "rope": 4,
+        "activation": 2,
+    },
 }
 
 
@@ -38,10 +45,12 @@ def compile_and_compare(function, *inputs, lowering="cpu", **tolerance):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_family_in_bfloat16_is_recognised_without_changing_a_bit(family):
     model, ids = tiny(family, torch.bfloat16), torch.randint(VOCAB, (2, 9))
-    # The spelled-out GELU stays ATen, and the references round where the models do.
+    # The references round where the models do.
     report = compile_and_compare(lambda: model(ids).logits, lowering="reference", rtol=0, atol=0)
     assert report.lowering == "reference"
-    assert report.kernels == report.recognised == KERNELS[family]
+    # In a batch, GPT-2 adds its positions by broadcasting, which the fused norm does not.
+    in_a_batch = {"layer_norm": 1, "add_layer_norm": 4} if family == "gpt2" else {}
+    assert report.kernels == report.recognised == KERNELS[family] | in_a_batch
     assert declined_unexpectedly(report, family) == ()
 
 
@@ -199,3 +208,95 @@ def test_linear_and_its_near_misses(name):
     count, function = PRODUCTS[name]
     report = compile_and_compare(function, torch.randn(8, 8, 8), torch.randn(8, 8))
     assert report.kernels.get("linear", 0) == count
+
+
+def centred(x, dim=-1):
+    return x - x.mean(dim, keepdim=True)
+
+
+def standard(x):
+    return centred(x) * torch.rsqrt(mean_square(centred(x)) + 1e-5)
+
+
+LAYER_NORMS = {
+    "native": ("layer_norm", lambda x, w: F.layer_norm(x, (8,), w, w.flip(0))),
+    "bare": ("layer_norm", lambda x, w: F.layer_norm(x.transpose(0, 1), (8,))),
+    "after an add": ("add_layer_norm", lambda x, w: F.layer_norm(x + x.flip(0), (8,), None, w)),
+    "spelled out": ("layer_norm", lambda x, w: w * standard(x) + w),
+    "a residual for a bias": ("layer_norm", lambda x, w: w * standard(x) + x),
+    "widened": ("layer_norm", lambda x, w: standard(x.bfloat16().float()).bfloat16()),
+    "two dimensions": (None, lambda x, w: F.layer_norm(x, (8, 8))),
+    "statistics used": (None, lambda x, w: torch.native_layer_norm(x, (8,), w, None, 1e-5)),
+    "mixed dtypes": (None, lambda x, w: F.layer_norm(x.bfloat16(), (8,), w, w)),
+    "another mean": (None, lambda x, w: centred(x, 1) * (mean_square(centred(x)) + 0.1).rsqrt()),
+    "uncentred spread": (None, lambda x, w: centred(x) * (mean_square(x) + 0.1).rsqrt()),
+}
+
+
+@pytest.mark.parametrize("name", LAYER_NORMS)
+def test_layer_norm_and_its_near_misses(name):
+    op, function = LAYER_NORMS[name]
+    report = compile_and_compare(function, torch.randn(8, 8, 8), torch.randn(8))
+    assert report.kernels == ({op: 1} if op else {})
+
+
+def in_pairs(x, cos, sin, even=0, dim=-1):
+    partners = torch.stack((-x[..., 1 - even :: 2], x[..., even::2]), dim).flatten(-2)
+    return x * cos + partners * sin
+
+
+def doubled(*angles):
+    return [each[..., :2].repeat_interleave(2, -1) for each in angles]
+
+
+def partly(x, cos, sin):
+    return torch.cat((in_pairs(x[..., :4], cos, sin), x[..., 4:]), -1)
+
+
+PAIRED_ROPES = {
+    "plain": (1, in_pairs),
+    "Cohere's": (1, lambda x, c, s: in_pairs(x.transpose(0, 1).float(), c, s).to(x.dtype)),
+    "GLM's": (1, lambda x, c, s: partly(x, *doubled(c, s))),
+    "tiled angles": (1, lambda x, c, s: partly(x, *(a[..., :2].repeat(1, 2) for a in (c, s)))),
+    "odd and even swapped": (0, lambda x, c, s: in_pairs(x, c, s, even=1)),
+    "stacked as halves": (0, lambda x, c, s: in_pairs(x, c, s, dim=-2)),
+    "one angle": (0, lambda x, c, s: in_pairs(x, c[:, :1], s[:, :1])),
+    "left wide": (0, lambda x, c, s: in_pairs(x.float(), c, s)),
+}
+
+
+@pytest.mark.parametrize("name", PAIRED_ROPES)
+def test_interleaved_rope_and_its_near_misses(name):
+    count, function = PAIRED_ROPES[name]
+    inputs = (torch.randn(shape).bfloat16() for shape in ([8, 8, 8], [8, 8], [8, 8]))
+    report = compile_and_compare(function, *inputs, rtol=0, atol=0)
+    assert report.kernels.get("interleaved_rope", 0) == count
+    assert [declined.what for declined in report.declined] == ["rope"] * (1 - count)
+
+
+AFTER_A_PROJECTION = {
+    "gelu": ("activation", lambda y, last: last(F.gelu(y))),
+    "spelled-out gelu": ("activation", lambda y, last: last(tanh_gelu(y))),
+    "relu": ("activation", lambda y, last: last(y.relu())),
+    "another constant": (None, lambda y, last: last(tanh_gelu(y, cubic=0.4))),
+    "product": ("scale", lambda y, _: 0.22 * y),
+    "quotient": ("scale", lambda y, _: y / 3),
+    "rounded quotient": (None, lambda y, _: y.div(0.3, rounding_mode="floor")),
+    "complex factor": (None, lambda y, _: y * 2j),
+    "soft cap": ("soft_cap", lambda y, _: torch.tanh(y / 0.3) * 0.3),
+    "two caps": ("scale", lambda y, _: torch.tanh(y / 0.3) * 0.4),
+}
+
+
+@pytest.mark.parametrize("name", AFTER_A_PROJECTION)
+def test_elementwise_ops_and_their_near_misses(name):
+    (op, function), layer = AFTER_A_PROJECTION[name], nn.Linear(8, 8)
+    report = compile_and_compare(lambda x: function(layer(x), layer), torch.randn(3, 8))
+    assert report.kernels.keys() - {"linear"} == ({op} if op else set())
+
+
+@pytest.mark.parametrize(("dtype", "count"), [(torch.int64, 1), (torch.int32, 0)])
+def test_embedding(dtype, count):
+    ids = torch.randint(9, (2, 5), dtype=dtype)
+    report = compile_and_compare(nn.Embedding(9, 8, padding_idx=3), ids, rtol=0, atol=0)
+    assert report.kernels.get("embedding", 0) == count

@@ -4,7 +4,6 @@ _CASES = {
     "deepseek": "RoPE on interleaved pairs",
     "deepseek_v3": "RoPE on interleaved pairs",
     "gemma2": "eager attention, outside a Speculator",
-    "gpt2": "a spelled-out GELU",
     "unheard-of": "a norm",
 }
 

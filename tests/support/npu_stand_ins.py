@@ -56,6 +56,19 @@ def npu_add_rms_norm(x1, x2, gamma, epsilon=1e-6):
 
 
 @stand_in
+def npu_add_layer_norm(x1, x2, gamma, beta, epsilon=1e-5, additional_output=False):
+    alike(x1, x2, gamma, beta)
+    contiguous(x1, x2, gamma, beta)
+    assert x1.shape == x2.shape
+    assert gamma.shape == beta.shape == x1.shape[-1:]
+    total = x1 + x2
+    variance, mean = torch.var_mean(total.float(), -1, correction=0, keepdim=True)
+    rstd = (variance + epsilon).rsqrt()
+    y = ((total - mean) * rstd * gamma + beta).to(x1.dtype)
+    return y, mean, rstd, total if additional_output else torch.full_like(total, torch.nan)
+
+
+@stand_in
 def npu_swiglu(x, dim=-1):
     alike(x)
     assert x.shape[dim] % 2 == 0
@@ -64,13 +77,18 @@ def npu_swiglu(x, dim=-1):
 
 
 @stand_in
-def npu_rotary_mul(x, cos, sin):
+def npu_rotary_mul(x, cos, sin, rotary_mode="half"):
     alike(x, cos, sin)
     batch, length, heads, depth = x.shape
     assert max(batch, heads) < 1000
     assert depth in range(2, 896, 2)
     assert cos.shape == sin.shape
     assert cos.shape in [(1, length, 1, depth), (batch, length, 1, depth), x.shape]
+    if rotary_mode == "interleave":
+        assert batch * heads < 1000
+        assert cos.shape == (1, length, 1, depth)
+        partners = torch.stack((-x[..., 1::2], x[..., ::2]), -1).flatten(-2).float()
+        return (cos * x.float() + sin * partners).to(x.dtype)
     first, second = x.float().chunk(2, -1)
     return (cos * x.float() + sin * torch.cat((-second, first), -1)).to(x.dtype)
 

@@ -25,7 +25,7 @@ def lowered(lower, op, *arguments, suffix=""):
             argument.meta["val"] = tensors[-1]
         operands.append(argument)
     result = graph.call_function(op, tuple(operands))
-    if op in (ops.add_rms_norm, ops.moe_route):
+    if len(op._schema.returns) == 2:
         result = [graph.call_function(operator.getitem, (result, i)) for i in (0, 1)]
     graph.output(result)
     record = lower(graph)
@@ -54,6 +54,13 @@ def through_int8(weight):
     """What is left of each row after 127 even steps to its largest value."""
     step = weight.abs().amax(1, keepdim=True).float() / 127
     return (weight / step).nan_to_num().round() * step
+
+
+def assert_near(actual, exact):
+    """For results that pass through several roundings, of values near 1."""
+    assert actual.is_contiguous()
+    tolerance = 4 * torch.finfo(actual.dtype).eps + 1e-5
+    torch.testing.assert_close(actual.double(), exact, rtol=tolerance, atol=tolerance)
 
 
 def assert_rounded(actual, exact, roundings=1):

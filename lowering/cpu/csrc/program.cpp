@@ -57,6 +57,8 @@ extern "C" __attribute__((visibility("default"))) int specfx_run(const specfx::C
         status = kOutOfMemory;
       } catch (const std::out_of_range&) {
         status = kBadSlot;
+      } catch (const BadId&) {
+        status = kBadId;
       } catch (const BadSetting& setting) {
         status = kBadSetting + setting.index;
       }

@@ -1,4 +1,4 @@
-// rms_norm, add_rms_norm and rope. Threads split the rows.
+// Norms, RoPE and the embedding. Threads split the rows.
 #pragma once
 
 #include <cmath>
@@ -7,12 +7,16 @@
 
 namespace specfx {
 
+// Normalises one row of x. The weight is the operand `first`, and a bias may follow it.
+template <class T>
+using RowNorm = void(T* out, const Tensor<T>& x, const T* row, const Task& task, int first);
+
 // Scalars: eps, the weight's offset, whether to round before scaling.
 template <class T>
-void normalise_row(T* out, const Tensor<T>& x, const T* row, const Tensor<T>& weight,
-                   const Call& call) {
-  const float eps = call.scalars[0], offset = call.scalars[1];
-  const bool round_first = call.scalars[2];
+void rms_norm_row(T* out, const Tensor<T>& x, const T* row, const Task& task, int first) {
+  const auto weight = task.tensor<T>(first);
+  const float eps = task.call.scalars[0], offset = task.call.scalars[1];
+  const bool round_first = task.call.scalars[2];
   const int64_t width = x.size(-1);
   Vec squares{};
   for (int64_t i = 0; i < width; i += kLanes) {
@@ -30,18 +34,39 @@ void normalise_row(T* out, const Tensor<T>& x, const T* row, const Tensor<T>& we
   }
 }
 
+// Scalars: eps. The mean is taken off before squaring, or a large one would cancel the variance.
 template <class T>
-void rms_norm(const Task& task) {
-  const auto out = task.tensor<T>(0), x = task.tensor<T>(1), weight = task.tensor<T>(2);
-  const Range mine = task.share(x.rows());
-  for (int64_t r = mine.begin; r < mine.end; ++r)
-    normalise_row(out.row(r), x, x.row(r), weight, task.call);
+void layer_norm_row(T* out, const Tensor<T>& x, const T* row, const Task& task, int first) {
+  const auto weight = task.tensor<T>(first), bias = task.tensor<T>(first + 1);
+  const int64_t width = x.size(-1);
+  Vec total{}, squares{};
+  for (int64_t i = 0; i < width; i += kLanes) total += x.at(row, i);
+  const float mean = sum(total) / width;
+  for (int64_t i = 0; i < width; i += kLanes) {
+    Vec centred = x.at(row, i) - mean;
+    for (int64_t lane = width - i; lane < kLanes; ++lane) centred[lane] = 0;
+    squares = fma(centred, centred, squares);
+  }
+  const float scale = 1.f / std::sqrt(sum(squares) / width + float(task.call.scalars[0]));
+  for (int64_t i = 0; i < width; i += kLanes) {
+    Vec value = (x.at(row, i) - mean) * scale;
+    if (weight.data) value *= weight.at(weight.data, i);
+    if (bias.data) value += bias.at(bias.data, i);
+    store(out + i, value, width - i);
+  }
 }
 
-template <class T>
-void add_rms_norm(const Task& task) {
+template <class T, RowNorm<T> normalise>
+void norm(const Task& task) {
+  const auto out = task.tensor<T>(0), x = task.tensor<T>(1);
+  const Range mine = task.share(x.rows());
+  for (int64_t r = mine.begin; r < mine.end; ++r) normalise(out.row(r), x, x.row(r), task, 2);
+}
+
+template <class T, RowNorm<T> normalise>
+void add_norm(const Task& task) {
   const auto out = task.tensor<T>(0), total = task.tensor<T>(1);
-  const auto x = task.tensor<T>(2), residual = task.tensor<T>(3), weight = task.tensor<T>(4);
+  const auto x = task.tensor<T>(2), residual = task.tensor<T>(3);
   const int64_t width = x.size(-1);
   const Range mine = task.share(x.rows());
   for (int64_t r = mine.begin; r < mine.end; ++r) {
@@ -49,9 +74,18 @@ void add_rms_norm(const Task& task) {
     T* row = total.row(r);
     for (int64_t i = 0; i < width; i += kLanes)
       store(row + i, x.at(left, i) + residual.at(right, i), width - i);
-    normalise_row(out.row(r), total, row, weight, task.call);
+    normalise(out.row(r), total, row, task, 4);
   }
 }
+
+template <class T>
+constexpr auto rms_norm = norm<T, rms_norm_row<T>>;
+template <class T>
+constexpr auto add_rms_norm = add_norm<T, rms_norm_row<T>>;
+template <class T>
+constexpr auto layer_norm = norm<T, layer_norm_row<T>>;
+template <class T>
+constexpr auto add_layer_norm = add_norm<T, layer_norm_row<T>>;
 
 // cos and sin arrive expanded to the rows of x.
 template <class T>
@@ -73,6 +107,53 @@ void rope(const Task& task) {
       turn(half + i, turned, second, first);
     }
     for (int64_t i = turned; i < x.size(-1); ++i) to[i] = row[i * x.stride(-1)];
+  }
+}
+
+// Scalars: the rotated features, and whether the products stay unrounded.
+template <class T>
+void interleaved_rope(const Task& task) {
+  const auto out = task.tensor<T>(0), x = task.tensor<T>(1);
+  const auto cos = task.tensor<T>(2), sin = task.tensor<T>(3);
+  const int64_t pairs = int64_t(task.call.scalars[0]) / 2, angles_in_pair = cos.size(-1) / pairs;
+  const bool widens = task.call.scalars[1];
+  const Range mine = task.share(x.rows());
+  for (int64_t r = mine.begin; r < mine.end; ++r) {
+    T* to = out.row(r);
+    for (int64_t i = 0; i < pairs; i += kLanes) {
+      // The first or the second element of some pairs, of which each has `size` in `from`.
+      const auto side = [&](const Tensor<T>& from, int64_t size, int64_t place) {
+        const int64_t step = from.stride(-1);
+        return load(from.row(r) + (i * size + place * (size - 1)) * step, pairs - i, size * step);
+      };
+      for (int place : {0, 1}) {
+        const Vec along = side(x, 2, place) * side(cos, angles_in_pair, place);
+        const Vec partner = place ? side(x, 2, 0) : -side(x, 2, 1);
+        const Vec across = partner * side(sin, angles_in_pair, place);
+        T turned[kLanes];
+        store(turned, widens ? along + across : round_to<T>(along) + round_to<T>(across), kLanes);
+        for (int64_t j = i; j < std::min(pairs, i + kLanes); ++j) to[2 * j + place] = turned[j - i];
+      }
+    }
+    for (int64_t i = 2 * pairs; i < x.size(-1); ++i) to[i] = x.row(r)[i * x.stride(-1)];
+  }
+}
+
+struct BadId {};
+
+// The ids arrive as a column. Scalars: whether a negative id counts from the table's end.
+template <class T>
+void embedding(const Task& task) {
+  const auto out = task.tensor<T>(0), table = task.tensor<T>(1);
+  const auto ids = task.tensor<int64_t>(2);
+  const Range mine = task.share(ids.rows());
+  for (int64_t r = mine.begin; r < mine.end; ++r) {
+    int64_t id = *ids.row(r);
+    if (id < 0 && task.call.scalars[0]) id += table.size(-2);
+    if (id < 0 || id >= table.size(-2)) throw BadId();
+    const T* row = table.data + id * table.stride(-2);
+    T* to = out.row(r);
+    for (int64_t i = 0; i < table.size(-1); ++i) to[i] = row[i * table.stride(-1)];
   }
 }
 

@@ -1,20 +1,12 @@
-"""Projections: a linear layer, and the hidden layer of a gated MLP."""
+"""The ops that read a matrix: a linear layer, a gated MLP's hidden layer, and an embedding."""
 
-from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import torch.nn.functional as F
 from torch import Tensor
 
-from specfx.ir.ops.definition import MISFIT, OpDef, define, misfit
-
-ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
-    "silu": F.silu,
-    "gelu": F.gelu,
-    "gelu_tanh": partial(F.gelu, approximate="tanh"),
-    "relu": F.relu,
-}
+from specfx.ir.ops.definition import INDEX, MISFIT, OpDef, define, misfit
+from specfx.ir.ops.elementwise import ACTIVATIONS
 
 
 def _linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -62,5 +54,23 @@ gated_mlp = define(
         _check_gated_mlp,
         rows=("x",),
         weights=("gate_weight", "up_weight"),
+    )
+)
+
+
+def _embedding(weight: Tensor, ids: Tensor) -> Tensor:
+    """The rows of `weight` that `ids` names."""
+    return F.embedding(ids, weight).contiguous()
+
+
+embedding = define(
+    OpDef(
+        _embedding,
+        lambda weight, ids: weight.new_empty((*ids.shape, weight.shape[1])),
+        lambda weight, ids: None if weight.ndim == 2 else MISFIT,
+        {"ids": INDEX},
+        rows=("ids",),
+        across=(),
+        takes_any_rows=False,
     )
 )

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from specfx.ir.ops.definition import DTYPES, INDEX, MISFIT, OpDef, define, misfit
-from specfx.ir.ops.dense import ACTIVATIONS
+from specfx.ir.ops.elementwise import ACTIVATIONS
 
 SCORINGS: dict[str, Callable[[Tensor], Tensor]] = {
     "softmax": partial(F.softmax, dim=-1),

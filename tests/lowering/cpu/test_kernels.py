@@ -1,6 +1,4 @@
-"""Each C++ kernel against its op's reference, for every instruction set that this machine has."""
-
-from functools import partial
+"""What is particular to the C++ kernels, for every instruction set that this machine has."""
 
 import pytest
 import torch
@@ -10,8 +8,6 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 import specfx
 from specfx.ir import ops
-from specfx.lowering import cpu
-from specfx.lowering.cpu import build
 from tests.support.operands import (
     DTYPES,
     assert_rounded,
@@ -24,7 +20,6 @@ from tests.support.operands import (
     layouts,
     leading,
     lowered,
-    norm_settings,
     random,
     routings,
     sampler_settings,
@@ -33,35 +28,15 @@ from tests.support.operands import (
     through_int8,
     weight_layouts,
 )
+from tests.support.targets import CPU, INSTRUCTION_SETS, ready
 
-kernel = partial(lowered, cpu.lower)
-
-_HAS = torch.cpu.get_capabilities()
-INSTRUCTION_SETS = {
-    "portable": ([], True),
-    "avx2": (build._AVX2, _HAS.get("avx2")),
-    "avx512": (build._AVX512, _HAS.get("avx512_vl")),
-    "avx512_bf16": ([*build._AVX512, "-mavx512bf16"], _HAS.get("avx512_bf16")),
-}
+kernel = CPU.kernel
 
 
 @pytest.fixture(scope="module", params=INSTRUCTION_SETS, autouse=True)
 def instruction_set(request):
-    flags, available = INSTRUCTION_SETS[request.param]
-    if not available:
-        pytest.skip(f"this processor lacks {request.param}")
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(build, "_instruction_set_flags", lambda: flags)
+    with ready(request.param):
         yield
-
-
-@given(dtypes, leading, depths, st.integers(0, 300), layouts, weight_layouts, st.booleans(), seeds)
-def test_linear(dtype, rows, depth, features, layout, weight_layout, has_bias, seed):
-    torch.manual_seed(seed)
-    x = random([*rows, depth], dtype, layout)
-    weight = random([features, depth], dtype, weight_layout, scale=max(depth, 1) ** -0.5)
-    bias = random([features], dtype, layout) if has_bias else None
-    assert_rounded(kernel(ops.linear, x, weight, bias), exactly(ops.linear, x, weight, bias))
 
 
 @given(
@@ -92,7 +67,7 @@ def test_gated_mlp(dtype, rows, depth, features, layout, activation, has_bias, s
 
 def int8_kernel(op, *arguments):
     def lower(graph):
-        return cpu.lower(graph, set(graph.find_nodes(op="placeholder")))
+        return CPU.lowering.lower(graph, None, set(graph.find_nodes(op="placeholder")))
 
     return lowered(lower, op, *arguments, suffix="_int8")
 
@@ -110,7 +85,7 @@ def test_projections_by_int8_copies(dtype, rows, depth, features, layout, seed):
 
 
 @pytest.mark.parametrize("activation", ops.ACTIVATIONS)
-def test_activations_over_their_whole_range(activation):
+def test_a_gates_activations_over_their_whole_range(activation):
     extremes = torch.tensor([-1e30, -200, 200, 1e30, torch.nan])
     x = torch.cat([torch.linspace(-100, 100, 4001), extremes])[:, None]
     one, zero = torch.ones(1, 1), torch.zeros(1, 1)
@@ -126,33 +101,6 @@ def test_every_16_bit_value_converts_as_in_pytorch(dtype):
     for other in (torch.zeros_like(x), x.roll(1), residual):
         _, total = kernel(ops.add_rms_norm, x, other, None, 1e-6, 0.0, False)
         torch.testing.assert_close(total, x + other, rtol=0, atol=0, equal_nan=True)
-
-
-@given(dtypes, leading, st.integers(1, 300), layouts, st.booleans(), norm_settings, seeds)
-def test_rms_norm(dtype, rows, width, layout, has_weight, scalars, seed):
-    torch.manual_seed(seed)
-    x = random([*rows, width], dtype, layout, scale=300)  # its squares overflow float16
-    weight = random([width], dtype, layout) if has_weight else None
-    actual = kernel(ops.rms_norm, x, weight, *scalars)
-    assert_rounded(actual, exactly(ops.rms_norm, x, weight, *scalars), roundings=3)
-
-
-@given(dtypes, leading, st.integers(1, 300), layouts, layouts, norm_settings, seeds)
-def test_add_rms_norm(dtype, rows, width, layout, other_layout, scalars, seed):
-    torch.manual_seed(seed)
-    x, residual = (random([*rows, width], dtype, each) for each in (layout, other_layout))
-    weight = random([width], dtype)
-    normed, total = kernel(ops.add_rms_norm, x, residual, weight, *scalars)
-    assert torch.equal(total, x + residual)
-    assert_rounded(normed, exactly(ops.rms_norm, total, weight, *scalars), roundings=3)
-
-
-@given(dtypes, leading, st.integers(1, 40), st.integers(0, 20), layouts, st.integers(0, 3), seeds)
-def test_rope_is_bitwise_the_reference(dtype, rows, half, kept, layout, shared_dims, seed):
-    torch.manual_seed(seed)
-    x = random([*rows, 2 * half + kept], dtype, layout)
-    cos, sin = (random([*rows[shared_dims:], 2 * half], dtype, layout) for _ in range(2))
-    assert torch.equal(kernel(ops.rope, x, cos, sin), ops.rope(x, cos, sin))
 
 
 @given(
@@ -319,7 +267,7 @@ def test_arithmetic_between_kernels_joins_their_program_and_rounds_as_eager_mode
 
     inputs = random([5, 37], dtype), random([1, 37], dtype), torch.eye(37)
     module = make_fx(lambda *tensors: glued(*tensors), tracing_mode="fake")(*inputs)
-    assert cpu.lower(module.graph).changed == {"linear": 2}
+    assert CPU.lowering.lower(module.graph).changed == {"linear": 2}
     module.recompile()
     calls = [node.target for node in module.graph.nodes if node.op == "call_function"]
     assert [call.__name__ for call in calls] == ["cpu_program", "getitem"]
@@ -344,3 +292,19 @@ def test_the_samplers_keep_and_draw_what_the_sort_does(dtype, size, layout, kind
     for op, rest in ((ops.filter_logits, ties), (ops.sample, (*noise, seed))):
         assert torch.equal(kernel(op, logits, *settings, *rest), op(logits, *settings, *rest))
     assert torch.equal(logits, before)
+
+
+def test_the_tokens_whose_logits_are_wanted_are_picked_inside_the_program():
+    def head(x, weight, keep):
+        return ops.linear(ops.linear(x, weight, None)[:, keep], weight, None)
+
+    x, weight, keep = torch.randn(1, 5, 8), torch.randn(8, 8), torch.tensor([4, -2, 0, 0])
+    module = make_fx(head, tracing_mode="fake")(x, weight, keep)
+    CPU.lowering.lower(module.graph)
+    module.recompile()
+    calls = [node.target for node in module.graph.nodes if node.op == "call_function"]
+    assert [call.__name__ for call in calls] == ["cpu_program", "getitem"]
+    torch.testing.assert_close(module(x, weight, keep), head(x, weight, keep))
+    for bad in (5, -6):
+        with pytest.raises(IndexError, match="out of range"):
+            module(x, weight, torch.tensor([0, 1, 2, bad]))

@@ -1,4 +1,4 @@
-"""Each op on the Ascend lowering against its reference, and the kernels' limits."""
+"""What is particular to the Ascend lowering's ops, and the kernels' limits."""
 
 from functools import partial
 from unittest import mock
@@ -11,11 +11,11 @@ from hypothesis import strategies as st
 import specfx
 from specfx.ir import ops
 from specfx.lowering import npu
-from specfx.lowering.npu import attention, limits, vendor
-from specfx.lowering.npu.chips import CHIPS
+from specfx.lowering.npu import attention, vendor
 from tests.support.npu_stand_ins import HALVES, STAND_INS
 from tests.support.npu_wheel import NPU_DEVICE, needs_no_npu, vendor_ops
 from tests.support.operands import (
+    assert_near,
     assert_rounded,
     attention_inputs,
     block_inputs,
@@ -24,9 +24,6 @@ from tests.support.operands import (
     expert_inputs,
     layouts,
     leading,
-    lowered,
-    norm_settings,
-    on_device,
     random,
     routings,
     sampler_settings,
@@ -34,11 +31,13 @@ from tests.support.operands import (
     some_logits,
     weight_layouts,
 )
+from tests.support.targets import NPU
 
 halves = st.sampled_from(HALVES)
 rows = leading.filter(all)
 windows = st.sampled_from([0, 1, 5])
 ATTENTION = vendor.fused_infer_attention_score.name
+kernel = NPU.kernel
 few = settings(max_examples=20)
 
 
@@ -48,16 +47,8 @@ def defined():
         yield
 
 
-def kernel(op, *arguments):
-    lower = partial(npu.lower, chip_name="A3", moe_comm=None)
-    return on_device(NPU_DEVICE, partial(lowered, lower, op), *arguments)
-
-
-def assert_near(actual, exact):
-    """For results that pass through several roundings, of values near 1."""
-    assert actual.is_contiguous()
-    tolerance = 4 * torch.finfo(actual.dtype).eps + 1e-5
-    torch.testing.assert_close(actual.double(), exact, rtol=tolerance, atol=tolerance)
+def refusal(op, arguments, chip="A3"):
+    return npu.NpuLowering(chip).refusal(op, arguments, arguments[0].device)
 
 
 def test_every_kernel_that_is_emitted_has_a_stand_in():
@@ -75,17 +66,6 @@ def test_linear_and_gated_mlp(dtype, rows, depth, width, layout, has_bias, seed)
     assert_near(kernel(ops.linear, x, *layers[:2]), exactly(ops.linear, x, *layers[:2]))
     arguments = x, *layers, "silu"
     assert_near(kernel(ops.gated_mlp, *arguments), exactly(ops.gated_mlp, *arguments))
-
-
-@given(dtypes, rows, st.integers(1, 70), layouts, st.booleans(), norm_settings, seeds)
-def test_norms(dtype, rows, width, layout, has_weight, settings, seed):
-    torch.manual_seed(seed)
-    x, residual = (random([*rows, width], dtype, layout) for _ in range(2))
-    rest = random([width], dtype, layout) if has_weight else None, *settings
-    assert_rounded(kernel(ops.rms_norm, x, *rest), exactly(ops.rms_norm, x, *rest), 3)
-    normed, total = kernel(ops.add_rms_norm, x, residual, *rest)
-    assert torch.equal(total, x + residual)
-    assert_rounded(normed, exactly(ops.rms_norm, total, *rest), 3)
 
 
 @pytest.mark.parametrize("layout", ["dense", "stepped", "transposed"])
@@ -164,7 +144,7 @@ def test_routing(dtype, rows, routing, has_bias, seed):
     experts, settings = routing
     logits = torch.rand(*rows, experts).argsort().div(experts).to(dtype)  # without ties
     arguments = logits, torch.randn(experts) / 50 if has_bias else None, *settings
-    if limits.refusal(ops.moe_route, arguments, CHIPS["A3"]):
+    if refusal(ops.moe_route, arguments):
         assert experts < 3 * settings[2] or settings[0] == "chosen_softmax"
         return
     (weights, ids), (exact, exact_ids) = (
@@ -249,10 +229,10 @@ OUTSIDE = {
 @pytest.mark.parametrize("reason", OUTSIDE)
 def test_a_limit_is_named(reason):
     op, *arguments = OUTSIDE[reason]
-    assert reason in limits.refusal(op, arguments, CHIPS["A3"])
+    assert reason in refusal(op, arguments)
 
 
 def test_a_310p_has_few_of_the_kernels():
     op, *arguments = attending(dtype=torch.float16)
-    assert limits.refusal(op, arguments, CHIPS["A2"]) is None
-    assert limits.refusal(op, arguments, CHIPS["310P"]) == "a 310P has no such kernel"
+    assert refusal(op, arguments, "A2") is None
+    assert refusal(op, arguments, "310P") == "a 310P has no such kernel"

@@ -24,6 +24,7 @@ from specfx.lowering.triton import (
     norm,
     rope,
     routing,
+    rows,
     sampling,
 )
 from specfx.lowering.triton.tokens import shard_of
@@ -72,12 +73,21 @@ def qwen(tokens):
     experts.moe_experts(x, *choices, *stacked, "silu", 0, 128)
 
 
-def sampler(rows, vocabulary):
-    real, whole = empty(rows, dtype=torch.float64), empty(rows, dtype=torch.int64)
-    operands = empty(rows, vocabulary), real, whole, real, real
+def with_layer_norms(tokens):
+    """The ops of GPT-2, Cohere and their like, at Llama's sizes."""
+    x = rows.embedding(empty(256_000, 4096), empty(tokens, dtype=torch.int64))
+    norm.add_layer_norm(x, x, empty(4096), empty(4096), 1e-5)
+    rope.interleaved_rope(empty(tokens, 32, 128), *[empty(tokens, 1, 32)] * 2, 64, False)
+    rows.activation(x, "gelu", False)
+    rows.soft_cap(rows.scale(x, 0.0625, False), 30.0)
+
+
+def sampler(count, vocabulary):
+    real, whole = empty(count, dtype=torch.float64), empty(count, dtype=torch.int64)
+    operands = empty(count, vocabulary), real, whole, real, real
     sampling.filter_logits(*operands, False, False)
     sampling.sample(*operands, whole, whole, 0)
-    acceptance.accept_drafts(whole, empty(rows, 4, dtype=torch.int64), whole)
+    acceptance.accept_drafts(whole, empty(count, 4, dtype=torch.int64), whole)
 
 
 def spilled_bytes(cubin):
@@ -110,6 +120,7 @@ def main(name):
     for tokens in (5, 2048):
         llama(tokens)
         qwen(tokens)
+        with_layer_norms(tokens)
     sampler(5, 128_256)
     sampler(200, 151_936)
     needs = [

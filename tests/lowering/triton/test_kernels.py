@@ -1,17 +1,16 @@
-"""Each Triton kernel against its op's reference."""
+"""What is particular to the Triton kernels."""
 
 import math
 from functools import partial
 
 import pytest
 import torch
-from hypothesis import Phase, example, given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 import specfx
 from specfx.ir import ops
 from specfx.ir.comm import transport
-from specfx.lowering import cpu, triton
 from specfx.lowering.triton import kernels, linear, tokens
 from tests.support.devices import TRITON_DEVICE, needs_gpu, quiet_interpreter
 from tests.support.operands import (
@@ -23,9 +22,6 @@ from tests.support.operands import (
     exactly,
     expert_inputs,
     layouts,
-    leading,
-    lowered,
-    norm_settings,
     on_device,
     random,
     routings,
@@ -34,31 +30,17 @@ from tests.support.operands import (
     some_logits,
     weight_layouts,
 )
+from tests.support.targets import CPU, TRITON, few, few_rows
 
 pytestmark = quiet_interpreter
 LARGE = 2500 if TRITON_DEVICE == "cpu" else 151_936  # a vocabulary
-few = settings(max_examples=20, phases=[Phase.generate])  # shrinking would take minutes
+kernel = TRITON.kernel
 
 
 on_gpu = partial(on_device, TRITON_DEVICE)
 
 
-def kernel(op, *arguments):
-    return on_gpu(lambda *each: lowered(triton.lower, op, *each), *arguments)
-
-
-few_rows = st.lists(st.integers(0, 3), max_size=3) | st.tuples(st.integers(1, 32)).map(list)
 depths = st.integers(1, 100) | st.sampled_from([576, 4099])
-
-
-@few
-@given(dtypes, few_rows, depths, st.integers(0, 99), layouts, weight_layouts, st.booleans(), seeds)
-def test_linear(dtype, rows, depth, features, layout, weight_layout, has_bias, seed):
-    torch.manual_seed(seed)
-    x = random([*rows, depth], dtype, layout)
-    weight = random([features, depth], dtype, weight_layout, scale=depth**-0.5)
-    bias = random([features], dtype, layout) if has_bias else None
-    assert_rounded(kernel(ops.linear, x, weight, bias), exactly(ops.linear, x, weight, bias))
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -79,69 +61,13 @@ def test_a_weight_of_another_depth_is_refused_before_it_is_read():
         on_gpu(kernels.KERNELS[ops.linear].emit, torch.ones(2, 8), torch.ones(3, 4), None)
 
 
-@few
-@given(
-    dtypes,
-    few_rows | st.just([3, 30]),
-    st.integers(1, 100),
-    st.integers(1, 70),
-    weight_layouts,
-    st.sampled_from(list(ops.ACTIVATIONS)),
-    st.booleans(),
-    seeds,
-)
-def test_gated_mlp(dtype, rows, depth, features, layout, activation, has_bias, seed):
-    torch.manual_seed(seed)
-    # Sums of these are exact in any order, so each projection is rounded as in eager mode.
-    x, gate, up = (
-        random([*shape, depth], dtype, layout, scale=8).round_().div_(16)
-        for shape in (rows, [features], [features])
-    )
-    biases = [torch.randint(-9, 9, [features]).to(dtype) if has_bias else None for _ in range(2)]
-    layers = (gate, biases[0]), (up, biases[1])
-    projected = [exactly(ops.linear, x, *layer).to(dtype).double() for layer in layers]
-    exact = ops.ACTIVATIONS[activation](projected[0]) * projected[1]
-    actual = kernel(ops.gated_mlp, x, *layers[0], *layers[1], activation)
-    assert_rounded(actual, exact, roundings=2)
-
-
 @pytest.mark.parametrize("activation", ops.ACTIVATIONS)
-def test_activations_over_their_whole_range(activation):
+def test_a_gates_activations_over_their_whole_range(activation):
     extremes = torch.tensor([-1e30, -200, 200, 1e30, torch.nan])
     x = torch.cat([torch.linspace(-100, 100, 4001), extremes])
     actual = on_gpu(linear.activate_in_place, x.clone(), torch.ones_like(x), activation)
     exact = ops.ACTIVATIONS[activation](x.double())
     torch.testing.assert_close(actual.double(), exact, rtol=1e-6, atol=1e-6, equal_nan=True)
-
-
-@few
-@given(dtypes, leading, st.integers(1, 300), layouts, st.booleans(), norm_settings, seeds)
-def test_rms_norm(dtype, rows, width, layout, has_weight, scalars, seed):
-    torch.manual_seed(seed)
-    x = random([*rows, width], dtype, layout, scale=300)
-    weight = random([width], dtype, layout) if has_weight else None
-    actual = kernel(ops.rms_norm, x, weight, *scalars)
-    assert_rounded(actual, exactly(ops.rms_norm, x, weight, *scalars), roundings=3)
-
-
-@few
-@given(dtypes, few_rows, depths, layouts, layouts, norm_settings, seeds)
-def test_add_rms_norm(dtype, rows, width, layout, other_layout, scalars, seed):
-    torch.manual_seed(seed)
-    x, residual = (random([*rows, width], dtype, each) for each in (layout, other_layout))
-    weight = random([width], dtype)
-    normed, total = kernel(ops.add_rms_norm, x, residual, weight, *scalars)
-    assert torch.equal(total, x + residual)
-    assert_rounded(normed, exactly(ops.rms_norm, total, weight, *scalars), roundings=3)
-
-
-@few
-@given(dtypes, leading, st.integers(1, 40), st.integers(0, 20), layouts, st.integers(0, 3), seeds)
-def test_rope_is_bitwise_the_reference(dtype, rows, half, kept, layout, shared_dims, seed):
-    torch.manual_seed(seed)
-    x = random([*rows, 2 * half + kept], dtype, layout)
-    cos, sin = (random([*rows[shared_dims:], 2 * half], dtype, layout) for _ in range(2))
-    assert torch.equal(kernel(ops.rope, x, cos, sin), ops.rope(x, cos, sin))
 
 
 def assert_attended(actual, ours, theirs, scalars, op=ops.cached_attention):
@@ -335,7 +261,7 @@ def test_the_samplers_keep_and_draw_what_the_cpu_kernels_do(dtype, size, layout,
     before, noise = logits.clone(), torch.randint(-(2**63), 2**63 - 1, (2, rows))
     for op, rest in ((ops.filter_logits, ties), (ops.sample, (*noise, 2**31 - 1 - seed))):
         arguments = logits, *filters, *rest
-        assert torch.equal(kernel(op, *arguments), lowered(cpu.lower, op, *arguments))
+        assert torch.equal(kernel(op, *arguments), CPU.kernel(op, *arguments))
     assert torch.equal(logits, before)
 
 
