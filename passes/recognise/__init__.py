@@ -29,24 +29,24 @@ from specfx.passes.recognise import (
 Rule = Callable[[Node], Node | None]
 
 # The later rules build on the earlier ones' ops.
-RULES: list[Rule] = [
-    linear.linear,
-    copies.needless_copy,
-    copies.copy_after_collective,
-    embedding.embedding,
-    norm.layer_norm,
-    norm.rms_norm,
-    rope.rope,
-    rope.interleaved_rope,
-    norm.add_norm,
-    mlp.gated_mlp,
-    experts.moe_experts,
-    routing.moe_route,
-    mlp.activation,
-    scalings.soft_cap,
-    scalings.scale,
-    filters.plain_sampler,
-]
+RULES: dict[str, Rule] = {
+    "linear": linear.linear,
+    "needless copy": copies.needless_copy,
+    "copy after a collective": copies.copy_after_collective,
+    "embedding": embedding.embedding,
+    "layer_norm": norm.layer_norm,
+    "rms_norm": norm.rms_norm,
+    "rope": rope.rope,
+    "interleaved_rope": rope.interleaved_rope,
+    "a norm after an add": norm.add_norm,
+    "gated_mlp": mlp.gated_mlp,
+    "moe_experts": experts.moe_experts,
+    "moe_route": routing.moe_route,
+    "activation": mlp.activation,
+    "soft_cap": scalings.soft_cap,
+    "scale": scalings.scale,
+    "a sampler's twin": filters.plain_sampler,
+}
 
 # The telltale part of an op. One that outlives the rules is a near miss, and is reported.
 NEAR_MISSES: dict[str, tuple[Pattern, str]] = {
@@ -74,7 +74,7 @@ def recognise(
 
     `top_k` is what the target's sampler takes. Its reference is slower than the user's own code.
     """
-    apply_rules(graph, [*host_rules, *RULES, partial(filters.filter_logits, top_k=top_k)])
+    apply_rules(graph, [*host_rules, *RULES.values(), partial(filters.filter_logits, top_k=top_k)])
     found = Counter(name_of(node) for node in graph.nodes if node.target in ops.DEFINITIONS)
     declined = [
         Declined(name, f"a near miss: {requirements}", source_line(node))

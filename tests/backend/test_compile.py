@@ -14,6 +14,8 @@ from torch.testing import assert_close
 
 import specfx
 import specfx.backend.compiler
+from specfx.backend import pipeline
+from specfx.backend.dump.records import PASSES
 from tests.support.models import VOCAB, tiny
 
 pytestmark = pytest.mark.usefixtures("no_grad")
@@ -140,7 +142,7 @@ def test_models_of_one_class_do_not_share_a_budget(pause, new_reports):
             for label in ("a", "bb"):
                 assert_close(compiled(x, label, pause), model(x, label))
     compiled = [report.kernels for report in new_reports() if report.lowering == "cpu"]
-    assert compiled == [{"linear": 1}] * 6
+    assert compiled == [{"linear": 1, "scale": 1}] * 6
 
 
 @pytest.mark.parametrize("compile_", [specfx.compile, lambda m: torch.compile(m, backend="specfx")])
@@ -186,9 +188,9 @@ def test_dynamo_never_sees_an_eager_drafter(new_reports):
 
     outer = torch.compile(lambda ids: target[1](eager(ids)), backend="specfx")
     assert_close(outer(ids), target[1](drafter(ids)))
-    assert [(report.role, report.aten_ops) for report in new_reports()] == [
-        ("target", {"embedding": 1}),
-        ("target", {}),
+    assert [(report.role, report.kernels) for report in new_reports()] == [
+        ("target", {"embedding": 1, "linear": 1}),
+        ("target", {"linear": 1}),
     ]
 
 
@@ -235,7 +237,7 @@ def test_a_failed_target_raises(failing, options):
 
 
 def test_a_guard_that_a_pass_adds_is_reported(monkeypatch, new_reports):
-    recognise = specfx.backend.recognise
+    recognise = pipeline.recognise
 
     def guarding(graph, rules):
         assert graph.output_node().all_input_nodes[0].meta["val"].shape[0] > 4
@@ -281,3 +283,7 @@ def test_a_function_that_dynamo_skips_is_reported(new_reports):
     with pytest.warns(specfx.SpecfxWarning, match="captured no graph"):
         assert compiled(torch.ones(1)) == 2
     assert new_reports()[0].lowering == "eager"
+
+
+def test_the_dumps_names_for_passes_are_the_pipelines():
+    assert [name for name in pipeline.PIPELINE if name in PASSES] == [*PASSES[1:]]

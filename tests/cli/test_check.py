@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+from dataclasses import replace
 from unittest import mock
 
 import founding_bug
@@ -80,12 +81,12 @@ def test_a_rule_that_gives_nan_is_named_too():
 
 @pytest.mark.parametrize("count", [1, 26])  # the longer text, but for its last step
 def test_a_kernel_that_is_wrong_for_one_token_count_is_named(count):
-    right = kernels.RULES[ops.rope]
+    right = kernels.KERNELS[ops.rope]
 
-    def calls(out, x, cos, sin):
-        return right.calls(out, x, *((sin, cos) if x.shape[1] == count else (cos, sin)))
+    def emit(out, x, cos, sin):
+        return right.emit(out, x, *((sin, cos) if x.shape[1] == count else (cos, sin)))
 
-    with mock.patch.dict(kernels.RULES, {ops.rope: right._replace(calls=calls)}):
+    with mock.patch.dict(kernels.KERNELS, {ops.rope: replace(right, emit=emit)}):
         faults = faults_of(check(tiny(num_hidden_layers=1)))
     assert re.match(rf"rope in layer 0 .* in a step of {count} tokens?;", faults["target: lower"])
 

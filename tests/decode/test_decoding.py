@@ -10,10 +10,10 @@ from torch._dynamo.utils import counters
 
 import specfx
 from specfx.decode.text import TextStream
-from tests.passes.test_recognise import KERNELS
 from tests.support.aten_work import declined_unexpectedly
 from tests.support.models import (
     FAMILIES,
+    KERNELS,
     VOCAB,
     byte_tokenizer,
     noisy_copy,

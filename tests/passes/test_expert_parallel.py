@@ -212,7 +212,7 @@ def counts_padding(graph):
 
 
 def dispatches_all_tokens(graph):
-    only(graph, dispatch_tokens).update_arg(0, only(graph, torch.ops.aten.embedding.default))
+    only(graph, dispatch_tokens).update_arg(0, only(graph, ops.embedding))
 
 
 def holds_other_experts(graph):

@@ -9,28 +9,9 @@ from torch import nn
 
 import specfx
 from tests.support.aten_work import declined_unexpectedly
-from tests.support.models import FAMILIES, VOCAB, tiny
+from tests.support.models import FAMILIES, KERNELS, VOCAB, tiny
 
 pytestmark = pytest.mark.usefixtures("no_grad")
-
-_LLAMA = {"embedding": 1, "linear": 11, "rms_norm": 1, "add_rms_norm": 4, "rope": 4, "gated_mlp": 2}
-KERNELS = {
-    "llama": _LLAMA,
-    "mistral": _LLAMA,
-    "qwen2": _LLAMA,
-    "qwen3": _LLAMA | {"rms_norm": 5},
-    "gemma2": _LLAMA | {"rms_norm": 5, "soft_cap": 1},
-    "phi3": _LLAMA | {"linear": 7},
-    "gpt2": {"embedding": 2, "linear": 9, "add_layer_norm": 5, "activation": 2},
-    "gpt_neox": {
-        "embedding": 1,
-        "linear": 9,
-        "layer_norm": 3,
-        "add_layer_norm": 2,
-        "rope": 4,
-        "activation": 2,
-    },
-}
 
 
 def compile_and_compare(function, *inputs, lowering="cpu", **tolerance):

@@ -1,8 +1,8 @@
 """The test models that have costly work for which specfx has no op."""
 
 _CASES = {
-    "deepseek": "RoPE on interleaved pairs",
-    "deepseek_v3": "RoPE on interleaved pairs",
+    "deepseek": "its own spelling of RoPE",
+    "deepseek_v3": "its own spelling of RoPE",
     "gemma2": "eager attention, outside a Speculator",
     "unheard-of": "a norm",
 }

@@ -39,6 +39,25 @@ FAMILIES = {
     "gpt2": {"tie_word_embeddings": False},
     "gpt_neox": {"rotary_pct": 0.5},
 }
+# The ops in two layers of each.
+_LLAMA = {"embedding": 1, "linear": 11, "rms_norm": 1, "add_rms_norm": 4, "rope": 4, "gated_mlp": 2}
+KERNELS = {
+    "llama": _LLAMA,
+    "mistral": _LLAMA,
+    "qwen2": _LLAMA,
+    "qwen3": _LLAMA | {"rms_norm": 5},
+    "gemma2": _LLAMA | {"rms_norm": 5, "soft_cap": 1},
+    "phi3": _LLAMA | {"linear": 7},
+    "gpt2": {"embedding": 2, "linear": 9, "add_layer_norm": 5, "activation": 2},
+    "gpt_neox": {
+        "embedding": 1,
+        "linear": 9,
+        "layer_norm": 3,
+        "add_layer_norm": 2,
+        "rope": 4,
+        "activation": 2,
+    },
+}
 _ROUTED = {**_GROUPED, "num_experts_per_tok": 2}
 _QWEN = {**_ROUTED, "num_experts": 8, "moe_intermediate_size": 24}
 MIXTURES = {
