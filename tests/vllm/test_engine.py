@@ -49,6 +49,7 @@ def test_a_real_model_gives_its_eager_tokens_on_our_kernels():
     assert outcome.tokens == run(SMOLLM, prompts, enforce_eager=True).tokens
     (report,) = outcome.reports_of("target")
     kernels = {"rms_norm": 1, "add_rms_norm": 60, "linear": 90, "gated_mlp": 30, "rope": 60}
+    kernels["embedding"] = 1
     assert (report.lowering, report.kernels, report.declined) == ("cpu", kernels, ())
 
 
