@@ -81,6 +81,13 @@ def test_each_kind_of_layer_is_traced_and_repeats_are_folded(run, tmp_path):
     assert re.findall(r"= cached_attention\(.*, (\d+), 0.0\)", whole) == ["0"] * 4 + ["5"] * 2
 
 
+@pytest.mark.parametrize("tp", [1, 2])
+def test_a_mixture_need_not_be_in_bfloat16(run, tmp_path, tp):
+    path = config_file(tmp_path, "mixtral", num_hidden_layers=1)
+    (graph,), _ = graphs_of(run, path, "--dtype", "float16", "--tp", tp)
+    assert graph["kernels"]["moe_experts"] == 1
+
+
 def test_a_mixture_shows_each_exchange_and_reads_back_the_same(run, tmp_path):
     path, out = config_file(tmp_path, "qwen3_moe", num_hidden_layers=1), tmp_path / "out"
     _, shown, _ = run("dump", path, "--tp", 4, "--out", out)

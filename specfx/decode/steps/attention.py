@@ -132,15 +132,18 @@ class AttentionPatch:
         self._config = model.get_decoder().config if model.config.sub_configs else model.config
         self._lock = _locks.setdefault(model, threading.RLock())
         self._has_experts = any(map(is_stacked_experts, self._modules))
-        self._is_float64 = model.dtype == torch.float64
+        self._dtype, self._is_meta = model.dtype, model.device.type == "meta"
 
     def _usable_experts(self, traced: bool) -> str | None:
         """transformers' loop over experts does not trace, and only that loop runs in float64."""
         own = self._config._experts_implementation if self._has_experts else None
         if traced and own == "eager":
             return "grouped_mm"
-        needs_loop = not traced and self._is_float64 and own in ("auto", "grouped_mm")
-        return "eager" if needs_loop else None
+        if traced or own not in ("auto", "grouped_mm"):
+            return None
+        if self._is_meta:  # where a grouped matmul takes only bfloat16, and the loop has no ids
+            return "batched_mm"
+        return "eager" if self._dtype == torch.float64 else None
 
     @contextmanager
     def for_a_step(self, traced: bool, attention: str | None = _NAME) -> Iterator[None]:
