@@ -20,6 +20,15 @@ def _tile(out_sizes: tl.tuple, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> tl.
     return rows, columns, (rows < out_sizes[0]) & (columns < out_sizes[1])
 
 
+@triton.jit
+def _tanh(x: tl.tensor) -> tl.tensor:
+    """The closed form cancels near zero, so there it is the series."""
+    square = x * x
+    tail = 2 / 15 + square * (square * (62 / 2835) - 17 / 315)
+    series = x * (1 + square * (square * tail - 1 / 3))
+    return tl.where(square < 0.09, series, 2 * tl.sigmoid(2 * x) - 1)
+
+
 @triton.jit(do_not_specialize=["count"])
 def _elementwise(
     out: Strided,
@@ -39,8 +48,8 @@ def _elementwise(
         values *= constant
     elif KIND == "div":
         values /= constant
-    elif KIND == "soft_cap":  # tanh(y) is 2 sigmoid(2y) - 1
-        values = rounded(2 * tl.sigmoid(2 * rounded(values / constant, out)) - 1, out) * constant
+    elif KIND == "soft_cap":
+        values = rounded(_tanh(rounded(values / constant, out)), out) * constant
     else:
         values = activated(values, KIND)
     write(out, (rows, columns), values, mask)

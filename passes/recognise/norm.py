@@ -9,7 +9,7 @@ from torch.fx import Node
 from specfx.ir import ops
 from specfx.ir.editing import insert, insert_in_order, replace
 from specfx.ir.graph import aten, value_of
-from specfx.ir.ops.definition import accumulation_dtype
+from specfx.ir.ops.definition import DTYPES, accumulation_dtype
 from specfx.ir.patterns import Bindings, Call, Cast, Item, Name, maybe_cast, number, tensor
 from specfx.ir.shapes import is_contiguous, is_last_dim, row_order, same_shape
 
@@ -80,8 +80,8 @@ _spread = Call(aten.mean.dim, _deviations, [Name("dim")], True) + number("eps")
 _standard = _centred * Call(aten.rsqrt.default, _spread) | Call(
     aten.div.Tensor, _centred, Call(aten.sqrt.default, _spread)
 )
-_weighted = _standard * maybe_cast(_weight)
-_affine = _weighted + maybe_cast(tensor("bias")) | _weighted | _standard
+_weighted = _standard * maybe_cast(_weight).named("factor")
+_affine = _weighted + maybe_cast(tensor("bias")).named("shift") | _weighted | _standard
 _native = Call(
     aten.native_layer_norm.default,
     *(tensor("x"), [Name("_width")], Name("weight"), Name("bias"), number("eps")),
@@ -100,16 +100,21 @@ def layer_norm(node: Node) -> Node | None:
 def _is_layer_norm(node: Node, found: Bindings) -> bool:
     x = value_of(found["x"])
     vectors = value_of([found[name] for name in ("weight", "bias") if found.get(name)])
-    if not (x.dtype.is_floating_point and x.ndim > 0 and value_of(node).dtype == x.dtype):
+    if not (x.dtype in (*DTYPES, torch.float64) and x.ndim and value_of(node).dtype == x.dtype):
         return False
     if not all(v.dtype == x.dtype and same_shape(v.shape, x.shape[-1:]) for v in vectors):
         return False
     if "call" in found:  # whose other results are the mean and the deviation
         return len(found["call"].users) == 1
-    is_wide = {value_of(found[s]).dtype for s in ("wide", "affine")} == {
-        accumulation_dtype(x.dtype)
-    }
-    return is_wide and is_last_dim(found["dim"], found["x"]) and not _narrows_float64(found["x"])
+    wide = accumulation_dtype(x.dtype)
+    steps = ("wide", "affine", "factor", "shift")
+    dtypes = {name: value_of(found.get(name, node)).dtype for name in steps}
+    return (
+        dtypes["wide"] == dtypes["affine"] == wide
+        and {dtypes["factor"], dtypes["shift"]} <= {x.dtype, wide}
+        and is_last_dim(found["dim"], found["x"])
+        and not _narrows_float64(found["x"])
+    )
 
 
 _AFTER_ADD: dict[Any, Any] = {ops.rms_norm: ops.add_rms_norm, ops.layer_norm: ops.add_layer_norm}

@@ -116,7 +116,7 @@ def _is_interleaved(node: Node, found: Bindings, width: int) -> bool:
         and is_last_dim(found["stack_dim"], found["pairs"])
         and same_shape(value_of(found["partners"]).shape, turned.shape)
         and same_shape(value_of(found.get("rotated", node)).shape, turned.shape)
-        and width_of(found["cos"]) == width_of(found["sin"])
+        and (width_of(found["cos"]) or 0) == width_of(found["sin"])
         and all(_spans(found, name, width) for name in ("cos", "sin"))
     )
 

@@ -89,11 +89,11 @@ class VocabularySlice(nn.Module):
             return _run_jointly(self, {"token ids": ids})
         rows, local = self.weight.shape[0], ids - self.first_token
         is_mine = (local >= 0) & (local < rows)
-        # An id beyond the vocabulary must fail on every rank, and not be zeros on all.
-        elsewhere = torch.where((ids >= 0) & (ids < self.num_embeddings), 0, rows)
-        found = super().forward(torch.where(is_mine, local, elsewhere))
+        # An id beyond the vocabulary must fail on every rank, or be NaN, and not be zeros on all.
+        is_anothers = (ids >= 0) & (ids < self.num_embeddings) & ~is_mine
+        found = super().forward(torch.where(is_mine, local, torch.where(is_anothers, 0, rows)))
         total: Tensor = collectives.all_reduce(
-            found.masked_fill(~is_mine[..., None], 0), self.group_name
+            found.masked_fill(is_anothers[..., None], 0), self.group_name
         )
         return total
 

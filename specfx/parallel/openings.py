@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor
 from torch.fx import Graph, Node
 
+from specfx.ir import ops
 from specfx.ir.comm import collectives
 from specfx.ir.comm.groups import Group
 from specfx.ir.comm.transport import uses_channel
@@ -36,7 +37,9 @@ def opening_of(graph: Graph, group: Group, origins: Sequence[Origin]) -> Opening
     is_ours = getattr(first.target, "namespace", None) == "specfx"
     inputs = dict(zip(graph.find_nodes(op="placeholder"), origins, strict=True))
     owners = {node: Slices.of(own.modules[-1]) for node, own in inputs.items() if own.modules}
-    lookups = graph.find_nodes(op="call_function", target=aten.embedding.default)
+    lookups = (
+        node for node in graph.nodes if node.target in (ops.embedding, aten.embedding.default)
+    )
     ids = _sources([node.args[1] for node in lookups if owners.get(node.args[0])])
     arguments = {
         f"argument {origin.names[0]}": index

@@ -178,6 +178,11 @@ def test_activations_over_their_whole_range(target, function):
     torch.testing.assert_close(actual.double(), expected, rtol=1e-6, atol=1e-6, equal_nan=True)
 
 
+def test_a_soft_cap_far_above_its_input_keeps_its_digits(target):
+    x = torch.randn(3, 40)
+    assert_rounded(target.kernel(ops.soft_cap, x, 1e4), exactly(ops.soft_cap, x, 1e4))
+
+
 @pytest.mark.parametrize("shape", [[0, 8], [3, 0]])
 def test_nothing_to_do(target, shape):
     if target is NPU:

@@ -149,7 +149,7 @@ def test_a_compiled_mixture_runs_plain_when_one_rank_turns_eager():
             compiled(own, use_cache=False)
 
 
-@pytest.mark.sweep
+@pytest.mark.slow
 @on_ranks(2)
 def test_a_compiled_function_compares_the_ids_that_it_hands_to_a_sharded_model():
     model, ids = sharded(), torch.tensor([PROMPT])

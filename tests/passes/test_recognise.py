@@ -206,6 +206,11 @@ LAYER_NORMS = {
     "spelled out": ("layer_norm", lambda x, w: w * standard(x) + w),
     "a residual for a bias": ("layer_norm", lambda x, w: w * standard(x) + x),
     "widened": ("layer_norm", lambda x, w: standard(x.bfloat16().float()).bfloat16()),
+    "a rounded weight": ("layer_norm", lambda x, w: standard(x) * w.bfloat16() + w.long()),
+    "widened float8": (
+        "layer_norm",
+        lambda x, w: standard(x.to(torch.float8_e4m3fn).float()).to(torch.float8_e4m3fn).float(),
+    ),
     "two dimensions": (None, lambda x, w: F.layer_norm(x, (8, 8))),
     "statistics used": (None, lambda x, w: torch.native_layer_norm(x, (8,), w, None, 1e-5)),
     "mixed dtypes": (None, lambda x, w: F.layer_norm(x.bfloat16(), (8,), w, w)),

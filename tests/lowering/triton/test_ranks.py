@@ -15,7 +15,7 @@ from specfx.ir.comm.groups import Group
 from specfx.lowering.triton import kernels, overlap, symmetric_memory
 from tests.support.cluster import on_ranks
 from tests.support.devices import TRITON_DEVICE, needs_gpu, ops_run_by, triton_group
-from tests.support.models import noisy_copy, plain_decoding, random_prompt, tiny
+from tests.support.models import VOCAB, noisy_copy, plain_decoding, random_prompt, tiny
 
 assert_close = partial(torch.testing.assert_close, rtol=1e-4, atol=1e-4)
 
@@ -96,3 +96,13 @@ def test_a_sharded_mixture_decodes_over_nccl(moe_comm):
     speculator = specfx.Speculator(*models, 2, mesh=group, moe_comm=moe_comm)
     assert speculator.generate([prompt], 8).tokens == [expected]
     assert any(moe_comm in report.moe_comm for report in specfx.reports()[-4:])
+
+
+@on_ranks(2)
+def test_an_id_beyond_a_sharded_vocabulary_is_nan_and_not_zeros():
+    group = triton_group()
+    table = specfx.shard(tiny(num_hidden_layers=1).to(TRITON_DEVICE), group).get_input_embeddings()
+    ids = torch.tensor([[0, VOCAB - 1, VOCAB, -1]], device=TRITON_DEVICE)
+    rows = specfx.compile(table, lowering="triton")(ids)
+    assert specfx.reports()[-1].kernels == {"embedding": 1}
+    assert rows[0].isnan().all(-1).tolist() == [False, False, True, True]
