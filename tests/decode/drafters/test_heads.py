@@ -107,7 +107,8 @@ def test_compiled_each_model_has_whole_graphs_on_the_kernels(name, tmp_path, new
     assert [(r.role, r.is_moe) for r in drafts] == [("draft", each) for each in COMPILED[name]]
     for report in (ours, *drafts):
         assert (report.lowering, declined_unexpectedly(report, name)) == ("cpu", ())
-        assert {"rope", "linear"} < report.kernels.keys() or name == "deepseek"
+        rope = "interleaved_rope" if "interleaved" in name and report is not ours else "rope"
+        assert {rope, "linear"} < report.kernels.keys() or name == "deepseek"
     assert not any(module._forward_hooks for module in speculator._pair.target.model.modules())
 
     for model in (target, speculator._pair.target.model):  # the graphs read the target's own table

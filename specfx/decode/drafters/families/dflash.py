@@ -151,12 +151,11 @@ class DFlashHead(BlockHead):
         there = positions.to(like.device, non_blocking=True)
         return [each[0, :, None] for each in self.model.rotary_emb(like, there[None])]
 
-    def _rotate(self, x: Tensor, angles: list[Tensor]) -> Tensor:
-        if not self._is_neox_style:
-            # Neighbours become halves. Queries and keys move alike, so their products stay.
-            x = x.unflatten(-1, (-1, 2)).transpose(-1, -2).flatten(-2)
-        rotated: Tensor = ops.rope(x, *angles)
-        return rotated
+    def _rotate(self, x: Tensor, angles: list[Tensor]) -> Any:
+        if self._is_neox_style:
+            return ops.rope(x, *angles)
+        width = angles[0].shape[-1]  # the angles hold each pair's once in each half
+        return ops.interleaved_rope(x, *(each[..., : width // 2] for each in angles), width, False)
 
     def _reach(
         self, starts: Tensor, positions: Tensor, offsets: Tensor, window: int | None, causal: bool
