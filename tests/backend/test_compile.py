@@ -239,9 +239,9 @@ def test_a_failed_target_raises(failing, options):
 def test_a_guard_that_a_pass_adds_is_reported(monkeypatch, new_reports):
     recognise = pipeline.recognise
 
-    def guarding(graph, rules):
+    def guarding(graph, *rules):
         assert graph.output_node().all_input_nodes[0].meta["val"].shape[0] > 4
-        return recognise(graph, rules)
+        return recognise(graph, *rules)
 
     monkeypatch.setattr("specfx.backend.pipeline.recognise", guarding)
     specfx.compile(torch.sin)(torch.randn(9, 2))
