@@ -52,8 +52,9 @@ def with_draws(body):
     return test
 
 
-def some_rows(target, draw, width, dtype=None, scale=1.0):
-    return random([*draw(target.rows), width], dtype or draw(dtypes), draw(layouts), scale)
+def some_rows(target, draw, width, scale=1.0):
+    rows = draw(target.rows if width <= 300 else target.projected_rows)  # few, in an interpreter
+    return random([*rows, width], draw(dtypes), draw(layouts), scale)
 
 
 def optional_vector(draw, width, dtype):
