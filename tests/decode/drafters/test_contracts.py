@@ -233,7 +233,7 @@ def test_a_graph_that_was_compiled_before_sees_the_bound_weights(new_reports):
     assert not torch.allclose(compiled(ids), target(ids))
     specfx.bind_weights(compiled, target, "eagle", missing=list(drafter.state_dict()))
     torch.testing.assert_close(compiled(ids), target(ids))
-    assert new_reports()[-1].kernels == {"linear": 1}
+    assert new_reports()[-1].kernels == {"embedding": 1, "linear": 1}
     gc.collect()
     assert [each() for each in old] == [None, None]
 
