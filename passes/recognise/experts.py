@@ -10,7 +10,7 @@ from torch.fx import Node
 from specfx.ir import ops
 from specfx.ir.editing import insert
 from specfx.ir.graph import aten, static_int, value_of
-from specfx.ir.patterns import Bindings, Call, Cast, Item, Name, Pattern, maybe_cast, tensor
+from specfx.ir.patterns import VIEWS, Bindings, Call, Cast, Item, Name, Pattern, maybe_cast, tensor
 from specfx.ir.shapes import Features, features_of, is_contiguous, same_shape, width_of
 from specfx.passes.locality import before_reshapes
 from specfx.passes.mixtures import GROUPED_MATMULS
@@ -22,7 +22,6 @@ REQUIREMENTS = (
     "the halves of one stacked weight"
 )
 
-_VIEWS = (aten.view.default, aten._unsafe_view.default)
 _x, _ids, _hidden = tensor("x"), tensor("ids"), tensor("hidden")
 _weights, _flat_weights = tensor("weights"), tensor("flat_weights")
 
@@ -39,7 +38,7 @@ def _mixed(results: Pattern, weighted: Pattern) -> Pattern:
     """Models weigh each choice's result before they group the results by token, or after."""
 
     def by_token(rows: Pattern) -> Pattern:
-        return Call(_VIEWS, rows, Name("shape")).named("by_token")
+        return Call(VIEWS, rows, Name("shape")).named("by_token")
 
     terms = by_token(results) * _column(_weights) | by_token(weighted)
     return maybe_cast(Call(aten.sum.dim_IntList, terms, [1]))
@@ -74,9 +73,7 @@ _sorted_weighted = _masked(_sorted_results * _column(_rows_at(_flat_weights, _or
 
 # Each choice gets a copy of its token, and of its expert's weights.
 _copies = Call(aten.expand.default, Call(aten.unsqueeze.default, _x, 1), Name("_copies"))
-_repeated_x = Call(
-    _VIEWS, Call(aten.clone.default, _copies, torch.contiguous_format), Name("_flat")
-)
+_repeated_x = Call(VIEWS, Call(aten.clone.default, _copies, torch.contiguous_format), Name("_flat"))
 
 
 def _batched(rows: Pattern, name: str) -> Pattern:

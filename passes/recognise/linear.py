@@ -5,12 +5,12 @@ from torch.fx import Node
 from specfx.ir import ops
 from specfx.ir.editing import insert
 from specfx.ir.graph import aten, value_of
-from specfx.ir.patterns import Call, Name, Pattern, tensor
+from specfx.ir.patterns import VIEWS, Call, Name, Pattern, tensor
 from specfx.ir.shapes import is_contiguous, same_shape
 
 
 def _view(source: Pattern, name: str) -> Pattern:
-    return Call((aten.view.default, aten._unsafe_view.default), source, Name(name))
+    return Call(VIEWS, source, Name(name))
 
 
 def _product(rows: Pattern) -> Pattern:

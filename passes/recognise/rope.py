@@ -8,7 +8,7 @@ from specfx.ir import ops
 from specfx.ir.editing import insert_in_order
 from specfx.ir.graph import aten, value_of
 from specfx.ir.ops.definition import accumulation_dtype
-from specfx.ir.patterns import Bindings, Call, Cast, Name, Pattern, tensor
+from specfx.ir.patterns import VIEWS, Bindings, Call, Cast, Name, Pattern, tensor
 from specfx.ir.shapes import Features, features_of, is_last_dim, row_order, same_shape, width_of
 
 _negated = Call(aten.neg.default, tensor("second"))
@@ -72,22 +72,19 @@ def _whole_of(node: Node, found: Bindings, width: int) -> Node | None:
     return None
 
 
-_VIEWS = (aten.view.default, aten._unsafe_view.default)
-
-
 def _angles(name: str) -> Pattern:
     """GLM keeps an angle for each pair, and doubles it with `repeat_interleave` in every layer."""
     column = Call(aten.unsqueeze.default, tensor(name), Name(f"{name}_dim"))
     twice = Call(aten.expand.default, column, Name(f"_{name}_sizes")).named(f"{name}_twice")
     copied = Call(aten.clone.default, twice, Name("_format"))
-    return (Call(_VIEWS, copied, Name(f"_{name}_flat")) | tensor(name)).named(f"all_{name}")
+    return (Call(VIEWS, copied, Name(f"_{name}_flat")) | tensor(name)).named(f"all_{name}")
 
 
 def _interleaved(turned: Pattern) -> Pattern:
     turned = turned.named("turned")
     even, odd = (Call(aten.slice.Tensor, turned, Name("dim"), at, sys.maxsize, 2) for at in (0, 1))
     pairs = Call(aten.stack.default, [Call(aten.neg.default, odd), even], Name("stack_dim"))
-    partners = Call(_VIEWS, pairs.named("pairs"), Name("_flat")).named("partners")
+    partners = Call(VIEWS, pairs.named("pairs"), Name("_flat")).named("partners")
     return turned * _angles("cos") + partners * _angles("sin")
 
 

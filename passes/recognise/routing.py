@@ -9,7 +9,18 @@ from torch.fx import Node
 from specfx.ir import ops
 from specfx.ir.editing import insert, replace
 from specfx.ir.graph import aten, downstream, static_int, value_of
-from specfx.ir.patterns import Bindings, Call, Cast, Item, Name, Pattern, maybe_cast, number, tensor
+from specfx.ir.patterns import (
+    VIEWS,
+    Bindings,
+    Call,
+    Cast,
+    Item,
+    Name,
+    Pattern,
+    maybe_cast,
+    number,
+    tensor,
+)
 from specfx.ir.shapes import is_contiguous, same_shape, width_of
 from specfx.passes.locality import is_pointwise, is_reshape
 from specfx.passes.recognise.mlp import feeds_only
@@ -33,8 +44,7 @@ def _top(scores: Pattern, count: Pattern | int, name: str, dim: Pattern | int) -
 
 
 def _view(source: Pattern, name: str) -> Pattern:
-    views = (aten.view.default, aten._unsafe_view.default)
-    return Call(views, source, Name(f"{name}_shape")).named(name)
+    return Call(VIEWS, source, Name(f"{name}_shape")).named(name)
 
 
 _any_top = Call(aten.topk.default, *map(Name, ("scores", "top_k", "dim", "largest", "sorted")))

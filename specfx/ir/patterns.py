@@ -18,6 +18,8 @@ from specfx.ir.graph import aten, name_of, schema_of, value_of
 
 Bindings = dict[str, Any]
 
+VIEWS = (aten.view.default, aten._unsafe_view.default)  # a trace spells a view either way
+
 
 class Pattern:
     def match(self, subject: Any, bound: Bindings) -> Iterator[Bindings]:
