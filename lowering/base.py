@@ -46,6 +46,10 @@ class Lowering:
     def start_loading(self) -> None:
         """Get the kernels ready on another core, while a model is traced."""
 
+    def environment(self, device: torch.device) -> object:
+        """What of the machine a lowered graph depends on. A stored graph's key has its `repr`."""
+        return None
+
     def expert_methods(
         self, asked: str, layers: Sequence[Node], group: Group, record: StageRecord
     ) -> dict[str, int] | None:

@@ -1,5 +1,6 @@
 """The CPU lowering: each run of ops that have kernels becomes one call into C++."""
 
+import platform
 from collections.abc import Mapping, Sequence, Set
 from functools import lru_cache, partial
 from typing import Any
@@ -30,6 +31,9 @@ class CpuLowering(Lowering):
     def start_loading(self) -> None:
         build.start_loading()
 
+    def environment(self, device: torch.device) -> object:
+        return platform.machine(), torch.backends.cpu.get_cpu_capability()
+
     def refusal(self, op: Any, arguments: Sequence[Any], device: torch.device) -> str | None:
         if any(isinstance(each, Tensor) and each.ndim > MAX_DIMS for each in arguments):
             return f"the kernel takes 1 to {MAX_DIMS} dimensions"
@@ -56,8 +60,9 @@ class CpuLowering(Lowering):
         return _alone(op, len(tensors), arguments[len(tensors) :])(tensors, ())[0]
 
     def _programs(self, device: torch.device) -> partial[Program]:
-        library = build.load_library() if device == _CPU else None
-        return partial(Program, library=library, refusal=partial(self.refusal, device=_META))
+        if is_run := device == _CPU:
+            build.load_library()  # which may fail, and then the graph must be as it was
+        return partial(Program, refusal=partial(self.refusal, device=_META), is_run=is_run)
 
 
 @lru_cache(maxsize=64)

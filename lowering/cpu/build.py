@@ -7,7 +7,6 @@ import os
 import platform
 import shlex
 import shutil
-import stat
 import subprocess
 import tempfile
 import threading
@@ -16,6 +15,7 @@ from pathlib import Path
 
 import torch
 
+from specfx import cache
 from specfx.lowering.base import Unavailable
 from specfx.lowering.cpu import abi
 
@@ -33,7 +33,6 @@ _FLAGS = [
 ]
 _AVX2 = ["-mavx2", "-mfma", "-mf16c"]
 _AVX512 = [*_AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]
-_DIGEST_BYTES = hashlib.sha256().digest_size
 _BUILD_SECONDS = 600
 
 _loading = threading.Lock()
@@ -41,7 +40,7 @@ _loading = threading.Lock()
 
 def load_library() -> ctypes.CDLL:
     with _loading:
-        loaded = _load(compiler_command(), cache_folder())
+        loaded = _load(compiler_command(), cache.cache_folder())
     if isinstance(loaded, str):
         raise Unavailable(loaded)
     return loaded
@@ -73,14 +72,6 @@ def _instruction_set_flags() -> list[str]:
     return _AVX2 if capability == "AVX2" else []
 
 
-def cache_folder() -> Path:
-    if chosen := os.environ.get("SPECFX_CACHE_DIR"):
-        return Path(chosen).absolute()
-    return Path(
-        os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "specfx"
-    ).absolute()
-
-
 def _compiler() -> list[str]:
     chosen = shlex.split(os.environ.get("CXX", ""))
     for command in [chosen] if chosen else [["g++"], ["c++"], ["clang++"]]:
@@ -103,28 +94,19 @@ def _load(command: tuple[str, ...], folder: Path) -> ctypes.CDLL | str:
 def _build_and_load(command: tuple[str, ...], folder: Path) -> ctypes.CDLL:
     cached = folder / f"kernels-{_cache_key(command)}.so"
     with suppress(OSError):
-        _claim(folder)
-        if _is_whole(cached):
+        if cache.read(cached):
             return _open(cached)
     try:
         # Not in the cache, where a compiler that finds no room would look like a broken one.
         with tempfile.TemporaryDirectory(prefix="specfx-") as private:
             built = Path(private, cached.name)
-            _build(command, built)
+            _run([*command, str(SOURCES / "program.cpp"), "-o", str(built)])
             with suppress(OSError):  # a cache that is read-only, full or not ours alone
-                _store(built, cached)
+                cache.write(cached, built.read_bytes())
                 return _open(cached)
             return _open(built)
     except OSError as error:
         raise Unavailable(f"they could not be loaded ({error})") from error
-
-
-def _claim(folder: Path) -> None:
-    """Make the folder, and insist that no other user can put code in it."""
-    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-    status = folder.stat()
-    if status.st_uid != os.getuid() or status.st_mode & (stat.S_IWGRP | stat.S_IWOTH):
-        raise PermissionError(f"{folder} is writable by other users")
 
 
 def _cache_key(command: tuple[str, ...]) -> str:
@@ -139,24 +121,6 @@ def _open(path: Path) -> ctypes.CDLL:
     library = ctypes.CDLL(str(path))
     library.specfx_run.argtypes = [ctypes.c_char_p, ctypes.c_int64, ctypes.c_void_p, ctypes.c_int]
     return library
-
-
-def _is_whole(path: Path) -> bool:
-    # Loading a damaged library can crash the process, so each one ends with its own checksum.
-    content = path.read_bytes() if path.is_file() else b""
-    return hashlib.sha256(content[:-_DIGEST_BYTES]).digest() == content[-_DIGEST_BYTES:]
-
-
-def _build(command: tuple[str, ...], path: Path) -> None:
-    _run([*command, str(SOURCES / "program.cpp"), "-o", str(path)])
-    content = path.read_bytes()
-    path.write_bytes(content + hashlib.sha256(content).digest())
-
-
-def _store(built: Path, path: Path) -> None:
-    _claim(path.parent)
-    with tempfile.TemporaryDirectory(dir=path.parent, prefix="storing-") as scratch:
-        os.replace(shutil.copy(built, scratch), path)
 
 
 def _run(command: list[str]) -> str:

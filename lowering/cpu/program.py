@@ -1,6 +1,5 @@
 """A segment at run time: find the plan for these sizes, and replay it in one native call."""
 
-import ctypes
 from array import array
 from collections.abc import Callable, Sequence
 from operator import attrgetter
@@ -13,6 +12,7 @@ from torch.fx import Graph
 from specfx.errors import ArgumentError
 from specfx.ir.sampling import RANGES, out_of_range
 from specfx.lowering.cpu.abi import Status
+from specfx.lowering.cpu.build import load_library
 from specfx.lowering.cpu.int8 import Copies
 from specfx.lowering.cpu.plan import Plan, Refusal, make_plan
 from specfx.lowering.cpu.signatures import same_kind_as
@@ -25,13 +25,17 @@ _shape_and_kind = attrgetter("shape", "dtype", "is_cpu")
 class Program:
     """Reads addresses anew at each call, so weights can change and threads can share it."""
 
-    def __init__(self, segment: Graph, library: ctypes.CDLL | None, refusal: Refusal) -> None:
+    def __init__(self, segment: Graph, refusal: Refusal, is_run: bool = True) -> None:
         self.__name__ = "cpu_program"  # how FX prints the call
-        self.graph, self._library, self._refusal = segment, library, refusal
+        self.graph, self._refusal = segment, refusal
+        self._library = load_library() if is_run else None
         self._plans: dict[tuple[Any, ...], Plan] = {}
         # The key of a small model's plan takes a tenth of its step to spell out.
         self._latest: dict[tuple[Any, ...], tuple[Callable[..., bool], Plan]] = {}
         self._copies: Copies | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Program, (self.graph, self._refusal)
 
     def __call__(self, tensors: Sequence[Tensor], numbers: Sequence[int]) -> list[Tensor]:
         plan = self._plan_for(tensors, numbers)

@@ -48,6 +48,10 @@ class NpuLowering(Lowering):
             return "the kernel has a limit on top-k, which is not known before the call"
         return super()._refusal_of(node, device)
 
+    def environment(self, device: torch.device) -> object:
+        vendor.require_ops(device)
+        return self.chip, vendor.installed_chip(), vendor.buffer_bytes()
+
     def expert_methods(
         self, asked: str, layers: Sequence[Node], group: Group, record: StageRecord
     ) -> dict[str, int]:

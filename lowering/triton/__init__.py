@@ -30,6 +30,10 @@ class TritonLowering(Lowering):
         table: Mapping[Any, Kernel] = _load(device).KERNELS
         return table
 
+    def environment(self, device: torch.device) -> object:
+        _load(device)  # which defines the ops that a stored graph names
+        return device.type == "cuda" and torch.cuda.get_device_name(device)
+
     def lower(
         self, graph: Graph, moe_comm: str | None = None, int8_weights: Set[Node] | None = None
     ) -> StageRecord:

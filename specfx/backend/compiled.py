@@ -1,7 +1,7 @@
 """`specfx.compile`: the backend, with dynamic token dimensions and an explicit eager fallback."""
 
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -9,7 +9,8 @@ import torch
 from torch import nn
 
 from specfx.backend import dynamo
-from specfx.backend.compiler import Compiler, Entry
+from specfx.backend.compiler import Compiler
+from specfx.backend.dynamo.exporting import export_guards
 from specfx.backend.dynamo.frames import Attempt, Frames, KeepsRecompiling
 from specfx.backend.dynamo.modules import call_with_own_hooks, eager_stance, has_compiled_parts
 from specfx.backend.scopes import scope, token_dims, tokens_in
@@ -36,7 +37,9 @@ class CompiledCall:
         self._compiler = Compiler(options, self._agreement, owner, whole)
         self.reporter = self._compiler.reporter
         self._untraced = _untraced(function, owner)
-        self._compiled = None if options.eager else Frames(function, self._compiler, whole)
+        self._compiled = (
+            None if options.eager else Frames(function, self._compiler, whole, export_guards)
+        )
 
     @property
     def is_traced(self) -> bool:
@@ -93,15 +96,6 @@ class CompiledCall:
         if self._compiler.options.on_error == "raise":
             self._compiler.tell_other_ranks(cause)
             self._compiler.fail(cause)
-
-    @contextmanager
-    def entering(self) -> Iterator[list[Entry]]:
-        """Collects each call that Dynamo makes into a compiled graph meanwhile."""
-        self._compiler.entries = entries = list[Entry]()
-        try:
-            yield entries
-        finally:
-            self._compiler.entries = None
 
     def eager_scope(self, tokens: Callable[[], int]) -> AbstractContextManager[None]:
         return scope(lambda: self._compiler.contexts.of_eager_code(tokens(), self._agreement.group))

@@ -1,7 +1,7 @@
 """The torch.compile backend: trace to ATen, run the pipeline, and handle a failure."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -9,9 +9,11 @@ from weakref import WeakKeyDictionary
 from torch.fx import GraphModule
 
 from specfx.backend import dynamo, repeats
+from specfx.backend.artifact import Artifact
 from specfx.backend.capture import Capture
-from specfx.backend.counts import count_aten_ops, report_of
-from specfx.backend.dispatch import Dispatcher, token_counter
+from specfx.backend.counts import count_aten_ops
+from specfx.backend.dispatch import Dispatcher
+from specfx.backend.dynamo.exporting import export_frame
 from specfx.backend.dynamo.frames import KeepsRecompiling, exhausted_limit
 from specfx.backend.dynamo.guards import (
     grows_a_list,
@@ -19,13 +21,12 @@ from specfx.backend.dynamo.guards import (
     has_python_effects,
     traced_users_code,
 )
-from specfx.backend.graph_summary import summary_of
 from specfx.backend.host import Host
 from specfx.backend.model_contexts import ModelContexts
 from specfx.backend.origins import in_aten_order
 from specfx.backend.pipeline import Lowered, Unit, run_passes
-from specfx.backend.replay import Recordings, plan_replay, replayed
-from specfx.backend.reporter import Reporter
+from specfx.backend.replay import Recordings, replayed
+from specfx.backend.reporter import Call, Reporter
 from specfx.backend.scopes import scope, tokens_in
 from specfx.errors import ArgumentError, CompileError, SpecfxWarning, VerificationError, summarise
 from specfx.ir.report import COMPILING, Declined, Report, StageRecord
@@ -42,15 +43,6 @@ _NEEDS_NO_GRAD = Declined(
     "with gradients on, the model runs as in eager mode",
 )
 _TANGENTS = Declined("forward-mode gradients", "with them on, the model runs as in eager mode")
-
-
-@dataclass(frozen=True)
-class Entry:
-    """One call from Dynamo into a compiled graph."""
-
-    function: dynamo.Function
-    arguments: Sequence[Any]
-    results: Sequence[Any]
 
 
 class Compiler:
@@ -72,7 +64,6 @@ class Compiler:
         self.options, self.contexts = options, ModelContexts(options, model)
         self._agreement = agreement or Agreement()
         self.reporter = Reporter(options, self.contexts, self._agreement)
-        self.entries: list[Entry] | None = None  # a list, while somebody wants them kept
         self.has_run_users_code = False  # in a graph, since the caller that replays last reset this
 
     def __call__(self, captured: GraphModule, inputs: Sequence[Any]) -> dynamo.Function:
@@ -102,6 +93,7 @@ class Compiler:
                 stages.note("failed", summarise(error))
                 self.reporter.show(Report(self.options.role, "none"), stages)
             return self._failed(as_captured, error, tracing)
+        export_frame(captured)
 
         def run(*arguments: Any) -> Any:
             nonlocal compiled
@@ -117,8 +109,8 @@ class Compiler:
                 self.fail(failure)
                 compiled = as_captured
                 return compiled(*arguments)
-            if self.entries is not None:
-                self.entries.append(Entry(run, arguments, results))
+            for calls in self.reporter.watchers:
+                calls[-1].outer = Call(run, arguments, results)
             return results
 
         return run
@@ -151,42 +143,36 @@ class Compiler:
             origins = in_aten_order(graph, capture.origins)
             unit.group, unit.inputs = group, input_layouts(origins, group, self.options.replicated)
         run_passes(unit, first="layouts")
-        return self._bind(unit, tracing, capture)
-
-    def _bind(self, unit: Unit, tracing: StageRecord, capture: Capture) -> Dispatcher:
-        """Publish the report, and make the function that runs the unit's lowered graphs."""
-        (plain, *sharded), lowered = unit.lowered, unit.records["lower"]
         has_effects = self._caller_replays and has_python_effects()
-        is_replayed, replay = plan_replay(
-            plain.module.graph, self.options.replay, self._caller_replays, has_effects
-        )
-        replays = {"captured": 0, "replayed": 0} if is_replayed else {}
-        if is_replayed and not self._caller_replays:
-            recordings = Recordings(self.reporter.decline_loudly)
-            function = replayed(plain.function, unit.graph, unit.weights, recordings, replays)
-            plain = replace(plain, function=function)
-        if lowered.joint_check:
-            sharded = [self._checked_first(each, lowered) for each in sharded]
-        records = [tracing, *unit.records.values(), replay]
-        report = replace(report_of(unit), replays=replays)
-        return Dispatcher(
-            plain,
-            sharded,
-            token_counter(unit.graph, unit.splits),
-            self.contexts,
-            self.reporter.publish(report, records, unit.stages),
-            self._agreement,
-            summary_of(unit, unit.group, capture) if unit.group else None,
-            self.reporter.report_objection,
-            self.reporter.note_call,
+        return self.bind(
+            Artifact.of(unit, tracing, capture, self._caller_replays, has_effects), stages
         )
 
-    def _checked_first(self, lowered: Lowered, record: StageRecord) -> Lowered:
+    def bind(self, artifact: Artifact, stages: Stages | None = None) -> Dispatcher:
+        """Publish an artifact's report, and make the function that runs it for this model."""
+        (plain, *sharded), report = artifact.variants, artifact.report
+        self.contexts.classify_graph(report.is_moe)
+        report = replace(report, calls=dict(report.calls), replays=dict(report.replays))
+        if report.replays and not self._caller_replays:
+            recordings = Recordings(self.reporter.decline_loudly)
+            function = replayed(
+                plain.function, artifact.device, artifact.in_place, recordings, report.replays
+            )
+            plain = replace(plain, function=function)
+        if due := [record.joint_check for record in artifact.records if record.joint_check]:
+            sharded = [self._checked_first(each, due, report.lowering) for each in sharded]
+        report = self.reporter.publish(report, artifact.records, stages)
+        return Dispatcher(
+            artifact, plain, sharded, report, self.contexts, self._agreement, self.reporter
+        )
+
+    def _checked_first(
+        self, lowered: Lowered, due: list[Callable[[], Declined | None]], lowering: str
+    ) -> Lowered:
         def run(*inputs: Any) -> Any:
-            check, record.joint_check = record.joint_check, None
-            if check and (declined := check()):
-                blank = self.reporter.blank(record.name)
-                self.reporter.publish(blank, [StageRecord("agree", declined=[declined])])
+            if due and (declined := due.pop()()):
+                record = StageRecord("agree", declined=[declined])
+                self.reporter.publish(self.reporter.blank(lowering), [record])
             return lowered.function(*inputs)
 
         return replace(lowered, function=run)

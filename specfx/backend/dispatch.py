@@ -1,72 +1,43 @@
 """A compiled graph at call time: count its tokens, pick a variant, run it in its context."""
 
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import lru_cache
 from typing import Any
 
-import sympy
-from torch.fx import Graph
-
-from specfx.backend import dynamo
+from specfx.backend.artifact import Artifact
 from specfx.backend.model_contexts import ModelContexts
 from specfx.backend.pipeline import Lowered
-from specfx.backend.scopes import scope, tokens_in
+from specfx.backend.reporter import Call, GraphCall, Reporter
+from specfx.backend.scopes import scope
 from specfx.ir.comm.channel import channel_of
 from specfx.ir.comm.transport import uses_channel
-from specfx.ir.layouts import TokenSplit
 from specfx.ir.report import Report
 from specfx.parallel.agreement import Agreement, GraphSummary
-from specfx.passes.sequence_parallel.sizes import symbol_sources, tokens_of_first_layer
-
-TokenCounter = Callable[[Sequence[Any]], int]
-
-
-def token_counter(graph: Graph, splits: Sequence[TokenSplit]) -> TokenCounter:
-    """A call's tokens: those of its largest region, or else the rows of its first layer."""
-    counts = [split.count for split in splits]
-    if not counts and (rows := tokens_of_first_layer(graph)) is not None:
-        counts = [rows]
-    symbols = list(set().union(*(count.free_symbols for count in counts)))
-    sources = symbol_sources(graph.find_nodes(op="placeholder"))
-    if not splits and not (counts and sources.keys() >= set(symbols)):
-        weights = dynamo.static_inputs()
-        return lambda inputs: tokens_in([x for at, x in enumerate(inputs) if at not in weights], {})
-    places = [sources[symbol] for symbol in symbols]
-
-    @lru_cache(maxsize=4096)
-    def evaluate(*sizes: int) -> int:
-        values = dict(zip(symbols, map(sympy.Integer, sizes), strict=True))
-        return max(int(count.xreplace(values)) for count in counts)
-
-    return lambda inputs: evaluate(
-        *(inputs[index] if dim is None else inputs[index].shape[dim] for index, dim in places)
-    )
 
 
 @dataclass
 class Dispatcher:
-    """Picks the variant of a graph for each call, and never recompiles.
+    """A bound artifact. It picks the variant for each call, and never recompiles."""
 
-    `sharded` is in the order of the thresholds.
-    """
-
+    artifact: Artifact
     plain: Lowered
     sharded: Sequence[Lowered]
-    count_tokens: TokenCounter
-    contexts: ModelContexts
     report: Report
+    contexts: ModelContexts
     agreement: Agreement
-    summary: GraphSummary | None  # None for a graph without collectives
-    on_objection: Callable[[Report, str], None]
-    on_call: Callable[[Report, Sequence[Any]], None]
+    reporter: Reporter
     _has_run: bool = False
 
     def __call__(self, *inputs: Any) -> Any:
-        self.on_call(self.report, inputs)
-        tokens = self.count_tokens(inputs)
-        if (summary := self.summary) is None:
+        results = self._dispatch(inputs)
+        for calls in self.reporter.watchers:
+            calls.append(GraphCall(self.report, self.artifact, Call(self, inputs, results)))
+        return results
+
+    def _dispatch(self, inputs: Sequence[Any]) -> Any:
+        tokens = self.artifact.tokens(inputs)
+        if (summary := self.artifact.summary) is None:
             return self._run(self._choose(tokens), inputs, tokens)
         with summary.group.waiting("one of the model's collectives"):
             if self._has_run:
@@ -75,11 +46,11 @@ class Dispatcher:
                 result = self._run_jointly(summary, inputs, tokens)
         self._has_run = True
         if self.sharded and self.agreement.objection:
-            self.on_objection(self.report, self.agreement.objection)
+            self.reporter.report_objection(self.report, self.agreement.objection)
         return result
 
     def _choose(self, tokens: int) -> Lowered | None:
-        reached = [each for each in self.sharded if tokens >= each.variant.min_tokens]
+        reached = [each for each in self.sharded if tokens >= each.min_tokens]
         return reached[-1] if reached and not self.agreement.objection else None
 
     def _run_jointly(self, summary: GraphSummary, inputs: Sequence[Any], tokens: int) -> Any:
@@ -110,10 +81,8 @@ class Dispatcher:
 
     def _run(self, sharded: Lowered | None, inputs: Sequence[Any], tokens: int) -> Any:
         chosen = sharded or self.plain
-        group = self.summary.group if self.summary else self.agreement.group
-        context = self.contexts.of_graph(
-            tokens, group, chosen is not self.plain, chosen.variant.moe_comm
-        )
+        group = (self.artifact.summary or self.agreement).group
+        context = self.contexts.of_graph(tokens, group, sharded is not None, chosen.moe_comm)
         self.report.note_call(context)
         with scope(lambda: context):
             return chosen.function(*inputs)

@@ -32,9 +32,10 @@ class Lowered:
     """A variant on its kernels. `name` is None for the one that is not sequence parallel."""
 
     name: str | None
-    variant: Variant
+    min_tokens: int
+    moe_comm: str | None
     module: GraphModule
-    function: dynamo.Function
+    function: dynamo.Function  # the module's `forward`, unless the graph is only inspected
 
 
 @dataclass
@@ -161,9 +162,10 @@ def _lower(unit: Unit) -> Outcome:
         module = runs = GraphModule(owner, graph)
         if main_device(variant.graph).type == "meta":  # which has no values for a kernel to read
             runs = GraphModule(owner, copy_of(variant.graph))
-        unit.lowered.append(Lowered(name, variant, module, dynamo.forward_of(runs)))
+        function = dynamo.forward_of(runs)
+        unit.lowered.append(Lowered(name, variant.min_tokens, variant.moe_comm, module, function))
         summary = f"{record.changed.total()} ops to {record.name}, {len(record.declined)} declined"
-        snapshots.append(Snapshot(summary, graph, name, unit.lowered[-1].function))
+        snapshots.append(Snapshot(summary, graph, name, function))
     for record in records[1:]:
         records[0].include(record)
     return records[0], snapshots

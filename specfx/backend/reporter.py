@@ -3,10 +3,11 @@
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
-from specfx.backend import observers
+from specfx.backend import dynamo, observers
+from specfx.backend.artifact import Artifact
 from specfx.backend.model_contexts import ModelContexts
 from specfx.errors import SpecfxWarning
 from specfx.ir.report import SHARDING_TOKENS, Declined, Report, StageRecord
@@ -14,9 +15,34 @@ from specfx.ir.stages import Compilation, Stages
 from specfx.options import Options
 from specfx.parallel.agreement import Agreement
 
-GraphCall = tuple[Report, Sequence[Any]]
-
 _reports: list[Report] = []
+
+
+@dataclass(frozen=True)
+class Call:
+    function: dynamo.Function
+    inputs: Sequence[Any]
+    results: Sequence[Any]
+
+    def places_of(self, wanted: Sequence[Any]) -> list[int | None] | None:
+        """Of its caller's results among its own. None unless those are the same, but for Nones."""
+        made = {id(result): place for place, result in enumerate(self.results)}
+        are_same = made.keys() == {id(result) for result in wanted if result is not None}
+        return [made.get(id(result)) for result in wanted] if are_same else None
+
+
+@dataclass
+class GraphCall:
+    """One run of a compiled graph."""
+
+    report: Report
+    artifact: Artifact
+    inner: Call  # of the ATen graph
+    outer: Call | None = None  # as Dynamo made it, before AOTAutograd took subclasses apart
+
+    @property
+    def inputs(self) -> Sequence[Any]:
+        return self.inner.inputs
 
 
 def reports() -> list[Report]:
@@ -32,7 +58,7 @@ class Reporter:
         self.compilations: list[Compilation] | None = None  # a list, if somebody wants them kept
         self._options, self._contexts, self._agreement = options, contexts, agreement
         self._warned: set[str] = set()
-        self._watchers: list[list[GraphCall]] = []
+        self.watchers: list[list[GraphCall]] = []
 
     def new_stages(self) -> Stages:
         return Stages(self.compilations is not None or bool(observers.observers_for(self._options)))
@@ -42,7 +68,7 @@ class Reporter:
         return Report(self._options.role, lowering, is_moe=self._contexts.is_moe)
 
     def publish(
-        self, report: Report, records: list[StageRecord], stages: Stages | None = None
+        self, report: Report, records: Sequence[StageRecord], stages: Stages | None = None
     ) -> Report:
         report = replace(report, declined=tuple(d for record in records for d in record.declined))
         self.reports.append(report)
@@ -96,13 +122,9 @@ class Reporter:
 
     @contextmanager
     def watching(self) -> Iterator[list[GraphCall]]:
-        """Collects the report and the inputs of each compiled graph that runs meanwhile."""
-        self._watchers.append(calls := list[GraphCall]())
+        """Collects each run of a compiled graph meanwhile."""
+        self.watchers.append(calls := list[GraphCall]())
         try:
             yield calls
         finally:
-            self._watchers.pop()
-
-    def note_call(self, report: Report, inputs: Sequence[Any]) -> None:
-        for calls in self._watchers:
-            calls.append((report, inputs))
+            self.watchers.pop()

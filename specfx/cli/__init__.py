@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 import specfx
-from specfx.cli import signals, terminal
+from specfx.cli import cache, signals, terminal
 from specfx.cli.bench import command as bench
 from specfx.cli.check import command as check
 from specfx.cli.dump import command as dump
@@ -27,6 +27,7 @@ _add(generate.generate, generate.EXAMPLES)
 _add(dump.dump, dump.EXAMPLES)
 _add(check.check, check.EXAMPLES)
 _add(bench.bench, bench.EXAMPLES)
+_add(cache.cache, cache.EXAMPLES)
 
 
 def _print_version(wanted: bool) -> None:

@@ -160,7 +160,7 @@ class Pair:
                 self._is_half_compiled = self.ranks.size > 1
                 self.ranks.start_compiling()
                 with self.ranks.together():
-                    runner.warm_up()
+                    runner.warm_up(self.ranks.any)
                 self._is_half_compiled = False
 
     def new_loop(self, num_draft_tokens: int | Literal["auto"]) -> Loop:

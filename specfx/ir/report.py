@@ -80,6 +80,10 @@ class Report:
         if self.calls:
             self.calls["sequence_parallel" if context.sequence_parallel else "plain"] += 1
 
+    def decline(self, declined: Declined) -> None:
+        """What shows only once the graph has run."""
+        object.__setattr__(self, "declined", (*self.declined, declined))
+
     def __str__(self) -> str:
         counts = {
             "collectives": self.collectives,

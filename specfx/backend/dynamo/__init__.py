@@ -146,9 +146,13 @@ _MODE_CHANGES: dict[Any, int] = {
 def mode_change(node: Node) -> int | None:
     """1 if a node of Dynamo's graph enters a mode, -1 if it leaves one, and None if unknown."""
     has_a_value = node.op != "call_function" or computes_tensors(node)
-    is_an_op = isinstance(node.target, torch._ops.OpOverload | torch._ops.OpOverloadPacket)
     is_a_number = isinstance(example_of(node), torch.SymInt | torch.SymFloat | torch.SymBool)
-    return _MODE_CHANGES.get(node.target, 0 if has_a_value or is_an_op or is_a_number else None)
+    is_known = has_a_value or is_an_op(node.target) or is_a_number
+    return _MODE_CHANGES.get(node.target, 0 if is_known else None)
+
+
+def is_an_op(target: Any) -> bool:
+    return isinstance(target, torch._ops.OpOverload | torch._ops.OpOverloadPacket)
 
 
 class Unstored(SerializableCallable):
@@ -267,8 +271,8 @@ def root_cause(error: BaseException) -> BaseException:
 
 
 def writes_a_trace() -> bool:
-    """Whether TORCH_TRACE is on. Without it, the handler leaves at Dynamo's first entry."""
-    return any(isinstance(handler, LazyTraceHandler) for handler in trace_log.handlers)
+    """Whether TORCH_TRACE is on."""
+    return any(isinstance(each, LazyTraceHandler) and each.root_dir for each in trace_log.handlers)
 
 
 def add_to_trace(name: str, text: str) -> None:

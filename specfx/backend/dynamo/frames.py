@@ -56,13 +56,15 @@ _attempt: ContextVar[Attempt] = ContextVar("specfx_attempt")
 class Frames:
     """A compiled function. With `whole`, a graph break is an error."""
 
-    def __init__(self, function: Function, backend: Function, whole: bool) -> None:
+    def __init__(
+        self, function: Function, backend: Function, whole: bool, on_guards: Function | None = None
+    ) -> None:
         def entry(*args: Any, **kwargs: Any) -> Any:
             return function(*args, **kwargs)
 
         # Dynamo keeps its graphs on the code object, and the sizes it saw under the code's name.
         entry.__code__ = entry.__code__.replace(co_name=f"specfx_model_{next(_entry_numbers)}")
-        context: Any = torch._dynamo.optimize(backend, nopython=whole)
+        context: Any = torch._dynamo.optimize(backend, nopython=whole, guard_export_fn=on_guards)
         self._in_hand_until: dict[CodeType, float] = {}  # when the call that compiled it ended
         if callback := getattr(context, "callback", None):  # unless Dynamo is switched off
             converter = _Converter(callback._torchdynamo_orig_backend, whole, self._in_hand_until)

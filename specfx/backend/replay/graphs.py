@@ -1,55 +1,49 @@
 """One lowered graph, replayed for the sizes and addresses that recur."""
 
-from collections.abc import Callable, Collection, Hashable
+from collections.abc import Callable, Hashable, Set
+from itertools import starmap
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import Graph, Node
+from torch.fx import Graph
 
 from specfx.backend.replay.recordings import Recordings
-from specfx.ir.graph import (
-    base_of,
-    main_device,
-    tensors_among,
-    written_by,
-)
+from specfx.ir.graph import base_of, written_by
 
 _MAX_SEEN = 1024
 
 
-def _written(graph: Graph) -> set[Node]:
-    return {base_of(target) for node in graph.nodes for target in written_by(node)}
+def inputs_in_place(graph: Graph, weights: Set[int]) -> set[int]:
+    """Weights, and inputs that are written to. Only before lowering does every write show."""
+    written = {base_of(target) for node in graph.nodes for target in written_by(node)}
+    inputs = enumerate(graph.find_nodes(op="placeholder"))
+    return {*weights, *(place for place, node in inputs if node in written)}
 
 
 def replayed(
     function: Callable[..., Any],
-    graph: Graph,
-    static: Collection[int],
+    device: torch.device,
+    in_place: Set[int],
     recordings: Recordings,
     counts: dict[str, int],
 ) -> Callable[..., Any]:
-    """`static` inputs and those that are written to are used where they lie; others are copied.
-
-    `graph` is the function's from before lowering, when every write had a schema that shows it.
-    """
-    inputs, written = list(graph.find_nodes(op="placeholder")), _written(graph)
-    tensors = set(tensors_among(inputs))
-    stays = [place in static or node in written for place, node in enumerate(inputs)]
-    places = [place for place, node in enumerate(inputs) if node in tensors and not stays[place]]
-    device = main_device(graph)
+    """The inputs `in_place` are used where they lie, and the other tensors are copied."""
     is_capturing = torch.get_device_module(device).is_current_stream_capturing
     seen: set[Hashable] = set()
 
-    def describe(given: Any, is_in_place: bool) -> Hashable:
+    def describe(place: int, given: Any) -> Hashable:
         if not isinstance(given, Tensor):
             return given  # type: ignore[no-any-return]
-        return given.shape, given.stride(), given.dtype, is_in_place and given.data_ptr()
+        return given.shape, given.stride(), given.dtype, place in in_place and given.data_ptr()
 
     def run(*arguments: Any) -> Any:
         if is_capturing():  # the caller's own graph takes the kernels
             return function(*arguments)
-        key = torch.is_inference_mode_enabled(), *map(describe, arguments, stays)
+        key = torch.is_inference_mode_enabled(), *starmap(describe, enumerate(arguments))
+        places = [
+            at for at, x in enumerate(arguments) if at not in in_place and isinstance(x, Tensor)
+        ]
         moving = [arguments[place] for place in places]
         if (result := recordings.replay(key, moving, device)) is not None:
             counts["replayed"] += 1

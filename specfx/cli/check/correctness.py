@@ -27,13 +27,15 @@ _SHORT_STEP = 5
 
 
 def _compilation_of(call: GraphCall, runner: CompiledModel) -> Compilation:
-    return next(each for each in runner.reporter.compilations or () if each.report is call[0])
+    return next(each for each in runner.reporter.compilations or () if each.report is call.report)
 
 
 def one_of_each_size(runner: CompiledModel, calls: Sequence[GraphCall]) -> list[GraphCall]:
     chosen: dict[tuple[int, int], GraphCall] = {}
     for call in calls:
-        chosen.setdefault((id(call[0]), bisect_left(_SIZE_CLASSES, _tokens_in(call, runner))), call)
+        chosen.setdefault(
+            (id(call.report), bisect_left(_SIZE_CLASSES, _tokens_in(call, runner))), call
+        )
     return list(chosen.values())
 
 
@@ -72,7 +74,9 @@ def check_tracing(
     for call in calls:
         graph = _compilation_of(call, runner).stages.kept[0].graph
         assert graph is not None
-        logits.append(dynamo.tensors_in(GraphModule(graph.owning_module or {}, graph)(*call[1]))[0])
+        logits.append(
+            dynamo.tensors_in(GraphModule(graph.owning_module or {}, graph)(*call.inputs))[0]
+        )
     if not logits:
         return []
     ours = torch.cat(logits)[-len(eager.logits) :].cpu()
@@ -102,13 +106,15 @@ def check_stages(
     own = known + [
         difference._replace(tokens=_tokens_in(call, runner))
         for call in calls
-        for difference in differences(_compilation_of(call, runner), call[1], runner.model.dtype)
+        for difference in differences(
+            _compilation_of(call, runner), call.inputs, runner.model.dtype
+        )
     ]
     yield from _judged(role, [*chain(*ranks.all_gather_object(own))], runner.model.dtype)
 
 
 def _tokens_in(call: GraphCall, runner: CompiledModel) -> int:
-    return len(call[1][list(_compilation_of(call, runner).stages.input_names).index("tokens")])
+    return len(call.inputs[list(_compilation_of(call, runner).stages.input_names).index("tokens")])
 
 
 def _judged(role: str, found: list[Difference], dtype: torch.dtype) -> Iterator[Finding]:

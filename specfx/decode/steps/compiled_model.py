@@ -2,19 +2,21 @@
 
 import weakref
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
+import transformers
 from torch import Tensor
 from transformers import PreTrainedModel
 
 from specfx.backend import dynamo
-from specfx.backend.compiled import CompiledCall
 from specfx.backend.dynamo.frames import KeepsRecompiling
 from specfx.backend.origins import argument_names
+from specfx.backend.stored import StoredCall
 from specfx.decode.steps.attention import AttentionPatch
 from specfx.decode.steps.cache import KVCache, LayerShape, Memory
 from specfx.decode.steps.changes import Watch, code_of
@@ -38,14 +40,12 @@ class CompiledModel(ABC):
         # The loop gives every rank the same inputs, but for the cache.
         inputs = argument_names(self._forward)
         options = replace(options, replicated=(*options.replicated, *inputs))
-        self._compiled = CompiledCall(self._forward, options, model, whole=True)
+        self._compiled = StoredCall(self._forward, options, model)
         self.reporter = self._compiled.reporter
         self._replays: StepReplays | StepShortcuts | None = None
         if options.replay and not options.eager:
             has_graphs = self.device.type in GRAPH_NAMES
-            self._replays = (
-                StepReplays(self.reporter) if has_graphs else StepShortcuts(self._compiled)
-            )
+            self._replays = (StepReplays if has_graphs else StepShortcuts)(self.reporter)
         self._spare_memory: list[Memory] = []
         self._watch: Watch | None = None
         self._lowering = lowering_for(options.lowering, self.device)
@@ -100,13 +100,26 @@ class CompiledModel(ABC):
         return cache
 
     @torch.inference_mode()
-    def warm_up(self) -> None:
+    def warm_up(self, on_any_rank: Callable[[bool], bool] = bool) -> None:
+        """Compile the step, or load it from the disk cache if every rank finds it there."""
         if not self.is_warm:
             if self.device.type != "meta":
                 self._lowering.start_loading()
+            self._compiled.use_cache(self._label(), self._key(), on_any_rank)
             with suppress(KeepsRecompiling):  # then there is nothing to warm up
                 self._first_step()
             self.is_warm = True
+
+    def _label(self) -> str:
+        millions = sum(weight.numel() for weight in self.model.parameters()) / 1e6
+        dtype = str(self.model.dtype).removeprefix("torch.")
+        return f"{type(self.model).__name__}-{millions:.0f}M-{dtype}"
+
+    def _key(self) -> tuple[Any, ...]:
+        """Without the checkpoint's name, since a graph serves any weights of these shapes."""
+        config = self.model.config.to_dict() | {"_name_or_path": None}
+        weights = [(weight.shape, weight.dtype) for weight in self.model.parameters()]
+        return type(self).__name__, config, weights, transformers.__version__
 
     def _launch(self, cache: KVCache, inputs: list[Tensor]) -> Any:
         # Copies, because Dynamo would guard on whether each one is a view.

@@ -38,11 +38,11 @@ class StepReplays:
 
         with self._reporter.watching() as graph_calls:
             result = call(*inputs)
-        if len(graph_calls) != 1 or not (report := graph_calls[0][0]).replays:
+        if len(graph_calls) != 1 or not (report := graph_calls[0].report).replays:
             self._cache = lambda: None
         elif is_first:
-            moving = set(map(id, inputs))
-            fixed = (x for x in graph_calls[0][1] if isinstance(x, Tensor) and id(x) not in moving)
+            moving, given = set(map(id, inputs)), graph_calls[0].inputs
+            fixed = (x for x in given if isinstance(x, Tensor) and id(x) not in moving)
             addresses = id(report), [(x.data_ptr(), x.shape, x.stride()) for x in fixed]
             if addresses != self._addresses:
                 self._recordings.clear()

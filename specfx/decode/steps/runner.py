@@ -83,6 +83,9 @@ class ModelRunner(CompiledModel):
         states = None if self._fed is None else tokens.new_zeros((5, *self._fed), dtype=dtype)
         self.run(cache, [0, 1], [3, 2], tokens, [1, 2, 4], states)
 
+    def _key(self) -> tuple[Any, ...]:
+        return *super()._key(), self._taps.taps, self._fed
+
     def _call(self, cache: KVCache, *inputs: Tensor) -> Any:
         with self._taps.attached():
             return super()._call(cache, *inputs)

@@ -7,8 +7,7 @@ from weakref import WeakKeyDictionary
 
 from torch import Tensor
 
-from specfx.backend.compiled import CompiledCall
-from specfx.backend.compiler import Entry
+from specfx.backend.reporter import GraphCall, Reporter
 from specfx.decode.steps.cache import KVCache
 from specfx.ir.report import Report
 
@@ -27,19 +26,18 @@ class _Shortcut:
 
     @staticmethod
     def of(
-        report: Report, entry: Entry, tensors: Sequence[Tensor], results: Sequence[Tensor | None]
+        call: GraphCall, tensors: Sequence[Tensor], results: Sequence[Tensor | None]
     ) -> "_Shortcut | None":
         """None if the graph's results go anywhere but to the step."""
-        given = {id(tensor): place for place, tensor in enumerate(tensors)}
-        made = {id(result): place for place, result in enumerate(entry.results)}
-        if made.keys() != {id(result) for result in results if result is not None}:
+        made, given = call.outer or call.inner, {id(each): at for at, each in enumerate(tensors)}
+        if (places := made.places_of(results)) is None:
             return None
         return _Shortcut(
-            report,
-            entry.function,
-            [None if id(each) in given else each for each in entry.arguments],
-            [(at, given[id(each)]) for at, each in enumerate(entry.arguments) if id(each) in given],
-            [made.get(id(result)) for result in results],
+            call.report,
+            made.function,
+            [None if id(each) in given else each for each in made.inputs],
+            [(at, given[id(each)]) for at, each in enumerate(made.inputs) if id(each) in given],
+            places,
         )
 
     def __call__(self, tensors: Sequence[Tensor]) -> tuple[Tensor | None, ...]:
@@ -57,8 +55,8 @@ class StepShortcuts:
     arguments for any one size.
     """
 
-    def __init__(self, compiled: CompiledCall) -> None:
-        self._compiled = compiled
+    def __init__(self, reporter: Reporter) -> None:
+        self._reporter = reporter
         self._by_cache = WeakKeyDictionary[KVCache, dict[tuple[int, ...], _Shortcut]]()
 
     def forget(self) -> None:
@@ -71,10 +69,10 @@ class StepShortcuts:
             shortcut.report.replays["replayed"] += 1
             return shortcut(tensors)
 
-        with self._compiled.entering() as entries, self._compiled.reporter.watching() as calls:
+        with self._reporter.watching() as calls:
             results = call(*inputs)
-        may_skip = len(entries) == len(calls) == 1 and calls[0][0].replays
-        if may_skip and (shortcut := _Shortcut.of(calls[0][0], entries[0], tensors, results)):
+        may_skip = len(calls) == 1 and calls[0].report.replays
+        if may_skip and (shortcut := _Shortcut.of(calls[0], tensors, results)):
             if len(shortcuts) >= _MAX_SHORTCUTS:
                 shortcuts.clear()  # those in use are soon made again
             shortcuts[sizes] = shortcut

@@ -20,7 +20,7 @@ Tap = int | Literal["final"]
 
 class Taps:
     def __init__(self, model: Any, taps: tuple[Tap, ...]) -> None:
-        self._model, self._taps, self._seen = model, taps, dict[Tap, Tensor]()
+        self._model, self.taps, self._seen = model, taps, dict[Tap, Tensor]()
         by_layer: dict[Tap, list[Tap]] = {}
         for tap in dict.fromkeys(taps):
             by_layer.setdefault(tap if tap == FINAL else max(tap - 1, 0), []).append(tap)
@@ -43,9 +43,9 @@ class Taps:
 
     def take(self) -> Tensor | None:
         """[tokens, taps, features], of the call that has just ended."""
-        if not self._taps:
+        if not self.taps:
             return None
-        states = torch.stack([self._seen[tap][0] for tap in self._taps], dim=1)
+        states = torch.stack([self._seen[tap][0] for tap in self.taps], dim=1)
         self._seen.clear()  # or each would be a result of the graph
         return states
 

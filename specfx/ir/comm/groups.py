@@ -34,19 +34,23 @@ class Group:
         return torch._C._distributed_c10d.PrefixStore("specfx", self.handle.get_group_store())
 
     @property
+    def backend(self) -> str:
+        """Such as `cpu:gloo,cuda:nccl`."""
+        return dist.get_backend_config(self.handle)
+
+    @property
     def is_fake(self) -> bool:
         """Whether the other ranks are only imagined, as when a graph is inspected."""
         return bool(dist.get_backend(self.handle) == "fake")
 
     @property
     def has_gloo(self) -> bool:
-        return "cpu:gloo" in dist.get_backend_config(self.handle)
+        return "cpu:gloo" in self.backend
 
     @property
     def has_device_backend(self) -> bool:
         """Such as NCCL, whose collectives run apart from the host."""
-        backends = dist.get_backend_config(self.handle).split(",")
-        return not all(backend.endswith("gloo") for backend in backends)
+        return not all(backend.endswith("gloo") for backend in self.backend.split(","))
 
     @property
     def timeout(self) -> float:

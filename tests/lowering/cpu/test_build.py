@@ -34,8 +34,9 @@ def test_built_once_into_a_private_folder(cache):
     assert answer() == 1
     (library,) = cache.iterdir()
     built = library.stat()
+    os.link(library, cache.with_name("held"))  # so that a new file could not get its inode
     assert answer() == 1
-    assert (library.stat().st_ino, library.stat().st_mtime_ns) == (built.st_ino, built.st_mtime_ns)
+    assert library.stat().st_ino == built.st_ino
     assert cache.stat().st_mode & 0o077 == 0
 
 
@@ -95,7 +96,7 @@ def test_a_full_cache_gives_a_private_build(cache, tmp_path, monkeypatch):
     compiler.write_text(f'#!/bin/sh\ncase "$*" in *{cache}/*) exit 1;; esac\nexec {real} "$@"\n')
     compiler.chmod(0o700)
     monkeypatch.setenv("CXX", str(compiler))
-    monkeypatch.setattr(shutil, "copyfile", no_room)
+    monkeypatch.setattr(os, "replace", no_room)
     assert answer() == 1
     assert not list(cache.iterdir())
 
