@@ -1,3 +1,4 @@
+import inspect
 import os
 
 import pytest
@@ -7,6 +8,7 @@ from hypothesis import HealthCheck, settings
 import specfx
 from specfx.cli import main
 from tests.support.cluster import close_all
+from tests.support.stored import remove_stored_graphs
 
 # Triton reads this when it is imported, and ranks inherit it.
 if not torch.cuda.is_available():
@@ -25,12 +27,30 @@ settings.load_profile("seeded")
 
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
-    """One for the whole run, so that its workers do not each build the kernels."""
-    own = tmp_path_factory.getbasetemp()
-    run = own.parent if "PYTEST_XDIST_WORKER" in os.environ else own
+    """One for each worker, whose tests remove the stored graphs when they must."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("SPECFX_CACHE_DIR", str(run / "kernels"))
+        patch.setenv("SPECFX_CACHE_DIR", str(tmp_path_factory.getbasetemp() / "cache"))
         yield
+
+
+@pytest.fixture(scope="module", autouse=True)
+def graphs_of_this_file(private_cache):
+    """A file's tests share their graphs. What they find does not depend on the order of files."""
+    remove_stored_graphs()
+
+
+@pytest.fixture
+def own_graphs():
+    """For a test that must trace, or that patches the compiler, which no key would show."""
+    remove_stored_graphs()
+    yield
+    remove_stored_graphs()
+
+
+@pytest.fixture(autouse=True)
+def own_graphs_if_patching(request):
+    if "monkeypatch" in inspect.signature(request.function).parameters:
+        request.getfixturevalue("own_graphs")
 
 
 @pytest.fixture(scope="session", autouse=True)

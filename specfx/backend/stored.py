@@ -34,7 +34,7 @@ from specfx.options import Options
 from specfx.parallel.agreement import PeerFailed
 from specfx.parallel.replication import Slices
 
-_MAX_GRAPHS = 4  # in an entry. Some models need one for a single token, and one for several.
+_MAX_GRAPHS = 8  # in an entry, for other sizes or for other programs that use the model
 
 
 @dataclass(frozen=True, eq=False)

@@ -128,6 +128,7 @@ def test_a_drafter_whose_heads_do_not_divide_runs_whole():
         on_all(*pair(), draft_tp=4)
 
 
+@pytest.mark.usefixtures("own_graphs")
 @pytest.mark.parametrize("where", ["in Dynamo", "in the backend"])
 @on_ranks(2)
 def test_a_drafter_that_fails_to_compile_on_one_rank_runs_eagerly_on_all(where):

@@ -7,7 +7,7 @@ from torch import nn
 import specfx
 from tests.support.models import plain_decoding, random_prompt, tiny
 
-pytestmark = pytest.mark.usefixtures("no_grad")
+pytestmark = pytest.mark.usefixtures("no_grad", "own_graphs")
 PROMPT = random_prompt(6)
 
 

@@ -18,6 +18,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 import specfx
 from tests.support.models import VOCAB, noisy_copy, perturbed, random_prompt
+from tests.support.stored import without_dynamo
 
 MODEL_TYPES = sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
 CONTEXT, THRESHOLD, LAYERS = 128, 8, 4
@@ -237,6 +238,11 @@ def assert_decodes_right(model_type, overrides, mesh=None, **options):
     ours = runner.run(cache, [0, 1], [12, 12], torch.tensor(rest), [*range(24)]).logits
     expected = torch.cat(logits)
     assert (ours - expected).norm() < 1e-3 * expected.norm()
+
+    if not options:  # a second start needs no trace
+        with without_dynamo():
+            again = specfx.Speculator(runner.model, speculator.draft_model, 3, draft_eager=True)
+            assert again.generate(PROMPTS, **settings).tokens == tokens
 
 
 def assert_right_or_refused(case, mesh=None):

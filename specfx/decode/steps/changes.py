@@ -31,7 +31,7 @@ class Watch:
         # Sharding derives classes from the model's own, where the code still is.
         bases = {base for kind in kinds for base in kind.__mro__ if "forward" in vars(base)}
         self._classes: list[Any] = list(kinds | bases - {nn.Module})
-        files = {kind.__module__ for kind in self._classes}
+        files = {nn.functional.__name__, *(kind.__module__ for kind in self._classes)}
         self._namespaces = [namespace for m in modules for namespace in namespaces_of(m)]
         self._namespaces += (getattr(config, "__dict__", {}) for config in configs.values())
         self._namespaces += (vars(sys.modules[name]) for name in files & sys.modules.keys())

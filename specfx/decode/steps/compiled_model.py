@@ -6,10 +6,10 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from importlib.metadata import version
 from typing import Any
 
 import torch
-import transformers
 from torch import Tensor
 from transformers import PreTrainedModel
 
@@ -119,7 +119,7 @@ class CompiledModel(ABC):
         """Without the checkpoint's name, since a graph serves any weights of these shapes."""
         config = self.model.config.to_dict() | {"_name_or_path": None}
         weights = [(weight.shape, weight.dtype) for weight in self.model.parameters()]
-        return type(self).__name__, config, weights, transformers.__version__
+        return type(self).__name__, config, weights, version("transformers")
 
     def _launch(self, cache: KVCache, inputs: list[Tensor]) -> Any:
         # Copies, because Dynamo would guard on whether each one is a view.

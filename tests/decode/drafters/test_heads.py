@@ -16,6 +16,7 @@ from tests.support.heads import (
     checking_every_round,
 )
 from tests.support.models import plain_decoding, random_prompt, sweep_of, tiny
+from tests.support.stored import without_dynamo
 
 pytestmark = pytest.mark.usefixtures("no_grad")
 
@@ -110,6 +111,9 @@ def test_compiled_each_model_has_whole_graphs_on_the_kernels(name, tmp_path, new
         rope = "interleaved_rope" if "interleaved" in name and report is not ours else "rope"
         assert {rope, "linear"} < report.kernels.keys() or name == "deepseek"
     assert not any(module._forward_hooks for module in speculator._pair.target.model.modules())
+    with without_dynamo():  # a second start finds all of these graphs stored
+        again = specfx.Speculator(*arguments, draft_options={"on_error": "raise"})
+        decode_with_pauses(again, target, head)
 
     for model in (target, speculator._pair.target.model):  # the graphs read the target's own table
         model.model.embed_tokens.weight.mul_(2)
