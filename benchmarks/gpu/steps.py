@@ -6,6 +6,7 @@ from timing import bytes_per_microsecond
 
 import specfx
 from specfx.cli.bench.reading import weights_used
+from specfx.cli.bench.results import BenchResults
 from specfx.cli.bench.steps import compare
 from specfx.decode.speculator import current_pair
 
@@ -44,12 +45,15 @@ def main(arguments):
         prompt, answer = tokens[:CONTEXT], tokens[CONTEXT:]
         runner = current_pair(specfx.Speculator(model)).target
         runner.warm_up()
-        result = compare(runner, prompt, answer, not arguments.no_inductor, lambda _: None)
-        for count, ours in result.step_ms["specfx"].items():
+        result = BenchResults()
+        compare(result, runner, prompt, answer, not arguments.no_inductor, lambda _: None)
+        for count, (ours, *_) in result.step_ms["specfx"].items():
             nbytes = sum(each.nbytes for each in weights_used(model, prompt, answer[:count]))
             share = nbytes / (1000 * ours) / bytes_per_microsecond()
             ratios = [
-                f"{result.step_ms[peer][count] / ours:.2f}x" if peer in result.step_ms else "-"
+                f"{result.step_ms[peer][count].value / ours:.2f}x"
+                if peer in result.step_ms
+                else "-"
                 for peer in ("Inductor", "eager")
             ]
             print(

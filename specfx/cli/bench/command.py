@@ -2,8 +2,7 @@
 
 import json
 from contextlib import closing
-from dataclasses import astuple
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 from rich import box
 from rich.console import Console
@@ -11,10 +10,8 @@ from rich.table import Table
 from typer import Option
 
 from specfx.cli import arguments, terminal
+from specfx.cli.bench.results import BenchResults
 from specfx.decode.spread import Figure
-
-if TYPE_CHECKING:
-    from specfx.cli.bench.comparison import BenchResults
 
 FORMAT_VERSION = 1
 EXAMPLES = "specfx bench TARGET --draft DRAFTER --dtype bfloat16"
@@ -54,16 +51,16 @@ def bench(
         _print(results)
 
 
-def _print(results: "BenchResults") -> None:
+def _print(results: BenchResults) -> None:
     console = Console(markup=False, highlight=False)
     console.print(results.machine)
     console.print(_steps(results))
-    console.print(_rates(results, "tokens_per_second", "Whole answers"))
-    console.print(_rates(results, "tokens_per_second_after_prompt", "Once the prompt is read"))
-    if "specfx, speculative" in results.timed["tokens_per_second"]:
+    console.print(_rates(results.tokens_per_second, "Whole answers"))
+    console.print(_rates(results.tokens_per_second_after_prompt, "Once the prompt is read"))
+    if "specfx, speculative" in results.tokens_per_second:
         console.print(f"Mean acceptance length: {results.mean_acceptance_length:.2f}")
         console.print(f"Same tokens with and without the drafter: {results.lossless}")
-    peak, weights, cache = (f"{size / 1e9:.2f} GB" for size in astuple(results.memory))
+    peak, weights, cache = (f"{size / 1e9:.2f} GB" for size in results.memory.values())
     console.print(f"specfx's peak on the host: {peak}. Weights: {weights}. Cache: {cache}")
     for note in results.notes:
         console.print(note)
@@ -73,10 +70,10 @@ def _ratio(figure: Figure, base: Figure) -> str:
     return "" if figure is base else figure.over(base).shown(unit="x")
 
 
-def _steps(results: "BenchResults") -> Table:
-    rows = dict(results.timed["step_ms"])
-    if reading := results.timed["reading_ms"]:
-        rows["Reading the weights used"] = reading
+def _steps(results: BenchResults) -> Table:
+    rows = dict(results.step_ms)
+    if results.reading_ms:
+        rows["Reading the weights used"] = results.reading_ms
     table = Table("Step", "Tokens", "ms", "Over specfx's", box=box.MARKDOWN)
     for count, ours in rows["specfx"].items():
         for name, own in rows.items():
@@ -84,8 +81,7 @@ def _steps(results: "BenchResults") -> Table:
     return table
 
 
-def _rates(results: "BenchResults", key: str, title: str) -> Table:
-    rates = results.timed[key]
+def _rates(rates: dict[str, Figure], title: str) -> Table:
     peer = max((rate for name, rate in rates.items() if "specfx" not in name), default=None)
     table = Table(title, "Tokens/s", "Over transformers' best", box=box.MARKDOWN)
     for name, rate in rates.items():

@@ -3,41 +3,16 @@
 import platform
 import resource
 import sys
-from collections.abc import Callable, Mapping
-from dataclasses import asdict, dataclass
+from collections.abc import Callable
 from typing import Any
 
 import torch
 import transformers
 
 from specfx.cli.bench import decoding, steps
+from specfx.cli.bench.results import BenchResults
 from specfx.decode.speculator import Speculator, current_pair
-from specfx.decode.spread import Figure
 from specfx.errors import ArgumentError
-
-
-@dataclass(frozen=True)
-class Memory:
-    """What specfx takes, in bytes. `peak` is the resident size before any peer has run."""
-
-    peak: int
-    weights: int
-    cache: int
-
-
-@dataclass(frozen=True)
-class BenchResults:
-    machine: str
-    mean_acceptance_length: float
-    lossless: bool
-    memory: Memory
-    notes: list[str]
-    timed: dict[str, Any]  # tables of figures
-
-    def as_json(self) -> dict[str, Any]:
-        """`spreads` repeats the keys of the timed figures, with the low and high end of each."""
-        untimed = {name: value for name, value in asdict(self).items() if name != "timed"}
-        return untimed | _each(self.timed, "value") | {"spreads": _each(self.timed, "spread")}
 
 
 def run_benchmark(
@@ -62,35 +37,22 @@ def run_benchmark(
     speculator.warm_up()
     progress("Measuring specfx's memory")
     speculator.generate([max(prompts, key=len)], max_new_tokens, eos_token_id=None)
-    memory = Memory(
-        _peak_resident_bytes(),
-        weights=sum(p.nbytes for p in {p for model in by_model for p in model.parameters()}),
-        cache=longest * sum(layer.bytes_per_token for r in by_model.values() for layer in r.layers),
-    )
+    layers = [layer for runner in by_model.values() for layer in runner.layers]
+    memory = {
+        "peak": _peak_resident_bytes(),  # before any peer has run
+        "weights": sum(p.nbytes for p in {p for model in by_model for p in model.parameters()}),
+        "cache": longest * sum(layer.bytes_per_token for layer in layers),
+    }
+    results = BenchResults(_describe_machine(pair.target.model), memory=memory)
 
     for model in by_model:  # the peers get the attention that transformers would have chosen
         if isinstance(model, transformers.PreTrainedModel):
             model.set_attn_implementation(model.get_correct_attn_implementation(None))
-    target, draft = pair.target.model, speculator.draft_model or settings["draft"]
-    decoded = decoding.compare(speculator, target, draft, prompts, max_new_tokens, progress)
+    draft = speculator.draft_model or settings["draft"]
+    decoding.compare(results, speculator, draft, prompts, max_new_tokens, progress)
     (answer,) = speculator.generate(prompts[:1], max(steps.STEP_TOKENS), eos_token_id=None).tokens
-    stepped = steps.compare(pair.target, prompts[0], answer, with_inductor, progress)
-    timed: dict[str, Any] = {
-        "step_ms": stepped.steps,
-        "reading_ms": stepped.reading,
-        "tokens_per_second": decoded.whole,
-        "tokens_per_second_after_prompt": decoded.after_prompt,
-    }
-    machine, notes = _describe_machine(target), [*decoded.notes, *stepped.notes]
-    length = decoded.mean_acceptance_length
-    return BenchResults(machine, length, decoded.lossless, memory, notes, timed)
-
-
-def _each(figures: Mapping[Any, Any], part: str) -> dict[Any, Any]:
-    return {
-        key: getattr(own, part) if isinstance(own, Figure) else _each(own, part)
-        for key, own in figures.items()
-    }
+    steps.compare(results, pair.target, prompts[0], answer, with_inductor, progress)
+    return results
 
 
 def _peak_resident_bytes() -> int:

@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass
 from math import ceil
 from time import perf_counter
 from typing import Any
@@ -10,7 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from specfx.decode.speculator import Speculator
+from specfx.cli.bench.results import BenchResults
+from specfx.decode.speculator import Speculator, current_pair
 from specfx.decode.spread import Figure
 from specfx.errors import summarise
 
@@ -50,26 +50,16 @@ class _Answer:
 Decoder = Callable[[_Answer, int], object]
 
 
-@dataclass(frozen=True)
-class Decoded:
-    """Tokens in a second: of whole answers, and once the prompt is read, if they go on so long."""
-
-    whole: dict[str, Figure]
-    after_prompt: dict[str, Figure]
-    mean_acceptance_length: float
-    lossless: bool
-    notes: list[str]
-
-
 def compare(
+    results: BenchResults,
     speculator: Speculator,
-    target: Any,
     draft: Any,
     prompts: list[list[int]],
     max_new_tokens: int,
     progress: Callable[[str], object],
-) -> Decoded:
+) -> None:
     """One prompt at a time. The systems take turns, to share the noise."""
+    target, notes = current_pair(speculator).target.model, results.notes
     drafts: Counter[str] = Counter()
 
     def ours(length: Any) -> Decoder:
@@ -83,7 +73,6 @@ def compare(
         return decode
 
     decoders = {"transformers, plain": _theirs(target), "specfx, plain": ours(0)}
-    notes = []
     if speculator.wiring:
         notes.append(
             f"transformers has no peer for {speculator.wiring.kind} heads in this benchmark"
@@ -125,13 +114,10 @@ def compare(
 
     texts = {name: [each.tokens for each in own] for name, own in answers.items()}
     plain = texts["specfx, plain"]
-    return Decoded(
-        rates(0),
-        rates(_READING_STEPS),
-        1 + drafts["accepted"] / max(drafts["made"], 1),
-        texts.get("specfx, speculative", plain) == plain,
-        notes,
-    )
+    results.lossless = texts.get("specfx, speculative", plain) == plain
+    results.mean_acceptance_length = 1 + drafts["accepted"] / max(drafts["made"], 1)
+    results.tokens_per_second = rates(0)
+    results.tokens_per_second_after_prompt = rates(_READING_STEPS)
 
 
 def _theirs(model: Any, **settings: Any) -> Decoder:

@@ -2,7 +2,6 @@
 
 import inspect
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -11,8 +10,8 @@ from transformers import StaticCache
 
 from specfx.backend import dynamo
 from specfx.cli.bench.reading import read, weights_used
+from specfx.cli.bench.results import BenchResults
 from specfx.cli.bench.timing import milliseconds
-from specfx.decode.spread import Figure
 from specfx.decode.steps.runner import ModelRunner
 from specfx.errors import summarise
 from specfx.ir.devices import upload
@@ -25,29 +24,17 @@ EXTRA_POSITIONS = max(STEP_TOKENS) * (_REPEATS + 2)  # a peer's cache does not r
 RunStep = Callable[[], torch.Tensor]
 
 
-@dataclass(frozen=True)
-class Comparison:
-    """Milliseconds, by the tokens in the step. Reading is timed only on a CPU."""
-
-    steps: dict[str, dict[int, Figure]]
-    reading: dict[int, Figure]
-    notes: list[str]  # on any system that failed
-
-    @property
-    def step_ms(self) -> dict[str, dict[int, float]]:
-        return {name: {n: ms.value for n, ms in own.items()} for name, own in self.steps.items()}
-
-
 @torch.no_grad()
 def compare(
+    results: BenchResults,
     runner: ModelRunner,
     prompt: list[int],
     answer: list[int],
     with_inductor: bool,
     progress: Callable[[str], object],
-) -> Comparison:
+) -> None:
     """Steps hold the first tokens of `answer`. Copies of one would choose the same experts."""
-    model, notes = runner.model, []
+    model, notes = runner.model, results.notes
     tokens = {count: answer[:count] for count in STEP_TOKENS}
     peers: dict[str, Any] = {"eager": model}
     if with_inductor and model.device.type == "cuda":
@@ -75,8 +62,8 @@ def compare(
             notes.append(f"reading the weights was not timed ({error})")
     progress("Timing steps")
     times = iter(milliseconds(runs, _REPEATS))
-    step_ms = {name: {count: next(times) for count in tokens} for name in steps}
-    return Comparison(step_ms, dict(zip(tokens, times, strict=False)), notes)
+    results.step_ms = {name: {count: next(times) for count in tokens} for name in steps}
+    results.reading_ms = dict(zip(tokens, times, strict=False))
 
 
 def _finish(step: RunStep) -> None:
