@@ -128,13 +128,12 @@ def _options(pairs: list[str] | None, lowering: str | None, device: str | None) 
 def _trace(*settings: Any, **head: Any) -> tuple[Dump, SpecfxError | None]:
     with closing(terminal.Activity()) as activity:
         activity("Importing torch")
-        from specfx.cli.dump.inspection import DumpRequest, Inspection
+        from specfx.cli.dump.inspection import Inspection
 
-        request = DumpRequest(*settings, **head)
-        found = Inspection(request, activity)
-        found.run()
-    subject = folders.printable(" drafted by ".join(filter(None, (request.target, request.draft))))
-    return Dump(subject=subject, notes=(*found.notes,), graphs=(*found.graphs,)), found.failure
+        found = Inspection(activity, *settings, **head)
+        failure = found.run()
+    subject = folders.printable(" drafted by ".join(filter(None, (found.target, found.draft))))
+    return Dump(subject=subject, notes=(*found.notes,), graphs=(*found.graphs,)), failure
 
 
 def _write(out: Path, result: Dump) -> None:

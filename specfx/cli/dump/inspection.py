@@ -30,8 +30,11 @@ from specfx.parallel.replication import sharding_group
 from specfx.parallel.sharding import shard_over
 
 
-@dataclass(frozen=True)
-class DumpRequest:
+@dataclass
+class Inspection:
+    """Collects the graphs of a target and its drafter, as the flags of `specfx dump` ask."""
+
+    progress: Callable[[str], object]
     target: str
     draft: str | None
     tp: int
@@ -42,40 +45,32 @@ class DumpRequest:
     options: Mapping[str, Any]
     draft_taps: Any
     draft_flags: Any
-
-
-@dataclass
-class Inspection:
-    """Collects the graphs of a request. After a `failure`, they have the stages before it."""
-
-    request: DumpRequest
-    progress: Callable[[str], object]
     graphs: list[GraphDump] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
-    failure: CompileError | None = None
 
-    def run(self) -> None:
-        with _imagined_ranks(self.request.tp) as group, torch.no_grad():
+    def run(self) -> CompileError | None:
+        """After the failure that it returns, the graphs have the stages before it."""
+        with _imagined_ranks(self.tp) as group, torch.no_grad():
             try:
                 self._trace_both(group)
             except CompileError as error:
-                self.failure = error
+                return error
+        return None
 
     def _trace_both(self, group: Group | None) -> None:
-        request = self.request
-        target_options, draft_options = split_options(request.options, {}, False)
+        target_options, draft_options = split_options(self.options, {}, False)
         if target_options.eager:
             raise ArgumentError("an eager model has no graph to dump")
-        target = self._open(request.target, "target")
+        target = self._open(self.target, "target")
         draft = self._open_drafter(target)
         placement = Placement(group, group)
         if draft is None:
-            warn_of_unused_drafter(draft_options, None, request.draft_tp)
+            warn_of_unused_drafter(draft_options, None, self.draft_tp)
         for source in (target, draft):
             if isinstance(source, Checkpoint):
                 _require_support(source)
         if isinstance(target, Checkpoint):
-            placement = place(target, draft, group, request.draft_tp)
+            placement = place(target, draft, group, self.draft_tp)
 
         taps = draft.spec.taps if isinstance(draft, HeadOutline) else ()
         dtype = self._trace_model(target, target_options, placement, taps)
@@ -87,27 +82,26 @@ class Inspection:
     def _open(self, source: str, role: str) -> Checkpoint | ExampleCall:
         made = made_by(source) if names_a_factory(source) else source
         if isinstance(made, ExampleCall):
-            asked = {"--layers": self.request.layers != "auto", "--dtype": self.request.dtype}
+            asked = {"--layers": self.layers != "auto", "--dtype": self.dtype}
             self.notes += (
                 f"{flag} has no effect on {source}, which is traced as its factory made it."
                 for flag, is_given in asked.items()
                 if is_given
             )
             return made
-        dtype, trust = parse_dtype(self.request.dtype), self.request.trust_remote_code
+        dtype, trust = parse_dtype(self.dtype), self.trust_remote_code
         checkpoint = Checkpoint(made, role, Loading(torch.device("meta"), dtype, trust))
         if getattr(checkpoint.config, "quantization_config", None):
             self.notes.append(f"The {role} is quantised, and is traced as if it were not.")
         return checkpoint
 
     def _open_drafter(self, target: Checkpoint | ExampleCall) -> Any:
-        request = self.request
-        is_factory = names_a_factory(request.draft or "")
+        is_factory = names_a_factory(self.draft or "")
         draft = open_drafter(
-            request.draft,
+            self.draft,
             target if isinstance(target, Checkpoint) and not is_factory else None,
-            request.draft_taps,
-            request.draft_flags,
+            self.draft_taps,
+            self.draft_flags,
             partial(self._open, role="draft"),
         )
         if isinstance(draft, HeadOutline):
@@ -131,7 +125,7 @@ class Inspection:
             self._trace_call(source, options)
             return None
         model = source.load()
-        if note := keep_layers(model, self.request.layers):
+        if note := keep_layers(model, self.layers):
             self.notes.append(f"The {who}: {note}.")
         last = model.config.get_text_config().num_hidden_layers
         if (within := tuple(t if t == "final" else min(int(t), last) for t in taps)) != taps:
