@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from torch import nn
 
-from specfx.cli.check.findings import Finding
+from specfx.cli.check.findings import Finding, Text
 from specfx.cli.check.trials import FEWEST_GAINED, Score, Setting, Trials, climb, modules_of
 from specfx.decode.drafters.parts import HEAD
 from specfx.decode.loop import COLLAPSED
@@ -18,10 +18,10 @@ _LEAST_COVERAGE, _USUAL_COVERAGE = 0.8, 0.9  # of a text's tokens, by a reduced 
 _POOR_FIT = 0.25  # of first drafts
 
 
-def context(pair: Pair, prompts: list[list[int]], answers: list[list[int]]) -> Finding:
+def context(pair: Pair, texts: list[Text]) -> Finding:
     assert pair.drafter is not None
     limit = pair.drafter.max_length
-    lengths = [len(p) + len(a) for p, a in zip(prompts, answers, strict=True)]
+    lengths = [len(prompt) + len(answer) for prompt, answer in texts]
     if limit is None or max(lengths) <= limit:
         return Finding(
             "context", "ok", f"the longest text, of {max(lengths)} tokens, fits the drafter"
@@ -32,8 +32,8 @@ def context(pair: Pair, prompts: list[list[int]], answers: list[list[int]]) -> F
         "context",
         "fault",
         f"there are no drafts beyond the drafter's {limit} tokens, and {len(beyond)} of "
-        f"{len(prompts)} texts are longer; prompt {beyond[0]} alone has "
-        f"{len(prompts[beyond[0] - 1])}{remedy}",
+        f"{len(texts)} texts are longer; prompt {beyond[0]} alone has "
+        f"{len(texts[beyond[0] - 1][0])}{remedy}",
     )
 
 

@@ -9,7 +9,7 @@ import torch
 
 from specfx.backend.reporter import GraphCall
 from specfx.cli.check import causes, correctness, speed
-from specfx.cli.check.findings import CheckResults, Finding
+from specfx.cli.check.findings import CheckResults, Finding, Text
 from specfx.cli.check.reference import reference_for
 from specfx.cli.check.trials import Trials
 from specfx.decode.loading.checkpoints import VocabularyError
@@ -58,6 +58,7 @@ class Checker:
         """Returns why an answer could not go on, if one could not."""
         self.progress("Decoding")
         self._answers: list[list[int]] = [[] for _ in self._prompts]
+        self._texts: list[Text] = list(zip(self._prompts, self._answers, strict=True))
         try:
             result = self._speculator.generate(
                 self._prompts,
@@ -92,7 +93,7 @@ class Checker:
 
     def _correctness(self, failure: str | None) -> list[Finding]:
         self.progress("Comparing the stages with eager mode")
-        target, texts = self._pair.target, list(zip(self._prompts, self._answers, strict=True))
+        target, texts = self._pair.target, self._texts
         eager = [reference_for(target.model, *text) for text in texts]
         calls, tracing = self._usual_calls(), []
         own = calls.pop(target)
@@ -120,7 +121,7 @@ class Checker:
         shares = [Figure.share_of(n, stats.num_drafts) for n in stats.num_accepted_by_position]
         results.num_drafts = stats.num_drafts
         results.acceptance_spreads = [each.spread for each in shares]
-        found = [causes.context(pair, self._prompts, self._answers)]
+        found = [causes.context(pair, self._texts)]
         if pair.draft_model is not None:
             found += self._wiring()
         yield from found
@@ -133,7 +134,7 @@ class Checker:
 
     def _cost(self, longest: int) -> Finding:
         self.progress("Timing rounds")
-        texts, results = list(zip(self._prompts, self._answers, strict=True)), self.results
+        texts, results = self._texts, self.results
         own = speed.time_rounds(self._pair, texts, longest), speed.time_auto(self._pair, texts)
         times, auto = self._ranks.all_gather_object(own)[0]
         gains = speed.speed_ups(self._stats, times)
@@ -151,7 +152,7 @@ class Checker:
         if broken:
             return
         self.progress("Trying other settings of the drafter")
-        trials = Trials(pair.config, self._prompts, self._answers)
+        trials = Trials(pair.config, self._texts)
         if (score := trials.score(trials.given)) is None:
             yield Finding("settings", "note", "the answers have too few drafts to try others")
             return

@@ -11,7 +11,7 @@ from torch.fx import GraphModule
 from specfx.backend import dynamo
 from specfx.backend.reporter import GraphCall
 from specfx.cli.check import distances
-from specfx.cli.check.findings import Finding
+from specfx.cli.check.findings import Finding, Text
 from specfx.cli.check.lockstep import Difference, differences
 from specfx.cli.check.reference import Reference
 from specfx.decode.steps.compiled_model import CompiledModel
@@ -37,7 +37,7 @@ def one_of_each_size(runner: CompiledModel, calls: Sequence[GraphCall]) -> list[
     return list(chosen.values())
 
 
-def suspects(texts: list[tuple[list[int], list[int]]], eager: list[Reference]) -> list[int]:
+def suspects(texts: list[Text], eager: list[Reference]) -> list[int]:
     """The longest text, and the one with the token that eager mode likes least."""
     lengths = [len(prompt) + len(answer) for prompt, answer in texts]
     margins = [

@@ -1,7 +1,9 @@
-"""What `specfx check` finds."""
+"""What `specfx check` looks at, and what it finds."""
 
 from dataclasses import dataclass, field
 from typing import Literal
+
+Text = tuple[list[int], list[int]]  # a prompt and its answer
 
 
 @dataclass(frozen=True)

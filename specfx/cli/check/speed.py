@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from itertools import cycle, islice
 from typing import NamedTuple
 
-from specfx.cli.check.findings import Finding
+from specfx.cli.check.findings import Finding, Text
 from specfx.decode.draft_length import WORTHWHILE, BatchState, FixedLength, Outcome
 from specfx.decode.pair import Pair
 from specfx.decode.results import Stats
@@ -20,8 +20,6 @@ _RUNS, _TURNS = 4, 3  # each run has this many rounds of each length
 _FEWEST_SAMPLES = 3
 _SETTLING_TOKENS = 24  # "auto" first has to measure its steps
 _IF_FREE = 1.25
-
-Text = tuple[list[int], list[int]]  # a prompt and its answer
 
 
 class Rounds(NamedTuple):

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from specfx.cli.check.findings import Text
 from specfx.decode.drafters import parts
 from specfx.decode.drafters.base import Drafter
 from specfx.decode.drafters.head_files.checkpoint import HeadCheckpoint
@@ -22,7 +23,6 @@ from specfx.errors import ArgumentError
 
 _DEPTH = 3  # some flags only show from the second draft token on
 FEWEST_GAINED = 8  # tokens; in a few samples, a change may help everywhere by chance
-_FINDERS = {parts.EMBEDDING: parts.embedding, parts.HEAD: parts.head}
 
 
 @dataclass(frozen=True)
@@ -52,24 +52,20 @@ class Score:
 class Trials:
     """Scores settings of a drafter. It runs eagerly, since none is used for long."""
 
-    def __init__(
-        self, config: PairConfig, prompts: list[list[int]], answers: list[list[int]]
-    ) -> None:
+    def __init__(self, config: PairConfig, texts: list[Text]) -> None:
         target, draft = (
             replace(o, eager=True) for o in (config.target_options, config.draft_options)
         )
         self._config = replace(
             config, target_options=target, draft_options=draft, progress=lambda _: None
         )
-        self._texts = list(zip(prompts, answers, strict=True))
-        self._model = config.target.load()
+        self._texts, self._model = texts, config.target.load()
         self._head = config.draft if isinstance(config.draft, HeadCheckpoint) else None
-        self.given = (
-            Setting(self._head.spec.taps, self._head.spec.flags) if self._head else Setting()
-        )
+        self.given = Setting()
         self._all_taps: tuple[Tap, ...] = ()
         self._states: list[Any] = []
         if self._head:
+            self.given = Setting(self._head.spec.taps, self._head.spec.flags)
             layers = self._model.config.get_text_config().num_hidden_layers
             self._all_taps = (*range(layers + 1), FINAL)
             runner = ModelRunner(self._model, target, self._all_taps)
@@ -89,7 +85,7 @@ class Trials:
                 yield replace(setting, taps=tuple(self._all_taps[place] for place in moved))
         for name, value in setting.flags.items():
             yield replace(setting, flags={**setting.flags, name: not value})
-        for role in _FINDERS:
+        for role in (parts.EMBEDDING, parts.HEAD):
             if role not in setting.borrowed:
                 yield replace(setting, borrowed=(*setting.borrowed, role))
 
@@ -101,12 +97,11 @@ class Trials:
             return None
         pair = Pair(replace(self._config, draft=draft or self._config.draft))
         assert pair.drafter is not None
-        for head in modules_of(pair):
-            for find in map(_FINDERS.__getitem__, setting.borrowed):
-                own, theirs = find(head, ()), find(self._model, ())
-                if own.value.weight is theirs.value.weight or not own.fits(theirs):
-                    return None
-                own.borrow(theirs)
+        for head, role in product(modules_of(pair), setting.borrowed):
+            own, theirs = parts.find(head, role), parts.find(self._model, role)
+            if own.value.weight is theirs.value.weight or not own.fits(theirs):
+                return None
+            own.borrow(theirs)
         columns = [self._all_taps.index(tap) for tap in setting.taps]
         return self._follow(pair.drafter, [states[:, columns] for states in self._states])
 

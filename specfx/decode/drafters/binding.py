@@ -12,7 +12,7 @@ from specfx.backend.compiled import unwrapped
 from specfx.decode.drafters import parts
 from specfx.decode.drafters.families import FAMILIES
 from specfx.decode.drafters.family import Contract
-from specfx.decode.drafters.parts import Part
+from specfx.decode.drafters.parts import EMBEDDING, HEAD, Part
 from specfx.decode.steps.taps import Tap
 from specfx.errors import ArgumentError, check_choice, suggest
 from specfx.ir.comm.groups import Group
@@ -125,12 +125,12 @@ def _pairs(
 ) -> Iterator[tuple[Part, Part]]:
     """Each part that the contract names, with the target's."""
     if contract.embedding:
-        yield parts.embedding(drafter, missing), parts.embedding(target, target_missing)
+        yield parts.find(drafter, EMBEDDING, missing), parts.find(target, EMBEDDING, target_missing)
     inner = list(parts.layer_heads(drafter, missing)) if contract.layer_heads else []
-    outer = parts.head(drafter, missing)
+    outer = parts.find(drafter, HEAD, missing)
     has_outer = contract.head and (outer.is_declared or not inner)
     for head in [outer, *inner] if has_outer else inner:
-        yield head, parts.head(target, target_missing)
+        yield head, parts.find(target, HEAD, target_missing)
     if contract.index_buffer:
         theirs = parts.index_buffers(target)
         filled = next((part for part in theirs if isinstance(part.value, Tensor)), theirs[0])
@@ -143,7 +143,7 @@ def _examine(own: Part, theirs: Part, contract: Contract, place: _Position) -> _
     if own.role == parts.INDEX_BUFFER:
         return _Finding.BUFFER if isinstance(theirs.value, Tensor) else _Finding.NO_BUFFER
     is_staged = place.num_stages > 1
-    if is_staged and own.role == parts.EMBEDDING and not contract.needs_replica:
+    if is_staged and own.role == EMBEDDING and not contract.needs_replica:
         if own.is_loaded:
             return _Finding.OTHER_STAGE
         raise ArgumentError(

@@ -13,6 +13,11 @@ from specfx.ir.comm.transport import rows_per_rank
 
 EMBEDDING, HEAD, INDEX_BUFFER = "embedding", "output head", "topk_indices_buffer"
 
+# The attributes that may hold a part, and the method by which transformers gives it.
+_PLACES = {
+    EMBEDDING: (("embed_tokens", "embedding"), "get_input_embeddings"),
+    HEAD: (("lm_head",), "get_output_embeddings"),
+}
 _COMPARED_AT_ONCE = 1 << 20  # elements
 
 
@@ -124,9 +129,8 @@ def _trunks(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
                 found.append((f"{prefix}{name}.", inner))
 
 
-def _find(
-    model: Any, role: str, names: tuple[str, ...], getter: str, missing: Collection[str]
-) -> Part:
+def find(model: Any, role: str, missing: Collection[str] = ()) -> Part:
+    names, getter = _PLACES[role]
     candidates = [
         Part(role, prefix + name, trunk, missing)
         for prefix, trunk in _trunks(model)
@@ -140,14 +144,6 @@ def _find(
             return Part(role, name, model.get_submodule(name.rpartition(".")[0]), missing)
     is_inside = role == EMBEDDING and isinstance(getattr(model, "model", None), nn.Module)
     return Part(role, f"model.{names[0]}", model.model) if is_inside else candidates[0]
-
-
-def embedding(model: nn.Module, missing: Collection[str]) -> Part:
-    return _find(model, EMBEDDING, ("embed_tokens", "embedding"), "get_input_embeddings", missing)
-
-
-def head(model: nn.Module, missing: Collection[str]) -> Part:
-    return _find(model, HEAD, ("lm_head",), "get_output_embeddings", missing)
 
 
 def layer_heads(model: nn.Module, missing: Collection[str]) -> Iterator[Part]:
