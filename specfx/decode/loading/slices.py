@@ -13,13 +13,7 @@ from transformers import AutoModelForCausalLM, GenerationConfig, PreTrainedModel
 from transformers.initialization import no_init_weights
 from transformers.utils.loading_report import LoadStateDictInfo, log_state_dict_report
 
-from specfx.decode.loading.stored_weights import (
-    NeedsWholeLoad,
-    Stacked,
-    StoredWeights,
-    file_of,
-    keys_of,
-)
+from specfx.decode.loading.stored_weights import NeedsWholeLoad, Source, StoredWeights, file_of
 from specfx.errors import ArgumentError
 from specfx.ir.comm.groups import Group
 from specfx.parallel.digests import digest_of, digest_of_parts
@@ -64,7 +58,7 @@ def unfilled_model(config: Any, dtype: torch.dtype, trust_remote_code: bool) -> 
 def fill(
     model: nn.Module,
     stored: StoredWeights,
-    unread: dict[Tensor, str | Stacked],
+    unread: dict[Tensor, Source],
     group: Group | None,
     warns: bool = True,
 ) -> None:
@@ -73,9 +67,9 @@ def fill(
     def fetch(parameter: Tensor, cut: Cut | None) -> Tensor:
         if cut and parameter.is_meta:
             return cut_from(parameter, cut)
-        if isinstance(source := unread.pop(parameter), Stacked):
+        if (source := unread.pop(parameter)).parts:
             return _stack(stored, source, parameter, cut)
-        whole = stored.mapped(source)
+        whole = stored.mapped(*source.keys)
         return (
             cut_from(whole, cut, parameter.dtype) if cut else whole.to(parameter.dtype, copy=True)
         )
@@ -83,7 +77,7 @@ def fill(
     def digest(tensor: Tensor) -> str:
         if (source := unread.get(tensor)) is None:
             return digest_of(tensor)
-        return digest_of_parts(map(stored.mapped, keys_of(source)), tensor.shape, tensor.dtype)
+        return digest_of_parts(map(stored.mapped, source.keys), tensor.shape, tensor.dtype)
 
     if group:
         reading = [(source, tensor.dtype) for tensor, source in unread.items()]
@@ -102,13 +96,13 @@ def keep_in_float32(model: PreTrainedModel) -> None:
             tensor.data = torch.empty_like(tensor, dtype=torch.float32)
 
 
-def _stack(stored: StoredWeights, source: Stacked, like: Tensor, cut: Cut | None) -> Tensor:
+def _stack(stored: StoredWeights, source: Source, like: Tensor, cut: Cut | None) -> Tensor:
     """Only the experts that this rank keeps are read."""
-    kept = [source.keys[e] for span in cut.ranges for e in span] if cut else source.keys
+    kept = [e for span in cut.ranges for e in span] if cut else range(len(like))
     stacked = like.new_empty((len(kept), *like.shape[1:]))
-    for expert, keys in zip(stacked, kept, strict=True):
-        for part, key in zip(expert.chunk(len(keys)), keys, strict=True):
-            part.copy_(stored.mapped(key))
+    for own, expert in zip(stacked, kept, strict=True):
+        for index, part in enumerate(own.chunk(source.parts), expert * source.parts):
+            part.copy_(stored.mapped(source.keys[index]))
     return stacked
 
 
@@ -121,10 +115,10 @@ def _aliases(model: PreTrainedModel) -> dict[Tensor, list[str]]:
 
 
 def _report_unused(
-    name: str, model: PreTrainedModel, stored: StoredWeights, sources: dict[Tensor, str | Stacked]
+    name: str, model: PreTrainedModel, stored: StoredWeights, sources: dict[Tensor, Source]
 ) -> None:
     """By transformers' own rules and in its own words, as if it had loaded the model."""
-    used = {key for source in sources.values() for key in keys_of(source)}
+    used = {key for source in sources.values() for key in source.keys}
     used.update(*map(stored.keys_for, _aliases(model).values()))
     nothing: dict[str, Any] = {field.name: set() for field in fields(LoadStateDictInfo)}
     outcome = LoadStateDictInfo(**nothing)
@@ -135,13 +129,12 @@ def _report_unused(
     )
 
 
-def _match_weights(model: PreTrainedModel, stored: StoredWeights) -> dict[Tensor, str | Stacked]:
+def _match_weights(model: PreTrainedModel, stored: StoredWeights) -> dict[Tensor, Source]:
     """For each weight and saved buffer, where the checkpoint has it."""
-    matched: dict[Tensor, str | Stacked] = {}
+    matched: dict[Tensor, Source] = {}
     for tensor, aliases in _aliases(model).items():
         keys = stored.keys_for(aliases)
-        experts = len(tensor) if tensor.ndim == 3 else 0
-        if (source := keys[0] if keys else stored.stacked_for(aliases, experts)) is None:
+        if (source := Source(keys[:1]) if keys else stored.stacked_for(aliases, tensor)) is None:
             raise NeedsWholeLoad(f"it does not store {aliases[0]} under that name")
         if stored.misfit(source, tensor.shape):
             raise ArgumentError(f"missing or misshapen weights: {aliases[0]}")

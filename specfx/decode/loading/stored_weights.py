@@ -38,15 +38,11 @@ def file_of(name: str, file: str) -> str | None:
 
 
 @dataclass(frozen=True)
-class Stacked:
-    """A weight that is stored expert by expert: the keys of each one's parts."""
+class Source:
+    """Where a weight is stored: under one key, or expert by expert."""
 
-    keys: Sequence[Sequence[str]]
-
-
-def keys_of(source: str | Stacked) -> list[str]:
-    """In the order of the weight's elements."""
-    return [source] if isinstance(source, str) else [key for each in source.keys for key in each]
+    keys: Sequence[str]  # in the order of the weight's elements
+    parts: int = 0  # the keys that each expert has
 
 
 class StoredWeights:
@@ -79,29 +75,29 @@ class StoredWeights:
     def keys_for(self, names: Sequence[str]) -> list[str]:
         return list(dict.fromkeys(key for key in _spellings(names) if key in self.shapes))
 
-    def stacked_for(self, names: Sequence[str], experts: int) -> Stacked | None:
-        for owner, _, weight in (name.rpartition(".") for name in _spellings(names)):
-            for parts in _PER_EXPERT.get(weight, ()):
-                keys = [[f"{owner}.{e}.{part}.weight" for part in parts] for e in range(experts)]
-                if keys and all(key in self.shapes for each in keys for key in each):
-                    return Stacked(keys)
-        return None
+    def stacked_for(self, names: Sequence[str], weight: Tensor) -> Source | None:
+        sources = (source for name in _spellings(names) for source in _by_expert(name, weight))
+        return next((each for each in sources if self.shapes.keys() >= {*each.keys}), None)
 
-    def first_gap(self, name: str, experts: int) -> str:
+    def first_gap(self, name: str, weight: Tensor) -> str:
         """`name`, or the part of it that is lacking if others are stored expert by expert."""
-        owner, _, weight = name.rpartition(".")
-        for parts in _PER_EXPERT.get(weight, ()):
-            keys = [f"{owner}.{e}.{part}.weight" for e in range(experts) for part in parts]
-            if any(key in self.shapes for key in keys):
-                return next((key for key in keys if key not in self.shapes), name)
+        for source in _by_expert(name, weight):
+            if any(key in self.shapes for key in source.keys):
+                return next((key for key in source.keys if key not in self.shapes), name)
         return name
 
-    def misfit(self, source: str | Stacked, shape: Sequence[int]) -> str | None:
-        shape = list(shape)
-        if isinstance(source, Stacked):
-            shape = [shape[1] // len(source.keys[0]), *shape[2:]]
-        wrong = next((key for key in keys_of(source) if self.shapes[key] != shape), None)
+    def misfit(self, source: Source, shape: Sequence[int]) -> str | None:
+        shape = [shape[1] // source.parts, *shape[2:]] if source.parts else list(shape)
+        wrong = next((key for key in source.keys if self.shapes[key] != shape), None)
         return wrong and f"the tensor {wrong} is {self.shapes[wrong]}, and should be {shape}"
+
+
+def _by_expert(name: str, weight: Tensor) -> Iterator[Source]:
+    """Each way in which a weight of stacked experts may be stored in parts."""
+    owner, _, own = name.rpartition(".")
+    experts = range(len(weight) if weight.ndim == 3 else 0)
+    for parts in _PER_EXPERT.get(own, ()) if experts else ():
+        yield Source([f"{owner}.{e}.{part}.weight" for e in experts for part in parts], len(parts))
 
 
 def _spellings(names: Sequence[str]) -> Iterator[str]:

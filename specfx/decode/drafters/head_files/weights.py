@@ -9,13 +9,7 @@ from torch import Tensor, nn
 
 from specfx.decode.drafters.head_files.spec import HeadSpec, NameMap, stored_name
 from specfx.decode.drafters.networks import Head
-from specfx.decode.loading.stored_weights import (
-    NeedsWholeLoad,
-    Stacked,
-    StoredWeights,
-    file_of,
-    keys_of,
-)
+from specfx.decode.loading.stored_weights import NeedsWholeLoad, Source, StoredWeights, file_of
 from specfx.errors import ArgumentError
 
 BORROWABLE = ("model.embed_tokens.weight", "lm_head.weight")
@@ -78,28 +72,28 @@ def _named_tensors(path: str) -> dict[str, Tensor]:
     return tensors
 
 
-def sources_of(head: Head, name_map: NameMap, stored: HeadWeights) -> dict[str, str | Stacked]:
+def sources_of(head: Head, name_map: NameMap, stored: HeadWeights) -> dict[str, Source]:
     """Where each of the head's tensors is stored. Only those it can borrow may be left out."""
-    sources: dict[str, str | Stacked] = {}
+    sources: dict[str, Source] = {}
     for name, tensor in head.state_dict().items():
-        key, experts = stored_name(name, name_map), len(tensor) if tensor.ndim == 3 else 0
-        source = key if key in stored.shapes else stored.stacked_for([key], experts)
+        key = stored_name(name, name_map)
+        source = Source([key]) if key in stored.shapes else stored.stacked_for([key], tensor)
         if source is None:
             if name not in BORROWABLE:
-                raise ArgumentError(f"the tensor {stored.first_gap(key, experts)} is missing")
+                raise ArgumentError(f"the tensor {stored.first_gap(key, tensor)} is missing")
             continue
         if misfit := stored.misfit(source, tensor.shape):
             taps = head.tapped_shape[0]
             is_by_taps = name.startswith("fc.") and taps > 1
             raise ArgumentError(f"{misfit} for {taps} taps" if is_by_taps else misfit)
-        if odd := next((each for each in keys_of(source) if not stored.is_float(each)), None):
+        if odd := next((each for each in source.keys if not stored.is_float(each)), None):
             raise ArgumentError(f"the tensor {odd} is quantised in a way that specfx does not read")
         sources[name] = source
     return sources
 
 
-def check_all_used(spec: HeadSpec, stored: HeadWeights, sources: list[str | Stacked]) -> None:
-    used = {key for source in sources for key in keys_of(source)}
+def check_all_used(spec: HeadSpec, stored: HeadWeights, sources: list[Source]) -> None:
+    used = {key for source in sources for key in source.keys}
     if unused := sorted(
         key
         for key in stored.shapes
@@ -122,7 +116,9 @@ def target_ids(spec: HeadSpec, stored: HeadWeights) -> Tensor | None:
         if own == whole:
             return None
         raise ArgumentError(f"the tensor d2t is missing, which maps its {own} tokens to {whole}")
-    if misfit := stored.misfit(d2t, [own]) or (t2d and stored.misfit(t2d, [whole])):
+    if misfit := stored.misfit(Source([d2t]), [own]):
+        raise ArgumentError(misfit)
+    if t2d and (misfit := stored.misfit(Source([t2d]), [whole])):
         raise ArgumentError(misfit)
     if (offsets := stored.mapped(d2t)).dtype not in (torch.int64, torch.int32):
         raise ArgumentError(f"the tensor d2t is {offsets.dtype}, and must hold integers")
