@@ -3,7 +3,7 @@
 import json
 import os
 from collections.abc import Callable, Collection
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -23,17 +23,16 @@ from specfx.errors import ArgumentError
 
 # The config of an EAGLE-1 head is a plain model's. A larger one is not fetched to find out.
 _MOST_LAYERS_OF_A_PLAIN_HEAD = 2
+_QUANTISATION = "quantization_config"
 
 
 def open_drafter(
     source: Any, target: Checkpoint | None, taps: Any, flags: Any, open_model: Callable[[Any], Any]
 ) -> Any:
     """A head, the result of `open_model`, "ngram" or None. Only a `target` can have a head."""
-    if target and source != "ngram" and (candidate := _candidate(source, target)):
-        with explained(f"the drafter {candidate.name!r}"):
-            read = candidate.outline if target.loading.is_weightless else candidate.checkpoint
-            if head := read(taps, flags):
-                return head
+    is_named = isinstance(source, str | os.PathLike) and source != "ngram"
+    if target and is_named and (head := _open_head(source, target, taps, flags)):
+        return head
     if taps is not None or flags:
         raise ArgumentError(
             "draft_taps (--draft-taps) and draft_flags (--draft-flag) are for EAGLE, MTP and "
@@ -42,59 +41,8 @@ def open_drafter(
     return source if source is None or source == "ngram" else open_model(source)
 
 
-@dataclass(frozen=True)
-class _Candidate:
-    """A checkpoint whose config leaves it open that it is a head."""
-
-    name: str
-    settings: Settings
-    target: Any  # the configuration of its text model
-    needs_mtp: bool
-    is_targets: bool
-    is_declared: bool
-
-    def checkpoint(self, taps: Any, flags: Any) -> HeadCheckpoint | None:
-        if os.path.isfile(self.name):
-            return None
-        try:
-            quantisation = self.settings.section("quantization_config")
-            stored = weights.HeadWeights(self.name, quantisation.integers("weight_block_size"))
-        except weights.NoWeights:
-            if self.is_declared:
-                raise
-            return None
-        spec = self._spec(stored.shapes, taps, flags)
-        return HeadCheckpoint(self.name, spec, stored) if spec else None
-
-    def outline(self, taps: Any, flags: Any) -> HeadOutline | None:
-        """From a bare config, if that is all there is."""
-        stored = _stored_names(self.name)
-        presume = mtp.presumed_names if self.is_targets else detection.presumed_names
-        spec = self._spec(stored or presume(self.settings), taps, flags)
-        if spec and not stored:
-            guess = "without the names of its tensors, its layout is presumed from its config"
-            spec = replace(spec, guesses={**spec.guesses, "format": guess})
-        return HeadOutline(self.name, spec) if spec else None
-
-    def _spec(self, keys: Collection[str], taps: Any, flags: Any) -> HeadSpec | None:
-        found = HeadMetadata(self.settings, keys, self.target)
-        is_own_mtp = self.is_targets and mtp.MTP.detect(found)
-        if self.needs_mtp and not is_own_mtp:
-            raise ArgumentError(
-                "it has no MTP module that specfx reads: no tensor is named `mtp.*`, "
-                "`*.eh_proj.weight` or `model.mtp_block.*`"
-            )
-        if not (spec := mtp.MTP.read(found) if is_own_mtp else detection.read_head(found)):
-            return None
-        unsupported.refuse(self.settings.section("quantization_config"), unsupported.QUANTISATION)
-        spec = spec.overridden(taps, {} if flags is None else flags)
-        spec.check_against(self.target)
-        return spec
-
-
-def _candidate(source: Any, target: Checkpoint) -> _Candidate | None:
-    if not isinstance(source, str | os.PathLike):
-        return None
+def _open_head(source: Any, target: Checkpoint, taps: Any, flags: Any) -> HeadOutline | None:
+    """None for anything but a head. Without the target's weights, the head's are not read."""
     if (needs_mtp := source == "mtp") and not target.name:
         raise ArgumentError('draft="mtp" needs a target that was loaded from a checkpoint')
     name = target.name if needs_mtp else os.path.expanduser(source)
@@ -104,14 +52,59 @@ def _candidate(source: Any, target: Checkpoint) -> _Candidate | None:
                 raise ArgumentError("its config.json cannot be read")
             return None  # loading it as a model will say why
         is_declared = needs_mtp or detection.declares_a_head(settings)
-    is_targets, layers = _is_same(name, target.name), settings.values.get("num_hidden_layers")
+        is_targets = _is_same(name, target.name)
+        if not (is_declared or is_targets or _is_worth_a_look(name, settings)):
+            return None
+
+        def spec_of(keys: Collection[str]) -> HeadSpec | None:
+            found = HeadMetadata(settings, keys, target.config.get_text_config())
+            if spec := _read(found, is_targets, needs_mtp):
+                unsupported.refuse(settings.section(_QUANTISATION), unsupported.QUANTISATION)
+                spec = spec.overridden(taps, {} if flags is None else flags)
+                spec.check_against(found.target)
+            return spec
+
+        if target.loading.is_weightless:
+            presume = mtp.presumed_names if is_targets else detection.presumed_names
+            names = _stored_names(name)
+            if (spec := spec_of(names or presume(settings))) and not names:
+                guess = "without the names of its tensors, its layout is presumed from its config"
+                spec = replace(spec, guesses={**spec.guesses, "format": guess})
+            return HeadOutline(name, spec) if spec else None
+        if (stored := _weights(name, settings, is_declared)) and (spec := spec_of(stored.shapes)):
+            return HeadCheckpoint(name, spec, stored)
+        return None
+
+
+def _is_worth_a_look(name: str, settings: Settings) -> bool:
+    """For a config that declares no head: whether the names of its tensors may still show one."""
+    layers = settings.values.get("num_hidden_layers")
     is_small = isinstance(layers, int) and layers <= _MOST_LAYERS_OF_A_PLAIN_HEAD
     is_at_hand = os.path.isfile(os.path.join(name, "model.safetensors"))
-    has_mtp = is_targets or any(key in settings for key in mtp.COUNT_KEYS)
-    if not (is_declared or is_small or is_at_hand or has_mtp):
+    return is_small or is_at_hand or any(key in settings for key in mtp.COUNT_KEYS)
+
+
+def _weights(name: str, settings: Settings, is_declared: bool) -> weights.HeadWeights | None:
+    if os.path.isfile(name):
         return None
-    config = target.config.get_text_config()
-    return _Candidate(name, settings, config, needs_mtp, is_targets, is_declared)
+    scale_block = settings.section(_QUANTISATION).integers("weight_block_size")
+    try:
+        return weights.HeadWeights(name, scale_block)
+    except weights.NoWeights:
+        if is_declared:
+            raise
+        return None
+
+
+def _read(found: HeadMetadata, is_targets: bool, needs_mtp: bool) -> HeadSpec | None:
+    if is_targets and mtp.MTP.detect(found):
+        return mtp.MTP.read(found)
+    if needs_mtp:
+        raise ArgumentError(
+            "it has no MTP module that specfx reads: no tensor is named `mtp.*`, "
+            "`*.eh_proj.weight` or `model.mtp_block.*`"
+        )
+    return detection.read_head(found)
 
 
 def _read_config(name: str) -> Settings | None:
