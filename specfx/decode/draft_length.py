@@ -127,10 +127,8 @@ class AutoLength:
         if speed_up(best) >= WORTHWHILE:
             if self._calibration is None:
                 return best
-            most, speed = (
-                min(MAX_EARLY_STOP_LENGTH, 2 * longest),
-                speed_up(best, catch_up=0) / plain,
-            )
+            most = min(MAX_EARLY_STOP_LENGTH, 2 * longest)
+            speed = speed_up(best, catch_up=0) / plain
             # A longer step is never quicker, whatever the noise says.
             prices = accumulate((seconds(length) * speed for length in range(most + 1)), max)
             self.early_stop = EarlyStop(self._calibration, rate, list(prices), batch.rows)

@@ -112,34 +112,28 @@ class Loop:
 
     def _propose(self, active: list[SeqState], length: int) -> Proposal:
         """The same proposal on every rank, or none on any: a sharded drafter needs them all."""
-        if self.drafter:
-            limits = self.ranks.all_reduce_min(
-                [self._limit(sequence, length) for sequence in active]
-            )
-            if any(limits):
-                own = self.drafter.propose(active, limits, self.length.early_stop)
-                counts = self.ranks.all_reduce_min(own.counts)
-                # A sharded target would blend the ranks' tokens if theirs differed at a near tie.
-                tokens = self.ranks.broadcast_tensor(own.tokens[:, : max(counts)])
-                return replace(
-                    own,
-                    counts=counts,
-                    tokens=tokens.to(self.target.device, non_blocking=tokens.is_cpu),
-                )
-        return self._no_drafts(active)
+        if (drafter := self.drafter) is None:
+            return self._no_drafts(active)
+        limits = self.ranks.all_reduce_min([self._limit(drafter, s, length) for s in active])
+        if not any(limits):
+            return self._no_drafts(active)
+        own = drafter.propose(active, limits, self.length.early_stop)
+        counts = self.ranks.all_reduce_min(own.counts)
+        # A sharded target would blend the ranks' tokens if theirs differed at a near tie.
+        tokens = self.ranks.broadcast_tensor(own.tokens[:, : max(counts)])
+        tokens = tokens.to(self.target.device, non_blocking=tokens.is_cpu)
+        return replace(own, counts=counts, tokens=tokens)
 
     def _no_drafts(self, active: list[SeqState]) -> Proposal:
         tokens = torch.empty(len(active), 0, dtype=torch.int64, device=self.target.device)
         return Proposal([0] * len(active), tokens)
 
-    def _limit(self, sequence: SeqState, length: int) -> int:
-        if self.drafter is None:
-            return 0
+    def _limit(self, drafter: Drafter, sequence: SeqState, length: int) -> int:
         limit = min(length, sequence.room - 1)  # the target adds a token of its own
-        if self.drafter.block and limit > self.drafter.block:
-            limit, self._is_clipped = self.drafter.block, True
-        if limit and self.drafter.max_length is not None:
-            limit = max(0, min(limit, self.drafter.max_length - len(sequence.tokens)))
+        if drafter.block and limit > drafter.block:
+            limit, self._is_clipped = drafter.block, True
+        if limit and drafter.max_length is not None:
+            limit = max(0, min(limit, drafter.max_length - len(sequence.tokens)))
             self._outgrown |= not limit
         return limit
 

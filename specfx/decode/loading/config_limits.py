@@ -36,21 +36,18 @@ def check_config_file(path: Path) -> None:
     check_sizes(config)
 
 
-def check_sizes(config: dict[str, Any]) -> None:
+def check_sizes(value: Any, name: str = "", depth: int = 0) -> None:
     """A config's own values, and those of the configs inside it."""
-    level: list[tuple[str, Any]] = [("", config)]
-    for _ in range(MAX_NESTING):
-        below: list[tuple[str, Any]] = []
-        for name, value in level:
-            if isinstance(value, dict):
-                below += value.items()
-            elif isinstance(value, list):
-                below += [(name, each) for each in value if each]
-            elif isinstance(value, int):
-                _check_size(name, value)
-        if not (level := below):
-            return
-    raise _too_deep()
+    if depth == MAX_NESTING:
+        raise _too_deep()
+    if isinstance(value, dict):
+        for key, each in value.items():
+            check_sizes(each, key, depth + 1)
+    elif isinstance(value, list):
+        for each in filter(None, value):
+            check_sizes(each, name, depth + 1)
+    elif isinstance(value, int):
+        _check_size(name, value)
 
 
 def _check_size(name: str, value: int) -> None:

@@ -35,15 +35,6 @@ class Chat:
     tools: list[Any] | None = None
     template_kwargs: Mapping[str, Any] = field(default_factory=dict)
 
-    @classmethod
-    def of(cls, prompt: Any, chat: bool | None, tools: Any, kwargs: Mapping[str, Any]) -> "Chat":
-        """A prompt that has tools or template arguments, which would be lost on any but a chat."""
-        has_messages = isinstance(prompt, list) and all(map(is_message, prompt[:1]))
-        if not has_messages and (not isinstance(prompt, str) or chat is False):
-            name = "tools" if tools else "chat_template_kwargs"
-            raise ArgumentError(f"has {name}, so it must be a chat and not raw text or ids")
-        return cls(prompt, tools, kwargs)
-
 
 def is_message(value: Any) -> bool:
     return isinstance(value, Mapping) or hasattr(value, "role")
@@ -95,11 +86,7 @@ def _settings(chat: Chat, last: Message, tokenizer: Any) -> dict[str, Any]:
             raise ArgumentError(f"has {name!r} in chat_template_kwargs, which cannot be set there")
     is_open = last["role"] == "assistant" and last.get("content") and not _calls(last)
     continues = given.get("continue_final_message", is_open and not given.get(_NEW_TURN))
-    return {
-        _NEW_TURN: not continues,
-        **given,
-        "continue_final_message": continues or False,
-    }
+    return {_NEW_TURN: not continues, **given, "continue_final_message": continues or False}
 
 
 def _checked(given: Any) -> Message:

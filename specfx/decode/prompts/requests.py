@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from specfx.decode.limits import MAX_SEQUENCE_TOKENS
-from specfx.decode.prompts.chats import Chat
+from specfx.decode.prompts.chats import Chat, is_message
 from specfx.decode.prompts.encoder import PromptEncoder, as_list, listed, naming
 from specfx.decode.prompts.settings import checked_integer, parse_sampling, per_prompt
 from specfx.decode.sequence import SAMPLING_NAMES, Request
@@ -78,11 +78,17 @@ def _tools(given: Any, prompts: int) -> list[Any]:
 
 
 def _with_template_inputs(prompt: Any, chat: bool | None, tools: Any, kwargs: Any) -> Any:
+    """Tools and template arguments would be lost on any prompt but a chat."""
     if kwargs is not None and not isinstance(kwargs, Mapping):
         raise ArgumentError(f"needs a dict as chat_template_kwargs, not {type(kwargs).__name__}")
     if not tools and not kwargs:
         return prompt
-    return Chat.of(as_list(prompt), chat, tools, kwargs or {})
+    prompt = as_list(prompt)
+    has_messages = isinstance(prompt, list) and all(map(is_message, prompt[:1]))
+    if not has_messages and (not isinstance(prompt, str) or chat is False):
+        name = "tools" if tools else "chat_template_kwargs"
+        raise ArgumentError(f"has {name}, so it must be a chat and not raw text or ids")
+    return Chat(prompt, tools, kwargs or {})
 
 
 def _stop_tokens(
