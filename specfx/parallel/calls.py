@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import cache
 from typing import Any
 
@@ -59,14 +59,8 @@ def join_calls_of(model: nn.Module) -> None:
 def _call(model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     if torch.compiler.is_dynamo_compiling():
         return type(model)._call_impl(model, *args, **kwargs)
-    call = _enter(joint_call, model, args, kwargs)
-    try:
-        result = type(model)._call_impl(model, *args, **kwargs)
-    except BaseException as error:
-        _leave(call, error)
-        raise
-    _leave(call, None)
-    return result
+    with _Untraced(joint_call, model, args, kwargs):
+        return type(model)._call_impl(model, *args, **kwargs)
 
 
 class Generating(nn.Module):
@@ -75,29 +69,24 @@ class Generating(nn.Module):
     def generate(self, /, *args: Any, **kwargs: Any) -> Any:
         original: Any = super()
         generate = vars(self).get("_specfx_generate") or original.generate
-        call = _enter(_joint_generation, self)
-        try:
-            result = generate(*args, **kwargs)
-        except BaseException as error:
-            _leave(call, error)
-            raise
-        _leave(call, None)
-        return result
+        with _Untraced(_joint_generation, self):
+            return generate(*args, **kwargs)
 
 
-@torch.compiler.disable  # type: ignore[untyped-decorator]
-def _enter(block: Callable[..., AbstractContextManager[None]], *args: Any) -> ExitStack:
-    call = ExitStack()
-    call.enter_context(block(*args))
-    return call
+class _Untraced:
+    """`block(*args)`, hidden from Dynamo, which may still compile what runs inside it."""
 
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def __init__(self, block: Callable[..., AbstractContextManager[None]], *args: Any) -> None:
+        self._block = block(*args)
 
-@torch.compiler.disable  # type: ignore[untyped-decorator]
-def _leave(call: ExitStack, error: BaseException | None) -> None:
-    if error is None:
-        call.close()
-    else:
-        call.__exit__(type(error), error, error.__traceback__)
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def __enter__(self) -> None:
+        self._block.__enter__()
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def __exit__(self, *error: Any) -> None:
+        self._block.__exit__(*error)
 
 
 @cache
