@@ -6,7 +6,6 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
 from specfx.errors import ArgumentError
-from specfx.ir.comm.groups import Group
 
 _OTHER_PURPOSES = {
     "dp": "data",
@@ -31,12 +30,6 @@ def group_name(mesh: Any) -> str:
             f"expected a DeviceMesh or a ProcessGroup that this rank is in, not {mesh!r}"
         )
     return mesh.group_name
-
-
-def group_of_mesh(mesh: Any, device_type: str) -> Group:
-    if isinstance(mesh, DeviceMesh) and device_type not in (mesh.device_type, "meta"):
-        raise ArgumentError(f"the mesh is of {mesh.device_type}, but the model is on {device_type}")
-    return Group(group_name(mesh))
 
 
 def device_of(mesh: Any) -> str | None:

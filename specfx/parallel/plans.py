@@ -102,12 +102,8 @@ def _edits(model: Any, place: Place) -> list[Edit]:
             attention += plan(block, own) if heads_divide(own.config, own.size) else ()
         if is_stacked_experts(block):
             others += _experts(block, place)
-        for names in (names for names in MLPS if holds_only(block, names)):
-            parts = [
-                outputs_of(getattr(block, up)) // inputs_of(getattr(block, names[-1]))
-                for up in names[:-1]
-            ]
-            if is_separable(block, names, parts):
+        for names in MLPS:
+            if holds_only(block, names) and is_separable(block, names):
                 others += _mlp(block, place, names)
     if not attention:
         raise CannotShard(

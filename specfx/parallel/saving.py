@@ -15,7 +15,7 @@ from specfx.parallel.digests import digest_of_parts
 from specfx.parallel.edits import Cut, cut_from
 from specfx.parallel.layers import become
 from specfx.parallel.ledger import try_barrier
-from specfx.parallel.replication import Slices, sharding_group
+from specfx.parallel.replication import Slices
 from specfx.parallel.staging import staged
 
 
@@ -30,7 +30,26 @@ def keep_weights_whole(module: nn.Module) -> None:
 
 class SavedWhole(nn.Module):
     def save_pretrained(self, /, save_directory: Any, *args: Any, **kwargs: Any) -> None:
-        _save_pretrained(self, save_directory, *args, **kwargs)
+        """Only the first rank holds all weights, and the others return once it has written them."""
+        group = _slices_of(self).group
+        if (given := args[1] if args[1:] else kwargs.get("state_dict")) is not None:
+            for path, module in self.named_modules():
+                _check_whole(module, given, f"{path}." if path else "")
+            _write(self, group, save_directory, *args, **kwargs)
+            return
+        _require_all(group, "save_pretrained()")
+        state, joined = self.state_dict(keep_vars=True), dict[Any, Any]()
+        with (channel := channel_of(group)).call():
+            for key, tensor in state.items():
+                path, _, name = key.rpartition(".")
+                slices = Slices.of(self.get_submodule(path))
+                # Tied weights stay tied.
+                if slices and name in slices.cuts and tensor not in joined:
+                    joined[tensor] = _whole(tensor.detach(), slices, name, key, only_first=True)
+            if group.rank == 0:
+                whole = {key: joined.get(tensor, tensor.detach()) for key, tensor in state.items()}
+                _write(self, group, save_directory, *args, **kwargs | {"state_dict": whole})
+            channel.barrier("the end of save_pretrained()")
 
     def should_save_on_this_rank(self, is_main_process: bool) -> bool:
         """transformers would write only on the first rank of all, which a group need not have."""
@@ -46,29 +65,6 @@ def _join_slices(module: nn.Module, state: dict[str, Any], prefix: str, _metadat
         with channel_of(slices.group).call():
             for name in names:
                 state[prefix + name] = _whole(state[prefix + name], slices, name, prefix + name)
-
-
-def _save_pretrained(model: Any, folder: Any, /, *args: Any, **kwargs: Any) -> None:
-    """Only the first rank holds all weights, and the others return once it has written them."""
-    group = sharding_group(model)
-    assert group is not None
-    if (given := args[1] if args[1:] else kwargs.get("state_dict")) is not None:
-        for path, module in model.named_modules():
-            _check_whole(module, given, f"{path}." if path else "")
-        _write(model, group, folder, *args, **kwargs)
-        return
-    _require_all(group, "save_pretrained()")
-    channel, state, joined = channel_of(group), model.state_dict(keep_vars=True), dict[Any, Any]()
-    with channel.call():
-        for key, tensor in state.items():
-            path, _, name = key.rpartition(".")
-            slices = Slices.of(model.get_submodule(path))
-            if slices and name in slices.cuts and tensor not in joined:  # tied weights stay tied
-                joined[tensor] = _whole(tensor.detach(), slices, name, key, only_first=True)
-        if group.rank == 0:
-            whole = {key: joined.get(tensor, tensor.detach()) for key, tensor in state.items()}
-            _write(model, group, folder, *args, **kwargs | {"state_dict": whole})
-        channel.barrier("the end of save_pretrained()")
 
 
 def _write(model: Any, group: Group, folder: Any, /, *args: Any, **kwargs: Any) -> None:

@@ -6,24 +6,27 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from specfx.parallel.edits import inputs_of, outputs_of
+
 _FEATURES, _WIDTH = 4, 8
 
 
 @torch.no_grad()
-def is_separable(mlp: Any, names: tuple[str, ...], parts: list[int]) -> bool:
+def is_separable(mlp: Any, names: tuple[str, ...]) -> bool:
     """Run the block's own code on tiny weights: whole, and as two ranks would.
 
-    `names` are its projections, the one back down last. `parts` says how many equal projections
-    each of the others has merged. A norm or a top-k between them would show here.
+    `names` are its projections, the one back down last. Each of the others may have merged
+    several equal parts. A norm or a top-k between them would show here.
     """
+    layers = [getattr(mlp, name) for name in names]
+    parts = [outputs_of(up) // inputs_of(layers[-1]) for up in layers[:-1]]
     ups = [_numbers(count, _WIDTH, _FEATURES, seed=seed) for seed, count in enumerate(parts)]
     down, x = _numbers(_FEATURES, _WIDTH, seed=7), _numbers(1, 3, _FEATURES, seed=8)
 
     def run(features: slice) -> Tensor:
         weights = [*(up[:, features].flatten(0, 1) for up in ups), down[:, features]]
         memo: dict[int, Any] = {
-            id(getattr(mlp, name)): _linear(weight)
-            for name, weight in zip(names, weights, strict=True)
+            id(layer): _linear(weight) for layer, weight in zip(layers, weights, strict=True)
         }
         if hasattr(mlp, "config"):
             memo[id(mlp.config)] = mlp.config

@@ -14,7 +14,7 @@ from specfx.ir.comm.groups import Group
 from specfx.parallel.calls import join_calls_of
 from specfx.parallel.edits import Cut, Edit, cut_from
 from specfx.parallel.layers import become
-from specfx.parallel.meshes import group_name, group_of_mesh
+from specfx.parallel.meshes import device_of, group_name
 from specfx.parallel.plans import plan_for
 from specfx.parallel.replication import Slices, sharding_group
 from specfx.parallel.sameness import WeightSource, require_same_model
@@ -29,10 +29,13 @@ def shard(model: Any, mesh: Any) -> Any:
     `mesh` is a one-dimensional DeviceMesh or a ProcessGroup. Every rank calls this with the same
     weights, and later calls the model with the same inputs. Otherwise all raise `RankError`.
     """
-    with _on_all(Group(group_name(mesh))):
+    with _on_all(group := Group(group_name(mesh))):
         if not isinstance(model, nn.Module) or not hasattr(model, "get_input_embeddings"):
             raise ArgumentError(f"shard takes a transformers model, not {type(model).__name__}")
-        shard_over(model, group_of_mesh(mesh, next(model.parameters()).device.type))
+        wanted, actual = device_of(mesh), next(model.parameters()).device.type
+        if wanted and actual not in (wanted, "meta"):
+            raise ArgumentError(f"the mesh is of {wanted}, but the model is on {actual}")
+        shard_over(model, group)
     return model
 
 
