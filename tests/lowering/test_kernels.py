@@ -1,10 +1,14 @@
-"""Each kernel against its op's reference, in every lowering. Their own folders have the rest."""
+"""Each kernel against its op's reference, in every lowering.
+
+The files beside this one have attention, experts and the samplers. A lowering's folder has what is
+particular to it.
+"""
 
 from unittest import mock
 
 import pytest
 import torch
-from hypothesis import assume, given, settings
+from hypothesis import assume
 from hypothesis import strategies as st
 
 import specfx
@@ -19,37 +23,15 @@ from tests.support.operands import (
     layouts,
     norm_settings,
     random,
-    seeds,
     weight_layouts,
 )
-from tests.support.targets import CPU, NPU, TARGETS, TRITON, ready
+from tests.support.targets import CPU, NPU, TRITON, with_draws
 
 pytestmark = quiet_interpreter
 
 widths, flags = st.integers(1, 300) | st.sampled_from([576, 4099]), st.booleans()
 shapes = st.sampled_from([[1], [7, 3], [2, 3, 37], [1, 1, 1100], [70, 16]])
 activations = st.sampled_from(list(ops.ACTIVATIONS))
-
-
-@pytest.fixture(scope="module", params=TARGETS)
-def target(request):
-    with ready(request.param) as target:
-        yield target
-
-
-def with_draws(body):
-    """Run `body(target, draw)` on as many examples as the target has time for."""
-
-    def test(target):
-        @settings(**target.limits)
-        @given(st.data(), seeds)
-        def run(data, seed):
-            torch.manual_seed(seed)
-            body(target, data.draw)
-
-        run()
-
-    return test
 
 
 def some_rows(target, draw, width, scale=1.0):
@@ -77,7 +59,7 @@ def test_an_op_without_a_kernel_is_declined_and_runs_its_reference(target):
     assert f"rms_norm: runs its reference: the {name} lowering has no kernel" in str(report)
 
 
-@with_draws
+@with_draws(ops.linear)
 def test_linear(target, draw):
     dtype, most = draw(dtypes), 300 if target is CPU else 99
     depth = draw(depths if target is CPU else depths.filter(bool))
@@ -90,7 +72,7 @@ def test_linear(target, draw):
     check(target.kernel(ops.linear, *arguments), exactly(ops.linear, *arguments))
 
 
-@with_draws
+@with_draws(ops.gated_mlp)
 def test_gated_mlp(target, draw):
     dtype, depth, features = draw(dtypes), draw(st.integers(1, 100)), draw(st.integers(1, 70))
     rows, layout = draw(target.projected_rows | st.just([3, 30])), draw(weight_layouts)
@@ -108,14 +90,14 @@ def test_gated_mlp(target, draw):
     assert_rounded(actual, exact, roundings=2)
 
 
-@with_draws
+@with_draws(ops.rms_norm, ops.add_rms_norm)
 def test_rms_norm_alone_and_after_an_add(target, draw):
     x = some_rows(target, draw, width := draw(widths), scale=300)  # its squares overflow float16
     rest = optional_vector(draw, width, x.dtype), *draw(norm_settings)
     check_norm(target, draw, ops.rms_norm, ops.add_rms_norm, x, rest, roundings=3)
 
 
-@with_draws
+@with_draws(ops.layer_norm, ops.add_layer_norm)
 def test_layer_norm_alone_and_after_an_add(target, draw):
     x = some_rows(target, draw, width := draw(widths), scale=300).add_(
         draw(st.sampled_from([0, 900]))
@@ -147,17 +129,17 @@ def check_rope(target, draw, op, angles_in_pair, *flags):
         assert torch.equal(target.kernel(op, *arguments), op(*arguments))
 
 
-@with_draws
+@with_draws(ops.rope)
 def test_rope(target, draw):
     check_rope(target, draw, ops.rope, 2)
 
 
-@with_draws
+@with_draws(ops.interleaved_rope)
 def test_interleaved_rope(target, draw):
     check_rope(target, draw, ops.interleaved_rope, draw(st.sampled_from([1, 2])), draw(flags))
 
 
-@with_draws
+@with_draws(ops.activation, ops.scale, ops.soft_cap)
 def test_elementwise_ops(target, draw):
     x, function = random(draw(shapes), draw(dtypes), draw(layouts), scale=3), draw(activations)
     constant = draw(st.sampled_from([0.0625, 0.22, 3.0, 30.0]))
@@ -193,7 +175,7 @@ def test_nothing_to_do(target, shape):
     assert target.kernel(ops.embedding, x, ids).shape == x.shape
 
 
-@with_draws
+@with_draws(ops.embedding)
 def test_embedding(target, draw):
     size = draw(st.integers(1, 50))
     *rows, width = draw(shapes)

@@ -12,6 +12,7 @@ import torch.distributed as dist
 from tests.support.cluster import GROUP_TIMEOUT
 
 TRITON_DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+LARGE_VOCABULARY = 2500 if TRITON_DEVICE == "cpu" else 151_936
 
 needs_gpu = pytest.mark.skipif(TRITON_DEVICE == "cpu", reason="there is no GPU")
 # The interpreter computes masked lanes too, with NumPy.

@@ -1,5 +1,6 @@
 """Each lowering as the tests of kernels see it, with the CPU's once for each instruction set."""
 
+from collections import defaultdict
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
@@ -7,9 +8,10 @@ from unittest import mock
 
 import pytest
 import torch
-from hypothesis import Phase, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
+from specfx.ir import ops
 from specfx.lowering.base import Lowering
 from specfx.lowering.cpu import CpuLowering, build
 from specfx.lowering.npu import NpuLowering
@@ -35,10 +37,17 @@ class Target:
     projected_rows: st.SearchStrategy = operands.leading
     least_size: int = 0
     limits: dict = field(default_factory=dict)  # of hypothesis
+    has_run: set = field(default_factory=set)
 
     def kernel(self, op, *arguments):
         call = partial(operands.lowered, self.lowering.lower, op)
+        if self is NPU and op in (ops.filter_logits, ops.sample):
+            call = partial(self.lowering.run, op)  # in a graph, its top-k must be a constant
+        self.has_run.add(op)
         return operands.on_device(self.device, call, *arguments)
+
+    def declines(self, op, *arguments):
+        return self.lowering.refusal(op, arguments, arguments[0].device)
 
 
 few_rows = st.lists(st.integers(0, 3), max_size=3) | st.tuples(st.integers(1, 32)).map(list)
@@ -60,3 +69,37 @@ def ready(name):
     chosen = mock.patch.object(build, "_instruction_set_flags", return_value=flags)
     with vendor_ops() if name == "npu" else chosen:
         yield TARGETS[name]
+
+
+slow_in_triton = pytest.mark.parametrize(
+    "target",
+    [pytest.param(name, marks=[pytest.mark.slow] * (name == "triton")) for name in TARGETS],
+    indirect=True,
+)
+COVERED = defaultdict(set)  # the ops that each module's tests name to `with_draws`
+
+
+def with_draws(*covered, **examples):
+    """Run `body(target, draw)`, which must reach the kernels of the `covered` ops.
+
+    It gets as many examples as the target has time for, or as `examples` gives that lowering.
+    """
+
+    def decorate(body):
+        def test(target):
+            count = examples.get(target.lowering.name)
+
+            @settings(**target.limits | ({"max_examples": count} if count else {}))
+            @given(st.data(), operands.seeds)
+            def run(data, seed):
+                torch.manual_seed(seed)
+                body(target, data.draw)
+
+            target.has_run.clear()
+            run()
+            assert target.has_run >= set(covered)
+
+        COVERED[body.__module__].update(covered)
+        return test
+
+    return decorate

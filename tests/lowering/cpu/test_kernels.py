@@ -17,14 +17,10 @@ from tests.support.operands import (
     dtypes,
     exactly,
     expert_inputs,
-    layouts,
     leading,
     lowered,
     random,
-    routings,
-    sampler_settings,
     seeds,
-    some_logits,
     through_int8,
     weight_layouts,
 )
@@ -103,41 +99,6 @@ def test_every_16_bit_value_converts_as_in_pytorch(dtype):
         torch.testing.assert_close(total, x + other, rtol=0, atol=0, equal_nan=True)
 
 
-@given(
-    dtypes,
-    st.lists(st.tuples(st.integers(0, 150), st.integers(1, 30)), min_size=1, max_size=3),
-    st.tuples(
-        st.integers(1, 3),
-        st.sampled_from([1, 2, 3, 7, 32]),
-        st.sampled_from([1, 12, 64, 80]),
-        st.sampled_from([5, 64, 96]),
-        layouts,
-    ),
-    st.sampled_from([0, 0, 1, 4, 50]),
-    st.sampled_from([0.0, 2.0, 50.0]),
-    seeds,
-)
-def test_cached_attention(dtype, spans, sizes, window, softcap, seed):
-    torch.manual_seed(seed)
-    ours = attention_inputs(dtype, spans, *sizes)
-    theirs = [t.double() if t.is_floating_point() else t for t in ours]
-    scalars = sizes[2] ** -0.5, window, softcap
-    assert_rounded(
-        kernel(ops.cached_attention, *ours, *scalars), ops.cached_attention(*theirs, *scalars)
-    )
-    for cache in (3, 4):
-        torch.testing.assert_close(
-            ours[cache].double(), theirs[cache], rtol=0, atol=0, equal_nan=True
-        )
-
-
-@pytest.mark.parametrize("dtype", DTYPES)
-def test_block_attention(dtype):
-    ours = block_inputs(dtype, [(70, 6), (0, 9), (3, 1)])
-    theirs = [t.double() if t.is_floating_point() else t for t in ours]
-    assert_rounded(kernel(ops.block_attention, *ours, 0.25), ops.block_attention(*theirs, 0.25))
-
-
 @pytest.mark.parametrize("position", [-1, 7, 2**62])
 def test_attention_refuses_a_position_outside_the_cache(position):
     block = block_inputs(torch.float32, [(3, 1)])
@@ -163,45 +124,6 @@ def test_a_row_of_linear_does_not_depend_on_its_batch_or_the_threads(dtype, layo
         torch.set_num_threads(threads)
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("window", [0, 21])
-def test_a_token_attends_alike_alone_and_among_drafts(dtype, window):
-    inputs = attention_inputs(dtype, [(70, 15), (3, 2)])
-    together = kernel(ops.cached_attention, *inputs, 0.25, window, 0.0)
-    for token in range(17):
-        own = [t if i in (3, 4) else t[token : token + 1] for i, t in enumerate(inputs)]
-        assert torch.equal(
-            kernel(ops.cached_attention, *own, 0.25, window, 0.0)[0], together[token]
-        )
-
-
-@given(dtypes, leading, routings(), st.booleans(), st.booleans(), layouts, seeds)
-def test_moe_route_chooses_as_the_reference_even_among_ties(
-    dtype, rows, routing, has_bias, is_coarse, layout, seed
-):
-    torch.manual_seed(seed)
-    experts, settings = routing
-    logits = random([*rows, experts], dtype, layout)
-    if is_coarse:
-        logits.round_()
-    bias = random([experts], torch.float32, layout) if has_bias else None
-    weights, ids = kernel(ops.moe_route, logits, bias, *settings)
-    exact, expected = ops.moe_route(logits, bias, *settings[:-1], torch.float64)
-    assert torch.equal(ids, expected)
-    assert weights.dtype == settings[-1]
-    assert_rounded(weights, exact)
-
-
-@pytest.mark.parametrize("scoring", ops.SCORINGS)
-def test_logits_that_are_not_finite_still_name_experts(scoring):
-    logits = torch.randn(4, 8)
-    logits[0], logits[1, ::2], logits[2] = torch.nan, torch.inf, -torch.inf
-    settings = None, scoring, 3, 4, 2, 0.0, 1.0, torch.float32
-    weights, ids = kernel(ops.moe_route, logits, *settings)
-    assert all(len(set(row) & set(range(8))) == 3 for row in ids.tolist())
-    torch.testing.assert_close(weights, ops.moe_route(logits, *settings)[0], equal_nan=True)
-
-
 @given(
     dtypes,
     st.integers(0, 7) | st.sampled_from([40, 300]),
@@ -212,7 +134,9 @@ def test_logits_that_are_not_finite_still_name_experts(scoring):
     st.booleans(),
     seeds,
 )
-def test_moe_experts(dtype, tokens, sizes, layout, activation, place, is_narrow, seed):
+def test_experts_round_as_the_dense_kernels_do(
+    dtype, tokens, sizes, layout, activation, place, is_narrow, seed
+):
     torch.manual_seed(seed)
     x, weights, ids, gate_up, down = expert_inputs(dtype, tokens, *sizes, layout, *place)
     weights = weights.to(dtype) if is_narrow else weights
@@ -227,21 +151,6 @@ def test_moe_experts(dtype, tokens, sizes, layout, activation, place, is_narrow,
         hidden = kernel(ops.gated_mlp, x[rows], gate, None, up, None, activation)
         results[rows, slots] = kernel(ops.linear, hidden, last, None)
     assert_rounded(actual, (results * weights[..., None]).double().sum(1))
-    if dtype == torch.float32:
-        arguments = x, weights, ids, gate_up, down, activation, place[0], 9
-        assert_rounded(actual, exactly(ops.moe_experts, *arguments))
-
-
-@pytest.mark.parametrize("run", [kernel, lambda op, *arguments: op(*arguments)])
-def test_idle_experts_and_rows_without_one_play_no_part(run):
-    inputs = x, weights, ids, gate_up, down = expert_inputs(torch.float32, 9, 2, 6, 16, 24)
-    ids[ids % 2 == 0], ids[-2:] = 1, -1
-    expected = run(ops.moe_experts, *inputs, "silu", 0, 6)
-    for unused in (gate_up[::2], down[::2], x[-2:], weights[-2:]):
-        unused.fill_(torch.nan)
-    assert torch.equal(run(ops.moe_experts, *inputs, "silu", 0, 6), expected)
-    assert expected[:-2].all()
-    assert not expected[-2:].any()
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -273,25 +182,6 @@ def test_arithmetic_between_kernels_joins_their_program_and_rounds_as_eager_mode
     assert [call.__name__ for call in calls] == ["cpu_program", "getitem"]
     expected = glued(*inputs, linear=lambda *arguments: kernel(ops.linear, *arguments))
     torch.testing.assert_close(module(*inputs), expected, rtol=1e-6, atol=0)
-
-
-@given(
-    st.sampled_from([*DTYPES, torch.float64]),
-    st.integers(1, 300) | st.sampled_from([1024, 4099]),
-    layouts,
-    st.sampled_from(["plain", "flat", "steep", "tied", "masked", "rising"]),
-    st.tuples(st.booleans(), st.booleans()),
-    seeds,
-)
-def test_the_samplers_keep_and_draw_what_the_sort_does(dtype, size, layout, kind, ties, seed):
-    torch.manual_seed(seed)
-    rows = 24
-    logits = some_logits(rows, size, dtype, layout, kind)
-    settings = sampler_settings(rows, size)
-    before, noise = logits.clone(), torch.randint(-(2**63), 2**63 - 1, (2, rows))
-    for op, rest in ((ops.filter_logits, ties), (ops.sample, (*noise, seed))):
-        assert torch.equal(kernel(op, logits, *settings, *rest), op(logits, *settings, *rest))
-    assert torch.equal(logits, before)
 
 
 def test_the_tokens_whose_logits_are_wanted_are_picked_inside_the_program():

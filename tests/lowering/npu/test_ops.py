@@ -1,19 +1,18 @@
 """What is particular to the Ascend lowering's ops, and the kernels' limits."""
 
-from functools import partial
 from unittest import mock
 
 import pytest
 import torch
-from hypothesis import example, given, settings
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
-import specfx
 from specfx.ir import ops
 from specfx.lowering import npu
 from specfx.lowering.npu import attention, vendor
-from tests.support.npu_stand_ins import HALVES, STAND_INS
-from tests.support.npu_wheel import NPU_DEVICE, needs_no_npu, vendor_ops
+from tests.support.attending import check_attention
+from tests.support.npu_stand_ins import STAND_INS
+from tests.support.npu_wheel import needs_no_npu, vendor_ops
 from tests.support.operands import (
     assert_near,
     assert_rounded,
@@ -21,21 +20,14 @@ from tests.support.operands import (
     block_inputs,
     dtypes,
     exactly,
-    expert_inputs,
     layouts,
     leading,
     random,
-    routings,
-    sampler_settings,
     seeds,
-    some_logits,
-    weight_layouts,
 )
 from tests.support.targets import NPU
 
-halves = st.sampled_from(HALVES)
 rows = leading.filter(all)
-windows = st.sampled_from([0, 1, 5])
 ATTENTION = vendor.fused_infer_attention_score.name
 kernel = NPU.kernel
 few = settings(max_examples=20)
@@ -86,28 +78,20 @@ def test_rope(shape, angles, layout):
     assert_rounded(kernel(ops.rope, *arguments), exactly(ops.rope, *arguments))
 
 
-def check_attention(op, arguments):
-    exact = [x.double() if i < 5 else x for i, x in enumerate(arguments)]
-    assert_near(kernel(op, *arguments), op(*exact))
-    caches = [x.double() for x in arguments[3:5]]
-    torch.testing.assert_close(caches, exact[3:5], rtol=0, atol=0, equal_nan=True)
-
-
-spans = st.lists(st.tuples(st.integers(0, 70), st.integers(1, 9)), min_size=1, max_size=3)
-
-
-@few
-@given(halves, spans, st.integers(1, 3), st.integers(1, 4), layouts, windows, seeds)
-@example(torch.float16, [(150, 200), (3, 140)], 2, 2, "dense", 0, 0)  # prompts
-@example(torch.float16, [(400, 300)], 1, 2, "dense", 5, 0)
-@example(torch.float16, [(300, 1), (0, 1), (127, 1)], 2, 2, "dense", 0, 0)  # no mask
-@example(torch.float16, [(380, 9), (126, 4)], 2, 2, "dense", 130, 0)
-def test_attention(dtype, spans, cache_heads, group, layout, window, seed):
-    torch.manual_seed(seed)
+@pytest.mark.parametrize(
+    ("spans", "cache_heads", "window"),
+    [
+        ([(150, 200), (3, 140)], 2, 0),  # prompts
+        ([(400, 300)], 1, 5),
+        ([(300, 1), (0, 1), (127, 1)], 2, 0),  # no mask
+        ([(380, 9), (126, 4)], 2, 130),
+    ],
+)
+def test_attention_over_several_pages(spans, cache_heads, window):
     for capacity in (None, 768, 768 + 64):  # two rows of the last share a page
-        sizes = dtype, spans, cache_heads, group, 16, 16, layout, capacity
-        check_attention(ops.cached_attention, [*attention_inputs(*sizes), 0.3, window, 0.0])
-        check_attention(ops.block_attention, [*block_inputs(*sizes), 0.3])
+        sizes = torch.float16, spans, cache_heads, 2, 16, 16, "dense", capacity
+        check_attention(NPU, ops.cached_attention, *attention_inputs(*sizes), 0.3, window, 0.0)
+        check_attention(NPU, ops.block_attention, *block_inputs(*sizes), 0.3)
 
 
 @needs_no_npu
@@ -123,7 +107,7 @@ def test_attention(dtype, spans, cache_heads, group, layout, window, seed):
 def test_attention_reads_only_what_is_filled(spans, window, lengths):
     inputs, name = attention_inputs(torch.float16, spans, capacity=8192), ATTENTION
     with mock.patch.dict(STAND_INS, {name: mock.Mock(wraps=STAND_INS[name])}):
-        check_attention(ops.cached_attention, [*inputs, 0.3, window, 0.0])
+        check_attention(NPU, ops.cached_attention, *inputs, 0.3, window, 0.0)
         (((_, keys, _), given),) = STAND_INS[name].call_args_list
     assert given.get("actual_seq_lengths_kv") == lengths
     if lengths:
@@ -135,54 +119,7 @@ def test_attention_reads_only_what_is_filled(spans, window, lengths):
 def test_one_query_over_more_slots_than_the_kernel_gives_it():
     inputs = attention_inputs(torch.float16, [(attention.MAX_SLOTS_FOR_ONE_QUERY, 1)], 1, 1)
     for window in (0, 9):
-        check_attention(ops.cached_attention, [*inputs, 1.0, window, 0.0])
-
-
-@given(dtypes, rows, routings(), st.booleans(), seeds)
-def test_routing(dtype, rows, routing, has_bias, seed):
-    torch.manual_seed(seed)
-    experts, settings = routing
-    logits = torch.rand(*rows, experts).argsort().div(experts).to(dtype)  # without ties
-    arguments = logits, torch.randn(experts) / 50 if has_bias else None, *settings
-    if refusal(ops.moe_route, arguments):
-        assert experts < 3 * settings[2] or settings[0] == "chosen_softmax"
-        return
-    (weights, ids), (exact, exact_ids) = (
-        kernel(ops.moe_route, *arguments),
-        ops.moe_route(*arguments),
-    )
-    assert torch.equal(ids, exact_ids)
-    assert_rounded(weights, exact.double(), 2)
-
-
-@few
-@given(dtypes, st.integers(1, 20), st.integers(1, 4), st.integers(1, 6), weight_layouts, seeds)
-def test_experts_of_which_some_are_on_other_ranks(dtype, tokens, top_k, held, layout, seed):
-    torch.manual_seed(seed)
-    inputs = expert_inputs(dtype, tokens, top_k, held, 24, 16, layout, first=3, spare=seed % 3)
-    inputs[1][(inputs[2] < 3) | (inputs[2] >= 3 + held)] = torch.nan
-    arguments = *inputs, "silu", 3, 20
-    assert_near(kernel(ops.moe_experts, *arguments), exactly(ops.moe_experts, *arguments))
-
-
-kinds = st.sampled_from(["plain", "flat", "steep", "tied", "masked", "rising"])
-
-
-@given(dtypes, st.integers(1, 4), st.sampled_from([2, 9, 300, 1500]), layouts, kinds, seeds)
-def test_the_sampler_keeps_and_draws_the_references_tokens(dtype, rows, size, layout, kind, seed):
-    torch.manual_seed(seed)
-    logits = some_logits(rows, size, dtype, layout, kind)
-    temperature, top_k, top_p, min_p = sampler_settings(rows, size)
-    top_p[top_p == 0.9999999] = 0.99  # which float32 tells from 1
-    given = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "min_p": min_p}
-    for function in (specfx.filter_logits, partial(specfx.sample, seed=seed, position=3)):
-        result = function(logits.to(NPU_DEVICE), **given, lowering="npu").cpu()
-        assert torch.equal(result, function(logits, **given, lowering="reference"))
-
-
-def test_a_bad_row_is_marked():
-    logits = torch.tensor([[0, torch.nan, 1], [-torch.inf] * 3, [0, torch.inf, 1]])
-    assert specfx.sample(logits.to(NPU_DEVICE), top_p=0.5, lowering="npu").tolist() == [-1, -1, 1]
+        check_attention(NPU, ops.cached_attention, *inputs, 1.0, window, 0.0)
 
 
 def empty(*shape, dtype=torch.bfloat16):
