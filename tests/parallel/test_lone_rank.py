@@ -16,9 +16,7 @@ import torch.distributed as dist
 import specfx
 from specfx.ir.comm import collectives
 from specfx.ir.comm.channel import Channel, channel_of
-from specfx.ir.comm.groups import Group
 from specfx.parallel.digests import digest_of
-from specfx.parallel.ledger import next_epoch
 from tests.support.blocks import DECLARED, Stack, assert_close, tokens, whole_and_sliced
 from tests.support.cluster import on_ranks
 from tests.support.models import VOCAB, noisy_copy, plain_decoding, random_prompt
@@ -164,7 +162,6 @@ def test_a_compiled_function_compares_the_ids_that_it_hands_to_a_sharded_model()
 @pytest.mark.slow
 @on_ranks(2)
 def test_a_first_call_that_would_shard_tokens_meets_a_rank_that_never_compiles():
-    next_epoch(Group(dist.group.WORLD.group_name))  # an earlier test may have compiled on rank 1
     model, ids = sharded(), torch.tensor([PROMPT])
     own = model if dist.get_rank() else specfx.compile(model, sequence_parallel=True)
     said = pytest.warns(specfx.SpecfxWarning, match="rank 1 runs this code without specfx")

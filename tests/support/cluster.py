@@ -17,6 +17,8 @@ import torch
 import torch.distributed as dist
 
 import specfx
+from specfx.ir.comm.groups import Group
+from specfx.parallel.ledger import next_epoch
 
 GROUP_TIMEOUT = 60
 TEST_TIMEOUT = 240
@@ -38,6 +40,7 @@ def _serve(rank, size, store, pipe):
         try:
             function = inspect.unwrap(getattr(importlib.import_module(module), name))
             torch.manual_seed(0)
+            next_epoch(Group(dist.group.WORLD.group_name))  # past what earlier tests compiled
             with warnings.catch_warnings(), torch.no_grad():
                 warnings.simplefilter("error", specfx.SpecfxWarning)
                 pipe.send((True, function(*args, **kwargs)))
