@@ -3,7 +3,9 @@ BIN := .venv/bin
 TARGET := HuggingFaceTB/SmolLM2-1.7B-Instruct
 DRAFT := HuggingFaceTB/SmolLM2-135M-Instruct
 # Two files at a time. Idle threads must sleep, or they would spin on the other file's core.
-PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest -n 2 --dist loadfile
+PYTEST := OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -n 2 --dist loadfile \
+	--no-loadscope-reorder -p tests.support.pace
+KERNELS := .kernels_cache
 # Other projects' environments take minutes to build, so all checkouts share them.
 ENVS ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/specfx-tests
 RECIPE := $(firstword $(shell cksum tests/vllm/build_env.py))
@@ -11,24 +13,34 @@ VLLM := $(ENVS)/vllm-0.32.0-$(RECIPE)
 NEWEST_VLLM := $(ENVS)/vllm-0.35.0-$(RECIPE)
 LLAMA := $(ENVS)/llama.cpp-0.3.38
 SPECULATORS := $(ENVS)/speculators-0.9.0
-VLLM_PYTEST := bin/pytest --confcutdir tests/vllm
+# With a listener on its loggers, torch prints each graph that it compiles.
+VLLM_PYTEST := bin/pytest --confcutdir tests/vllm -p no:logging
 # Ranks and engines import thousands of modules, which the environments install uncompiled.
 unexport PYTHONDONTWRITEBYTECODE
 WHEEL_ONLY := --no-deps --no-compile --upgrade --only-binary :all: --python-version 3.11
 
-.PHONY: demo test test-slow test-sweeps test-vllm vllm-engine vllm-newest vllm-environments lint bench
+.PHONY: demo kernels test test-slow test-sweeps test-vllm vllm-engine vllm-newest vllm-environments lint bench
 
 demo: .venv/.installed
 	$(BIN)/specfx generate $(TARGET) --draft $(DRAFT) --max-new-tokens 200 \
 		--prompt "Write a Python function that checks whether a number is prime."
 
-test: .venv/.installed-dev .torch-npu/.installed
+# Built once for all workers and all suites, which would each spend 20 s on them.
+kernels: $(KERNELS)/.built
+
+$(KERNELS)/.built: $(wildcard lowering/cpu/*.py lowering/cpu/csrc/*) .venv/.installed-dev
+	rm -rf $(@D)
+	SPECFX_CACHE_DIR=$(KERNELS) $(BIN)/python -m tests.support.build_kernels
+	mkdir -p $(@D)
+	touch $@
+
+test: kernels .torch-npu/.installed
 	$(PYTEST)
 
-test-slow: .venv/.installed-dev .torch-npu/.installed .venv-speculators
+test-slow: kernels .torch-npu/.installed .venv-speculators
 	$(PYTEST) -m 'slow and not sweep'
 
-test-sweeps: .venv/.installed-dev .torch-npu/.installed
+test-sweeps: kernels .torch-npu/.installed
 	$(PYTEST) -m sweep
 
 # The engine, and all short of one on the newest release, whose CPU engine needs triton-cpu.
@@ -36,6 +48,8 @@ test-vllm: vllm-environments .vllm-ascend/.installed .torch-npu/.installed
 	$(VLLM)/bin/python -m pip install --quiet -e .
 	$(NEWEST_VLLM)/bin/python -m pip install --quiet -e .
 	$(MAKE) --jobs 2 --output-sync vllm-engine vllm-newest
+
+vllm-engine vllm-newest: export SPECFX_CACHE_DIR := $(abspath $(KERNELS))
 
 vllm-engine:
 	$(VLLM)/$(VLLM_PYTEST) tests/vllm/test_engine.py

@@ -52,7 +52,6 @@ class Target:
 
 few_rows = st.lists(st.integers(0, 3), max_size=3) | st.tuples(st.integers(1, 32)).map(list)
 _FEW = {"max_examples": 20, "phases": [Phase.generate]}  # shrinking would take minutes
-few = settings(settings.get_profile("seeded"), **_FEW)
 
 CPU = Target(CpuLowering(), "cpu")
 TRITON = Target(TritonLowering(), TRITON_DEVICE, projected_rows=few_rows, limits=_FEW)

@@ -1,11 +1,15 @@
 """These tests run in an environment with vLLM; see `make test-vllm`."""
 
+import gc
 import os
 import tempfile
 
 import pytest
 
 _scratch = tempfile.TemporaryDirectory()
+
+# Importing and tracing make many objects that live long. Forked engines inherit this.
+gc.set_threshold(100_000)
 
 # vLLM reads these when it is imported.
 os.environ.update(

@@ -27,10 +27,11 @@ from tests.support.operands import (
     seeds,
     some_logits,
 )
-from tests.support.targets import CPU, TRITON, few, few_rows
+from tests.support.targets import CPU, TRITON, few_rows
 
 pytestmark = quiet_interpreter
 kernel = TRITON.kernel
+few = settings(**TRITON.limits)
 
 
 on_gpu = partial(on_device, TRITON_DEVICE)
