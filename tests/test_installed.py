@@ -43,8 +43,14 @@ def repository(tmp_path):
     return copy
 
 
+@pytest.fixture(scope="module")
+def cache(tmp_path_factory):
+    """Empty at first. The second install finds the kernels only if it has the same sources."""
+    return tmp_path_factory.mktemp("cache")
+
+
 @pytest.mark.parametrize("route", ["wheel", "git"])
-def test_it_installs_and_generates(route, repository, checkpoints, tmp_path):
+def test_it_installs_and_generates(route, repository, checkpoints, cache, tmp_path):
     source = f"git+{repository.as_uri()}"
     if route == "wheel":
         run(sys.executable, "-m", "build", "--outdir", tmp_path / "dist", repository)
@@ -58,7 +64,7 @@ def test_it_installs_and_generates(route, repository, checkpoints, tmp_path):
     # The dependencies come from this environment; specfx itself must not.
     outside = {
         "cwd": tmp_path,
-        "env": os.environ | {"PYTHONPATH": str(site), "SPECFX_CACHE_DIR": str(tmp_path / "cache")},
+        "env": os.environ | {"PYTHONPATH": str(site), "SPECFX_CACHE_DIR": str(cache)},
     }
     where = run(
         sys.executable,
@@ -117,6 +123,12 @@ def readme_snippets(language):
     return "".join(blocks)
 
 
+def with_tiny_models(text, checkpoints):
+    return text.replace(LARGE, str(checkpoints / "target")).replace(
+        SMALL, str(checkpoints / "draft")
+    )
+
+
 @pytest.mark.parametrize("line", readme_snippets("sh").replace("\\\n", "").splitlines())
 def test_the_readmes_commands_run(line, checkpoints, tmp_path):
     """With tiny models in place of the demo pair."""
@@ -127,13 +139,12 @@ def test_the_readmes_commands_run(line, checkpoints, tmp_path):
         dry_run = "make", "-n", "--no-print-directory", "-o", ".venv/.installed", "BIN=."
         line = run(*dry_run, line.split()[1], cwd=ROOT).replace("\\\n", "")
     if LARGE in line:
-        line = line.replace(LARGE, str(checkpoints / "target"))
-        line = line.replace(SMALL, str(checkpoints / "draft"))
+        line = with_tiny_models(line, checkpoints)
     program, *arguments = shlex.split(line, comments=True)
     (tmp_path / "examples").symlink_to(ROOT / "examples")
     assert run(Path(sys.executable).parent / program, *arguments, cwd=tmp_path).strip()
 
 
-def test_the_readmes_python_runs(tmp_path):
-    script = readme_snippets("python").replace(LARGE, SMALL)
+def test_the_readmes_python_runs(checkpoints, tmp_path):
+    script = with_tiny_models(readme_snippets("python"), checkpoints)
     assert "lowering cpu" in run(sys.executable, "-c", script, cwd=tmp_path)

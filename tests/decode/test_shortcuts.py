@@ -38,7 +38,10 @@ def test_a_hook_that_keeps_a_value_still_runs_at_each_step():
     assert len({state.sum().item() for state in states}) == 6
 
 
-@pytest.mark.parametrize("scales", [(1, 2, -30, 50), (torch.ones(()), -torch.ones(()))])
+@pytest.mark.parametrize(
+    "scales",
+    [pytest.param((1, 2, -30, 50), marks=pytest.mark.slow), (torch.ones(()), -torch.ones(()))],
+)
 def test_each_batch_sees_what_a_hook_reads_only_while_decoding(scales):
     model, state = tiny(num_hidden_layers=1), {"scale": scales[0]}
     model.model.norm.register_forward_hook(

@@ -76,6 +76,7 @@ def check_every_method(family):
     assert all(torch.equal(each, results[0]) for each in results)
 
 
+@pytest.mark.slow
 @on_ranks(2, 4)
 def test_every_method_equals_the_whole_model_and_all_give_the_same_bits():
     check_every_method("qwen3_moe")

@@ -52,6 +52,7 @@ def test_sequence_parallel_equals_unsharded(size):
     check()
 
 
+@pytest.mark.slow
 def test_token_local_work_is_never_gathered_for():
     report = run_on(3, compare_with_unsharded, ["residual", *LOCAL], [(2, 5), (4, 2)])[0]
     assert report.collectives == {"reduce_scatter": 1, "all_gather": 1}

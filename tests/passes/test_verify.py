@@ -337,6 +337,11 @@ def split_rows(rows):
 def test_a_split_copies_and_pads_with_zeros():
     assert run_on(2, split_rows, 5) == [[1, 2, 3], [4, 5, 0]]
     assert run_on(2, split_rows, 4) == [[1, 2], [3, 4]]
+    assert run_on(2, split_rows, 1) == [[1], [0]]
+
+
+@pytest.mark.sweep
+def test_a_split_of_fewer_rows_than_three_ranks():
     assert run_on(3, split_rows, 2) == [[1], [2], [0]]
 
 

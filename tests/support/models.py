@@ -88,6 +88,11 @@ def sweep_of(families, *quick):
     return [pytest.param(f, marks=[pytest.mark.sweep] * (f not in quick)) for f in families]
 
 
+def slow_but_for(families, *quick):
+    """The same for families that each have code of their own, and so must run in every CI run."""
+    return [pytest.param(f, marks=[pytest.mark.slow] * (f not in quick)) for f in families]
+
+
 def tiny(family="llama", dtype=torch.float32, seed=0, **overrides):
     settings = {**_SIZES, **(FAMILIES | MIXTURES).get(family, {}), **overrides}
     config = transformers.AutoConfig.for_model(family, **settings)

@@ -12,7 +12,7 @@ import specfx
 from specfx.decode.steps.runner import ModelRunner
 from specfx.options import parse_options
 from tests.support.blocks import HIDDEN, Mlp, WrittenNorm, assert_close, whole_and_sliced
-from tests.support.cluster import on_ranks
+from tests.support.cluster import each_size, on_ranks
 from tests.support.models import VOCAB, random_prompt, tiny
 
 TAPS = (0, 1, "final")
@@ -66,7 +66,7 @@ def trained_pair(tmp_path_factory):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("size", [2, 4])
+@each_size(2, 4)
 def test_a_trained_head_is_accepted_alike_until_the_fault_is_planted(trained_pair, size, capsys):
     results, refusal = founding_bug.compare(trained_pair, size)
     founding_bug.show(results, refusal)

@@ -15,7 +15,7 @@ INT8 = {"role": "draft", "draft_weights": "int8"}
 
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
 def test_only_the_drafter_is_rounded_and_the_tokens_stay(family, new_reports):
-    target, prompts = tiny(family), [random_prompt(3), random_prompt(20)]
+    target, prompts = tiny(family, num_hidden_layers=1), [random_prompt(3), random_prompt(20)]
     speculator = specfx.Speculator(target, noisy_copy(target, 0), 3, draft_weights="int8")
     result = speculator.generate(prompts, 30)
     assert result.tokens == [plain_decoding(target, prompt, 30) for prompt in prompts]
@@ -62,7 +62,8 @@ def test_what_is_not_rounded_is_reported(new_reports):
     torch.testing.assert_close(
         specfx.compile(lambda x, w: x @ w.T, **INT8)(x, weight), x @ weight.T
     )
-    specfx.Speculator(tiny(), tiny("mixtral"), 2, draft_weights="int8").warm_up()
+    pair = (tiny(family, num_hidden_layers=1) for family in ("llama", "mixtral"))
+    specfx.Speculator(*pair, 2, draft_weights="int8").warm_up()
     with pytest.warns(specfx.SpecfxWarning, match="only the CPU kernels"):
         specfx.compile(nn.Linear(8, 4), lowering="reference", **INT8)(x)
     assert [{each.what for each in report.declined} for report in new_reports()] == [

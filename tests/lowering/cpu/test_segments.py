@@ -6,7 +6,7 @@ import specfx
 from specfx.ir.graph import is_plain_view, layers_of, schema_of
 from specfx.lowering.cpu import CpuLowering
 from specfx.lowering.cpu.program import Program
-from tests.support.models import plain_decoding, random_prompt, tiny
+from tests.support.models import plain_decoding, random_prompt, slow_but_for, tiny
 
 _GROUPED = {"num_key_value_heads": 2}
 FAMILIES = {
@@ -18,7 +18,7 @@ FAMILIES = {
 }
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", slow_but_for(FAMILIES, "gpt2", "cohere"))
 def test_a_step_is_one_segment_with_nothing_of_a_layer_outside_it(family, monkeypatch, new_reports):
     (settings, op), graphs, lower = FAMILIES[family], [], CpuLowering.lower
     monkeypatch.setattr(
