@@ -41,7 +41,7 @@ class _Pickler(pickle.Pickler):
         return NotImplemented
 
 
-def _fields(node: Node, places: dict[Node, _Place]) -> tuple[Any, ...]:
+def _fields(node: Node, places: dict[Node, Any]) -> tuple[Any, ...]:
     marks = {key: mark for key, mark in node.meta.items() if key.startswith("specfx_")}
     arguments = map_arg((node.args, node.kwargs), places.__getitem__)
     return node.op, node.target, node.name, arguments, marks

@@ -123,7 +123,9 @@ def _set(owner_of, name, value):
 
 # Each leaves the config and the weights' shapes as they are, and changes the tokens.
 CHANGES = {
-    "attribute": _set(lambda model: model.model.layers[0].input_layernorm, "variance_epsilon", 30.0),
+    "attribute": _set(
+        lambda model: model.model.layers[0].input_layernorm, "variance_epsilon", 30.0
+    ),
     "hook": lambda model, _: mlp_of(model).register_forward_hook(twice),
     "replaced module": _set(mlp_of, "act_fn", nn.Tanh()),
     "method of a module": _set(mlp_of, "forward", torch.relu),

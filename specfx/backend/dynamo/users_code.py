@@ -19,8 +19,8 @@ _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 def is_users(code: CodeType) -> bool:
     """By its file, since `functools.wraps` copies a function's names."""
     file = code.co_filename
-    makes_a_dataclass = (file, code.co_name) == ("<string>", "__init__")
-    if makes_a_dataclass or file.startswith("<frozen "):
+    makes_a_record = code.co_name == "__init__" or code.co_names == ("_tuple_new",)
+    if (file == "<string>" and makes_a_record) or file.startswith("<frozen "):
         return False
     first = file.removeprefix(_STANDARD_LIBRARY).partition(os.sep)[0].removesuffix(".py")
     if file.startswith(_STANDARD_LIBRARY) and first in sys.stdlib_module_names:

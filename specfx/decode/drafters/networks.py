@@ -1,6 +1,7 @@
 """The small networks that draft from a target's hidden states, made of transformers' layers."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -83,7 +84,8 @@ def scaled(x: Tensor, scale: float) -> Tensor:
     return x if scale == 1 else x * scale
 
 
-class Output(NamedTuple):
+@dataclass(frozen=True)
+class Output:
     logits: Tensor  # [1, kept tokens, vocabulary]
     states: Tensor  # [tokens, *own_shape]
 

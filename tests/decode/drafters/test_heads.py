@@ -111,9 +111,6 @@ def test_compiled_each_model_has_whole_graphs_on_the_kernels(name, tmp_path, new
         rope = "interleaved_rope" if "interleaved" in name and report is not ours else "rope"
         assert {rope, "linear"} < report.kernels.keys() or name == "deepseek"
     assert not any(module._forward_hooks for module in speculator._pair.target.model.modules())
-    with without_dynamo():  # a second start finds all of these graphs stored
-        again = specfx.Speculator(*arguments, draft_options={"on_error": "raise"})
-        decode_with_pauses(again, target, head)
 
     for model in (target, speculator._pair.target.model):  # the graphs read the target's own table
         model.model.embed_tokens.weight.mul_(2)
@@ -121,6 +118,12 @@ def test_compiled_each_model_has_whole_graphs_on_the_kernels(name, tmp_path, new
         speculator.draft_logits(PROMPTS[0]), head.draft_logits(target, PROMPTS[0], 3)
     )
     assert len(new_reports()) == 1 + len(drafts)
+
+    with without_dynamo():  # a second start finds all of these graphs stored
+        again = specfx.Speculator(
+            speculator._pair.target.model, arguments[1], draft_options={"on_error": "raise"}
+        )
+        decode_with_pauses(again, target, head)
 
 
 def test_a_prompt_that_goes_through_in_pieces(tmp_path, monkeypatch):
