@@ -11,7 +11,7 @@ from torch.fx import Graph, Node
 from specfx.errors import SpecfxError
 from specfx.ir import ops
 from specfx.ir.comm.groups import Group
-from specfx.ir.graph import name_of, source_line, value_of
+from specfx.ir.graph import count_ops, name_of, source_line, value_of
 from specfx.ir.report import Declined, StageRecord
 from specfx.ir.sampling import TopK
 
@@ -56,9 +56,7 @@ class Lowering:
         self, graph: Graph, moe_comm: str | None = None, int8_weights: Set[Node] | None = None
     ) -> StageRecord:
         """Edit the graph in place. `int8_weights` are the inputs that may be read as int8."""
-        record = StageRecord(self.name)
-        record.changed.update(name_of(n) for n in graph.nodes if n.target in ops.DEFINITIONS)
-        return record
+        return StageRecord(self.name, count_ops(graph))
 
     def run(self, op: Any, *arguments: Any) -> Tensor:
         """Run an op on its kernel outside a graph, or raise `Unavailable`."""

@@ -1,6 +1,5 @@
 """Run the sampling ops on their kernels outside a specfx graph."""
 
-import inspect
 import warnings
 from functools import partial
 from typing import Any
@@ -18,18 +17,11 @@ def _on_kernel(op: Any) -> Any:
 
     Being an op, it works with tensor subclasses, tracers and other backends.
     """
-    reference = ops.DEFINITIONS[op].reference
 
-    def run(*given: Any) -> Tensor:
-        *arguments, lowering = given
-        result: Tensor = _run(op, lowering, *arguments)
-        return result
+    def run(lowering: str, **operands: Any) -> Any:
+        return _run(op, lowering, *operands.values())
 
-    own = inspect.signature(reference)
-    last = inspect.Parameter("lowering", inspect.Parameter.POSITIONAL_OR_KEYWORD, annotation=str)
-    vars(run)["__signature__"] = own.replace(parameters=[*own.parameters.values(), last])
-    run.__name__ = reference.__name__
-    return ops.register(run, lambda *given: op(*given[:-1]), suffix=ops.ON_KERNEL_SUFFIX)
+    return ops.twin_of(op, ops.DEFINITIONS[op].name + ops.ON_KERNEL_SUFFIX, run, "str lowering")
 
 
 def _run(op: Any, asked: str, *arguments: Any) -> Any:

@@ -122,7 +122,7 @@ def _gather_of(table: Any) -> Node | None:
     gather = before_reshapes(table)
     if gather.target is not collectives.gather_tokens:
         return None
-    fits = same_shape(value_of(gather.args[0]).shape[1:], value_of(table).shape[1:])
+    fits = same_shape(value_of(arguments_of(gather)["shard"]).shape[1:], value_of(table).shape[1:])
     return gather if fits else None
 
 
@@ -144,13 +144,12 @@ def _rewritten(original: Graph, group: Group, method: str) -> Graph:
                 _join_gathers(layer, count, group, sizes)
             else:
                 _dispatch(layer, scatter, count, _FIXED_UP_TO[method], group)
-    sizes.close()
     fuse_with_matmuls(graph)  # a shared expert may have its gather to itself now
     return graph
 
 
 def _dispatch(layer: Node, scatter: Node, count: Any, fixed_up_to: int, group: Group) -> None:
-    shards = [before_reshapes(table).args[0] for table in operands_of(layer, TABLES)]
+    shards = [arguments_of(before_reshapes(table))["shard"] for table in operands_of(layer, TABLES)]
     num_experts = arguments_of(layer)["num_experts"]
     sent = insert(layer, dispatch_tokens, *shards, count, num_experts, fixed_up_to, group.name)
     *tables, places, sizes = (insert(layer, operator.getitem, sent, index) for index in range(5))
@@ -167,9 +166,8 @@ def _join_gathers(layer: Node, count: Any, group: Group, sizes: Sizes) -> None:
     gathers = [g for g in gathers if all(is_plain_view(n) or not n < ready for n in _readers(g))]
     if len(gathers) < 2:
         return
-    joined = insert(
-        ready, gather_together, [g.args[0] for g in gathers], count, group.name, like=layer
-    )
+    shards = [arguments_of(gather)["shard"] for gather in gathers]
+    joined = insert(ready, gather_together, shards, count, group.name, like=layer)
     for index, gather in enumerate(gathers):
         table = insert(ready, operator.getitem, joined, index, like=layer)
         shape = [sizes(size) for size in value_of(gather).shape]

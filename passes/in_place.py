@@ -6,11 +6,11 @@ import torch
 from torch.fx import Graph, Node
 
 from specfx.ir import ops
-from specfx.ir.editing import insert
+from specfx.ir.editing import insert, replace_results
 from specfx.ir.graph import aten, is_number, name_of, source_line
 from specfx.ir.report import Declined, StageRecord
-from specfx.ir.stages import credit
 
+# It returns the op's one result, then each base's new value.
 _WRAPPER = torch.ops.higher_order.auto_functionalized_v2
 _FRESH = (aten.empty.memory_format, aten.empty_like.default, aten.new_empty.default)
 
@@ -22,9 +22,8 @@ def restore_cache_writes(graph: Graph) -> StageRecord:
         if node.target is _WRAPPER and node.args[0] in ops.DEFINITIONS:
             name = name_of(node)
             if reason := _obstacle(node):
-                record.declined.append(
-                    Declined(name, f"copies its cache: {reason}", source_line(node))
-                )
+                reason = f"copies its cache: {reason}"
+                record.declined.append(Declined(name, reason, source_line(node)))
             else:
                 _unwrap(node)
                 record.changed[name] += 1
@@ -40,15 +39,16 @@ def write_to_fresh_tensors(graph: Graph) -> None:
         is_plain = not any(key.endswith(("_length", "_slice_dim")) for key in node.kwargs)
         if is_fresh and is_plain and not op._schema.returns:
             with graph.inserting_before(node):
-                names = [formal.name for formal in op._schema.arguments]
-                given = {name: _argument(node, name) for name in names if _is_given(node, name)}
-                call = graph.call_function(op, (), given)
+                call = graph.call_function(op, (), _arguments(node))
             call.meta = {**node.meta, "val": None}
-            _replace_items(node, [None, *bases])
+            replace_results(node, [None, *bases])
 
 
-def _is_given(node: Node, name: str) -> bool:
-    return name in node.kwargs or f"_{name}_base_index" in node.kwargs
+def _arguments(node: Any) -> dict[str, Any]:
+    """Those that the wrapped op was given."""
+    names = (formal.name for formal in node.args[0]._schema.arguments)
+    given = (name for name in names if name in node.kwargs or f"_{name}_base_index" in node.kwargs)
+    return {name: _argument(node, name) for name in given}
 
 
 def _argument(node: Any, name: str) -> Any:
@@ -59,16 +59,6 @@ def _argument(node: Any, name: str) -> Any:
         return base
     layout = (node.kwargs[f"_{name}_{part}"] for part in ("size", "stride", "storage_offset"))
     return node.graph.call_function(torch.as_strided, (base, *layout))
-
-
-def _replace_items(node: Any, results: list[Any]) -> None:
-    """The wrapper returns the op's one result, then each base's new value."""
-    for item in list(node.users):
-        item.replace_all_uses_with(results[item.args[1]])
-        if item.args[1] == 0 and results[0]:
-            credit(results[0], item)
-        node.graph.erase_node(item)
-    node.graph.erase_node(node)
 
 
 def _is_write_back(user: Node, base: Node) -> bool:
@@ -85,9 +75,7 @@ def _obstacle(node: Any) -> str | None:
     for base in bases:
         if base.op != "placeholder" or not any(_is_write_back(user, base) for user in base.users):
             return "the cache is not an input of the graph"
-        readers = [
-            user for user in base.users if user is not node and not _is_write_back(user, base)
-        ]
+        readers = [u for u in base.users if u is not node and not _is_write_back(u, base)]
         if any(base is argument for argument in node.kwargs.values()) or any(
             getattr(user.target, "is_view", False) or (user > node and not is_number(user))
             for user in readers
@@ -98,10 +86,8 @@ def _obstacle(node: Any) -> str | None:
 
 def _unwrap(node: Any) -> None:
     op, bases = node.args[0], node.kwargs["_all_bases"]
-    arguments = [_argument(node, formal.name) for formal in op._schema.arguments]
-    _replace_items(node, [insert(node, op, *arguments), *bases])
+    replace_results(node, [insert(node, op, *_arguments(node).values()), *bases])
     for base in bases:
         for user in list(base.users):
             if _is_write_back(user, base) and user.args[1] is base:
-                user.replace_all_uses_with(base)
-                node.graph.erase_node(user)
+                replace_results(user, base)

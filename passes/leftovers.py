@@ -7,6 +7,7 @@ waits for: many launches in one module, a pass over a weight or a cache, and a m
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Set
+from itertools import filterfalse
 
 import torch
 from torch.fx import Graph, Node
@@ -14,11 +15,13 @@ from torch.fx.experimental.symbolic_shapes import free_symbols
 
 from specfx.ir.graph import (
     aten,
+    inputs_of,
     is_number,
     is_plain_view,
     is_uninitialised,
     module_paths,
     name_of,
+    reachable,
     schema_of,
     size_as_traced,
     source_line,
@@ -77,16 +80,10 @@ def _cost_of(node: Node, stored: dict[Node, str]) -> str | None:
 
 def _work_on_activations(graph: Graph, stored: dict[Node, str]) -> Iterator[Node]:
     """Not masks and rotary tables, which follow from positions and are made once for all layers."""
-    reached = {
-        node
-        for node in tensors_among(_inputs(graph))
-        if value_of(node).ndim > 1 and (node in stored or value_of(node).is_floating_point())
-    }
-    for node in graph.nodes:
-        if not (is_number(node) or reached.isdisjoint(node.all_input_nodes)):
-            reached.add(node)
-            if _is_aten_work(node):
-                yield node
+    inputs = (node for node in tensors_among(inputs_of(graph)) if value_of(node).ndim > 1)
+    starts = (node for node in inputs if node in stored or value_of(node).is_floating_point())
+    reached = set(reachable(starts, lambda node: filterfalse(is_number, node.users)))
+    return (node for node in graph.nodes if node in reached and _is_aten_work(node))
 
 
 def _is_aten_work(node: Node) -> bool:
@@ -101,11 +98,8 @@ def _is_view(node: Node) -> bool:
 
 def _stored_tensors(graph: Graph, weights: Set[int]) -> dict[Node, str]:
     """Words for each input that outlasts a call, and for its views that no token count cuts."""
-    inputs, kept = _inputs(graph), set(graph.output_node().all_input_nodes)
-    for node in reversed(graph.nodes):
-        if node in kept and _is_view(node):
-            kept.add(node.all_input_nodes[0])
-
+    inputs, results = inputs_of(graph), graph.output_node().all_input_nodes
+    kept = set(reachable(results, lambda node: node.all_input_nodes[:1] if _is_view(node) else ()))
     copies = graph.find_nodes(op="call_function", target=aten.copy_.default)
     written = {copy.args[0] for copy in copies}
 
@@ -123,10 +117,6 @@ def _stored_tensors(graph: Graph, weights: Set[int]) -> dict[Node, str]:
         if base in stored and free_symbols(value_of(node)) <= free_symbols(value_of(base)):
             stored[node] = stored[base]
     return stored
-
-
-def _inputs(graph: Graph) -> list[Node]:
-    return list(graph.find_nodes(op="placeholder"))
 
 
 def _is_matrix(node: Node) -> bool:

@@ -10,17 +10,19 @@ from torch.fx import Graph, Node
 
 from specfx.ir import ops
 from specfx.ir.graph import (
+    SPLITS,
     arguments_of,
     aten,
     name_of,
     operands_of,
+    packet_of,
     schema_of,
     tensors_among,
     value_of,
 )
-from specfx.ir.shapes import same_shape, same_size
+from specfx.ir.shapes import from_the_end, same_shape, same_size
 
-DECLARED = "specfx_locality"  # in a node's meta
+DECLARED = "specfx_locality"  # in a node's meta: how many of its first arguments are rows
 
 
 @dataclass(frozen=True)
@@ -39,22 +41,8 @@ class Locality:
 
 
 def _pointwise(node: Node) -> Locality:
-    divides = node.target.overloadpacket in _DIVISIONS  # type: ignore[union-attr]
-    dtypes = [value.dtype for value in _results(node)]
-    may_raise = divides and not all(dtype.is_floating_point for dtype in dtypes)
+    may_raise = packet_of(node) in _DIVISIONS and not value_of(node).is_floating_point()
     return Locality(tensors_among((node.args, node.kwargs)), takes_any_rows=not may_raise)
-
-
-def _results(node: Node) -> list[torch.Tensor]:
-    value = value_of(node)
-    return list(value) if isinstance(value, list | tuple) else [value]
-
-
-def _by_rows(count: int) -> Callable[[Node], Locality]:
-    """The first `count` arguments are rows of features, and the rest are weights."""
-    return lambda node: Locality(
-        tensors_among(node.args[:count]), [-1], tensors_among(node.args[count:])
-    )
 
 
 def _as_defined(node: Node) -> Locality | None:
@@ -75,7 +63,7 @@ def _along_dim(node: Node) -> Locality:
     operands, dims = tensors_among(node.args[0]), arguments_of(node)["dim"]
     ndim = max(1, *(value_of(operand).ndim for operand in operands))
     dims = [dims] if isinstance(dims, int) else dims or range(ndim)
-    return Locality(operands, [dim % ndim - ndim for dim in dims])
+    return Locality(operands, from_the_end(dims, ndim))
 
 
 def _pad(node: Node) -> Locality:
@@ -104,7 +92,7 @@ def _rearranges(
     def rule(node: Node) -> Locality:
         tensors = tensors_among(node.args)
         ndim = value_of(tensors[0]).ndim
-        dims = [dim % ndim - ndim for dim in dims_of(arguments_of(node)) or range(ndim)]
+        dims = from_the_end(dims_of(arguments_of(node)) or range(ndim), ndim)
         return Locality(tensors[:operands], dims, tensors[operands:], takes_any_rows=False)
 
     return rule
@@ -113,7 +101,7 @@ def _rearranges(
 def _slice_scatter(node: Node) -> Locality:
     operands, ndim = tensors_among(node.args[:2]), value_of(node).ndim
     is_whole = same_shape(*(value.shape for value in value_of(operands)))
-    dims = [] if is_whole else [arguments_of(node)["dim"] % ndim - ndim]
+    dims = [] if is_whole else [from_the_end(arguments_of(node)["dim"], ndim)]
     return Locality(operands, dims, takes_any_rows=False)
 
 
@@ -137,8 +125,7 @@ _ALONG_DIM = (
     *(aten.argmax.default, aten.argmin.default, aten.topk.default, aten.sort.default),
     *(aten.sort.stable, aten.linalg_vector_norm.default, aten.cumsum.default, aten.glu.default),
     *(aten._softmax.default, aten._safe_softmax.default, aten._log_softmax.default),
-    *(aten.slice.Tensor, aten.select.int, aten.split.Tensor, aten.split_with_sizes.default),
-    *(aten.unbind.int, aten.cat.default),
+    *(aten.slice.Tensor, aten.select.int, *SPLITS, aten.unbind.int, aten.cat.default),
 )
 _UNTAGGED_POINTWISE = (aten._to_copy.default, aten.floor_divide.default, aten.hardswish.default)
 
@@ -175,12 +162,15 @@ def declare_by_rows(graph: Graph, counts: Mapping[str, int]) -> None:
     """For a host's ops, by name: so many arguments are rows, and every rank computes alike."""
     for node in graph.nodes:
         if schema_of(node) and name_of(node) in counts:
-            node.meta[DECLARED] = _by_rows(counts[name_of(node)])
+            node.meta[DECLARED] = counts[name_of(node)]
 
 
 def locality_of(node: Node) -> Locality | None:
-    rule = RULES.get(node.target, _pointwise if is_pointwise(node) else node.meta.get(DECLARED))
-    return rule(node) if rule else None
+    if rule := RULES.get(node.target, _pointwise if is_pointwise(node) else None):
+        return rule(node)
+    if (count := node.meta.get(DECLARED)) is None:
+        return None
+    return Locality(tensors_among(node.args[:count]), [-1], tensors_among(node.args[count:]))
 
 
 _RESHAPES = (
@@ -212,17 +202,15 @@ _ACROSS_TOKENS = (
 
 def works_across_tokens(node: Node) -> bool:
     """Whether an op usually needs all tokens. Where it has a locality, that is the last word."""
-    packet = getattr(node.target, "overloadpacket", None)
-    return packet in _ACROSS_TOKENS or "attention" in str(packet)
+    return packet_of(node) in _ACROSS_TOKENS or "attention" in str(packet_of(node))
 
 
-_SHAPED_LIKE = (
-    *(aten.zeros_like, aten.ones_like, aten.full_like),
-    *(aten.new_zeros, aten.new_ones, aten.new_full),
+_UNIFORM = (
+    *(aten.zeros, aten.zeros_like, aten.new_zeros, aten.ones, aten.ones_like, aten.new_ones),
+    *(aten.full, aten.full_like, aten.new_full),
 )
 
 
 def is_uniform(node: Node) -> bool:
     """Whether all its elements are one constant. Of a tensor argument it reads only the shape."""
-    packet = getattr(node.target, "overloadpacket", None)
-    return packet in _SHAPED_LIKE or packet in (aten.zeros, aten.ones, aten.full)
+    return packet_of(node) in _UNIFORM

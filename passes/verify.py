@@ -5,14 +5,13 @@ from collections.abc import Iterable, Sequence
 from itertools import zip_longest
 
 import torch
-from torch.fx import Graph, Node
+from torch.fx import Graph
 
 from specfx.errors import VerificationError
-from specfx.ir.comm.fused import unfuse
-from specfx.ir.graph import copy_of, tensors_among, value_of
+from specfx.ir.graph import tensors_among, value_of
 from specfx.ir.report import Declined, StageRecord
-from specfx.ir.shapes import same_shape
-from specfx.passes.layouts import Typing, infer_layouts
+from specfx.ir.shapes import same_type
+from specfx.passes.layouts import Typing, infer_unfused
 from specfx.passes.layouts.faults import Fault, Problem
 from specfx.passes.outline import Step
 
@@ -43,12 +42,10 @@ def verify_model(typing: Typing) -> StageRecord:
 
 def verify_variant(variant: Graph, plain: Graph, model: Typing) -> None:
     """A pass gets no benefit of the doubt: any fault that the model did not have is refused."""
-    variant = copy_of(variant)
-    unfuse(variant)
-    typing = infer_layouts(variant, model.inputs, model.group, model.declared)
+    variant, typing = infer_unfused(variant, model)
     results = (tensors_among(graph.output_node().args) for graph in (variant, plain))
     for new, old in zip(*results, strict=True):
-        if typing.layouts[new].kind is not model.layouts[old].kind or not _same_type(new, old):
+        if typing.layouts[new].kind is not model.layouts[old].kind or not same_type(new, old):
             typing.fault(Problem.CHANGES_RESULT, new)
 
     inherited = Counter((fault.problem, fault.source) for fault in model.faults)
@@ -57,11 +54,6 @@ def verify_variant(variant: Graph, plain: Graph, model: Typing) -> None:
         (fault for fault in typing.faults if (fault.problem, fault.source) in added),
         "specfx's rewrite is wrong, so it was not used; sequence_parallel=False avoids it\n",
     )
-
-
-def _same_type(left: Node, right: Node) -> bool:
-    first, second = value_of((left, right))
-    return bool(first.dtype == second.dtype) and same_shape(first.shape, second.shape)
 
 
 def guards_of(graph: Graph) -> list[str]:

@@ -45,7 +45,7 @@ class CpuLowering(Lowering):
         if int8_weights is not None:
             int8.mark(accepted, int8_weights, record)
         if accepted:
-            members = {*accepted, *glue.between(graph, set(accepted), device.type)}
+            members = {*accepted, *glue.between(set(accepted), device.type)}
             fuse_segments(graph, members, self._programs(device))
         return record
 

@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import Graph, Node
+from torch.fx import Node
 
-from specfx.ir.graph import aten, is_plain_view, is_row_major, static_int, value_of
+from specfx.ir.graph import aten, is_plain_view, is_row_major, reachable, static_int, value_of
 from specfx.ir.ops.definition import DTYPES, INDEX, why_unreadable
 from specfx.lowering.cpu.abi import MAX_DIMS, POINTWISE, Call
 
@@ -21,23 +21,15 @@ KINDS: dict[Any, str] = {
 }
 
 
-def between(graph: Graph, kernels: Set[Node], device: str) -> set[Node]:
+def between(kernels: Set[Node], device: str) -> set[Node]:
     """The nodes that a kernel can run, on a path of such from one of `kernels` to another."""
-    reached = set(kernels)
-    for node in graph.nodes:
-        if not reached.isdisjoint(node.all_input_nodes) and (
-            _passes_on(node) or _fits(node, device)
-        ):
-            reached.add(node)
-    leading = set(kernels)
-    for node in reversed(graph.nodes):
-        if node in reached and not leading.isdisjoint(node.users):
-            leading.add(node)
+
+    def joins(node: Node) -> bool:
+        return node.target is operator.getitem or is_plain_view(node) or _fits(node, device)
+
+    reached = set(reachable(kernels, lambda node: filter(joins, node.users)))
+    leading = reachable(kernels, lambda node: reached.intersection(node.all_input_nodes))
     return {node for node in leading if node.target in KINDS}
-
-
-def _passes_on(node: Node) -> bool:
-    return node.target is operator.getitem or is_plain_view(node)
 
 
 def _fits(node: Node, device: str) -> bool:

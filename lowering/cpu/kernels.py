@@ -43,13 +43,10 @@ def _in_order(function: str) -> Callable[..., list[Call]]:
         first, *others = result if isinstance(result, tuple) else (result,)
         others += (each for each in operands.values() if isinstance(each, Tensor | None))
         scalars = [each for each in operands.values() if not isinstance(each, Tensor | None)]
+        scalars = [ACTIVATIONS.index(each) if isinstance(each, str) else each for each in scalars]
         return [Call(function, first, others, scalars)]
 
     return emit
-
-
-def _gated_mlp(out: Tensor, activation: str, **tensors: Any) -> list[Call]:
-    return [Call("gated_mlp", out, [*tensors.values()], [ACTIVATIONS.index(activation)])]
 
 
 def _rope(function: str) -> Kernel:
@@ -58,10 +55,6 @@ def _rope(function: str) -> Kernel:
         return [Call(function, out, [x, *angles], [*scalars.values()])]
 
     return Kernel(emit)
-
-
-def _activation(out: Tensor, x: Tensor, function: str, **_: Any) -> list[Call]:
-    return [Call("activation", out, [x], [ACTIVATIONS.index(function)])]
 
 
 def _with_constant(kind: str, out: Tensor, x: Tensor, constant: float) -> list[Call]:
@@ -81,8 +74,7 @@ def _limit_embedding(ids: Tensor, **_: Any) -> str | None:
 
 
 def _attention(out: Tensor, query: Tensor, key: Tensor, value: Tensor, **rest: Any) -> list[Call]:
-    caches, places = [rest[name] for name in ops.CACHES], [rest["starts"], rest["positions"]]
-    seen = [rest["first_slots"], rest["reaches"]] if "reaches" in rest else places
+    caches, places, seen = ops.slots_of(rest)
     scalars = rest["scale"], rest.get("window", 0), rest.get("softcap", 0.0)
     return [
         Call("write_cache", key, [value, *caches, *places]),
@@ -120,7 +112,8 @@ def _sampler(function: str) -> Kernel:
 KERNELS: dict[Any, Kernel] = {
     ops.linear: Kernel(_in_order("linear"), lambda weight, **_: _limit_weights(weight)),
     ops.gated_mlp: Kernel(
-        _gated_mlp, lambda gate_weight, up_weight, **_: _limit_weights(gate_weight, up_weight)
+        _in_order("gated_mlp"),
+        lambda gate_weight, up_weight, **_: _limit_weights(gate_weight, up_weight),
     ),
     ops.rms_norm: Kernel(_in_order("rms_norm")),
     ops.add_rms_norm: Kernel(_in_order("add_rms_norm")),
@@ -128,7 +121,7 @@ KERNELS: dict[Any, Kernel] = {
     ops.add_layer_norm: Kernel(_in_order("add_layer_norm")),
     ops.rope: _rope("rope"),
     ops.interleaved_rope: _rope("interleaved_rope"),
-    ops.activation: Kernel(_activation),
+    ops.activation: Kernel(_in_order("activation")),
     ops.scale: Kernel(_scale),
     ops.soft_cap: Kernel(lambda out, x, cap: _with_constant("soft_cap", out, x, cap)),
     ops.embedding: Kernel(_embedding, _limit_embedding),

@@ -2,11 +2,12 @@
 
 import operator
 from collections.abc import Callable
+from itertools import filterfalse
 from typing import Any
 
 from torch.fx import Graph, Node
 
-from specfx.ir.graph import is_number, is_plain_view, mutates, schema_of
+from specfx.ir.graph import is_number, is_plain_view, mutates, schema_of, sources_of, subgraph
 
 Members = dict[Node, bool]  # in graph order: whether each is a kernel's result, or a view of one
 
@@ -54,7 +55,10 @@ def _fuse(graph: Graph, members: Members, end: Node, build: Callable[[Graph], An
     results = [node for node in members if node in outside and not is_plain_view(node)]
 
     if inside:
-        segment, tensors, numbers = _extract([node for node in members if node in inside], results)
+        nodes = [node for node in members if node in inside]
+        sources = sources_of(nodes)
+        tensors, numbers = [*filterfalse(is_number, sources)], [*filter(is_number, sources)]
+        segment = subgraph([*tensors, *numbers], nodes, results)
         with graph.inserting_before(end):
             call = graph.call_function(build(segment), (tensors, numbers))
             for index, result in enumerate(results):
@@ -67,17 +71,3 @@ def _fuse(graph: Graph, members: Members, end: Node, build: Callable[[Graph], An
     for node in reversed(members):
         if not (node in outside and is_plain_view(node)):
             graph.erase_node(node)
-
-
-def _extract(nodes: list[Node], results: list[Node]) -> tuple[Graph, list[Node], list[Node]]:
-    own = set(nodes)
-    sources = (source for node in nodes for source in node.all_input_nodes)
-    inputs = list(dict.fromkeys(source for source in sources if source not in own))
-    tensors = [source for source in inputs if not is_number(source)]
-    numbers = [source for source in inputs if is_number(source)]
-    segment = Graph()
-    copies = {source: segment.placeholder(source.name) for source in (*tensors, *numbers)}
-    for node in nodes:
-        copies[node] = segment.node_copy(node, copies.__getitem__)
-    segment.output([copies[result] for result in results])
-    return segment, tensors, numbers

@@ -10,7 +10,7 @@ from torch.fx import Graph, Node
 from specfx.ir import ops
 from specfx.ir.comm.fused import fused_nodes, matmuls_in, unfuse
 from specfx.ir.comm.groups import Group
-from specfx.ir.graph import arguments_of, main_device, name_of, source_line
+from specfx.ir.graph import main_device, name_of, source_line
 from specfx.ir.report import Declined, StageRecord
 from specfx.ir.sampling import TopK
 from specfx.lowering.base import Kernel, Lowering, Unavailable
@@ -40,7 +40,7 @@ class NpuLowering(Lowering):
         return (
             limits.missing_on(self.chip, op, operands)
             or limits.any_empty(arguments)
-            or super().refusal(op, [*operands.values()], arguments[0].device)
+            or super().refusal(op, [*operands.values()], device)
         )
 
     def _refusal_of(self, node: Node, device: torch.device) -> str | None:
@@ -64,7 +64,7 @@ class NpuLowering(Lowering):
         record = StageRecord(self.name)
         if self.npu_chip == "auto" and vendor.installed_chip() is None:
             record.declined.append(_NO_CHIP)
-        fused = self._accepted_fused(graph, record)
+        fused = self._accepted_fused(graph, device, record)
         unfuse(graph, keep=fused)
         accepted = self._accepted(graph, device, record)
         rewrite = Rewrite(graph, self.chip, by_mc2=moe_comm == "mc2")
@@ -76,10 +76,12 @@ class NpuLowering(Lowering):
         record.changed.update(["mc2"] * rewrite.exchanges)
         return record
 
-    def _accepted_fused(self, graph: Graph, record: StageRecord) -> list[Node]:
+    def _accepted_fused(
+        self, graph: Graph, device: torch.device, record: StageRecord
+    ) -> list[Node]:
         accepted = []
         for node in fused_nodes(graph):
-            if reason := limits.fused_refusal(node, Group(arguments_of(node)["group"]), self.chip):
+            if reason := limits.fused_refusal(node, device, self.chip):
                 reason = f"runs as a matmul and a collective: {reason}"
                 record.declined.append(Declined(name_of(node), reason, source_line(node)))
             else:
@@ -94,6 +96,6 @@ class NpuLowering(Lowering):
         vendor.require_ops(device := arguments[0].device)
         if reason := self.refusal(op, arguments, device):
             raise Unavailable(reason)
-        top_ks = set(ops.DEFINITIONS[op].named(arguments)["top_k"].tolist())
-        result: Tensor = SAMPLERS[op](*arguments, top_ks)
+        operands = ops.DEFINITIONS[op].named(arguments)
+        result: Tensor = SAMPLERS[op](**operands, top_ks=set(operands["top_k"].tolist()))
         return result

@@ -28,7 +28,7 @@ class Ranks:
     chip: Chip
 
 
-def linear_reduce_scatter(x: Tensor, weight: Tensor, _bias: None, ranks: Ranks) -> Tensor:
+def linear_reduce_scatter(x: Tensor, weight: Tensor, bias: None, ranks: Ranks) -> Tensor:
     rows = when_run(in_whole_shards, dense.as_rows(x), ranks.size)
     shard: Tensor = vendor.mm_reduce_scatter_base(
         rows, weight.t(), ranks.communicator, ranks.size, comm_mode=ranks.chip.fused_mode
@@ -62,10 +62,10 @@ def gather_linear(
     ]
 
 
-def gather_gated_mlp(shard: Tensor, tokens: Sequence[int], *operands: Any) -> Tensor:
-    *layers, activation, ranks = operands
-    gate, up = gather_linear(shard, tokens, layers[0::2], layers[1::2], ranks)
-    return ACTIVATIONS[activation](gate) * up
+def gather_gated_mlp(shard: Tensor, tokens: Sequence[int], ranks: Ranks, **mlp: Any) -> Tensor:
+    weights, biases = (mlp["gate_weight"], mlp["up_weight"]), (mlp["gate_bias"], mlp["up_bias"])
+    gate, up = gather_linear(shard, tokens, weights, biases, ranks)
+    return ACTIVATIONS[mlp["activation"]](gate) * up
 
 
 def real_rows(shard: Tensor, count: int, rank: int) -> Tensor:

@@ -187,19 +187,11 @@ def places_in_cache(slots: Tensor, heads: int, device: torch.device) -> Tensor:
     return torch.stack(torch.broadcast_tensors(*own), -1)
 
 
-def attend(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    key_cache: Tensor,
-    value_cache: Tensor,
-    places: Tensor,
-    step: Any,
-    scale: float,
-) -> Any:
-    vendor.scatter_nd_update_(key_cache, places, key)
-    vendor.scatter_nd_update_(value_cache, places, value)
-    call = step.call(query, key_cache, value_cache)
+def attend(query: Tensor, fresh: Any, caches: Any, places: Tensor, step: Any, scale: float) -> Any:
+    """`fresh` are the step's keys and values."""
+    for each, own in zip(caches, fresh, strict=True):
+        vendor.scatter_nd_update_(each, places, own)
+    call = step.call(query, *caches)
     attended = vendor.fused_infer_attention_score(
         call.query,
         call.key,

@@ -73,17 +73,13 @@ def activation(x: Tensor, function: str, _is_spelled_out: bool) -> Tensor:
     return ACTIVATIONS[function](x).contiguous()
 
 
-def rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    return _rotated(x, cos, sin, cos.shape[-1])
+def rope(x: Tensor, cos: Tensor, sin: Tensor, width: int = 0, _widens: bool = False) -> Tensor:
+    """All tokens go along the kernel's sequence dimension, which alone has no limit.
 
-
-def interleaved_rope(x: Tensor, cos: Tensor, sin: Tensor, width: int, _widens: bool) -> Tensor:
-    return _rotated(x, cos, sin, width, "interleave")
-
-
-def _rotated(x: Tensor, cos: Tensor, sin: Tensor, width: int, *mode: str) -> Tensor:
-    """All tokens go along the kernel's sequence dimension, which alone has no limit."""
+    With a `width`, it is `interleaved_rope`.
+    """
     shape, angles = x.shape, cos.shape[-1]
+    width, mode = (width, ["interleave"]) if width else (angles, [])
     heads = shape[-2] if _heads_share_angles(x, cos, sin) else 1
     angles_shape = (*shape[:-2], 1, angles) if heads > 1 else (*shape[:-1], angles)
     cos, sin = (each.expand(angles_shape).reshape(1, -1, 1, angles) for each in (cos, sin))

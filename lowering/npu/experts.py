@@ -1,5 +1,7 @@
 """Routing and experts, on the vendor's kernels."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -75,20 +77,19 @@ def zeroed_from(rows: Tensor, first: Tensor) -> Tensor:
 
 
 def moe_experts(
-    x: Tensor, weights: Tensor, ids: Tensor, gate_up: Tensor, down: Tensor, first: int | None
+    x: Tensor, weights: Tensor, ids: Tensor, first: int | None, **stacked: Any
 ) -> Tensor:
     """`first` is None if every id is known to name one of these experts.
 
     Otherwise the others go to one more expert, whose rows come last and are never computed. The
     kernel could drop them itself, but its indices would then be ones that unpermute does not take.
     """
+    gate_up, down = stacked["gate_up"], stacked["down"]
     held = total = down.shape[0]
     if first is not None:
         is_foreign, total = (ids < first) | (ids >= first + held), held + 1
-        ids, weights = (
-            (ids - first).masked_fill(is_foreign, held),
-            weights.masked_fill(is_foreign, 0),
-        )
+        ids = (ids - first).masked_fill(is_foreign, held)
+        weights = weights.masked_fill(is_foreign, 0)
     routed = vendor.moe_init_routing_v2(
         x.contiguous(),
         ids.int().contiguous(),

@@ -11,7 +11,6 @@ from torch.fx import Node
 
 from specfx.ir import ops
 from specfx.ir.comm import collectives
-from specfx.ir.comm.expert_exchange import TABLES
 from specfx.ir.graph import value_of
 from specfx.lowering.base import Kernel
 from specfx.lowering.npu import across_ranks, attention, dense, experts, limits, sampling, vendor
@@ -32,21 +31,17 @@ def _as_aten(op: Any) -> Kernel:
     return Kernel(_plain(ops.DEFINITIONS[op].reference))
 
 
-def _attention(rewrite: Rewrite, node: Node, starts: Any, positions: Any, **rest: Any) -> Any:
+def _attention(rewrite: Rewrite, node: Node, query: Any, key: Any, value: Any, **rest: Any) -> Any:
     """The layers of a step share their places in the cache, and their mask."""
-    shared, device = rewrite.writer.shared, value_of(node.args[0]).device
-    seen = (rest["first_slots"], rest["reaches"]) if "reaches" in rest else (starts, positions)
+    shared, (caches, written, seen) = rewrite.writer.shared, ops.slots_of(rest)
     step = shared(attention.Step, *seen, rest.get("window", 0))
-    slots = shared(operator.add, starts, positions)
-    places = shared(attention.places_in_cache, slots, rest["key"].shape[1], device)
-    query, key, value, keys, values = map(rest.__getitem__, ("query", "key", "value", *ops.CACHES))
-    return attention.attend(query, key, value, keys, values, places, step, rest["scale"])
+    slots, device = shared(operator.add, *written), value_of(query.node).device
+    places = shared(attention.places_in_cache, slots, key.shape[1], device)
+    return attention.attend(query, (key, value), caches, places, step, rest["scale"])
 
 
 def _experts(rewrite: Rewrite, node: Node, first_expert: int, **rest: Any) -> Any:
-    x, weights, ids, gate_up, down = map(rest.__getitem__, (*TABLES, "gate_up", "down"))
-    first = None if node in rewrite.hold_all else first_expert
-    return experts.moe_experts(x, weights, ids, gate_up, down, first)
+    return experts.moe_experts(first=None if node in rewrite.hold_all else first_expert, **rest)
 
 
 def _sampler(_: Rewrite, node: Node, **operands: Any) -> Any:
@@ -55,7 +50,7 @@ def _sampler(_: Rewrite, node: Node, **operands: Any) -> Any:
 
 def _fused(function: Callable[..., Any]) -> Kernel:
     def emit(rewrite: Rewrite, _: Node, group: str, **operands: Any) -> Any:
-        return function(*operands.values(), rewrite.ranks(group, vendor.communicator))
+        return function(**operands, ranks=rewrite.ranks(group, vendor.communicator))
 
     return Kernel(emit)
 
@@ -68,7 +63,7 @@ KERNELS: dict[Any, Kernel] = {
     ops.layer_norm: _as_aten(ops.layer_norm),
     ops.add_layer_norm: Kernel(_plain(dense.add_layer_norm)),
     ops.rope: Kernel(_plain(dense.rope), limits.rope),
-    ops.interleaved_rope: Kernel(_plain(dense.interleaved_rope), limits.rope),
+    ops.interleaved_rope: Kernel(_plain(dense.rope), limits.rope),
     ops.activation: Kernel(_plain(dense.activation)),
     ops.scale: _as_aten(ops.scale),
     ops.soft_cap: _as_aten(ops.soft_cap),

@@ -17,6 +17,7 @@ from specfx.ir.comm.fused import matmuls_in
 from specfx.ir.comm.groups import Group
 from specfx.ir.graph import arguments_of, aten, is_plain_view, static_int, value_of
 from specfx.ir.ops.attention import PLACES
+from specfx.ir.shapes import width_of
 from specfx.lowering.npu.chips import Chip
 
 HALVES = (torch.bfloat16, torch.float16)
@@ -129,17 +130,16 @@ def as_the_kernel_reads(operands: Mapping[str, Any]) -> dict[str, Any]:
     return {name: read(name, operand) for name, operand in operands.items()}
 
 
-def fused_refusal(node: Node, group: Group, chip: Chip) -> str | None:
+def fused_refusal(node: Node, device: torch.device, chip: Chip) -> str | None:
     """Why a matmul and its collective must be taken apart."""
     for op, arguments in matmuls_in(node):
-        definition, device = ops.DEFINITIONS[op], arguments[0].device.type
-        if reason := definition.refusal(definition.named(arguments), device) or any_empty(
-            arguments
-        ):
+        definition = ops.DEFINITIONS[op]
+        operands = definition.named(arguments)
+        if reason := definition.refusal(operands, device.type) or any_empty(arguments):
             return reason
     if arguments_of(node).get("bias") is not None:
         return "the kernel takes no bias"
-    x = value_of(node.args[0])
+    x, group = value_of(node.args[0]), Group(arguments_of(node)["group"])
     return (
         not_in_halves(x)
         or outside(group.size, chip.fused_ranks, f"ranks of the {chip.name}")
@@ -156,4 +156,4 @@ def chosen_among(ids: Any) -> int | None:
     """If ids come from `moe_route`, its number of experts. A token's ids are then distinct."""
     while ids.target in (operator.getitem, collectives.gather_tokens) or is_plain_view(ids):
         ids = ids.args[0]
-    return static_int(value_of(ids.args[0]).shape[-1]) if ids.target is ops.moe_route else None
+    return width_of(arguments_of(ids)["logits"]) if ids.target is ops.moe_route else None

@@ -4,7 +4,8 @@ The kernel keeps all that tie with the k-th logit, and at top-p's cut the higher
 setting for "no top-k". `top_ks` are the values that the rows' top-k takes, as the host knows them.
 """
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,7 +14,10 @@ from specfx.ir import sampling
 from specfx.lowering.npu import vendor
 from specfx.lowering.npu.tracing import when_run
 
+TopKs = Collection[int]
+
 MAX_TOP_K = 1024
+_REALS = ("temperature", "top_p", "min_p")
 
 
 def _among_top_k(logits: Tensor, top_k: Tensor, most: int, keeps_ties: bool) -> Tensor:
@@ -29,13 +33,13 @@ def _among_top_k(logits: Tensor, top_k: Tensor, most: int, keeps_ties: bool) -> 
 
 def _kept(
     logits: Tensor,
-    settings: tuple[Tensor, ...],
+    settings: Mapping[str, Tensor],
     keeps_ties: bool,
     favours_high_ids: bool,
-    top_ks: Collection[int],
+    top_ks: TopKs,
 ) -> Tensor:
-    temperature, top_p, min_p = (settings[place].float()[:, None] for place in (0, 2, 3))
-    top_k, size = settings[1].masked_fill(settings[0] == 0, 1), logits.shape[1]
+    temperature, top_p, min_p = (settings[name].float()[:, None] for name in _REALS)
+    top_k, size = settings["top_k"].masked_fill(settings["temperature"] == 0, 1), logits.shape[1]
     ranked = logits.float() if favours_high_ids else logits.float().flip(1)
     most = max(k for k in (1, *top_ks) if k < size or k == 1)
     is_kept = _among_top_k(ranked, top_k, most, keeps_ties)
@@ -55,35 +59,19 @@ def _kept(
 
 
 def filter_logits(
-    logits: Tensor,
-    temperature: Tensor,
-    top_k: Tensor,
-    top_p: Tensor,
-    min_p: Tensor,
-    keeps_ties: bool,
-    favours_high_ids: bool,
-    top_ks: Collection[int],
+    logits: Tensor, keeps_ties: bool, favours_high_ids: bool, top_ks: TopKs, **settings: Any
 ) -> Tensor:
-    settings = temperature, top_k, top_p, min_p
     is_kept = _kept(logits, settings, keeps_ties, favours_high_ids, top_ks)
-    is_bad = when_run(sampling.bad_rows, logits, *settings)
+    is_bad = when_run(sampling.bad_rows, logits, *settings.values())
     return logits.masked_fill(~(is_kept | is_bad[:, None]), -torch.inf).contiguous()
 
 
 def sample(
-    logits: Tensor,
-    temperature: Tensor,
-    top_k: Tensor,
-    top_p: Tensor,
-    min_p: Tensor,
-    seed: Tensor,
-    position: Tensor,
-    stream: int,
-    top_ks: Collection[int],
+    logits: Tensor, seed: Tensor, position: Tensor, stream: int, top_ks: TopKs, **settings: Any
 ) -> Tensor:
     """The noise is the reference's, so that a seed means the same as on other devices."""
-    settings = temperature, top_k, top_p, min_p
     is_kept = _kept(logits, settings, False, False, top_ks)
-    noise = seed, position, stream
-    tokens: Tensor = when_run(sampling.race, logits.float(), is_kept, temperature.float(), *noise)
-    return tokens.masked_fill(when_run(sampling.bad_rows, logits, *settings), sampling.BAD_ROW)
+    operands = logits.float(), is_kept, settings["temperature"].float(), seed, position, stream
+    tokens: Tensor = when_run(sampling.race, *operands)
+    is_bad = when_run(sampling.bad_rows, logits, *settings.values())
+    return tokens.masked_fill(is_bad, sampling.BAD_ROW)

@@ -14,6 +14,7 @@ from torch.fx.node import map_aggregate, map_arg
 from torch.fx.proxy import GraphAppendingTracer, TracerBase
 from torch.utils._pytree import tree_leaves
 
+from specfx.ir.editing import replace_results
 from specfx.ir.graph import static_int, value_of
 
 
@@ -74,18 +75,7 @@ class Writer:
             previous.meta["stack_trace"] = node.meta.get("stack_trace")
 
     def replace(self, node: Node, result: Any) -> None:
-        """Several results take the places of the node's items."""
-        results = _nodes(result)
-        if isinstance(results, Node):
-            pairs = [(node, results)]
-        else:
-            pairs = [(item, results[item.args[1]]) for item in node.users]
-        for old, new in pairs:
-            new.meta = dict(old.meta)
-            old.replace_all_uses_with(new)
-            node.graph.erase_node(old)
-        if not isinstance(results, Node):
-            node.graph.erase_node(node)
+        replace_results(node, _nodes(result), lambda new, old: setattr(new, "meta", dict(old.meta)))
 
 
 def _nodes(nested: Any) -> Any:

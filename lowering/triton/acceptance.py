@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from specfx.lowering.triton.elements import Strided, at, begin
-from specfx.lowering.triton.launching import launch, strided
+from specfx.lowering.triton.launching import launch
 
 _TILE = 64
 
@@ -36,6 +36,5 @@ def _accept(
 
 def accept_drafts(chosen: Tensor, drafts: Tensor, counts: Tensor) -> Tensor:
     out = chosen.new_empty((len(counts), 2))
-    operands = map(strided, (chosen, drafts, counts, out))
-    launch(_accept, out.device, (len(counts),), *operands, TILE=_TILE, num_warps=1)
+    launch(_accept, (len(counts),), chosen, drafts, counts, out, TILE=_TILE, num_warps=1)
     return out

@@ -6,13 +6,14 @@ several programs. Which one gets a block depends on its position alone.
 """
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from specfx.ir import ops
 from specfx.lowering.triton.elements import (
     INF,
     LAST,
@@ -23,15 +24,7 @@ from specfx.lowering.triton.elements import (
     narrowed,
     write,
 )
-from specfx.lowering.triton.launching import (
-    Chip,
-    blocks,
-    chip_of,
-    constants,
-    launch,
-    power_of_two,
-    strided,
-)
+from specfx.lowering.triton.launching import Chip, blocks, chip_of, constants, launch, power_of_two
 from specfx.lowering.triton.rope import is_in_cache, store_step
 
 _LOG2_E = tl.constexpr(math.log2(math.e))
@@ -196,55 +189,16 @@ def _join_splits(
     write(out, (token, head, width), total / tl.sum(weight * decay), width < FEATURES)
 
 
-def rotary_attention(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    key_cache: Tensor,
-    value_cache: Tensor,
-    starts: Tensor,
-    positions: Tensor,
-    scale: float,
-    window: int,
-    softcap: float,
-    cos: Tensor | None = None,
-    sin: Tensor | None = None,
-) -> Tensor:
-    """`cached_attention`, after `rope` of the query and the key if there are angles.
+def attention(query: Tensor, key: Tensor, value: Tensor, scale: float, **rest: Any) -> Tensor:
+    """Either attention op, after `rope` of the query and the key if there are angles.
 
     A token whose slot is outside the cache writes nothing, and its result is NaN.
     """
-    caches, places = (key_cache, value_cache), (starts, positions)
-    angles = () if cos is None or sin is None else (cos, sin)
-    query = store_step((query, key, value), angles, caches, places)
-    return _attend_to(query, caches, places, scale, window, softcap)
-
-
-def block_attention(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    key_cache: Tensor,
-    value_cache: Tensor,
-    starts: Tensor,
-    positions: Tensor,
-    first_slots: Tensor,
-    reaches: Tensor,
-    scale: float,
-) -> Tensor:
-    caches = key_cache, value_cache
-    store_step((key, key, value), (), caches, (starts, positions))
-    return _attend_to(query, caches, (first_slots, reaches), scale, 0, 0.0)
-
-
-def _attend_to(
-    query: Tensor,
-    caches: tuple[Tensor, Tensor],
-    places: tuple[Tensor, Tensor],
-    scale: float,
-    window: int,
-    softcap: float,
-) -> Tensor:
+    (caches, places, seen), window = ops.slots_of(rest), rest.get("window", 0)
+    if rest.get("cos") is not None:
+        query = store_step((query, key, value), (rest["cos"], rest["sin"]), caches, places)
+    else:
+        store_step((key, key, value), (), caches, places)
     (tokens, heads, depth), (key_heads, slots, width) = query.shape, caches[1].shape
     out = totals = query.new_empty((tokens, heads, width))
     if not out.numel():
@@ -256,18 +210,10 @@ def _attend_to(
     padded = constants(power_of_two(depth, 16), power_of_two(width, 16))
     launch(
         _attend,
-        out.device,
         (tokens, key_heads, tiling.splits),
-        strided(query),
-        tuple(map(strided, caches)),
-        tuple(map(strided, places)),
-        strided(totals),
-        strided(statistics),
-        tokens,
-        slots,
-        scale,
+        *(query, caches, seen, totals, statistics, tokens, slots, scale),
         WINDOW=window if window < LAST.value else 0,
-        SOFTCAP=softcap,
+        SOFTCAP=rest.get("softcap", 0.0),
         GROUP=heads // key_heads,
         FEATURES=(depth, width),
         PADDED=padded,
@@ -278,13 +224,6 @@ def _attend_to(
         num_stages=tiling.stages,
     )
     if tiling.splits > 1:
-        launch(
-            _join_splits,
-            out.device,
-            (tokens, heads),
-            *map(strided, (totals, statistics, out)),
-            FEATURES=width,
-            PADDED=padded[1],
-            SPLITS=tiling.splits,
-        )
+        sizes = {"FEATURES": width, "PADDED": padded[1], "SPLITS": tiling.splits}
+        launch(_join_splits, (tokens, heads), totals, statistics, out, **sizes)
     return out

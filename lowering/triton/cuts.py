@@ -5,8 +5,8 @@ Those give a floor below which no token can be kept, and the tokens above it go 
 One program then finds the cut in that.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 import triton
@@ -15,7 +15,7 @@ from torch import Tensor
 
 from specfx.ir.ops.definition import accumulation_dtype
 from specfx.lowering.triton.elements import INF, LAST, Strided, at, begin
-from specfx.lowering.triton.launching import blocks, chip_of, launch, power_of_two, strided
+from specfx.lowering.triton.launching import blocks, chip_of, launch, power_of_two
 from specfx.lowering.triton.selection import cut_at, is_ahead, weight_within, weights
 
 TILE = tl.constexpr(1024)
@@ -211,7 +211,7 @@ def parts_for(logits: Tensor) -> int:
 
 
 def find_cuts(
-    logits: Tensor, settings: tuple[Tensor, ...], keeps_ties: bool, favours_high_ids: bool
+    logits: Tensor, settings: Sequence[Tensor], keeps_ties: bool, favours_high_ids: bool
 ) -> Cuts:
     """`settings` are temperature, top-k, top-p and min-p."""
     (rows, size), device, parts = logits.shape, logits.device, parts_for(logits)
@@ -221,22 +221,9 @@ def find_cuts(
 
     cuts = Cuts(table(torch.float64, 2), table(torch.int32, 3), parts)
     wide = accumulation_dtype(logits.dtype)
-    survey = table(wide, _GROUPS.value), table(torch.float64, 2, parts), cuts.tallies
-    surveyed: tuple[Any, ...] = *map(strided, survey), size
-    lists = strided(table(wide, 2, size)), strided(table(torch.int32, 2, size))
-    shared = lists, tuple(map(strided, settings)), *surveyed
-    launch(_survey, device, (rows, parts), strided(logits), *surveyed, parts)
-    launch(
-        _shortlist,
-        device,
-        (rows, parts),
-        strided(logits),
-        *shared,
-        favours_high_ids,
-        parts,
-        num_warps=8,
-    )
-    launch(
-        _find_cut, device, (rows,), strided(cuts.bounds), *shared, keeps_ties, parts, num_warps=8
-    )
+    survey = table(wide, _GROUPS.value), table(torch.float64, 2, parts), cuts.tallies, size
+    shared = (table(wide, 2, size), table(torch.int32, 2, size)), settings, *survey
+    launch(_survey, (rows, parts), logits, *survey, parts)
+    launch(_shortlist, (rows, parts), logits, *shared, favours_high_ids, parts, num_warps=8)
+    launch(_find_cut, (rows,), cuts.bounds, *shared, keeps_ties, parts, num_warps=8)
     return cuts

@@ -8,7 +8,7 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from specfx.lowering.triton.launching import IS_INTERPRETED
 
-Strided: TypeAlias = tl.tuple  # see `launching.strided`
+Strided: TypeAlias = tl.tuple  # a tensor's address, then its strides
 
 INF = tl.constexpr(float("inf"))
 LAST = tl.constexpr(2**31 - 1)  # beyond every index

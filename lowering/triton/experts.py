@@ -9,7 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from specfx.lowering.triton.elements import Strided, at, begin, gated, read, rounded, write
-from specfx.lowering.triton.launching import blocks, chip_of, launch, power_of_two, strided
+from specfx.lowering.triton.launching import blocks, chip_of, launch, power_of_two
 from specfx.lowering.triton.matmul import Tiling, products
 
 _MIX_TILE = 512
@@ -38,8 +38,8 @@ def _held_experts(
 @triton.jit(do_not_specialize=["count", "first", "held", "room"])
 def _permute(
     ids: Strided,
-    order: tl.tensor,
-    owners: tl.tensor,
+    order: Strided,
+    owners: Strided,
     count: tl.tensor,
     first: tl.tensor,
     held: tl.tensor,
@@ -66,26 +66,25 @@ def _permute(
     for offset in range(start, tl.where(own == held - 1, room, end), SCAN):
         tile = offset + lanes
         is_own = tile < end
-        tl.store(
-            owners + tile, tl.where(is_own, own, -1), is_own | (own == held - 1) & (tile < room)
-        )
+        is_written = is_own | (own == held - 1) & (tile < room)
+        tl.store(owners[0] + tile, tl.where(is_own, own, -1), is_written)
     if start == end:
         return
     filled = start * ROWS
     for offset in range(0, count, SCAN):
         is_own = _held_experts(ids, offset + lanes, count, first, held, TOP_K) == own
-        tl.store(order + filled + tl.cumsum(is_own.to(tl.int32)) - 1, offset + lanes, is_own)
+        tl.store(order[0] + filled + tl.cumsum(is_own.to(tl.int32)) - 1, offset + lanes, is_own)
         filled += tl.sum(is_own.to(tl.int32))
     rest = filled + tl.arange(0, ROWS)
-    tl.store(order + rest, -1, rest < end * ROWS)
+    tl.store(order[0] + rest, -1, rest < end * ROWS)
 
 
 @triton.jit
 def _multiply(
     x: Strided,
     weights: Strided,
-    order: tl.tensor,
-    owners: tl.tensor,
+    order: Strided,
+    owners: Strided,
     out: Strided,
     width: tl.tensor,
     depth: tl.tensor,
@@ -100,8 +99,8 @@ def _multiply(
     begin(OVERLAPS)
     strips = (width + FEATURES - 1) // FEATURES
     tile, strip = tl.program_id(0) // strips, tl.program_id(0) % strips
-    expert = tl.load(owners + tile)
-    choices = tl.load(order + tile * ROWS + tl.arange(0, ROWS)[:, None])
+    expert = tl.load(owners[0] + tile)
+    choices = tl.load(order[0] + tile * ROWS + tl.arange(0, ROWS)[:, None])
     if expert < 0:
         return
     features = strip * FEATURES + tl.arange(0, FEATURES)[None, :]
@@ -159,40 +158,20 @@ def moe_experts(
     rows = tiling_for(count, num_experts, 1).rows
     room = min(count, count // rows + held)
     order, owners = (ids.new_empty(size, dtype=torch.int32) for size in (room * rows, room))
-    launch(
-        _permute,
-        x.device,
-        (held,),
-        *(strided(ids), order, owners, count, first_expert, held, room, top_k),
-        EXPERTS=power_of_two(held, 64),
-        ROWS=rows,
-        SCAN=128 if count <= 256 else 1024,
-    )
+    sizes = {"EXPERTS": power_of_two(held, 64), "ROWS": rows, "SCAN": 128 if count <= 256 else 1024}
+    launch(_permute, (held,), ids, order, owners, count, first_expert, held, room, top_k, **sizes)
 
     def multiply(x: Tensor, stacked: Tensor, width: int, per_row: int, gate: str | None) -> Tensor:
         out, depth, halves = x.new_empty((count, width)), x.shape[1], 2 if gate else 1
         tiling = tiling_for(count, num_experts, halves)
         tiling = tiling.fitted(chip_of(x.device), depth, x.itemsize, halves)
-        launch(
-            _multiply,
-            x.device,
-            (room * blocks(width, tiling.features),),
-            *(strided(x), strided(stacked), order, owners, strided(out)),
-            *(width, depth, per_row, gate),
-            **tiling.settings(),
-        )
+        operands = x, stacked, order, owners, out, width, depth, per_row, gate
+        launch(_multiply, (room * blocks(width, tiling.features),), *operands, **tiling.settings())
         return out
 
     results = multiply(multiply(x, gate_up, hidden, top_k, activation), down, features, 1, None)
     out = x.new_empty((tokens, features))
-    launch(
-        _mix,
-        x.device,
-        (tokens, blocks(features, _MIX_TILE)),
-        *map(strided, (results, weights, ids, out)),
-        *(features, first_expert, held, top_k),
-        PADDED=power_of_two(top_k),
-        TILE=_MIX_TILE,
-        num_warps=2,
-    )
+    grid = tokens, blocks(features, _MIX_TILE)
+    operands = results, weights, ids, out, features, first_expert, held, top_k
+    launch(_mix, grid, *operands, PADDED=power_of_two(top_k), TILE=_MIX_TILE, num_warps=2)
     return out

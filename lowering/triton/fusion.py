@@ -1,16 +1,15 @@
 """Join ops whose kernels are so short that a launch of their own would count."""
 
-import operator
 from collections import defaultdict
 from collections.abc import Set
 from typing import Any
 
 from torch.fx import Graph, Node
-from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
 from specfx.ir import ops
-from specfx.ir.editing import insert_typed, replace
+from specfx.ir.editing import replace_together
 from specfx.ir.graph import (
+    arguments_of,
     aten,
     is_plain_view,
     is_row_major,
@@ -19,8 +18,10 @@ from specfx.ir.graph import (
     tensors_among,
     value_of,
 )
+from specfx.ir.shapes import same_shape, same_size
 
 _MOST_JOINED = 4  # each adds a copy of the kernel's loop
+_ROTATED = ("x", "cos", "sin")
 
 
 def join_linears(graph: Graph, accepted: Set[Node], linears: Any) -> None:
@@ -30,19 +31,12 @@ def join_linears(graph: Graph, accepted: Set[Node], linears: Any) -> None:
     for node in graph.nodes:
         writes += mutates(node)
         if node.target is ops.linear and node in accepted:
-            group = siblings[node.args[0], writes]
+            group = siblings[arguments_of(node)["x"], writes]
             if not group or all(each < group[0] for each in tensors_among(node.args)):
                 group.append(node)
     for group in (group[:_MOST_JOINED] for group in siblings.values() if len(group) > 1):
         inputs, weights, biases = zip(*(node.args for node in group), strict=True)
-        first, arguments = group[0], (inputs[0], list(weights), list(biases))
-        call = insert_typed(first, list(value_of(group)), linears, arguments)
-        items = [
-            insert_typed(first, value_of(node), operator.getitem, (call, place), like=node)
-            for place, node in enumerate(group)
-        ]
-        for node, item in zip(group, items, strict=True):
-            replace(node, item)
+        replace_together(group, linears, (inputs[0], list(weights), list(biases)))
 
 
 def rotate_while_caching(graph: Graph, accepted: Set[Node], rotary_attention: Any) -> None:
@@ -51,15 +45,13 @@ def rotate_while_caching(graph: Graph, accepted: Set[Node], rotary_attention: An
         paths = [_path_to_rope(operand, node) for operand in operands_of(node, ("query", "key"))]
         if node not in accepted or not all(path and path[-1] in accepted for path in paths):
             continue
-        query, key = (tensors_among(path[-1].args) for path in paths)
-        if not all(map(_is_same_view, query[1:], key[1:])):
+        (query, *angles), (key, *theirs) = (operands_of(path[-1], _ROTATED) for path in paths)
+        if not all(map(_is_same_view, angles, theirs)):
             continue
         with graph.inserting_before(node):
-            own = [
-                graph.call_function(aten.select.int, (each, 0, 0))
-                for each in (query[0], key[0], *query[1:])
-            ]
-        node.target, node.args = rotary_attention, (*own[:2], *node.args[2:], *own[2:])
+            own = [graph.call_function(aten.select.int, (x, 0, 0)) for x in (query, key, *angles)]
+        operands = arguments_of(node) | dict(zip(("query", "key", "cos", "sin"), own, strict=True))
+        node.target, node.args = rotary_attention, tuple(operands.values())
         for path in paths:
             for step in path:
                 graph.erase_node(step)
@@ -78,12 +70,9 @@ def _path_to_rope(operand: Node, attention: Node) -> list[Node]:
         if mutates(between):
             return []
     # A contiguous view of all of a contiguous tensor can only be its reshape.
-    value, shape = value_of(operand), tuple(value_of(rope).shape)
-    fits = len(shape) == 4 and statically_known_true(sym_eq(shape, (1, *value.shape)))
-    has_all_dims = all(value_of(each).ndim == 4 for each in rope.args)
-    is_shared = has_all_dims and all(
-        statically_known_true(value_of(each).shape[2] == 1) for each in rope.args[1:]
-    )
+    value, (x, *angles) = value_of(operand), value_of(operands_of(rope, _ROTATED))
+    fits = x.ndim == 4 and same_shape(value_of(rope).shape, (1, *value.shape))
+    is_shared = all(each.ndim == 4 and same_size(each.shape[2], 1) for each in angles)
     return path if fits and is_shared and is_row_major(value) else []
 
 

@@ -3,7 +3,7 @@
 Being opaque, they choose tiles and splits by the sizes of each call, and add no guard.
 """
 
-from functools import wraps
+from functools import partial, wraps
 from typing import Any
 
 import torch
@@ -33,51 +33,52 @@ from specfx.lowering.triton import (
 SPLIT_DTYPES = (*LOGITS_DTYPES, torch.int64, torch.int32, torch.uint8, torch.bool)
 
 
-def _opaque(launcher: ops.Op, fake: ops.Op, mutates: tuple[str, ...] = ()) -> Any:
+def _guarded(launcher: ops.Op) -> ops.Op:
     @wraps(launcher)
-    def run(first: Tensor, *rest: Any) -> Any:
-        require_memory(x for x in tree_leaves((first, rest)) if isinstance(x, Tensor))
-        if first.is_cuda and first.device.index != torch.cuda.current_device():
-            with torch.cuda.device(first.device):  # Triton launches on the current one
-                return launcher(first, *rest)
-        return launcher(first, *rest)
+    def run(*given: Any, **named: Any) -> Any:
+        tensors = [x for x in tree_leaves((*given, *named.values())) if isinstance(x, Tensor)]
+        require_memory(tensors)
+        if tensors[0].is_cuda and tensors[0].device.index != torch.cuda.current_device():
+            with torch.cuda.device(tensors[0].device):  # Triton launches on the current one
+                return launcher(*given, **named)
+        return launcher(*given, **named)
 
-    return ops.register(run, fake, mutates, suffix="_triton")
+    return run
+
+
+def _twin(op: Any, launcher: ops.Op, *limit: ops.Op) -> tuple[Any, Kernel]:
+    """The launcher takes the op's operands by name."""
+    name = op.overloadpacket.__name__ + "_triton"
+    return op, Kernel(ops.twin_of(op, name, _guarded(launcher)), *limit)
 
 
 def _fake_linears(x: Tensor, weights: list[Tensor], _: Any) -> list[Tensor]:
     return [ops.linear(x, weight, None) for weight in weights]
 
 
-linears = _opaque(linear.linears, _fake_linears)
-rotary_attention = _opaque(
-    attention.rotary_attention,
-    lambda *arguments: ops.cached_attention(*arguments[:10]),
-    mutates=ops.CACHES,
+linears = ops.register(_guarded(linear.linears), _fake_linears, suffix="_triton")
+_ANGLES = "Tensor? cos=None", "Tensor? sin=None"
+rotary_attention = ops.twin_of(
+    ops.cached_attention, "rotary_attention_triton", _guarded(attention.attention), *_ANGLES
 )
-
-
-def _twin(op: Any, launcher: ops.Op, *limit: ops.Op) -> tuple[Any, Kernel]:
-    mutates = ops.DEFINITIONS[op].mutates if op in ops.DEFINITIONS else ()
-    return op, Kernel(_opaque(launcher, op, mutates), *limit)
-
+_layer_norm = partial(norm.normalise, centres=True)
 
 KERNELS: dict[Any, Kernel] = dict(
     [
         _twin(ops.linear, linear.linear),
         _twin(ops.gated_mlp, linear.gated_mlp),
-        _twin(ops.rms_norm, norm.rms_norm, limits.row),
-        _twin(ops.add_rms_norm, norm.add_rms_norm, limits.row),
-        _twin(ops.layer_norm, norm.layer_norm, limits.row),
-        _twin(ops.add_layer_norm, norm.add_layer_norm, limits.row),
+        _twin(ops.rms_norm, norm.normalise, limits.row),
+        _twin(ops.add_rms_norm, norm.normalise, limits.row),
+        _twin(ops.layer_norm, _layer_norm, limits.row),
+        _twin(ops.add_layer_norm, _layer_norm, limits.row),
         _twin(ops.rope, rope.rope, limits.row),
-        _twin(ops.interleaved_rope, rope.interleaved_rope, limits.row),
+        _twin(ops.interleaved_rope, rope.rope, limits.row),
         _twin(ops.activation, rows.activation),
         _twin(ops.scale, rows.scale),
         _twin(ops.soft_cap, rows.soft_cap),
         _twin(ops.embedding, rows.embedding),
         (ops.cached_attention, Kernel(rotary_attention, limits.attention)),
-        _twin(ops.block_attention, attention.block_attention, limits.attention),
+        _twin(ops.block_attention, attention.attention, limits.attention),
         _twin(ops.moe_route, routing.moe_route, limits.route),
         _twin(ops.moe_experts, experts.moe_experts, limits.experts),
         _twin(ops.filter_logits, sampling.filter_logits),

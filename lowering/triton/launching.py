@@ -31,21 +31,22 @@ def chip_of(device: torch.device) -> Chip:
     return Chip(facts["multiprocessor_count"], facts["max_shared_mem"], overlaps)
 
 
-def launch(
-    kernel: Any, device: torch.device, grid: tuple[int, ...], *arguments: Any, **settings: Any
-) -> None:
+def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **settings: Any) -> None:
     """Every kernel takes OVERLAPS, and passes it to `elements.begin` before it touches memory."""
     if not all(grid):
         return
+    device = next(each.device for each in arguments if isinstance(each, Tensor))
     if chip_of(device).overlaps_launches:
-        kernel[grid](*arguments, **settings, OVERLAPS=True, launch_pdl=True)
+        kernel[grid](*_strided(arguments), **settings, OVERLAPS=True, launch_pdl=True)
     else:
-        kernel[grid](*arguments, **settings, OVERLAPS=False)
+        kernel[grid](*_strided(arguments), **settings, OVERLAPS=False)
 
 
-def strided(tensor: Tensor | None) -> tuple[Any, ...] | None:
-    """A tensor as kernels take it: its address, then its strides."""
-    return None if tensor is None else (tensor, *tensor.stride())
+def _strided(argument: Any) -> Any:
+    """Kernels take each tensor as its address, then its strides."""
+    if isinstance(argument, (tuple, list)):
+        return tuple(map(_strided, argument))
+    return (argument, *argument.stride()) if isinstance(argument, Tensor) else argument
 
 
 def constants(*numbers: int) -> tuple[Any, ...]:

@@ -10,15 +10,7 @@ from torch import Tensor
 
 from specfx.errors import ArgumentError
 from specfx.lowering.triton.elements import Strided, at, begin, gated, read, write
-from specfx.lowering.triton.launching import (
-    Chip,
-    as_rows,
-    blocks,
-    chip_of,
-    launch,
-    power_of_two,
-    strided,
-)
+from specfx.lowering.triton.launching import Chip, as_rows, blocks, chip_of, launch, power_of_two
 from specfx.lowering.triton.matmul import Tiling, prefetch, products
 
 FEW_ROWS = 32
@@ -128,23 +120,12 @@ def linears(x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor | None
     ]
     # For several layers, ptxas would rather spill than use registers that nothing else needs.
     limit = {"maxnreg": _REGISTERS} if len(weights) > 1 and chip.overlaps_launches else {}
-    launch(
-        _project,
-        x.device,
-        (strips, splits),
-        strided(rows),
-        *(tuple(map(strided, each)) for each in (weights, biases, parts)),
-        widths,
-        count,
-        depth,
-        blocks(depth, splits * tiling.depth) * tiling.depth,
-        AHEAD=tiling.ahead,
-        **limit,
-        **tiling.settings(),
-    )
+    span = blocks(depth, splits * tiling.depth) * tiling.depth
+    operands = rows, weights, biases, parts, widths, count, depth, span
+    launch(_project, (strips, splits), *operands, AHEAD=tiling.ahead, **limit, **tiling.settings())
     for part, out in zip(parts, outs if splits > 1 else (), strict=False):
-        operands = strided(part.flatten(1)), strided(out.view(-1)), out.numel()
-        launch(_add_splits, x.device, (blocks(out.numel(), 256),), *operands, splits, TILE=256)
+        grid = (blocks(out.numel(), 256),)
+        launch(_add_splits, grid, part.flatten(1), out.view(-1), out.numel(), splits, TILE=256)
     return outs
 
 
@@ -196,8 +177,8 @@ def _activate(
 
 
 def activate_in_place(gate: Tensor, up: Tensor, activation: str) -> Tensor:
-    operands = strided(gate.view(-1)), strided(up.view(-1)), gate.numel(), activation
-    launch(_activate, gate.device, (blocks(gate.numel(), _TILE),), *operands, TILE=_TILE)
+    grid = (blocks(gate.numel(), _TILE),)
+    launch(_activate, grid, gate.view(-1), up.view(-1), gate.numel(), activation, TILE=_TILE)
     return gate
 
 
@@ -217,17 +198,6 @@ def gated_mlp(
         return activate_in_place(gate, up, activation)
     out, chip = x.new_empty((*x.shape[:-1], width)), chip_of(x.device)
     tiling = tiling_for(chip, count, width, 2).fitted(chip, depth, x.itemsize, 2)
-    launch(
-        _project_gated,
-        x.device,
-        (blocks(width, tiling.features),),
-        strided(rows),
-        *(tuple(map(strided, each)) for each in (weights, biases)),
-        strided(as_rows(out)),
-        count,
-        width,
-        depth,
-        activation,
-        **tiling.settings(),
-    )
+    operands = rows, weights, biases, as_rows(out), count, width, depth, activation
+    launch(_project_gated, (blocks(width, tiling.features),), *operands, **tiling.settings())
     return out

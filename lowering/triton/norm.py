@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from specfx.lowering.triton.elements import Strided, begin, read, rounded, write
-from specfx.lowering.triton.launching import as_rows, blocks, launch, power_of_two, strided
+from specfx.lowering.triton.launching import as_rows, blocks, launch, power_of_two
 
 _LEAST_TILE = 512  # narrow rows, such as a head's, share a program
 
@@ -48,60 +48,27 @@ def _norm(
     write(out, (rows, columns), values, mask)
 
 
-def _run(
+def _rows(x: Tensor | None) -> Tensor | None:
+    return None if x is None else as_rows(x)
+
+
+def normalise(
     x: Tensor,
-    residual: Tensor | None,
-    total: Tensor | None,
     weight: Tensor | None,
-    bias: Tensor | None,
-    *settings: float,
-) -> Tensor:
-    out = x.new_empty(x.shape)
+    eps: float,
+    residual: Tensor | None = None,
+    bias: Tensor | None = None,
+    weight_offset: float = 0.0,
+    round_first: bool = False,
+    centres: bool = False,
+) -> Tensor | tuple[Tensor, Tensor]:
+    """Any of the four norms. A LayerNorm `centres`."""
+    out, total = x.new_empty(x.shape), None if residual is None else x.new_empty(x.shape)
     count, width = as_rows(out).shape
     padded = power_of_two(width)
     rows = blocks(_LEAST_TILE, padded)
-    x, residual, result, total = (  # type: ignore[assignment]
-        None if each is None else as_rows(each) for each in (x, residual, out, total)
-    )
-    launch(
-        _norm,
-        out.device,
-        (blocks(count, rows),),
-        *map(strided, (x, residual, weight, bias, result, total)),
-        count,
-        width,
-        *settings,
-        ROWS=rows,
-        WIDTH=padded,
-        num_warps=min(16, rows * padded // 512),
-    )
-    return out
-
-
-def rms_norm(
-    x: Tensor, weight: Tensor | None, eps: float, weight_offset: float, round_first: bool
-) -> Tensor:
-    return _run(x, None, None, weight, None, eps, weight_offset, round_first, False)
-
-
-def add_rms_norm(
-    x: Tensor,
-    residual: Tensor,
-    weight: Tensor | None,
-    eps: float,
-    weight_offset: float,
-    round_first: bool,
-) -> tuple[Tensor, Tensor]:
-    total = x.new_empty(x.shape)
-    return _run(x, residual, total, weight, None, eps, weight_offset, round_first, False), total
-
-
-def layer_norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float) -> Tensor:
-    return _run(x, None, None, weight, bias, eps, 0.0, False, True)
-
-
-def add_layer_norm(
-    x: Tensor, residual: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float
-) -> tuple[Tensor, Tensor]:
-    total = x.new_empty(x.shape)
-    return _run(x, residual, total, weight, bias, eps, 0.0, False, True), total
+    tensors = _rows(x), _rows(residual), weight, bias, _rows(out), _rows(total)
+    operands = *tensors, count, width, eps, weight_offset, round_first, centres
+    warps = min(16, rows * padded // 512)
+    launch(_norm, (blocks(count, rows),), *operands, ROWS=rows, WIDTH=padded, num_warps=warps)
+    return out if total is None else (out, total)

@@ -5,7 +5,7 @@ The choice rests on the token count and the group alone, so every rank makes the
 
 import math
 from collections.abc import Sequence
-from typing import cast
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -52,18 +52,9 @@ def gather_linear(
     return [out if bias is None else out.add_(bias) for out, bias in zip(real, biases, strict=True)]
 
 
-def gather_gated_mlp(
-    shard: Tensor,
-    tokens: Sequence[int],
-    gate_weight: Tensor,
-    gate_bias: Tensor | None,
-    up_weight: Tensor,
-    up_bias: Tensor | None,
-    activation: str,
-    group: str,
-) -> Tensor:
+def gather_gated_mlp(shard: Tensor, tokens: Sequence[int], group: str, **mlp: Any) -> Tensor:
     if not _overlaps(len(shard), group, shard.device):
-        whole = collectives.gather_tokens(shard, tokens, group)
-        return linear.gated_mlp(whole, gate_weight, gate_bias, up_weight, up_bias, activation)
-    gate, up = gather_linear(shard, tokens, (gate_weight, up_weight), (gate_bias, up_bias), group)
-    return linear.activate_in_place(gate, up, activation)
+        return linear.gated_mlp(collectives.gather_tokens(shard, tokens, group), **mlp)
+    weights, biases = (mlp["gate_weight"], mlp["up_weight"]), (mlp["gate_bias"], mlp["up_bias"])
+    gate, up = gather_linear(shard, tokens, weights, biases, group)
+    return linear.activate_in_place(gate, up, mlp["activation"])

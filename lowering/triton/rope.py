@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from specfx.lowering.triton.elements import Strided, at, begin, read, rounded, write
-from specfx.lowering.triton.launching import blocks, launch, power_of_two, strided
+from specfx.lowering.triton.launching import blocks, launch, power_of_two
 
 _TILE = 1024
 
@@ -81,33 +81,20 @@ def _rope(
     write(out, (rows, columns), values, mask)
 
 
-def rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    return _run(x, cos, sin, cos.shape[-1], 0, False)
-
-
-def interleaved_rope(x: Tensor, cos: Tensor, sin: Tensor, width: int, widens: bool) -> Tensor:
-    return _run(x, cos, sin, width, width // cos.shape[-1], widens)
-
-
-def _run(x: Tensor, cos: Tensor, sin: Tensor, turned: int, span: int, widens: bool) -> Tensor:
-    out = x.new_empty(x.shape)
+def rope(x: Tensor, cos: Tensor, sin: Tensor, width: int = 0, widens: bool = False) -> Tensor:
+    """With a `width`, it is `interleaved_rope`."""
+    out, angles = x.new_empty(x.shape), cos.shape[-1]
     if not out.numel():
         return out
-    width = x.shape[-1]
     x, cos, sin = (_in_four_dims(t.expand(*x.shape[:-1], t.shape[-1])) for t in (x, cos, sin))
-    padded = power_of_two(width)
-    count, rows = out.numel() // width, blocks(_TILE, padded)
+    count, padded = x.shape[:-1].numel(), power_of_two(x.shape[-1])
+    rows = blocks(_TILE, padded)
     launch(
         _rope,
-        x.device,
         (blocks(count, rows),),
-        strided(x),
-        (strided(cos), strided(sin)),
-        strided(out.view(count, width)),
-        count,
-        *x.shape[1:],
-        TURNED=turned,
-        SPAN=span,
+        *(x, (cos, sin), out.view(count, -1), count, *x.shape[1:]),
+        TURNED=width or angles,
+        SPAN=width and width // angles,
         WIDENS=widens,
         ROWS=rows,
         WIDTH=padded,
@@ -166,21 +153,16 @@ def store_step(
     """Write keys and values to their slots, and return the query.
 
     With `angles`, a cosine and a sine of [tokens, 1, features], query and key are rotated first.
+    Without them the query only gives the grid, so the key stands in for it.
     """
     query, key, value = step
     rotated = query.new_empty(query.shape) if angles else query
     width = power_of_two(max(key.shape[2], value.shape[2]))
-    heads = blocks(_TILE, width)
+    heads, by_head = blocks(_TILE, width), [each.expand(*query.shape[:2], -1) for each in angles]
     launch(
         _store_step,
-        query.device,
-        (len(query), blocks((query if angles else key).shape[1], heads)),
-        tuple(map(strided, step)),
-        tuple(strided(each.expand(*query.shape[:2], -1)) for each in angles) or None,
-        strided(rotated),
-        tuple(map(strided, caches)),
-        tuple(map(strided, places)),
-        caches[0].shape[1],
+        (len(query), blocks(query.shape[1], heads)),
+        *(step, by_head or None, rotated, caches, places, caches[0].shape[1]),
         SIZES=tuple(tuple(each.shape[1:]) for each in step),
         TURNED=angles[0].shape[-1] if angles else 0,
         HEADS=heads,

@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from specfx.lowering.triton.elements import INF, LAST, Strided, at, begin, read, write
-from specfx.lowering.triton.launching import as_rows, constants, launch, power_of_two, strided
+from specfx.lowering.triton.launching import as_rows, constants, launch, power_of_two
 
 
 @triton.jit
@@ -92,17 +92,7 @@ def moe_route(
     weights, ids = (logits.new_empty(shape, dtype=each) for each in (dtype, torch.int64))
     groups = groups if top_groups < groups else 1
     sizes = groups, rows.shape[1] // groups, top_k
-    launch(
-        _route,
-        logits.device,
-        (len(rows) if top_k else 0,),
-        *map(strided, (rows, choice_bias, as_rows(weights), as_rows(ids))),
-        norm_eps,
-        scale,
-        scoring,
-        top_groups,
-        SIZES=sizes,
-        PADDED=constants(*map(power_of_two, sizes)),
-        num_warps=1,
-    )
+    grid, padded = (len(rows) if top_k else 0,), constants(*map(power_of_two, sizes))
+    operands = rows, choice_bias, as_rows(weights), as_rows(ids), norm_eps, scale
+    launch(_route, grid, *operands, scoring, top_groups, SIZES=sizes, PADDED=padded, num_warps=1)
     return weights, ids

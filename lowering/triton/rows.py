@@ -7,7 +7,7 @@ import triton.language as tl
 from torch import Tensor
 
 from specfx.lowering.triton.elements import Strided, activated, at, begin, read, rounded, write
-from specfx.lowering.triton.launching import as_rows, blocks, launch, power_of_two, strided
+from specfx.lowering.triton.launching import as_rows, blocks, launch, power_of_two
 
 _TILE = 1024
 
@@ -80,13 +80,12 @@ def _fill(out: Tensor, kernel: Any, *operands: Any) -> Tensor:
     columns = min(_TILE, power_of_two(width))
     rows = _TILE // columns
     grid = (blocks(count, rows) * blocks(width, columns),)
-    arguments = strided(as_rows(out)), count, width, *operands
-    launch(kernel, out.device, grid, *arguments, ROWS=rows, COLUMNS=columns)
+    launch(kernel, grid, as_rows(out), count, width, *operands, ROWS=rows, COLUMNS=columns)
     return out
 
 
 def _each(x: Tensor, kind: str, constant: float = 0.0) -> Tensor:
-    return _fill(x.new_empty(x.shape), _elementwise, strided(as_rows(x)), constant, kind)
+    return _fill(x.new_empty(x.shape), _elementwise, as_rows(x), constant, kind)
 
 
 def activation(x: Tensor, function: str, is_spelled_out: bool) -> Tensor:
@@ -104,4 +103,4 @@ def soft_cap(x: Tensor, cap: float) -> Tensor:
 def embedding(weight: Tensor, ids: Tensor) -> Tensor:
     """An id outside the table gives a row of NaN, since to raise would wait for the device."""
     out = weight.new_empty((*ids.shape, weight.shape[1]))
-    return _fill(out, _look_up, strided(weight), strided(ids.flatten()), len(weight))
+    return _fill(out, _look_up, weight, ids.flatten(), len(weight))

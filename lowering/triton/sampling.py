@@ -7,10 +7,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from specfx.ir.sampling import BAD_ROW
+from specfx.ir.sampling import BAD_ROW, RANGES
 from specfx.lowering.triton.cuts import TILE, find_cuts, logits_at, order_of, own_span
 from specfx.lowering.triton.elements import INF, LAST, Strided, at, begin, narrowed
-from specfx.lowering.triton.launching import launch, strided
+from specfx.lowering.triton.launching import launch
 from specfx.lowering.triton.selection import gaps, is_ahead
 
 _BAD_ROW = tl.constexpr(BAD_ROW)
@@ -57,24 +57,13 @@ def _mask(
 
 
 def filter_logits(
-    logits: Tensor,
-    temperature: Tensor,
-    top_k: Tensor,
-    top_p: Tensor,
-    min_p: Tensor,
-    keeps_ties: bool,
-    favours_high_ids: bool,
+    logits: Tensor, keeps_ties: bool, favours_high_ids: bool, **given: Tensor
 ) -> Tensor:
     out = logits.new_empty(logits.shape)
-    for rows, result, *settings in _in_batches(logits, out, temperature, top_k, top_p, min_p):
-        cuts = find_cuts(rows, tuple(settings), keeps_ties, favours_high_ids)
-        launch(
-            _mask,
-            out.device,
-            (len(rows), cuts.parts),
-            *map(strided, (rows, result, cuts.bounds, cuts.tallies)),
-            *(rows.shape[1], favours_high_ids, cuts.parts),
-        )
+    for rows, result, *settings in _in_batches(logits, out, *map(given.__getitem__, RANGES)):
+        cuts = find_cuts(rows, settings, keeps_ties, favours_high_ids)
+        operands = rows, result, cuts.bounds, cuts.tallies, rows.shape[1], favours_high_ids
+        launch(_mask, (len(rows), cuts.parts), *operands, cuts.parts)
     return out
 
 
@@ -150,22 +139,12 @@ def _draw(
         tl.store(at(out, (row,)), tl.where(first == LAST, _BAD_ROW, first))
 
 
-def sample(
-    logits: Tensor,
-    temperature: Tensor,
-    top_k: Tensor,
-    top_p: Tensor,
-    min_p: Tensor,
-    seed: Tensor,
-    position: Tensor,
-    stream: int,
-) -> Tensor:
+def sample(logits: Tensor, seed: Tensor, position: Tensor, stream: int, **given: Tensor) -> Tensor:
     out = logits.new_empty(logits.shape[:1], dtype=torch.int64)
-    batches = _in_batches(logits, out, seed, position, temperature, top_k, top_p, min_p)
+    batches = _in_batches(logits, out, seed, position, *map(given.__getitem__, RANGES))
     for rows, result, seeds, positions, *settings in batches:
-        cuts = find_cuts(rows, tuple(settings), keeps_ties=False, favours_high_ids=False)
+        cuts = find_cuts(rows, settings, keeps_ties=False, favours_high_ids=False)
         finishers = cuts.bounds.new_empty((len(rows), 2, cuts.parts))
         operands = rows, result, settings[0], seeds, positions, cuts.bounds, cuts.tallies, finishers
-        grid = len(rows), cuts.parts
-        launch(_draw, out.device, grid, *map(strided, operands), rows.shape[1], stream, cuts.parts)
+        launch(_draw, (len(rows), cuts.parts), *operands, rows.shape[1], stream, cuts.parts)
     return out

@@ -9,7 +9,7 @@ from torch import Tensor
 from specfx.ir.comm.groups import Group
 from specfx.ir.comm.transport import rows_per_rank
 from specfx.lowering.triton.elements import Strided, at, begin
-from specfx.lowering.triton.launching import blocks, launch, power_of_two, strided
+from specfx.lowering.triton.launching import blocks, launch, power_of_two
 
 _TILE = 2048
 
@@ -38,16 +38,9 @@ def shard_of(x: Tensor, token_dims: int, rank: int, size: int) -> Tensor:
     count, features = math.prod(x.shape[:token_dims]), x.shape[token_dims:]
     shard_rows, width = rows_per_rank(count, size), math.prod(features)
     out, columns = x.new_empty((shard_rows, *features)), min(_TILE, power_of_two(width))
-    launch(
-        _split,
-        x.device,
-        (blocks(shard_rows, _TILE // columns), blocks(width, columns)),
-        strided(x.reshape(count, width)),
-        strided(out.view(shard_rows, width)),
-        *(rank * shard_rows, count, shard_rows, width),
-        ROWS=_TILE // columns,
-        COLUMNS=columns,
-    )
+    grid = blocks(shard_rows, _TILE // columns), blocks(width, columns)
+    operands = x.reshape(count, width), out.view(shard_rows, width), rank * shard_rows, count
+    launch(_split, grid, *operands, shard_rows, width, ROWS=_TILE // columns, COLUMNS=columns)
     return out
 
 

@@ -28,7 +28,7 @@ from specfx.passes.layouts.faults import Problem
 from specfx.passes.layouts.state import Typing
 from specfx.passes.locality import DECLARED, is_uniform
 
-__all__ = ["Typing", "infer_layouts", "layouts_with_fused_ops", "main_group"]
+__all__ = ["Typing", "infer_layouts", "infer_unfused", "layouts_with_fused_ops", "main_group"]
 
 _KEEP_LAYOUT = (operator.getitem, collectives.wait)
 
@@ -61,20 +61,26 @@ def infer_layouts(
         elif is_number(node):
             typing.layouts[node] = _number(node, typing, agreed)
         elif node.op != "placeholder":
-            typing.layouts[node] = _tensor(node, typing, declared)
+            typing.layouts[node] = _tensor(node, typing)
             padding.follow(node, typing)
             _note_writes(node, typing)
     return typing
 
 
-def layouts_with_fused_ops(graph: Graph, model: Typing) -> dict[Node, Layout]:
-    """A fused op has no rule of its own, and the layout of its last part."""
-    apart = copy_of(graph)
-    for part, node in zip(apart.nodes, graph.nodes, strict=True):
-        part.meta["part_of"] = node
+def infer_unfused(variant: Graph, model: Typing) -> tuple[Graph, Typing]:
+    """A fused op has no rule of its own, so the layouts are those of a copy without any."""
+    twins: dict[Node, Node] = {}
+    apart = copy_of(variant, twins)
+    for node, twin in twins.items():
+        twin.meta["part_of"] = node
     unfuse(apart)
-    typed = infer_layouts(apart, model.inputs, model.group, model.declared).layouts
-    layouts = {part.meta["part_of"]: layout for part, layout in typed.items()}
+    return apart, infer_layouts(apart, model.inputs, model.group, model.declared)
+
+
+def layouts_with_fused_ops(graph: Graph, model: Typing) -> dict[Node, Layout]:
+    """A fused op has the layout of its last part."""
+    _, typing = infer_unfused(graph, model)
+    layouts = {part.meta["part_of"]: layout for part, layout in typing.layouts.items()}
     for item in graph.find_nodes(op="call_function", target=operator.getitem):
         layouts.setdefault(item, layouts[item.args[0]])
     return layouts
@@ -101,7 +107,7 @@ def _number(node: Node, typing: Typing, agreed: set[Any]) -> Layout:
     return typing.layouts.get(node) or join(typing.of_inputs(node))
 
 
-def _tensor(node: Node, typing: Typing, declared: Sequence[str]) -> Layout:
+def _tensor(node: Node, typing: Typing) -> Layout:
     if group := collectives.group_of(node):
         return across_ranks.layout_of(node, typing) if group == typing.group else UNKNOWN
     kinds = {layout.kind for layout in typing.of_inputs(node)}
@@ -119,7 +125,7 @@ def _tensor(node: Node, typing: Typing, declared: Sequence[str]) -> Layout:
         return layout
     if node.target is aten.copy.default:
         return typing.of(node.args[1])
-    return join([*typing.of_inputs(node), _of_the_op_itself(node, declared)])
+    return join([*typing.of_inputs(node), _of_the_op_itself(node, typing.declared)])
 
 
 def _of_the_op_itself(node: Node, declared: Sequence[str]) -> Layout:

@@ -12,12 +12,14 @@ from specfx.ir.comm import collectives
 from specfx.ir.comm.collectives import functional
 from specfx.ir.comm.expert_exchange import combine_tokens, dispatch_tokens, gather_together
 from specfx.ir.graph import (
+    SPLITS,
     arguments_of,
     aten,
     downstream,
     is_plain_view,
+    operands_of,
+    packet_of,
     size_as_traced,
-    tensors_among,
     value_of,
 )
 from specfx.ir.layouts import REPLICATED, UNKNOWN, VARYING, Kind, Layout, TokenSplit, expression_of
@@ -47,7 +49,7 @@ def _check_terms(node: Node, x: Node, typing: Typing) -> None:
 def _shard_of(node: Node, x: Node, typing: Typing) -> Layout:
     if x in typing.padded:
         return Layout(Kind.TOKENS, 0, typing.padded[x][1])
-    count = math.prod(value_of(x).shape[: value_of(node.args[1])])
+    count = math.prod(value_of(x).shape[: value_of(arguments_of(node)["token_dims"])])
     return Layout(Kind.TOKENS, 0, TokenSplit.of(count, typing.group.size))
 
 
@@ -70,7 +72,7 @@ def _torch_reduce_scatter(node: Node, x: Node, typing: Typing) -> Layout:
     # To scatter another dimension, torch stacks its chunks on the first.
     if x.target is aten.cat.default and first.target is operator.getitem:
         chunks = first.all_input_nodes[0]
-        if chunks.target in (aten.split.Tensor, aten.split_with_sizes.default):
+        if chunks.target in SPLITS:
             x = chunks.all_input_nodes[0]
             dim = arguments_of(chunks)["dim"] % value_of(x).ndim
     if dim and dim == value_of(x).ndim - 1:
@@ -94,13 +96,14 @@ def _split(node: Node, x: Node, typing: Typing) -> Layout:
 
 
 def _gather(node: Node, x: Node, typing: Typing) -> Layout:
-    _check_shard(node, typing.of(x), math.prod(value_of(node.args[1])), typing)
+    _check_shard(node, typing.of(x), math.prod(value_of(arguments_of(node)["tokens"])), typing)
     return REPLICATED
 
 
 def _gather_together(node: Node, _: Node, typing: Typing) -> Layout:
-    for shard in tensors_among(node.args[0]):
-        _check_shard(node, typing.of(shard), value_of(node.args[1]), typing)
+    shards, count = operands_of(node, ("shards", "count"))
+    for shard in shards:
+        _check_shard(node, typing.of(shard), value_of(count), typing)
     return REPLICATED
 
 
@@ -138,8 +141,7 @@ def _torch_gather(node: Node, x: Node, typing: Typing) -> Layout:
 
 def _is_added_up(terms: Node) -> bool:
     views = downstream(terms, lambda user: is_plain_view(user) or user.target is collectives.wait)
-    packets = (getattr(user.target, "overloadpacket", None) for v in views for user in v.users)
-    return any(packet in (aten.sum, aten.add) for packet in packets)
+    return any(packet_of(user) in (aten.sum, aten.add) for view in views for user in view.users)
 
 
 def _broadcast(node: Node, x: Node, typing: Typing) -> Layout:

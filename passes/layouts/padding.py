@@ -4,14 +4,14 @@ from torch.fx import Node
 
 from specfx.ir import ops
 from specfx.ir.comm import collectives
-from specfx.ir.graph import arguments_of, aten, size_as_traced, tensors_among, value_of
+from specfx.ir.graph import SPLITS, arguments_of, aten, size_as_traced, tensors_among, value_of
 from specfx.ir.layouts import TokenSplit
 from specfx.passes.layouts.axes import follow_tokens
 from specfx.passes.layouts.faults import Problem
 from specfx.passes.layouts.state import Typing
 from specfx.passes.locality import is_uniform
 
-_KEEP_ROWS = (aten.slice.Tensor, aten.split.Tensor, aten.split_with_sizes.default, aten.cat.default)
+_KEEP_ROWS = (aten.slice.Tensor, *SPLITS, aten.cat.default)
 
 
 def split_of(whole: Node, dim: int, typing: Typing) -> TokenSplit:

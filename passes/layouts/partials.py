@@ -1,14 +1,22 @@
 """Where partial values come from, and what may be done with one before it is summed."""
 
-import math
 from collections.abc import Callable
 from typing import Any
 
 from torch.fx import Node
 
 from specfx.ir import ops
-from specfx.ir.graph import arguments_of, aten, base_of, is_plain_view, tensors_among, value_of
+from specfx.ir.graph import (
+    arguments_of,
+    aten,
+    base_of,
+    is_plain_view,
+    packet_of,
+    tensors_among,
+    value_of,
+)
 from specfx.ir.layouts import PARTIAL, REPLICATED, UNKNOWN, VARYING, Kind, Layout
+from specfx.ir.patterns import Name, scaled
 from specfx.passes.layouts import experts
 from specfx.passes.layouts.faults import Problem
 from specfx.passes.layouts.state import Typing
@@ -43,7 +51,7 @@ def layout_of(node: Node, typing: Typing) -> Layout | None:
         return PARTIAL
     if PARTIAL not in layouts:
         return _sliced_weight(node, layouts[0]) if layouts else None
-    packet = getattr(node.target, "overloadpacket", None)
+    packet = packet_of(node)
     if rule := _RULES.get(packet):
         return rule(node, typing)
     if is_plain_view(node) or packet in _LINEAR:
@@ -95,14 +103,7 @@ def _linear(node: Node, typing: Typing) -> Layout | None:
 def is_share(term: Node, typing: Typing) -> bool:
     """Whether a replicated value is meant to be summed: zeros, or divided by the group size."""
     term = base_of(term)
-    packet, factor = getattr(term.target, "overloadpacket", None), term.args[-1:]
-    if term.target is ops.scale:
-        factor, divides = (arguments_of(term)["factor"],), arguments_of(term)["divides"]
-        packet = aten.div if divides else aten.mul
-    shares = {aten.div: typing.group.size, aten.mul: 1 / typing.group.size}
-    if packet in shares and isinstance(factor[0], int | float):
-        return math.isclose(factor[0], shares[packet])
-    return is_uniform(term)
+    return is_uniform(term) or scaled(Name("_"), 1 / typing.group.size).fits(term)
 
 
 def _check_term(node: Node, term: Any, typing: Typing) -> None:
@@ -122,8 +123,7 @@ def _merge(node: Node, typing: Typing) -> Layout:
 
 def _scale(node: Node, typing: Typing) -> Layout:
     left, right = map(typing.of, node.args[:2])
-    divides = node.target.overloadpacket is aten.div  # type: ignore[union-attr]
-    if right == PARTIAL and (divides or left == PARTIAL):
+    if right == PARTIAL and (packet_of(node) is aten.div or left == PARTIAL):
         typing.fault(Problem.PARTIAL_AS_WHOLE, node, certain=False)
         return UNKNOWN
     return PARTIAL

@@ -6,6 +6,7 @@ from dataclasses import replace
 from torch.fx import Node
 
 from specfx.ir.graph import (
+    SPLITS,
     arguments_of,
     aten,
     base_of,
@@ -25,7 +26,7 @@ from specfx.passes.locality import MATMULS, is_reshape, is_uniform, locality_of
 
 _COPIES = (aten.clone.default, aten.copy.default, aten.cat.default, aten.constant_pad_nd.default)
 _PICKS = (aten.select.int, aten.unbind.int)
-_CUTS = (aten.slice.Tensor, aten.split.Tensor, aten.split_with_sizes.default, *_PICKS)
+_CUTS = (aten.slice.Tensor, *SPLITS, *_PICKS)
 _WRITES = (aten.slice_scatter.default, aten.index_put.default, aten.index_copy.default)
 
 

@@ -1,15 +1,12 @@
 """Raise ATen subgraphs to specfx ops, by what they compute."""
 
-from collections import Counter
-from collections.abc import Callable, Iterable
-from functools import partial
+from collections.abc import Iterable
 
-from torch.fx import Graph, Node
+from torch.fx import Graph
 
-from specfx.ir import ops
 from specfx.ir.editing import replace
-from specfx.ir.graph import name_of, source_line
-from specfx.ir.patterns import Pattern
+from specfx.ir.graph import count_ops, source_line
+from specfx.ir.patterns import Pattern, Rule
 from specfx.ir.report import Declined, StageRecord
 from specfx.ir.sampling import TopK
 from specfx.passes.recognise import (
@@ -25,8 +22,7 @@ from specfx.passes.recognise import (
     scalings,
 )
 
-# A rule returns a node that equals the given one, or None and leaves the graph as it was.
-Rule = Callable[[Node], Node | None]
+__all__ = ["RULES", "Rule", "apply_rules", "recognise"]
 
 # The later rules build on the earlier ones' ops.
 RULES: dict[str, Rule] = {
@@ -74,12 +70,11 @@ def recognise(
 
     `top_k` is what the target's sampler takes. Its reference is slower than the user's own code.
     """
-    apply_rules(graph, [*host_rules, *RULES.values(), partial(filters.filter_logits, top_k=top_k)])
-    found = Counter(name_of(node) for node in graph.nodes if node.target in ops.DEFINITIONS)
+    apply_rules(graph, [*host_rules, *RULES.values(), filters.filter_rule(top_k)])
     declined = [
         Declined(name, f"a near miss: {requirements}", source_line(node))
         for node in graph.nodes
         for name, (telltale, requirements) in NEAR_MISSES.items()
-        if next(telltale.matches(node), None) is not None
+        if telltale.fits(node)
     ]
-    return StageRecord("recognise", found, declined)
+    return StageRecord("recognise", count_ops(graph), declined)

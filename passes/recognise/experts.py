@@ -1,7 +1,6 @@
 """A mixture's experts: grouped matmuls over sorted rows, or a batched matmul for each choice."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -10,11 +9,22 @@ from torch.fx import Node
 from specfx.ir import ops
 from specfx.ir.editing import insert
 from specfx.ir.graph import aten, static_int, value_of
-from specfx.ir.patterns import VIEWS, Bindings, Call, Cast, Item, Name, Pattern, maybe_cast, tensor
-from specfx.ir.shapes import Features, features_of, is_contiguous, same_shape, width_of
+from specfx.ir.patterns import (
+    Bindings,
+    Call,
+    Cast,
+    Item,
+    Name,
+    Pattern,
+    maybe_cast,
+    rule,
+    tensor,
+    view,
+)
+from specfx.ir.shapes import Features, features_of, have_shapes, is_contiguous, same_shape, width_of
 from specfx.passes.locality import before_reshapes
 from specfx.passes.mixtures import GROUPED_MATMULS
-from specfx.passes.recognise.mlp import GATED
+from specfx.passes.recognise.mlp import GATED, activation_in
 
 TELLTALE = Call(GROUPED_MATMULS, tensor("rows"), tensor("matrices"), tensor("offsets"))
 REQUIREMENTS = (
@@ -36,11 +46,7 @@ def _rows_at(source: Pattern, index: Pattern) -> Pattern:
 
 def _mixed(results: Pattern, weighted: Pattern) -> Pattern:
     """Models weigh each choice's result before they group the results by token, or after."""
-
-    def by_token(rows: Pattern) -> Pattern:
-        return Call(VIEWS, rows, Name("shape")).named("by_token")
-
-    terms = by_token(results) * _column(_weights) | by_token(weighted)
+    terms = view(results, "by_token") * _column(_weights) | view(weighted, "by_token")
     return maybe_cast(Call(aten.sum.dim_IntList, terms, [1]))
 
 
@@ -73,7 +79,7 @@ _sorted_weighted = _masked(_sorted_results * _column(_rows_at(_flat_weights, _or
 
 # Each choice gets a copy of its token, and of its expert's weights.
 _copies = Call(aten.expand.default, Call(aten.unsqueeze.default, _x, 1), Name("_copies"))
-_repeated_x = Call(VIEWS, Call(aten.clone.default, _copies, torch.contiguous_format), Name("_flat"))
+_repeated_x = view(Call(aten.clone.default, _copies, torch.contiguous_format), "_flat")
 
 
 def _batched(rows: Pattern, name: str) -> Pattern:
@@ -95,57 +101,39 @@ def _names_only_experts(found: Bindings, experts: int, top_k: int) -> bool:
     clamped = Call(aten.clamp.default, tensor("_"), 0, experts - 1)
     scores = Name("_", lambda scores: width_of(scores) == experts)
     chosen = Item(Call(aten.topk.default, scores, top_k, -1, True, Name("_sorted")), 1)
-    return any((clamped | chosen).matches(ids))
+    return (clamped | chosen).fits(ids)
 
 
-@dataclass(frozen=True)
-class _Spelling:
-    mixed: Pattern  # from the result back to the experts' hidden layer
-    projected: Pattern  # from there back to the tokens
-    holds: Callable[[Bindings, int, int], bool]
-    is_transposed: bool
+# Each spelling, from the result back to the experts' hidden layer, and from there to the tokens.
+_SORTED = _mixed(_unsorted(_sorted_results), _unsorted(_sorted_weighted))
+_SORTED_PROJECTION = _grouped(_masked(_sorted_x), "gate_up")
+_BATCHED = _mixed(_batched_results, _batched_results * _column(_flat_weights))
+_BATCHED_PROJECTION = _batched(_repeated_x, "gate_up")
 
 
-_SPELLINGS = (
-    _Spelling(
-        _mixed(_unsorted(_sorted_results), _unsorted(_sorted_weighted)),
-        _grouped(_masked(_sorted_x), "gate_up"),
-        _counts_every_expert,
-        is_transposed=True,
-    ),
-    _Spelling(
-        _mixed(_batched_results, _batched_results * _column(_flat_weights)),
-        _batched(_repeated_x, "gate_up"),
-        _names_only_experts,
-        is_transposed=False,
-    ),
-)
-
-
-def moe_experts(node: Node) -> Node | None:
-    for spelling in _SPELLINGS:
-        for outer in spelling.mixed.matches(node):
-            for activation, projected in _gatings(outer["hidden"]):
-                for found in spelling.projected.match(projected, outer):
-                    if _is_mixture(node, found, spelling):
-                        return _as_op(node, found, spelling, activation)
+@rule(_SORTED | _BATCHED)
+def moe_experts(node: Node, outer: Bindings) -> Node | None:
+    projection = _SORTED_PROJECTION if "sort" in outer else _BATCHED_PROJECTION
+    for activation, projected in _gatings(outer["hidden"]):
+        for found in projection.match(projected, outer):
+            if _is_mixture(node, found):
+                return _as_op(node, found, activation)
     return None
 
 
 def _gatings(hidden: Node) -> Iterator[tuple[str, Node]]:
     """An activation, and the value whose first half it gates the second with."""
-    for activation, pattern in GATED.items():
-        for found in pattern.matches(hidden):
-            gate, up = features_of(found["gate"]), features_of(found["up"])
-            if (
-                gate is not None
-                and (gate.start, 2 * gate.stop) == (0, width_of(gate.base))
-                and up == Features(gate.base, gate.stop, 2 * gate.stop)
-            ):
-                yield activation, gate.base
+    for found in GATED.matches(hidden):
+        gate, up = features_of(found["gate"]), features_of(found["up"])
+        if (
+            gate is not None
+            and (gate.start, 2 * gate.stop) == (0, width_of(gate.base))
+            and up == Features(gate.base, gate.stop, 2 * gate.stop)
+        ):
+            yield activation_in(found), gate.base
 
 
-def _is_mixture(node: Node, found: Bindings, spelling: _Spelling) -> bool:
+def _is_mixture(node: Node, found: Bindings) -> bool:
     x, ids, gate_up, down, by_token = value_of(
         [found[name] for name in ("x", "ids", "gate_up", "down", "by_token")]
     )
@@ -155,18 +143,18 @@ def _is_mixture(node: Node, found: Bindings, spelling: _Spelling) -> bool:
     if not (top_k and experts):
         return False
     flat = [tokens * top_k]
-    shapes = {"ids": flat, "flat_weights": flat, "weights": [tokens, top_k]}
+    holds = _counts_every_expert if "sort" in found else _names_only_experts
     return (
-        all(same_shape(value_of(found[n]).shape, shapes[n]) for n in shapes.keys() & found.keys())
+        have_shapes(found, ids=flat, flat_weights=flat, weights=[tokens, top_k])
         and same_shape([by_token.shape[0], gate_up.shape[0]], [tokens, experts])
         and value_of(node).dtype == x.dtype == gate_up.dtype == down.dtype
         and ids.dtype == torch.int64
         and is_contiguous(node)
-        and spelling.holds(found, experts, top_k)
+        and holds(found, experts, top_k)
     )
 
 
-def _as_op(node: Node, found: Bindings, spelling: _Spelling, activation: str) -> Node:
+def _as_op(node: Node, found: Bindings, activation: str) -> Node:
     shape = value_of(found["by_token"]).shape[:2]
 
     def by_token(choices: Node) -> Node:
@@ -176,7 +164,7 @@ def _as_op(node: Node, found: Bindings, spelling: _Spelling, activation: str) ->
         return insert(node, aten.reshape.default, choices, [-1, static_int(shape[1])])
 
     def as_stored(matrices: Node) -> Any:
-        if not spelling.is_transposed:
+        if "sort" not in found:  # only a grouped matmul takes them transposed
             return matrices
         for transposed in Call(aten.transpose.int, tensor("stored"), -2, -1).matches(matrices):
             return transposed["stored"]

@@ -11,16 +11,12 @@ from torch.fx import Node
 from specfx.ir import ops
 from specfx.ir.editing import insert, insert_typed
 from specfx.ir.graph import aten, name_of, value_of
-from specfx.ir.patterns import Bindings, Call, Item, Name, Pattern, tensor
+from specfx.ir.patterns import Bindings, Call, Item, Name, Pattern, Rule, last_of_two, rule, tensor
 from specfx.ir.sampling import TopK
-from specfx.ir.shapes import is_contiguous, same_shape, same_size
+from specfx.ir.shapes import have_shapes, is_contiguous, same_shape, same_size, same_type
 
 _END = sys.maxsize
 _logits = Name("logits", lambda node: getattr(value_of(node), "ndim", None) == 2)
-
-
-def _last(name: str) -> Pattern:
-    return Name(f"{name}_dim", lambda dim: dim in (1, -1))
 
 
 def _is_constant(node: Any, number: Any) -> bool:
@@ -47,7 +43,7 @@ def _without(values: Pattern, is_cut: Pattern, name: str) -> Pattern:
 
 
 def _columns(whole: Pattern, start: int, end: int, name: str) -> Pattern:
-    return Call(aten.slice.Tensor, _all_rows(whole), _last(name), start, end)
+    return Call(aten.slice.Tensor, _all_rows(whole), last_of_two(name), start, end)
 
 
 def _all_rows(whole: Pattern) -> Pattern:
@@ -62,8 +58,10 @@ def _sparing(is_cut: Pattern, place: int) -> Pattern:
     """`is_cut[:, place] = False`, which keeps the best token."""
     rows, fills = _all_rows(is_cut), (aten.fill.Tensor, aten.fill.Scalar)
     cleared = Call(fills, tensor("_column"), _constant(0, "_false"))
-    one = Call(aten.select_scatter.default, rows, cleared, _last("spare"), place)
-    run = Call(aten.slice_scatter.default, rows, cleared, _last("spare"), place, place + 1 or _END)
+    one = Call(aten.select_scatter.default, rows, cleared, last_of_two("spare"), place)
+    run = Call(
+        aten.slice_scatter.default, rows, cleared, last_of_two("spare"), place, place + 1 or _END
+    )
     return _written(is_cut, one | run)
 
 
@@ -71,33 +69,35 @@ def _shifted(is_cut: Pattern) -> Pattern:
     """`is_cut[:, 1:] = is_cut[:, :-1].clone()`."""
     moved = Call(aten.clone.default, _columns(is_cut, 0, -1, "moved"))
     copied = Call(aten.copy.default, tensor("_overwritten"), moved)
-    write = Call(aten.slice_scatter.default, _all_rows(is_cut), copied, _last("shift"), 1, _END)
+    write = Call(
+        aten.slice_scatter.default, _all_rows(is_cut), copied, last_of_two("shift"), 1, _END
+    )
     return _written(is_cut, write)
 
 
 def _sort(descending: bool) -> Pattern:
-    plain = Call(aten.sort.default, _logits, _last("sort"), descending)
-    stable = Call(aten.sort.stable, _logits, Name("_stable"), _last("sort"), descending)
+    plain = Call(aten.sort.default, _logits, last_of_two("sort"), descending)
+    stable = Call(aten.sort.stable, _logits, Name("_stable"), last_of_two("sort"), descending)
     return (plain | stable).named("sort")
 
 
 def _chances(ranked: Pattern) -> Pattern:
-    return Call(aten._softmax.default, ranked, _last("softmax"), False).named("chances")
+    return Call(aten._softmax.default, ranked, last_of_two("softmax"), False).named("chances")
 
 
 def _sums(ranked: Pattern) -> Pattern:
     dtype = Name("_dtype", lambda dtype: dtype in (None, torch.float32, torch.float64))
-    return Call(aten.cumsum.default, _chances(ranked), _last("cumsum"), dtype)
+    return Call(aten.cumsum.default, _chances(ranked), last_of_two("cumsum"), dtype)
 
 
 def _unsorted(values: Pattern, sort: Pattern) -> Pattern:
-    return Call(aten.scatter.src, tensor("blank"), _last("scatter"), Item(sort, 1), values)
+    return Call(aten.scatter.src, tensor("blank"), last_of_two("scatter"), Item(sort, 1), values)
 
 
 # From the worst token up: transformers' and vLLM's.
 _ascending = _sort(descending=False)
 _worst_first = Item(_ascending, 0)
-_kth = Call(aten.gather.default, _worst_first, _last("gather"), tensor("kth_place"))
+_kth = Call(aten.gather.default, _worst_first, last_of_two("gather"), tensor("kth_place"))
 _top_k_sorted = _without(_worst_first, Call(aten.lt.Tensor, _worst_first, _kth), "k")
 _survivors = (_top_k_sorted | _worst_first).named("survivors")
 
@@ -116,10 +116,10 @@ _past_head = _sparing(
     _shifted(Call(_EXCEEDS, _sums(_best_first), Name("head")).named("is_cut")), 0
 ) | Call(_EXCEEDS, _ahead, Name("head"))
 
-_best_k = Item(Call(aten.topk.default, _logits, Name("k"), _last("topk")), 0)
-_last_of_k = Call(aten.select.int, _all_rows(_best_k), _last("select"), -1)
+_best_k = Item(Call(aten.topk.default, _logits, Name("k"), last_of_two("topk")), 0)
+_last_of_k = Call(aten.select.int, _all_rows(_best_k), last_of_two("select"), -1)
 _kth_best = (
-    Call(aten.unsqueeze.default, _last_of_k, _last("unsqueeze"))
+    Call(aten.unsqueeze.default, _last_of_k, last_of_two("unsqueeze"))
     | _columns(_best_k, -1, _END, "select")
     | Call(aten.index.Tensor, _all_rows(_best_k), [None, _constant([-1], "_place")])
 )
@@ -157,16 +157,17 @@ def plain_sampler(node: Node) -> Node | None:
     return None
 
 
-def filter_logits(node: Node, top_k: TopK) -> Node | None:
-    for found in _FILTER.matches(node):
+def filter_rule(top_k: TopK) -> Rule:
+    @rule(_FILTER)
+    def filter_logits(node: Node, found: Bindings) -> Node | None:
         has_kernel = top_k == "per row" or (top_k == "fixed" and "kth_place" not in found)
-        if has_kernel and _keeps_its_meaning(node, found):
-            return _as_op(node, found)
-    return None
+        return _as_op(node, found) if has_kernel and _keeps_its_meaning(node, found) else None
+
+    return filter_logits
 
 
 def _keeps_its_meaning(node: Node, found: Bindings) -> bool:
-    logits, result = value_of((found["logits"], node))
+    logits = value_of(found["logits"])
     rows = logits.shape[0]
 
     def is_per_row(setting: Any) -> bool:
@@ -175,9 +176,8 @@ def _keeps_its_meaning(node: Node, found: Bindings) -> bool:
 
     return (
         logits.dtype.is_floating_point
-        and result.dtype == logits.dtype
-        and same_shape(result.shape, logits.shape)
-        and ("blank" not in found or same_shape(value_of(found["blank"]).shape, logits.shape))
+        and same_type(node, found["logits"])
+        and have_shapes(found, blank=logits.shape)
         and is_contiguous(node)
         and all(is_per_row(found[name]) for name in ("kth_place", "tail", "head") if name in found)
         # A gather does not broadcast, so with one index all rows would get the first one's cut.

@@ -1,29 +1,28 @@
 """An MLP's hidden layer: gated, by two projections or the halves of a merged one, or ungated."""
 
 import math
-from dataclasses import dataclass
-from typing import Any
 
 from torch.fx import Node
 
 from specfx.ir import ops
 from specfx.ir.editing import insert
-from specfx.ir.graph import aten, downstream, operands_of, value_of
-from specfx.ir.patterns import Call, Name, Pattern, tensor
-from specfx.ir.shapes import Features, features_of, is_contiguous, same_shape
+from specfx.ir.graph import arguments_of, aten, downstream, operands_of, value_of
+from specfx.ir.patterns import Bindings, Call, Name, rule, tensor
+from specfx.ir.shapes import features_of, is_contiguous, same_shape
 
 _gate, _up = tensor("gate"), tensor("up")
 _cubic = _gate + 0.044715 * Call(aten.pow.Tensor_Scalar, _gate, 3)
 _spelled_out = 0.5 * _gate * (1.0 + Call(aten.tanh.default, math.sqrt(2 / math.pi) * _cubic))
 
-_ACTIVATIONS: dict[str, Pattern] = {
-    "silu": Call(aten.silu.default, _gate),
-    "gelu": Call(aten.gelu.default, _gate),
-    "gelu_tanh": Call(aten.gelu.default, _gate, "tanh") | _spelled_out.named("spelled_out"),
-    "relu": Call(aten.relu.default, _gate),
-}
-GATED = {name: pattern * _up for name, pattern in _ACTIVATIONS.items()}
-GATED["silu"] |= _gate * Call(aten.sigmoid.default, _gate) * _up
+_ACTIVATED = (
+    Call(aten.silu.default, _gate).named("silu")
+    | Call(aten.gelu.default, _gate).named("gelu")
+    | (Call(aten.gelu.default, _gate, "tanh") | _spelled_out.named("spelled_out")).named(
+        "gelu_tanh"
+    )
+    | Call(aten.relu.default, _gate).named("relu")
+)
+GATED = (_ACTIVATED | (_gate * Call(aten.sigmoid.default, _gate)).named("silu")) * _up
 
 TELLTALE = Call((aten.silu.default, aten.gelu.default), _gate) * Name(
     "up", lambda up: getattr(up, "target", None) is ops.linear
@@ -31,49 +30,30 @@ TELLTALE = Call((aten.silu.default, aten.gelu.default), _gate) * Name(
 REQUIREMENTS = "the op needs two projections of one input, whose results nothing else uses"
 
 
-@dataclass(frozen=True)
-class _Projection:
-    """A `linear`, or some of its output features."""
-
-    linear: Any
-    part: Features | None
-
-    def operands(self, user: Node) -> list[Node | None]:
-        """Its weight and bias. A part takes views of them, never copies."""
-        weight_and_bias = operands_of(self.linear, ("weight", "bias"))
-        if self.part is None:
-            return weight_and_bias
-        bounds = 0, self.part.start, self.part.stop
-        return [
-            whole and insert(user, aten.slice.Tensor, whole, *bounds) for whole in weight_and_bias
-        ]
+def activation_in(found: Bindings) -> str:
+    return next(name for name in ops.ACTIVATIONS if name in found)
 
 
-def gated_mlp(node: Node) -> Node | None:
-    for activation, pattern in GATED.items():
-        for found in pattern.matches(node):
-            gate, up = _projection(found["gate"]), _projection(found["up"])
-            if (
-                gate is not None
-                and up is not None
-                and _same_value(gate.linear.args[0], up.linear.args[0])
-                and same_shape(value_of(found["gate"]).shape, value_of(found["up"]).shape)
-                and feeds_only(gate.linear, node)
-                and feeds_only(up.linear, node)
-                and is_contiguous(node)
-            ):
-                operands = *gate.operands(node), *up.operands(node)
-                return insert(node, ops.gated_mlp, gate.linear.args[0], *operands, activation)
-    return None
+@rule(GATED)
+def gated_mlp(node: Node, found: Bindings) -> Node | None:
+    gate, up = _projection(found["gate"]), _projection(found["up"])
+    if not (
+        all(each.target is ops.linear and feeds_only(each, node) for each in (gate, up))
+        and _same_value(*(arguments_of(each)["x"] for each in (gate, up)))
+        and same_shape(value_of(found["gate"]).shape, value_of(found["up"]).shape)
+        and is_contiguous(node)
+    ):
+        return None
+    layers = *_weight_and_bias(found["gate"], node), *_weight_and_bias(found["up"], node)
+    return insert(node, ops.gated_mlp, arguments_of(gate)["x"], *layers, activation_in(found))
 
 
-def activation(node: Node) -> Node | None:
+@rule(_ACTIVATED)
+def activation(node: Node, found: Bindings) -> Node | None:
     """Only between two projections. Elsewhere a kernel would save no launch and join no segment."""
-    for function, pattern in _ACTIVATIONS.items():
-        for found in pattern.matches(node):
-            is_hidden = ops.linear in (user.target for user in node.users)
-            if is_hidden and found["gate"].target is ops.linear and is_contiguous(node):
-                return insert(node, ops.activation, found["gate"], function, "spelled_out" in found)
+    x, is_hidden = found["gate"], ops.linear in (user.target for user in node.users)
+    if is_hidden and x.target is ops.linear and is_contiguous(node):
+        return insert(node, ops.activation, x, activation_in(found), "spelled_out" in found)
     return None
 
 
@@ -83,10 +63,17 @@ def _same_value(left: Node, right: Node) -> bool:
     return left is right or (casts and (left.args, left.kwargs) == (right.args, right.kwargs))
 
 
-def _projection(node: Node) -> _Projection | None:
-    part = features_of(node)
-    source = part.base if part else node
-    return _Projection(source, part) if source.target is ops.linear else None
+def _projection(node: Node) -> Node:
+    """The value itself, or the merged one that it is some features of."""
+    return part.base if (part := features_of(node)) else node
+
+
+def _weight_and_bias(projected: Node, user: Node) -> list[Node | None]:
+    """A part of a merged projection takes views of them, never copies."""
+    wholes = operands_of(_projection(projected), ("weight", "bias"))
+    if (part := features_of(projected)) is None:
+        return wholes
+    return [w and insert(user, aten.slice.Tensor, w, 0, part.start, part.stop) for w in wholes]
 
 
 def feeds_only(node: Node, sink: Node) -> bool:

@@ -10,8 +10,19 @@ from specfx.ir import ops
 from specfx.ir.editing import insert, insert_in_order, replace
 from specfx.ir.graph import aten, value_of
 from specfx.ir.ops.definition import DTYPES, accumulation_dtype
-from specfx.ir.patterns import Bindings, Call, Cast, Item, Name, maybe_cast, number, tensor
-from specfx.ir.shapes import is_contiguous, is_last_dim, row_order, same_shape
+from specfx.ir.patterns import (
+    Bindings,
+    Call,
+    Cast,
+    Item,
+    Name,
+    Pattern,
+    maybe_cast,
+    number,
+    rule,
+    tensor,
+)
+from specfx.ir.shapes import have_shapes, is_contiguous, is_last_dim, same_shape, same_type
 
 _ROOTS = (aten.rsqrt.default, aten.sqrt.default)
 _any_mean = Call(aten.mean.dim, Name("_"), Name("dims"), Name("keep"))
@@ -22,14 +33,17 @@ REQUIREMENTS = (
     "computed in float32 (in float64 for a float64 input)"
 )
 
+
+def _normalised(x: Pattern, squared: Pattern, squared_by: Pattern) -> Pattern:
+    """`x` over the root of a mean square. The three may each have a cast of their own."""
+    square = Call(aten.pow.Tensor_Scalar, squared, 2) | squared * squared_by
+    variance = Call(aten.mean.dim, square, [Name("dim")], True) + number("eps")
+    quotient = Call(aten.div.Tensor, x, Call(aten.sqrt.default, variance))
+    return x * Call(aten.rsqrt.default, variance) | quotient
+
+
 _wide, _weight = maybe_cast(tensor("x")), tensor("weight")
-_squared = _wide.named("squared")
-_square = Call(aten.pow.Tensor_Scalar, _squared, 2) | _squared * _wide.named("squared_by")
-_variance = Call(aten.mean.dim, _square, [Name("dim")], True) + number("eps")
-_scaled = _wide.named("scaled")
-_normed = _scaled * Call(aten.rsqrt.default, _variance) | Call(
-    aten.div.Tensor, _scaled, Call(aten.sqrt.default, _variance)
-)
+_normed = _normalised(*map(_wide.named, ("scaled", "squared", "squared_by")))
 _scale = maybe_cast(_weight).named("shifted") + number("offset") | Cast(_weight).named("widened")
 _RMS_NORM = (
     _weight * Cast(_normed).named("rounded")  # Llama
@@ -38,14 +52,12 @@ _RMS_NORM = (
 )
 
 
-def rms_norm(node: Node) -> Node | None:
-    for found in _RMS_NORM.matches(node):
-        if _is_rms_norm(node, found) and (order := row_order(node)) is not None:
-            scalars = float(found["eps"]), float(found.get("offset", 0)), "rounded" in found
-            return insert_in_order(
-                node, order, ops.rms_norm, found["x"], found.get("weight"), *scalars
-            )
-    return None
+@rule(_RMS_NORM)
+def rms_norm(node: Node, found: Bindings) -> Node | None:
+    if not _is_rms_norm(node, found):
+        return None
+    scalars = float(found["eps"]), float(found.get("offset", 0)), "rounded" in found
+    return insert_in_order(node, ops.rms_norm, found["x"], found.get("weight"), *scalars)
 
 
 def _is_rms_norm(node: Node, found: Bindings) -> bool:
@@ -56,7 +68,7 @@ def _is_rms_norm(node: Node, found: Bindings) -> bool:
         and x.ndim > 0
         and is_last_dim(found["dim"], found["x"])
         and value_of(node).dtype == x.dtype
-        and (weight is None or same_shape(weight.shape, x.shape[-1:]))
+        and have_shapes(found, weight=x.shape[-1:])
         and ("rounded" not in found or value_of(found["rounded"]).dtype == weight.dtype == x.dtype)
         and all(
             value_of(found[step]).dtype == accumulation_dtype(x.dtype)
@@ -75,11 +87,7 @@ def _narrows_float64(x: Node) -> bool:
 
 _input = _wide.named("wide")
 _centred = Call(aten.sub.Tensor, _input, Call(aten.mean.dim, _input, [Name("dim")], True))
-_deviations = Call(aten.pow.Tensor_Scalar, _centred, 2) | _centred * _centred
-_spread = Call(aten.mean.dim, _deviations, [Name("dim")], True) + number("eps")
-_standard = _centred * Call(aten.rsqrt.default, _spread) | Call(
-    aten.div.Tensor, _centred, Call(aten.sqrt.default, _spread)
-)
+_standard = _normalised(_centred, _centred, _centred)
 _weighted = _standard * maybe_cast(_weight).named("factor")
 _affine = _weighted + maybe_cast(tensor("bias")).named("shift") | _weighted | _standard
 _native = Call(
@@ -89,12 +97,10 @@ _native = Call(
 _LAYER_NORM = Item(_native.named("call"), 0) | maybe_cast(_affine.named("affine"))  # Cohere
 
 
-def layer_norm(node: Node) -> Node | None:
-    for found in _LAYER_NORM.matches(node):
-        if _is_layer_norm(node, found) and (order := row_order(node)) is not None:
-            operands = found["x"], found.get("weight"), found.get("bias"), float(found["eps"])
-            return insert_in_order(node, order, ops.layer_norm, *operands)
-    return None
+@rule(_LAYER_NORM)
+def layer_norm(node: Node, found: Bindings) -> Node | None:
+    operands = found["x"], found.get("weight"), found.get("bias"), float(found["eps"])
+    return insert_in_order(node, ops.layer_norm, *operands) if _is_layer_norm(node, found) else None
 
 
 def _is_layer_norm(node: Node, found: Bindings) -> bool:
@@ -125,13 +131,9 @@ def add_norm(node: Node) -> Node | None:
         return None
     total, *vectors = node.all_input_nodes
     for found in Call(aten.add.Tensor, tensor("x"), tensor("residual")).matches(total):
-        terms, result = (found["x"], found["residual"]), value_of(total)
-        first_user = min(total.users)
+        terms, first_user = (found["x"], found["residual"]), min(total.users)
         if (
-            all(
-                t.dtype == result.dtype and same_shape(t.shape, result.shape)
-                for t in value_of(terms)
-            )
+            all(same_type(term, total) for term in terms)
             and is_contiguous(total)
             and all(vector < first_user for vector in vectors)
             and total not in node.args[1:]

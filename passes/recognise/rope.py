@@ -8,8 +8,8 @@ from specfx.ir import ops
 from specfx.ir.editing import insert_in_order
 from specfx.ir.graph import aten, value_of
 from specfx.ir.ops.definition import accumulation_dtype
-from specfx.ir.patterns import VIEWS, Bindings, Call, Cast, Name, Pattern, tensor
-from specfx.ir.shapes import Features, features_of, is_last_dim, row_order, same_shape, width_of
+from specfx.ir.patterns import Bindings, Call, Cast, Name, Pattern, rule, tensor, view
+from specfx.ir.shapes import Features, features_of, is_last_dim, same_shape, width_of
 
 _negated = Call(aten.neg.default, tensor("second"))
 _swapped = Call(aten.cat.default, [_negated, tensor("first")], Name("dim"))
@@ -27,20 +27,10 @@ def _with_rest(whole: Pattern) -> Pattern:
     return Call(aten.cat.default, [whole.named("rotated"), tensor("kept")], Name("join")) | whole
 
 
-_ROPE = _with_rest(_whole)
-
-
-def rope(node: Node) -> Node | None:
-    for found in _ROPE.matches(node):
-        x = _rotated_tensor(node, found)
-        if x is not None and (order := row_order(node)) is not None:
-            return insert_in_order(node, order, ops.rope, x, found["cos"], found["sin"])
-    return None
-
-
-def _rotated_tensor(node: Node, found: Bindings) -> Node | None:
-    turned: Node = found["turned"]
-    width, result = width_of(turned), value_of(node)
+@rule(_with_rest(_whole))
+def rope(node: Node, found: Bindings) -> Node | None:
+    turned, result = found["turned"], value_of(node)
+    width = width_of(turned)
     if not (
         width
         and width % 2 == 0
@@ -53,7 +43,8 @@ def _rotated_tensor(node: Node, found: Bindings) -> Node | None:
         and same_shape(value_of(found.get("rotated", node)).shape, value_of(turned).shape)
     ):
         return None
-    return _whole_of(node, found, width)
+    x = _whole_of(node, found, width)
+    return x and insert_in_order(node, ops.rope, x, found["cos"], found["sin"])
 
 
 def _whole_of(node: Node, found: Bindings, width: int) -> Node | None:
@@ -77,29 +68,24 @@ def _angles(name: str) -> Pattern:
     column = Call(aten.unsqueeze.default, tensor(name), Name(f"{name}_dim"))
     twice = Call(aten.expand.default, column, Name(f"_{name}_sizes")).named(f"{name}_twice")
     copied = Call(aten.clone.default, twice, Name("_format"))
-    return (Call(VIEWS, copied, Name(f"_{name}_flat")) | tensor(name)).named(f"all_{name}")
+    return (view(copied, f"_{name}_flat") | tensor(name)).named(f"all_{name}")
 
 
 def _interleaved(turned: Pattern) -> Pattern:
     turned = turned.named("turned")
     even, odd = (Call(aten.slice.Tensor, turned, Name("dim"), at, sys.maxsize, 2) for at in (0, 1))
     pairs = Call(aten.stack.default, [Call(aten.neg.default, odd), even], Name("stack_dim"))
-    partners = Call(VIEWS, pairs.named("pairs"), Name("_flat")).named("partners")
-    return turned * _angles("cos") + partners * _angles("sin")
+    return turned * _angles("cos") + view(pairs.named("pairs"), "partners") * _angles("sin")
 
 
-_INTERLEAVED = _with_rest(_interleaved(tensor("x"))) | Cast(_interleaved(Cast(tensor("x"))))
-
-
-def interleaved_rope(node: Node) -> Node | None:
-    for found in _INTERLEAVED.matches(node):
-        width, widens = width_of(found["turned"]), found["turned"] is not found["x"]
-        if width and _is_interleaved(node, found, width):
-            x = found["x"] if widens else _whole_of(node, found, width)
-            if x is not None and (order := row_order(node)) is not None:
-                operands = x, found["cos"], found["sin"], width, widens
-                return insert_in_order(node, order, ops.interleaved_rope, *operands)
-    return None
+@rule(_with_rest(_interleaved(tensor("x"))) | Cast(_interleaved(Cast(tensor("x")))))
+def interleaved_rope(node: Node, found: Bindings) -> Node | None:
+    width, widens = width_of(found["turned"]), found["turned"] is not found["x"]
+    if not (width and _is_interleaved(node, found, width)):
+        return None
+    x: Node | None = found["x"] if widens else _whole_of(node, found, width)
+    angles = found["cos"], found["sin"]
+    return x and insert_in_order(node, ops.interleaved_rope, x, *angles, width, widens)
 
 
 def _is_interleaved(node: Node, found: Bindings, width: int) -> bool:

@@ -7,7 +7,7 @@ from torch.fx import Node
 from specfx.ir import ops
 from specfx.ir.editing import insert
 from specfx.ir.graph import aten
-from specfx.ir.patterns import Call, Name, number
+from specfx.ir.patterns import DIVISIONS, Bindings, Call, Name, number, rule
 from specfx.ir.shapes import is_contiguous
 
 
@@ -16,22 +16,16 @@ def _serves_nothing_else(node: Any) -> bool:
 
 
 _x, _constant = Name("x", _serves_nothing_else), number("constant")
-_quotient = Call((aten.div.Tensor, aten.div.Scalar), _x, _constant).named("quotient")
-_SOFT_CAP = Call(aten.tanh.default, _quotient) * _constant
-_SCALE = _x * _constant | _quotient
+_quotient = Call(DIVISIONS, _x, _constant).named("quotient")
 
 
-def soft_cap(node: Node) -> Node | None:
-    for found in _SOFT_CAP.matches(node):
-        if is_contiguous(node):
-            return insert(node, ops.soft_cap, found["x"], float(found["constant"]))
-    return None
+@rule(Call(aten.tanh.default, _quotient) * _constant)
+def soft_cap(node: Node, found: Bindings) -> Node | None:
+    operands = found["x"], float(found["constant"])
+    return insert(node, ops.soft_cap, *operands) if is_contiguous(node) else None
 
 
-def scale(node: Node) -> Node | None:
-    for found in _SCALE.matches(node):
-        if is_contiguous(node):
-            return insert(
-                node, ops.scale, found["x"], float(found["constant"]), "quotient" in found
-            )
-    return None
+@rule(_x * _constant | _quotient)
+def scale(node: Node, found: Bindings) -> Node | None:
+    operands = found["x"], float(found["constant"]), "quotient" in found
+    return insert(node, ops.scale, *operands) if is_contiguous(node) else None

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from torch.fx import Graph, Node
 
 from specfx.ir.comm import collectives
-from specfx.ir.graph import copy_of, is_number
+from specfx.ir.graph import copy_of, is_number, reachable
 from specfx.ir.layouts import REPLICATED, TokenSplit
 from specfx.ir.report import StageRecord
 from specfx.passes.layouts import Typing
@@ -55,11 +55,11 @@ def sequence_parallel(graph: Graph, typing: Typing) -> tuple[Sharded | None, Sta
 
 def _ancestors(gathers: list[Node]) -> tuple[Node, ...]:
     """The gathers and all that their shards are computed from, back to other collectives."""
-    found, pending = set(gathers), [gather.all_input_nodes[0] for gather in gathers]
-    while pending:
-        if (node := pending.pop()) not in found:
-            found.add(node)
-            if not collectives.kind_of(node):
-                only_sizes = is_uniform(node) or reads_a_size(node)
-                pending += (n for n in node.all_input_nodes if is_number(n) or not only_sizes)
-    return tuple(sorted(found))
+
+    def sources(node: Node) -> list[Node]:
+        if collectives.kind_of(node):
+            return node.all_input_nodes[:1] if node in gathers else []
+        only_sizes = is_uniform(node) or reads_a_size(node)
+        return [each for each in node.all_input_nodes if is_number(each) or not only_sizes]
+
+    return tuple(sorted(reachable(gathers, sources)))

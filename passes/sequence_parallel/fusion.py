@@ -1,13 +1,11 @@
 """Join each collective with the matmul beside it, so that a lowering can overlap the two."""
 
-import operator
-
 from torch.fx import Graph, Node
 
 from specfx.ir import ops
 from specfx.ir.comm import collectives
-from specfx.ir.editing import insert, insert_typed, replace
-from specfx.ir.graph import arguments_of, value_of
+from specfx.ir.editing import insert_typed, replace, replace_together
+from specfx.ir.graph import arguments_of, operands_of, value_of
 
 
 def fuse_with_matmuls(graph: Graph) -> None:
@@ -19,12 +17,11 @@ def fuse_with_matmuls(graph: Graph) -> None:
 
 
 def _linear_reduce_scatter(node: Node) -> None:
-    product = node.all_input_nodes[0]
-    by_rows = node.args[1] == value_of(product).ndim - 1
+    product, token_dims, group = operands_of(node, ("x", "token_dims", "group"))
+    by_rows = token_dims == value_of(product).ndim - 1
     if product.target is ops.linear and len(product.users) == 1 and by_rows:
-        arguments = (*product.args, node.args[-1])
         op = collectives.linear_reduce_scatter
-        replace(node, insert_typed(node, value_of(node), op, arguments))
+        replace(node, insert_typed(node, value_of(node), op, (*product.args, group)))
 
 
 def _gather_matmuls(gather: Node) -> None:
@@ -43,8 +40,4 @@ def _gather_matmuls(gather: Node) -> None:
     elif all(user.target is ops.linear for user in users):
         weights, biases = ([arguments_of(u)[name] for u in users] for name in ("weight", "bias"))
         arguments = shard, tokens, weights, biases, group
-        op = collectives.gather_linear
-        fused = insert_typed(first, list(value_of(users)), op, arguments, like=gather)
-        parts = [insert(first, operator.getitem, fused, i, like=u) for i, u in enumerate(users)]
-        for user, part in zip(users, parts, strict=True):
-            replace(user, part)
+        replace_together(users, collectives.gather_linear, arguments, like=gather)

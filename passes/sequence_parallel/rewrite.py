@@ -17,7 +17,7 @@ from specfx.ir.comm.groups import Group
 from specfx.ir.comm.transport import rows_per_rank
 from specfx.ir.editing import erase_unused, insert, insert_typed
 from specfx.ir.graph import aten, is_plain_view, schema_of, value_of
-from specfx.ir.shapes import first_result, is_contiguous, memory_order, same_shape
+from specfx.ir.shapes import first_result, from_the_end, is_contiguous, memory_order, same_shape
 from specfx.ir.stages import credit
 from specfx.passes.locality import DECLARED, is_reshape
 from specfx.passes.sequence_parallel.regions import (
@@ -32,11 +32,9 @@ from specfx.passes.sequence_parallel.sizes import Sizes
 
 
 def rewrite(graph: Graph, regions: Regions, group: Group) -> None:
-    sizes = Sizes(graph)
-    rewriter = _Rewriter(group, sizes)
+    rewriter = _Rewriter(group, Sizes(graph))
     for node, member in regions.items():
         rewriter.move(node, member)
-    sizes.close()
     # FX never erases a wait or a collective, which could be the last word on a buffer.
     erase_unused(graph, also=set(regions))
 
@@ -81,25 +79,21 @@ class _Rewriter:
         operands = {each: self._operand(node, member, each, features) for each in locality.operands}
         if node.target is aten.copy.default:
             source, result = operands[locality.operands[0]], value_of(node)
-            source = self._expanded(node, source, result.shape[member.token_dims :])
+            wanted = result.shape[member.token_dims :]
+            source = self._with_features(node, source, wanted, aten.expand.default)
             keywords = {"dtype": result.dtype}
             return self._insert(node, member, aten._to_copy.default, (source,), keywords)
 
-        arguments, keywords = map_arg((node.args, node.kwargs), lambda n: operands.get(n, n))
         names = [formal.name for formal in schema_of(node).arguments]
-        ndim = locality.ndim + (node.target is aten.stack.default)
-        arguments = tuple(
-            _from_the_end(value, ndim) if name == "dim" else value
-            for name, value in zip(names, arguments, strict=False)
-        )
-        keywords = {
-            name: _from_the_end(value, ndim) if name == "dim" else value
-            for name, value in keywords.items()
-            if name != "memory_format"
-        }
+        given: Any = dict(zip(names, node.args, strict=False)) | node.kwargs
+        given = dict(map_arg(given, lambda source: operands.get(source, source)))
+        if "dim" in given:
+            ndim = locality.ndim + (node.target is aten.stack.default)
+            given["dim"] = from_the_end(given["dim"], ndim)
         if node.target is aten.constant_pad_nd.default:
-            amounts: Any = arguments[1]
-            arguments = arguments[0], amounts[: 2 * features], *arguments[2:]
+            given["pad"] = given["pad"][: 2 * features]
+        arguments = tuple(given[name] for name in names[: len(node.args)])
+        keywords = {name: given[name] for name in node.kwargs if name != "memory_format"}
         twin = self._insert(node, member, node.target, arguments, keywords)
         if DECLARED in node.meta:
             twin.meta[DECLARED] = node.meta[DECLARED]
@@ -130,18 +124,12 @@ class _Rewriter:
             self._splits[key] = insert_typed(node, value, collectives.split_tokens, arguments)
         return self._splits[key]
 
-    def _with_features(self, before: Node, shard: Node, features: Any) -> Node:
+    def _with_features(self, before: Node, shard: Node, features: Any, op: Any = None) -> Node:
         rows, *own = value_of(shard).shape
         if same_shape(own, features):
             return shard
-        op = aten.view.default if is_contiguous(shard) else aten.reshape.default
+        op = op or (aten.view.default if is_contiguous(shard) else aten.reshape.default)
         return self._reshaped(before, op, shard, (rows, *features))
-
-    def _expanded(self, before: Node, shard: Node, features: Any) -> Node:
-        rows, *own = value_of(shard).shape
-        if same_shape(own, features):
-            return shard
-        return self._reshaped(before, aten.expand.default, shard, (rows, *features))
 
     def _reshaped(self, before: Node, op: Any, x: Node, shape: Any) -> Node:
         sizes = [self._sizes(size) for size in shape]
@@ -191,8 +179,3 @@ def _replace_number(old: Node, new: Node | int) -> None:
     for user in list(old.users):
         user.args, user.kwargs = map_arg((user.args, user.kwargs), lambda n: new if n is old else n)
     old.graph.erase_node(old)
-
-
-def _from_the_end(dims: Any, ndim: int) -> Any:
-    """Counted that way, a dimension of features keeps its number when the tokens are flattened."""
-    return dims % ndim - ndim if isinstance(dims, int) else [dim % ndim - ndim for dim in dims]

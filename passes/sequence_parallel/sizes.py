@@ -3,7 +3,7 @@
 import math
 import operator
 from collections.abc import Callable
-from functools import reduce
+from functools import cache, reduce
 from typing import Any
 
 import sympy
@@ -12,7 +12,7 @@ from torch.fx import Graph, Node
 
 from specfx.ir import ops
 from specfx.ir.editing import insert
-from specfx.ir.graph import aten, static_int, value_of
+from specfx.ir.graph import aten, inputs_of, static_int, value_of
 from specfx.ir.layouts import expression_of
 from specfx.ir.shapes import first_result
 
@@ -71,34 +71,23 @@ class Sizes:
     """Each size is computed once, at the top of the graph."""
 
     def __init__(self, graph: Graph) -> None:
-        self._inputs = list(graph.find_nodes(op="placeholder"))
+        self._inputs = inputs_of(graph)
         self._sources = symbol_sources(self._inputs)
-        with graph.inserting_before(next(n for n in graph.nodes if n.op != "placeholder")):
-            self._top = graph.call_function(_end_of_sizes)
-        self._built: dict[sympy.Expr, Any] = {}
+        self._node = cache(self._build)
 
     def __call__(self, size: Any) -> Node | int:
         return self._node(expression_of(size)) if (known := static_int(size)) is None else known
 
-    def close(self) -> None:
-        self._top.graph.erase_node(self._top)
-
-    def _node(self, expression: sympy.Expr) -> Node | int:
-        if expression not in self._built:
-            self._built[expression] = self._build(expression)
-        built: Node | int = self._built[expression]
-        return built
-
-    def _build(self, expression: sympy.Expr) -> Any:
+    def _build(self, expression: sympy.Expr) -> Node | int:
         if expression.is_Integer:
             return int(expression)
         if expression in self._sources:
             index, dim = self._sources[expression]
             source = self._inputs[index]
-            return source if dim is None else insert(self._top, aten.sym_size.int, source, dim)
+            return source if dim is None else self._insert(aten.sym_size.int, source, dim)
         op, parts = _factors(expression)
-        return reduce(lambda a, b: insert(self._top, op, a, b), map(self._node, parts))
+        return reduce(lambda a, b: self._insert(op, a, b), map(self._node, parts))
 
-
-def _end_of_sizes() -> None:
-    """Marks a place in the graph, and is erased before the graph runs."""
+    def _insert(self, op: Any, *operands: Node | int) -> Node:
+        last = max(each for each in (self._inputs[-1], *operands) if isinstance(each, Node))
+        return insert(last.next, op, *operands, like=last)

@@ -1,11 +1,13 @@
 """Edits that leave a graph valid, with a fake value and a source line on every new node."""
 
-from collections.abc import Callable, Set
+import operator
+from collections.abc import Callable, Sequence, Set
 from typing import Any
 
 from torch.fx import Graph, Node
 
 from specfx.ir.graph import aten, value_of
+from specfx.ir.shapes import row_order
 from specfx.ir.stages import credit
 
 _INHERITED = ("stack_trace", "nn_module_stack", "replaces")
@@ -32,14 +34,14 @@ def insert_typed(
     return node
 
 
-def insert_in_order(
-    before: Node, order: list[int], op: Callable[..., Any], *arguments: Any
-) -> Node:
-    """Add a row-by-row op whose result lies in memory as `order` says.
+def insert_in_order(before: Node, op: Callable[..., Any], *arguments: Any) -> Node | None:
+    """Add a row-by-row op whose result lies in memory as that of `before` does, if one can.
 
     specfx ops return contiguous tensors. Running one on permuted operands keeps eager's strides,
     on which later views and the caller may rely.
     """
+    if (order := row_order(before)) is None:
+        return None
     if order == sorted(order):
         return insert(before, op, *arguments)
 
@@ -65,6 +67,28 @@ def replace(old: Node, new: Node) -> None:
             unused.update(dict.fromkeys(node.all_input_nodes))
             new.meta["replaces"] = stack_traces_of(new) | stack_traces_of(node)
             node.graph.erase_node(node)
+
+
+def replace_together(
+    nodes: Sequence[Node], op: Any, arguments: tuple[Any, ...], like: Node | None = None
+) -> None:
+    """With one call that gives all their values, where the first of them stood."""
+    call = insert_typed(nodes[0], list(value_of(nodes)), op, arguments, like=like)
+    items = [insert(nodes[0], operator.getitem, call, at, like=n) for at, n in enumerate(nodes)]
+    for node, item in zip(nodes, items, strict=True):
+        replace(node, item)
+
+
+def replace_results(old: Any, new: Any, hand_over: Callable[[Node, Node], None] = credit) -> None:
+    """Erase one call and nothing before it. If it has several results, `new` has one for each."""
+    if isinstance(new, list | tuple):
+        for item in list(old.users):
+            replace_results(item, new[item.args[1]], hand_over)
+    else:
+        old.replace_all_uses_with(new)
+        if new is not None:
+            hand_over(new, old)
+    old.graph.erase_node(old)
 
 
 def stack_traces_of(node: Node) -> frozenset[str]:

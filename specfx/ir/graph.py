@@ -5,7 +5,7 @@ import operator
 import os
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -13,7 +13,10 @@ from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.fx.node import map_arg
 
+from specfx.ir import ops
+
 aten = torch.ops.aten
+SPLITS = (aten.split.Tensor, aten.split_with_sizes.default)
 
 _FRAME = re.compile(r'File "(.+)", line (\d+)')
 _TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
@@ -39,8 +42,7 @@ _VIEWS = {
     aten.squeeze.dim,
     aten.unsqueeze.default,
     aten.expand.default,
-    aten.split.Tensor,
-    aten.split_with_sizes.default,
+    *SPLITS,
     aten.alias.default,
     aten.detach.default,
 }
@@ -81,6 +83,11 @@ def is_number(node: Node) -> bool:
 
 def schema_of(node: Node) -> Any:
     return getattr(node.target, "_schema", None)
+
+
+def packet_of(node: Node) -> Any:
+    """Its op with all overloads, such as `aten.add`."""
+    return getattr(node.target, "overloadpacket", None)
 
 
 def mutates(node: Node) -> bool:
@@ -137,17 +144,34 @@ def base_of(node: Node) -> Node:
     return node
 
 
-def downstream(start: Node, through: Callable[[Node], bool]) -> Iterator[Node]:
-    """`start`, and each node that its value reaches by way of nodes that `through` accepts.
-
-    Each comes once, however many paths lead to it.
-    """
-    pending, seen = [start], {start}
+def reachable(starts: Iterable[Node], steps: Callable[[Node], Iterable[Node]]) -> Iterator[Node]:
+    """`starts`, and all that `steps` lead to. Each comes once, however many paths lead to it."""
+    pending = list(seen := dict.fromkeys(starts))
     while pending:
         yield (node := pending.pop())
-        found = [user for user in node.users if user not in seen and through(user)]
+        found = dict.fromkeys(each for each in steps(node) if each not in seen)
         seen.update(found)
         pending += found
+
+
+def downstream(start: Node, through: Callable[[Node], bool]) -> Iterator[Node]:
+    """`start`, and each node that its value reaches by way of nodes that `through` accepts."""
+    return reachable([start], lambda node: filter(through, node.users))
+
+
+def inputs_of(graph: Graph) -> list[Node]:
+    return list(graph.find_nodes(op="placeholder"))
+
+
+def sources_of(nodes: Sequence[Node]) -> list[Node]:
+    """The other nodes that these read, in the order in which they do."""
+    own = set(nodes)
+    return list(dict.fromkeys(s for node in nodes for s in node.all_input_nodes if s not in own))
+
+
+def count_ops(graph: Graph) -> Counter[str]:
+    """Those that specfx defines, by name."""
+    return Counter(name_of(node) for node in graph.nodes if node.target in ops.DEFINITIONS)
 
 
 def devices_of(graph: Graph) -> set[torch.device]:
@@ -165,6 +189,15 @@ def copy_of(graph: Graph, twins: dict[Node, Node] | None = None) -> Graph:
     copy = Graph(graph.owning_module)
     copy.output(copy.graph_copy(graph, {} if twins is None else twins))
     return copy
+
+
+def subgraph(inputs: Iterable[Node], nodes: Iterable[Node], outputs: Iterable[Node]) -> Graph:
+    graph = Graph()
+    copies = {source: graph.placeholder(source.name) for source in inputs}
+    for node in nodes:
+        copies[node] = graph.node_copy(node, copies.__getitem__)
+    graph.output([copies[node] for node in outputs])
+    return graph
 
 
 def is_torchs(file: str) -> bool:

@@ -14,19 +14,29 @@ from typing import Any
 import torch
 from torch.fx import Node
 
+from specfx.ir import ops
 from specfx.ir.graph import aten, name_of, schema_of, value_of
 
 Bindings = dict[str, Any]
+# A rule returns a node that equals the given one, or None and leaves the graph as it was.
+Rule = Callable[[Node], Node | None]
 
-VIEWS = (aten.view.default, aten._unsafe_view.default)  # a trace spells a view either way
+DIVISIONS = (aten.div.Tensor, aten.div.Scalar)
 
 
 class Pattern:
+    roots: frozenset[Any] | None = None  # the ops that it can match, if it names them all
+
     def match(self, subject: Any, bound: Bindings) -> Iterator[Bindings]:
         raise NotImplementedError
 
     def matches(self, subject: Any) -> Iterator[Bindings]:
-        return self.match(subject, {})
+        """A look-up turns most nodes away, before any alternative is tried."""
+        is_root = self.roots is None or getattr(subject, "target", None) in self.roots
+        return self.match(subject, {}) if is_root else iter(())
+
+    def fits(self, subject: Any) -> bool:
+        return next(self.matches(subject), None) is not None
 
     def named(self, name: str) -> Pattern:
         return self & Name(name)
@@ -76,6 +86,7 @@ class Call(Pattern):
         self._targets = targets if isinstance(targets, tuple) else (targets,)
         self._names = [target for target in self._targets if isinstance(target, str)]
         self._arguments = arguments
+        self.roots = None if self._names else frozenset(self._targets)
 
     def _is_called_by(self, node: Node) -> bool:
         if node.op != "call_function":
@@ -94,6 +105,8 @@ class Call(Pattern):
 class Item(Pattern):
     """One of an op's several results."""
 
+    roots = frozenset({operator.getitem})
+
     def __init__(self, source: Pattern, index: int) -> None:
         self._source, self._index = source, index
 
@@ -104,6 +117,8 @@ class Item(Pattern):
 
 class Cast(Pattern):
     """A change of dtype and of nothing else."""
+
+    roots = frozenset({aten._to_copy.default})
 
     def __init__(self, source: Pattern) -> None:
         self._source = source
@@ -119,9 +134,38 @@ def maybe_cast(source: Pattern) -> Pattern:
     return Cast(source) | source
 
 
+def view(source: Pattern, name: str) -> Pattern:
+    """Of any shape. A trace spells a view in two ways."""
+    views = aten.view.default, aten._unsafe_view.default
+    return Call(views, source, Name(f"{name}_shape")).named(name)
+
+
+def last_of_two(name: str) -> Pattern:
+    """A matrix's second dimension, counted from either end."""
+    return Name(f"{name}_dim", lambda dim: dim in (1, -1))
+
+
+def scaled(x: Pattern, factor: float) -> Pattern:
+    """As a product or as a quotient, in ATen or once it is recognised."""
+    product = x * factor | Call(ops.scale, x, factor, False)
+    return product | Call(DIVISIONS, x, 1 / factor) | Call(ops.scale, x, 1 / factor, True)
+
+
+def rule(pattern: Pattern) -> Callable[[Callable[[Node, Bindings], Node | None]], Rule]:
+    """Make a rule of a function that judges one match, and builds its replacement."""
+
+    def decorate(build: Callable[[Node, Bindings], Node | None]) -> Rule:
+        return lambda node: next(
+            filter(None, (build(node, f) for f in pattern.matches(node))), None
+        )
+
+    return decorate
+
+
 class _Either(Pattern):
     def __init__(self, first: Pattern, second: Pattern) -> None:
         self._first, self._second = first, second
+        self.roots = first.roots and second.roots and first.roots | second.roots
 
     def match(self, subject: Any, bound: Bindings) -> Iterator[Bindings]:
         yield from self._first.match(subject, bound)
@@ -131,6 +175,7 @@ class _Either(Pattern):
 class _Both(Pattern):
     def __init__(self, *patterns: Pattern) -> None:
         self._patterns = patterns
+        self.roots = next((pattern.roots for pattern in patterns if pattern.roots), None)
 
     def match(self, subject: Any, bound: Bindings) -> Iterator[Bindings]:
         return _match_each(self._patterns, [subject] * len(self._patterns), bound)

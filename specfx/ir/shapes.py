@@ -5,6 +5,7 @@ size of 0 or 1 makes the order meaningless and not wrong.
 """
 
 import operator
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,12 +13,22 @@ import torch
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
-from specfx.ir.graph import aten, static_int, value_of
-from specfx.ir.patterns import Call, Name
+from specfx.ir.graph import SPLITS, aten, static_int, value_of
+from specfx.ir.patterns import Bindings, Call, Name
 
 
 def same_shape(left: Any, right: Any) -> bool:
     return len(left) == len(right) and statically_known_true(sym_eq(tuple(left), tuple(right)))
+
+
+def same_type(left: Node, right: Node) -> bool:
+    first, second = value_of((left, right))
+    return bool(first.dtype == second.dtype) and same_shape(first.shape, second.shape)
+
+
+def have_shapes(found: Bindings, **shapes: Any) -> bool:
+    """Whether those of the names that a match has bound have these shapes."""
+    return all(same_shape(value_of(found[n]).shape, shapes[n]) for n in shapes if found.get(n))
 
 
 def same_size(left: Any, right: Any) -> bool:
@@ -31,6 +42,11 @@ def first_result(node: Node) -> Any:
 
 def is_last_dim(dim: int, node: Node) -> bool:
     return dim in (-1, value_of(node).ndim - 1)
+
+
+def from_the_end(dims: int | Iterable[int], ndim: int) -> Any:
+    """Counted that way, a dimension keeps its number when those before it are flattened."""
+    return dims % ndim - ndim if isinstance(dims, int) else [dim % ndim - ndim for dim in dims]
 
 
 def width_of(node: Node) -> int | None:
@@ -85,9 +101,7 @@ class Features:
 
 
 _SLICE = Call(aten.slice.Tensor, Name("base"), Name("dim"), Name("start"), Name("stop"))
-_SPLIT = Call(
-    (aten.split.Tensor, aten.split_with_sizes.default), Name("base"), Name("_"), Name("dim")
-)
+_SPLIT = Call(SPLITS, Name("base"), Name("_"), Name("dim"))
 
 
 def features_of(node: Node) -> Features | None:

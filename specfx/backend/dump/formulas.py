@@ -8,8 +8,8 @@ import sympy
 from torch.fx import Graph, Node
 
 from specfx.ir.comm import collectives
-from specfx.ir.comm.expert_exchange import combine_tokens, dispatch_tokens
-from specfx.ir.graph import tensors_among, value_of
+from specfx.ir.comm.expert_exchange import TABLES, combine_tokens, dispatch_tokens
+from specfx.ir.graph import inputs_of, operands_of, tensors_among, value_of
 from specfx.ir.layouts import expression_of
 from specfx.passes.sequence_parallel.sizes import symbol_sources, tokens_of_first_layer
 
@@ -20,7 +20,7 @@ class Formulas:
     """A size that is not the token count is named for the input that has it."""
 
     def __init__(self, graph: Graph, input_names: Sequence[str]) -> None:
-        inputs = list(graph.find_nodes(op="placeholder"))
+        inputs = inputs_of(graph)
         tensors, names = tensors_among(inputs), dict(zip(inputs, input_names, strict=True))
         self._tokens = tokens_of_first_layer(graph)
         self._sizes = {
@@ -62,7 +62,7 @@ def _padded_features(node: Node, ranks: int) -> Any:
 
 # What a rank sends to each other rank, if collectives go round a ring.
 _TO_EACH: dict[Any, Callable[[Node, int], Any]] = {
-    dispatch_tokens: lambda node, _: _bytes(node.args[:3]),
+    dispatch_tokens: lambda node, _: _bytes(operands_of(node, TABLES)),
     collectives.gather_features: _padded_features,
     combine_tokens: lambda node, _: _bytes(node),
     "all_reduce": lambda node, ranks: 2 * _bytes(node) / ranks,

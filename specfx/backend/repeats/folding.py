@@ -17,7 +17,8 @@ from specfx.backend import dynamo
 from specfx.backend.repeats.stretches import Stretch, layout_of, lone_writes, repeated_stretches
 from specfx.errors import SpecfxError
 from specfx.ir import ops
-from specfx.ir.graph import is_number, mutates, value_of
+from specfx.ir.editing import replace_results
+from specfx.ir.graph import is_number, mutates, subgraph, value_of
 
 _PLACE = "specfx_place"  # of the node in a stretch that a traced node comes from
 _PROVENANCE = ("stack_trace", "nn_module_stack")
@@ -73,17 +74,19 @@ def through_aten(
         _folds.reset(token)
 
 
+def _graph_of(stretch: Stretch) -> Graph:
+    graph = subgraph(stretch.inputs, stretch.nodes, stretch.outputs)
+    for place, node in enumerate(list(graph.nodes)[len(stretch.inputs) : -1]):
+        node.meta["custom"] = {_PLACE: place}
+    return graph
+
+
 def _trace(group: list[Stretch]) -> Graph | None:
     """None unless each stretch of the group is a function that gives new tensors."""
-    stretch, graph = group[0], Graph()
-    copies = {source: graph.placeholder(source.name) for source in stretch.inputs}
-    for place, node in enumerate(stretch.nodes):
-        copies[node] = graph.node_copy(node, copies.__getitem__)
-        copies[node].meta["custom"] = {_PLACE: place}
-    graph.output([copies[node] for node in stretch.outputs])
+    stretch = group[0]
     with dynamo.making_fakes():
         examples = [_empty_as(dynamo.example_of(source)) for source in stretch.inputs]
-    template = dynamo.aten_graph(GraphModule({}, graph), examples)
+    template = dynamo.aten_graph(GraphModule({}, _graph_of(stretch)), examples)
 
     given, results = template.find_nodes(op="placeholder"), _results(template)
     expected = [layout_of(dynamo.example_of(node)) for node in stretch.outputs]
@@ -104,12 +107,10 @@ def _trace(group: list[Stretch]) -> Graph | None:
 
 def _as_written(node: Node) -> Graph:
     """A template that keeps a write. To functionalize one takes longer than to trace a layer."""
-    graph = Graph()
-    copies = {source: graph.placeholder(source.name) for source in node.all_input_nodes}
-    call = graph.node_copy(node, copies.__getitem__)
+    graph = subgraph(node.all_input_nodes, [node], [node])
+    (call,) = _results(graph)
     with dynamo.making_fakes():
         call.meta = {"val": _empty_as(dynamo.example_of(node)), "custom": {_PLACE: 0}}
-    graph.output([call])
     return graph
 
 
@@ -172,10 +173,7 @@ def _expand(graph: Graph, folds: Sequence[_Fold]) -> None:
             if (place := copies[node].meta.pop("custom", {}).get(_PLACE)) is not None:
                 origin = fold.stretch.nodes[place].meta
                 copies[node].meta.update({key: origin[key] for key in _PROVENANCE if key in origin})
-        for item in list(call.users):
-            item.replace_all_uses_with(copies[_results(fold.template)[item.args[1]]])
-            graph.erase_node(item)
-        graph.erase_node(call)
+        replace_results(call, [copies[result] for result in _results(fold.template)])
     _share_sizes(graph)
     graph.eliminate_dead_code()
 

@@ -17,7 +17,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from specfx.backend import dynamo
 from specfx.ir import ops
-from specfx.ir.graph import mutates, operands_of
+from specfx.ir.graph import mutates, operands_of, sources_of
 
 # Below these, a trace of its own costs as much as it saves.
 _LEAST_NODES, _LEAST_REPEATS = 8, 3
@@ -33,9 +33,7 @@ class Stretch:
 
     @cached_property
     def inputs(self) -> list[Node]:
-        own = set(self.nodes)
-        sources = (source for node in self.nodes for source in node.all_input_nodes)
-        return list(dict.fromkeys(source for source in sources if source not in own))
+        return sources_of(self.nodes)
 
     @cached_property
     def outputs(self) -> list[Node]:

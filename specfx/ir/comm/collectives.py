@@ -58,7 +58,8 @@ def _gather_features(x: Tensor, width: int, group: str) -> Tensor:
 
 
 def _linear_reduce_scatter(x: Tensor, weight: Tensor, bias: Tensor | None, group: str) -> Tensor:
-    return _reduce_scatter(ops.linear(x, weight, bias), x.ndim - 1, group)
+    shard: Tensor = reduce_scatter(ops.linear(x, weight, bias), x.ndim - 1, group)
+    return shard
 
 
 def _gather_linear(
@@ -68,7 +69,7 @@ def _gather_linear(
     biases: Sequence[Tensor | None],
     group: str,
 ) -> list[Tensor]:
-    whole = _gather_tokens(shard, tokens, group)
+    whole = gather_tokens(shard, tokens, group)
     return [ops.linear(whole, *operands) for operands in zip(weights, biases, strict=True)]
 
 
@@ -82,7 +83,7 @@ def _gather_gated_mlp(
     activation: str,
     group: str,
 ) -> Tensor:
-    whole = _gather_tokens(shard, tokens, group)
+    whole = gather_tokens(shard, tokens, group)
     hidden: Tensor = ops.gated_mlp(whole, gate_weight, gate_bias, up_weight, up_bias, activation)
     return hidden
 
@@ -94,18 +95,6 @@ def _fake_shard(x: Tensor, token_dims: int, group: str) -> Tensor:
 
 def _fake_whole(shard: Tensor, tokens: Sequence[int], *_: Any) -> Tensor:
     return shard.new_empty((*tokens, *shard.shape[1:]))
-
-
-def _fake_projected_shard(x: Tensor, weight: Tensor, _: Any, group: str) -> Tensor:
-    return _fake_shard(x.new_empty((*x.shape[:-1], weight.shape[0])), x.ndim - 1, group)
-
-
-def _fake_projection(shard: Tensor, tokens: Sequence[int], weight: Tensor, *_: Any) -> Tensor:
-    return shard.new_empty((*tokens, *shard.shape[1:-1], weight.shape[0]))
-
-
-def _fake_projections(shard: Tensor, tokens: Sequence[int], weights: Any, *_: Any) -> list[Tensor]:
-    return [_fake_projection(shard, tokens, weight) for weight in weights]
 
 
 def _untraced(function: Op) -> Op:
@@ -121,9 +110,10 @@ all_reduce = register(_untraced(_all_reduce), lambda x, _: x.new_empty(x.shape))
 gather_features = register(
     _untraced(_gather_features), lambda x, width, _: x.new_empty((*x.shape[:-1], width))
 )
-linear_reduce_scatter = register(_linear_reduce_scatter, _fake_projected_shard)
-gather_linear = register(_gather_linear, _fake_projections)
-gather_gated_mlp = register(_gather_gated_mlp, _fake_projection)
+# These only call other ops, so each is its own fake.
+linear_reduce_scatter = register(_linear_reduce_scatter, _linear_reduce_scatter)
+gather_linear = register(_gather_linear, _gather_linear)
+gather_gated_mlp = register(_gather_gated_mlp, _gather_gated_mlp)
 
 
 def _no_gradient(*_: Any) -> Any:

@@ -93,11 +93,8 @@ def _dispatch_tokens(
     else:
         holders = _holder_of(own_ids, ranks.size, num_experts)
         is_wanted = (holders == torch.arange(ranks.size, device=x.device)[:, None, None]).any(-1)
-        places, sizes, ones = (
-            is_wanted.flatten().nonzero()[:, 0],
-            is_wanted.sum(1),
-            [1] * ranks.size,
-        )
+        places = is_wanted.flatten().nonzero()[:, 0]
+        sizes, ones = is_wanted.sum(1), [1] * ranks.size
         sent, received = torch.stack([sizes, all_to_all(sizes, ones, ones, ranks)]).tolist()
 
     arrived = all_to_all(packed[places % max(rows, 1)], sent, received, ranks)

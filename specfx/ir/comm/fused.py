@@ -1,33 +1,35 @@
 """The fused matmul + collective ops, taken apart for whoever has no rule or kernel for them."""
 
 from collections.abc import Callable, Container
-from typing import Any, cast
+from functools import partial
+from typing import Any
 
 import torch
 from torch.fx import Graph, Node
 
 from specfx.ir import ops
 from specfx.ir.comm import collectives
-from specfx.ir.editing import insert
-from specfx.ir.graph import value_of
+from specfx.ir.editing import insert, replace_results
+from specfx.ir.graph import arguments_of, value_of
 
 Emit = Callable[..., Node]
 
 
 def _linear_reduce_scatter(emit: Emit, x: Node, weight: Node, bias: Any, group: str) -> Any:
-    partial = emit(ops.linear, x, weight, bias)
-    return emit(collectives.reduce_scatter, partial, value_of(x).ndim - 1, group)
+    term = emit(ops.linear, x, weight, bias)
+    return emit(collectives.reduce_scatter, term, value_of(x).ndim - 1, group)
 
 
-def _gather_linear(emit: Emit, shard: Node, tokens: Any, *rest: Any) -> Any:
-    weights, biases, group = rest
+def _gather_linear(
+    emit: Emit, shard: Node, tokens: Any, weights: Any, biases: Any, group: str
+) -> Any:
     whole = emit(collectives.gather_tokens, shard, tokens, group)
     return [emit(ops.linear, whole, *operands) for operands in zip(weights, biases, strict=True)]
 
 
-def _gather_gated_mlp(emit: Emit, shard: Node, tokens: Any, *rest: Any) -> Any:
-    whole = emit(collectives.gather_tokens, shard, tokens, rest[-1])
-    return emit(ops.gated_mlp, whole, *rest[:-1])
+def _gather_gated_mlp(emit: Emit, shard: Node, tokens: Any, group: str, **mlp: Any) -> Any:
+    whole = emit(collectives.gather_tokens, shard, tokens, group)
+    return emit(ops.gated_mlp, whole, *mlp.values())
 
 
 _PARTS: dict[Any, Callable[..., Any]] = {
@@ -51,24 +53,16 @@ def matmuls_in(node: Node) -> list[tuple[Any, tuple[Any, ...]]]:
         return op(*arguments)
 
     with torch.no_grad():
-        _PARTS[node.target](note, *value_of(node.args))
+        _PARTS[node.target](note, **value_of(arguments_of(node)))
     return found
 
 
+@torch.no_grad()
 def unfuse(graph: Graph, keep: Container[Node] = ()) -> None:
+    def emit(node: Node, op: Any, *arguments: Any) -> Node:
+        part = insert(node, op, *arguments)
+        part.meta = node.meta | part.meta
+        return part
+
     for node in [node for node in fused_nodes(graph) if node not in keep]:
-
-        def emit(op: Any, *arguments: Any, node: Node = node) -> Node:
-            with torch.no_grad():
-                part = insert(node, op, *arguments)
-            part.meta = node.meta | part.meta
-            return part
-
-        result = _PARTS[node.target](emit, *node.args)
-        if isinstance(result, list):
-            for item in list(node.users):
-                item.replace_all_uses_with(result[cast(int, item.args[1])])
-                graph.erase_node(item)
-        else:
-            node.replace_all_uses_with(result)
-        graph.erase_node(node)
+        replace_results(node, _PARTS[node.target](partial(emit, node), **arguments_of(node)))

@@ -45,14 +45,10 @@ def _described(collective: str, dtype: torch.dtype, *shape: object) -> str:
     return f"{collective} of {' x '.join(map(str, shape))} {str(dtype).removeprefix('torch.')}"
 
 
-def _exchange(group: Group, during: str, outgoing: list[Tensor], incoming: list[Tensor]) -> None:
-    channel_of(group).exchange(during, outgoing, incoming)
-
-
 def _sum_over_ranks(group: Group, during: str, outgoing: list[Tensor], out: Tensor) -> None:
     own = outgoing[group.rank]
     terms = [own if rank == group.rank else torch.empty_like(own) for rank in range(group.size)]
-    _exchange(group, during, outgoing, terms)
+    channel_of(group).exchange(during, outgoing, terms)
     add_in_order(terms, out)
 
 
@@ -81,9 +77,8 @@ def _direct_all_gather(shard: Tensor, count: int, group: Group) -> Tensor:
     whole = shard.new_empty((count, *shard.shape[1:]))
     parts = parts_of(whole, group.size)
     own = parts[group.rank].copy_(shard[: len(parts[group.rank])])
-    _exchange(
-        group, _described("an all-gather", whole.dtype, *whole.shape), [own] * group.size, parts
-    )
+    during = _described("an all-gather", whole.dtype, *whole.shape)
+    channel_of(group).exchange(during, [own] * group.size, parts)
     return whole
 
 
@@ -95,7 +90,7 @@ def _direct_all_reduce(partial: Tensor, group: Group) -> Tensor:
     else:
         terms, parts = (parts_of(each.view(-1), group.size) for each in (partial, total))
         _sum_over_ranks(group, during, terms, parts[group.rank])
-        _exchange(group, f"the sums of {during}", [parts[group.rank]] * group.size, parts)
+        channel_of(group).exchange(f"the sums of {during}", [parts[group.rank]] * group.size, parts)
     return total
 
 
@@ -103,9 +98,8 @@ def _direct_all_to_all(rows: Tensor, sent: list[int], received: list[int], group
     arrived = rows.new_empty((sum(received), *rows.shape[1:]))
     outgoing, incoming = list(rows.split(sent)), list(arrived.split(received))
     incoming[group.rank].copy_(outgoing[group.rank])
-    _exchange(
-        group, _described("an all-to-all", rows.dtype, "rows", *rows.shape[1:]), outgoing, incoming
-    )
+    during = _described("an all-to-all", rows.dtype, "rows", *rows.shape[1:])
+    channel_of(group).exchange(during, outgoing, incoming)
     return arrived
 
 

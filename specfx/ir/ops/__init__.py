@@ -1,7 +1,7 @@
 """The specfx operators. Each is one `define`, beside its reference. Results are contiguous."""
 
-from specfx.ir.ops.attention import CACHES, PAGE, block_attention, cached_attention
-from specfx.ir.ops.definition import DEFINITIONS, Op, OpDef, register
+from specfx.ir.ops.attention import CACHES, PAGE, block_attention, cached_attention, slots_of
+from specfx.ir.ops.definition import DEFINITIONS, Op, OpDef, register, twin_of
 from specfx.ir.ops.dense import embedding, gated_mlp, linear
 from specfx.ir.ops.elementwise import ACTIVATIONS, activation, scale, soft_cap
 from specfx.ir.ops.experts import SCORINGS, moe_experts, moe_route

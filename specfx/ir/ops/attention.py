@@ -1,14 +1,22 @@
 """Attention over a cache, for the packed tokens of several sequences."""
 
+from collections.abc import Mapping
 from functools import partial
 from itertools import groupby
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from specfx.ir.ops.definition import INDEX, MISFIT, OpDef, accumulation_dtype, define, misfit
+from specfx.ir.ops.definition import (
+    INDEX,
+    MISFIT,
+    OpDef,
+    accumulation_dtype,
+    define,
+    misfit,
+    misfit_if,
+)
 
 CACHES = ("key_cache", "value_cache")
 PLACES = ("starts", "positions", "first_slots", "reaches")
@@ -123,18 +131,21 @@ def _check(
         return MISFIT
     (queries, heads, depth), (cache_heads, slots, _) = query.shape, key_cache.shape
     tokens = key.shape[0] if "reaches" in rest else queries
-    if (
-        misfit(key, tokens, cache_heads, depth)
-        or misfit(value, tokens, cache_heads, value.shape[-1])
-        or misfit(key_cache, cache_heads, slots, depth)
-        or misfit(value_cache, cache_heads, slots, value.shape[-1])
-        or any(misfit(rest[name], tokens) for name in ("starts", "positions"))
-        or any(misfit(rest.get(name), queries) for name in ("first_slots", "reaches"))
-        or any(statically_known_true(size == 0) for size in (cache_heads, depth))
-        or statically_known_true(heads % cache_heads != 0)
-    ):
-        return MISFIT
-    return None
+    return misfit_if(cache_heads == 0, depth == 0) or misfit_if(
+        misfit(key, tokens, cache_heads, depth),
+        misfit(value, tokens, cache_heads, value.shape[-1]),
+        misfit(key_cache, cache_heads, slots, depth),
+        misfit(value_cache, cache_heads, slots, value.shape[-1]),
+        *(misfit(rest[name], tokens) for name in ("starts", "positions")),
+        *(misfit(rest.get(name), queries) for name in ("first_slots", "reaches")),
+        heads % cache_heads != 0,
+    )
+
+
+def slots_of(operands: Mapping[str, Any]) -> tuple[Any, ...]:
+    """Pairs of either op's operands: the caches, where it writes, and what its queries see."""
+    seen = PLACES[2:] if "reaches" in operands else PLACES[:2]
+    return tuple((operands[a], operands[b]) for a, b in (CACHES, PLACES[:2], seen))
 
 
 cached_attention, block_attention = (

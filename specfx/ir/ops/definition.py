@@ -79,8 +79,24 @@ def define(definition: OpDef) -> Op:
 
 def register(function: Op, fake: Op, mutates: tuple[str, ...] = (), suffix: str = "") -> Op:
     """Make a function opaque to tracing, as `torch.ops.specfx.<its name>`."""
-    name = function.__name__.removeprefix("_") + suffix
-    _library.define(torch.library.infer_schema(function, mutates_args=mutates, op_name=name))
+    schema = torch.library.infer_schema(function, mutates_args=mutates)
+    return _register(function.__name__.removeprefix("_") + suffix, schema, function, fake)
+
+
+def twin_of(op: Any, name: str, function: Op, *further: str) -> Op:
+    """An op like `op` that runs `function`, which takes its operands and any `further` by name."""
+    own, _, results = str(op._schema).partition("(")[2].rpartition(") -> ")
+    schema, count = f"({', '.join([own, *further])}) -> {results}", len(op._schema.arguments)
+    formals = [formal.name for formal in torch._C.parse_schema(name + schema).arguments]
+
+    def run(*given: Any) -> Any:
+        return function(**dict(zip(formals, given, strict=False)))  # defaults may be left off
+
+    return _register(name, schema, run, lambda *given: op(*given[:count]))
+
+
+def _register(name: str, schema: str, function: Op, fake: Op) -> Op:
+    _library.define(name + schema)
     _library.impl(name, function, "CompositeExplicitAutograd")
     torch.library.register_fake(f"specfx::{name}", fake, lib=_library)
     op: Op = getattr(torch.ops.specfx, name).default
@@ -101,6 +117,11 @@ def misfit(operand: Tensor | None, *shape: Any) -> bool:
         operand.ndim != len(shape)
         or any(statically_known_true(a != b) for a, b in zip(operand.shape, shape, strict=True))
     )
+
+
+def misfit_if(*faults: Any) -> str | None:
+    """A check's verdict. What depends on a call's sizes is no fault."""
+    return MISFIT if any(map(statically_known_true, faults)) else None
 
 
 def why_unreadable(tensor: Tensor, dtypes: Sequence[torch.dtype], device: str) -> str | None:

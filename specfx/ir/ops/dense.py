@@ -5,8 +5,8 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor
 
-from specfx.ir.ops.definition import INDEX, MISFIT, OpDef, define, misfit
-from specfx.ir.ops.elementwise import ACTIVATIONS
+from specfx.ir.ops.definition import INDEX, MISFIT, OpDef, define, misfit, misfit_if
+from specfx.ir.ops.elementwise import ACTIVATIONS, check_activation
 
 
 def _linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -41,10 +41,8 @@ def _gated_mlp(
 def _check_gated_mlp(
     x: Tensor, gate_weight: Tensor, up_weight: Tensor, activation: str, **biases: Tensor | None
 ) -> str | None:
-    if activation not in ACTIVATIONS:
-        return f"no {activation}"
-    faults = (_check_linear(x, gate_weight, bias) for bias in biases.values())
-    return MISFIT if any(faults) or misfit(up_weight, *gate_weight.shape) else None
+    faults = [bool(_check_linear(x, gate_weight, bias)) for bias in biases.values()]
+    return check_activation(activation) or misfit_if(*faults, misfit(up_weight, *gate_weight.shape))
 
 
 gated_mlp = define(

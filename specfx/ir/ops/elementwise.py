@@ -33,7 +33,7 @@ def _activation(x: Tensor, function: str, is_spelled_out: bool) -> Tensor:
     return (0.5 * x * (1.0 + inner.tanh())).contiguous()
 
 
-def _check_activation(function: str, **_: Any) -> str | None:
+def check_activation(function: str, **_: Any) -> str | None:
     return None if function in ACTIVATIONS else f"no {function}"
 
 
@@ -46,6 +46,6 @@ def _soft_cap(x: Tensor, cap: float) -> Tensor:
     return (torch.tanh(x / cap) * cap).contiguous()
 
 
-activation = define(_elementwise(_activation, check=_check_activation))
+activation = define(_elementwise(_activation, check=check_activation))
 scale = define(_elementwise(_scale, needs_whole=False))
 soft_cap = define(_elementwise(_soft_cap))

@@ -7,10 +7,9 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from specfx.ir.ops.definition import DTYPES, INDEX, MISFIT, OpDef, define, misfit
-from specfx.ir.ops.elementwise import ACTIVATIONS
+from specfx.ir.ops.definition import DTYPES, INDEX, MISFIT, OpDef, define, misfit, misfit_if
+from specfx.ir.ops.elementwise import ACTIVATIONS, check_activation
 
 SCORINGS: dict[str, Callable[[Tensor], Tensor]] = {
     "softmax": partial(F.softmax, dim=-1),
@@ -67,8 +66,7 @@ def _check_route(
     faults = [top_k < 0, top_k > experts, not 0 < top_groups <= groups]
     if 0 < top_groups < groups:
         faults += experts % groups != 0, experts < 2 * groups
-    faults.append(misfit(rest["choice_bias"], experts))
-    return MISFIT if any(map(statically_known_true, faults)) else None
+    return misfit_if(*faults, misfit(rest["choice_bias"], experts))
 
 
 moe_route = define(
@@ -109,13 +107,9 @@ def _check_experts(
     if (x.ndim, ids.ndim, down.ndim) != (2, 2, 3):
         return MISFIT
     (tokens, depth), top_k, (experts, _, hidden) = x.shape, ids.shape[1], down.shape
-    if (
-        misfit(ids, tokens, top_k)
-        or misfit(weights, tokens, top_k)
-        or misfit(gate_up, experts, 2 * hidden, depth)
-    ):
-        return MISFIT
-    return None if rest["activation"] in ACTIVATIONS else f"no {rest['activation']}"
+    faults = [misfit(table, tokens, top_k) for table in (ids, weights)]
+    reason = misfit_if(*faults, misfit(gate_up, experts, 2 * hidden, depth))
+    return reason or check_activation(rest["activation"])
 
 
 moe_experts = define(

@@ -4,9 +4,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from specfx.ir.ops.definition import MISFIT, OpDef, accumulation_dtype, define, like_x
+from specfx.ir.ops.definition import OpDef, accumulation_dtype, define, like_x, misfit_if
 
 _ROWS = ("x", "cos", "sin")
 
@@ -37,8 +36,7 @@ def _check(x: Tensor, cos: Tensor, sin: Tensor, **rest: Any) -> str | None:
     angles = cos.shape[-1]
     width = rest.get("width", angles)
     faults = [width % 2 == 1, width > x.shape[-1], angles != sin.shape[-1]]
-    faults.append((angles != width) & (2 * angles != width))
-    return MISFIT if any(map(statically_known_true, faults)) else None
+    return misfit_if(*faults, (angles != width) & (2 * angles != width))
 
 
 rope, interleaved_rope = (

@@ -41,18 +41,17 @@ def empty(*shape, dtype=torch.bfloat16):
 
 
 def layer(tokens, hidden, key_heads):
-    x, scalars = empty(tokens, hidden), (1e-5, 0.0, True)
+    x = empty(tokens, hidden)
     query, key = empty(tokens, 32, 128), empty(tokens, key_heads, 128)
     cache, angles = empty(key_heads, 8192, 128), empty(tokens, 1, 128)
     places = empty(tokens, dtype=torch.int64)
     projections = [empty(heads * 128, hidden) for heads in (32, key_heads, key_heads)]
-    norm.add_rms_norm(x, x, empty(hidden), *scalars)
-    norm.rms_norm(query, empty(128), *scalars)
+    norm.normalise(x, empty(hidden), 1e-5, residual=x, round_first=True)
+    norm.normalise(query, empty(128), 1e-5, round_first=True)
     linear.linears(x, projections, [None] * 3)
     rope.rope(query, angles, angles)
-    attention.rotary_attention(
-        query, key, key, cache, cache, places, places, 0.1, 0, 0.0, angles, angles
-    )
+    slots = {"key_cache": cache, "value_cache": cache, "starts": places, "positions": places}
+    attention.attention(query, key, key, 0.1, cos=angles, sin=angles, **slots)
     shard_of(x, 1, 1, 4)
     return x
 
@@ -76,17 +75,18 @@ def qwen(tokens):
 def with_layer_norms(tokens):
     """The ops of GPT-2, Cohere and their like, at Llama's sizes."""
     x = rows.embedding(empty(256_000, 4096), empty(tokens, dtype=torch.int64))
-    norm.add_layer_norm(x, x, empty(4096), empty(4096), 1e-5)
-    rope.interleaved_rope(empty(tokens, 32, 128), *[empty(tokens, 1, 32)] * 2, 64, False)
+    norm.normalise(x, empty(4096), 1e-5, residual=x, bias=empty(4096), centres=True)
+    rope.rope(empty(tokens, 32, 128), *[empty(tokens, 1, 32)] * 2, 64, False)
     rows.activation(x, "gelu", False)
     rows.soft_cap(rows.scale(x, 0.0625, False), 30.0)
 
 
 def sampler(count, vocabulary):
     real, whole = empty(count, dtype=torch.float64), empty(count, dtype=torch.int64)
-    operands = empty(count, vocabulary), real, whole, real, real
-    sampling.filter_logits(*operands, False, False)
-    sampling.sample(*operands, whole, whole, 0)
+    logits = empty(count, vocabulary)
+    settings = {"temperature": real, "top_k": whole, "top_p": real, "min_p": real}
+    sampling.filter_logits(logits, False, False, **settings)
+    sampling.sample(logits, whole, whole, 0, **settings)
     acceptance.accept_drafts(whole, empty(count, 4, dtype=torch.int64), whole)
 
 
