@@ -32,7 +32,7 @@ def cache_folder() -> Path:
     return Path(caches, "specfx").absolute()
 
 
-def read(path: Path) -> bytes | None:
+def read_entry(path: Path) -> bytes | None:
     """None if the entry is missing or damaged, or may be somebody else's."""
     try:
         require_private(path.parent, path.parent.stat())
@@ -47,7 +47,7 @@ def read(path: Path) -> bytes | None:
     return content if checksum == _checksum(path, content) else None
 
 
-def write(path: Path, content: bytes) -> None:
+def write_entry(path: Path, content: bytes) -> None:
     """Store an entry, and make room for it by removing those that were used longest ago."""
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     require_private(path.parent, path.parent.stat())

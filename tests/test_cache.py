@@ -18,8 +18,8 @@ def folder(tmp_path, monkeypatch):
 
 @pytest.fixture
 def entry(folder):
-    cache.write(path := folder / "graph-a.pickle", b"content")
-    assert cache.read(path) == b"content"
+    cache.write_entry(path := folder / "graph-a.pickle", b"content")
+    assert cache.read_entry(path) == b"content"
     return path
 
 
@@ -32,14 +32,14 @@ def test_only_the_user_can_read_an_entry(entry):
 def test_what_others_can_write_is_not_read(entry, part, mode):
     path = entry if part == "entry" else entry.parent
     path.chmod(path.stat().st_mode | mode)
-    assert cache.read(entry) is None
+    assert cache.read_entry(entry) is None
 
 
 def test_another_users_cache_is_neither_read_nor_written(entry, monkeypatch):
     monkeypatch.setattr(os, "getuid", lambda: entry.stat().st_uid + 1)
-    assert cache.read(entry) is None
+    assert cache.read_entry(entry) is None
     with pytest.raises(PermissionError, match="other users"):
-        cache.write(entry, b"other")
+        cache.write_entry(entry, b"other")
 
 
 def test_every_cut_and_every_changed_byte_is_noticed(entry):
@@ -47,30 +47,30 @@ def test_every_cut_and_every_changed_byte_is_noticed(entry):
     for at in range(len(whole)):
         for damaged in (whole[:at], whole[:at] + bytes([whole[at] ^ 1]) + whole[at + 1 :]):
             entry.write_bytes(damaged)
-            assert cache.read(entry) is None
+            assert cache.read_entry(entry) is None
 
 
 def test_an_entry_is_not_taken_for_another(entry):
-    assert cache.read(entry.rename(entry.with_name("graph-b.pickle"))) is None
+    assert cache.read_entry(entry.rename(entry.with_name("graph-b.pickle"))) is None
 
 
 def test_the_entries_used_longest_ago_make_room(folder, monkeypatch):
     monkeypatch.setattr(cache, "MAX_BYTES", 3500)
     paths = [folder / f"graph-{name}.pickle" for name in "abcd"]
     for time, path in enumerate(paths[:3]):
-        cache.write(path, bytes(1000))
+        cache.write_entry(path, bytes(1000))
         os.utime(path, (time, time))
     (folder / "notes.txt").write_bytes(bytes(9000))
-    cache.read(paths[0])
-    cache.write(paths[3], bytes(1000))
+    cache.read_entry(paths[0])
+    cache.write_entry(paths[3], bytes(1000))
     assert sorted(folder.iterdir()) == [paths[0], *paths[2:], folder / "notes.txt"]
 
 
 def write_and_read(path, fill):
     seen = set()
     for _ in range(50):
-        cache.write(path, bytes([fill]) * 200_000)
-        seen.add(cache.read(path))
+        cache.write_entry(path, bytes([fill]) * 200_000)
+        seen.add(cache.read_entry(path))
     return seen
 
 
@@ -90,7 +90,7 @@ def command(capsys, *arguments):
 
 
 def test_the_command_shows_and_clears_only_what_is_ours(entry, folder, capsys):
-    cache.write(folder / "kernels-b.so", bytes(1 << 20))
+    cache.write_entry(folder / "kernels-b.so", bytes(1 << 20))
     (folder / "graph-of-sales.png").write_text("the user's")
     heading, *lines = command(capsys).out.splitlines()
     assert heading == f"{folder}: 2 entries, 1.0 MiB of at most 256"

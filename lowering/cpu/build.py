@@ -15,7 +15,7 @@ from pathlib import Path
 
 import torch
 
-from specfx import cache
+from specfx.cache import cache_folder, read_entry, write_entry
 from specfx.lowering.base import Unavailable
 from specfx.lowering.cpu import abi
 
@@ -40,7 +40,7 @@ _loading = threading.Lock()
 
 def load_library() -> ctypes.CDLL:
     with _loading:
-        loaded = _load(compiler_command(), cache.cache_folder())
+        loaded = _load(compiler_command(), cache_folder())
     if isinstance(loaded, str):
         raise Unavailable(loaded)
     return loaded
@@ -94,7 +94,7 @@ def _load(command: tuple[str, ...], folder: Path) -> ctypes.CDLL | str:
 def _build_and_load(command: tuple[str, ...], folder: Path) -> ctypes.CDLL:
     cached = folder / f"kernels-{_cache_key(command)}.so"
     with suppress(OSError):
-        if cache.read(cached):
+        if read_entry(cached):
             return _open(cached)
     try:
         # Not in the cache, where a compiler that finds no room would look like a broken one.
@@ -102,7 +102,7 @@ def _build_and_load(command: tuple[str, ...], folder: Path) -> ctypes.CDLL:
             built = Path(private, cached.name)
             _run([*command, str(SOURCES / "program.cpp"), "-o", str(built)])
             with suppress(OSError):  # a cache that is read-only, full or not ours alone
-                cache.write(cached, built.read_bytes())
+                write_entry(cached, built.read_bytes())
                 return _open(cached)
             return _open(built)
     except OSError as error:

@@ -11,14 +11,12 @@ import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cache as once
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 import torch
 
-import specfx
-from specfx import cache
 from specfx.backend import dynamo, pickling
 from specfx.backend.artifact import Artifact
 from specfx.backend.compiled import CompiledCall
@@ -26,6 +24,7 @@ from specfx.backend.dispatch import Dispatcher
 from specfx.backend.dynamo.exporting import Export, Guards, exporting
 from specfx.backend.dynamo.facts import CannotStore
 from specfx.backend.reporter import GraphCall
+from specfx.cache import cache_folder, read_entry, write_entry
 from specfx.errors import summarise
 from specfx.ir.report import Declined
 from specfx.lowering import lowering_for
@@ -89,11 +88,12 @@ class StoredCall(CompiledCall):
             (type(module).__name__, (slices := Slices.of(module)) and slices.dims)
             for module in self._owner.modules()
         ]
-        parts = key, options, modules, ranks, device, machine, _versions()
+        versions = sys.version, torch.__version__, _own_source()
+        parts = key, options, modules, ranks, device, machine, versions
         name = f"{options.role}-{label}" + (f"-rank{group.rank}of{group.size}" if group else "")
         digest = hashlib.sha256(repr(parts).encode()).hexdigest()[:24]
         name = re.sub(r"[^a-zA-Z0-9_-]", "_", name)[:100]
-        return cache.cache_folder() / f"graph-{name}-{digest}.pickle"
+        return cache_folder() / f"graph-{name}-{digest}.pickle"
 
     def _call(self, args: Any, kwargs: Any) -> Any:
         variables = {"function": self._function, "args": args, "kwargs": kwargs}  # of `Frames`
@@ -114,7 +114,7 @@ class StoredCall(CompiledCall):
             try:
                 stored = self._storable(calls[0], export, variables, results)
                 graphs = [stored, *self._traced, *self._loaded][:_MAX_GRAPHS]
-                cache.write(self._path, pickling.dumps(graphs))
+                write_entry(self._path, pickling.dumps(graphs))
                 self._traced.insert(0, stored)
             except Exception as error:  # the call has succeeded, and nothing here may undo that
                 cause = str(error) if isinstance(error, CannotStore | OSError) else summarise(error)
@@ -148,7 +148,7 @@ class StoredCall(CompiledCall):
 
 def _load(path: Path) -> list[StoredGraph]:
     with suppress(Exception):  # such as kernels that cannot be built here, which tracing reports
-        graphs: list[StoredGraph] = pickle.loads(cache.read(path) or b"")
+        graphs: list[StoredGraph] = pickle.loads(read_entry(path) or b"")
         return [each for each in graphs if each.sources == _digests(each.sources)]
     return []
 
@@ -158,14 +158,10 @@ def _digests(files: Iterable[str]) -> dict[str, str]:
     return {str(path): hashlib.sha256(path.read_bytes()).hexdigest() for path in paths}
 
 
-def _versions() -> object:
-    return sys.version, torch.__version__, specfx.__version__, _own_source()
-
-
-@once
+@cache
 def _own_source() -> str:
-    """A checkout changes without a new version. Two of its packages lie behind links."""
-    root = Path(specfx.__file__).parent
-    packages = (child.resolve() for child in root.iterdir() if child.is_dir())
+    """It stands for specfx's version, since a checkout changes without a new one."""
+    root = Path(__file__).parents[1]
+    packages = (child.resolve() for child in root.iterdir() if child.is_dir())  # two are links
     files = [*root.glob("*.py"), *(file for each in packages for file in each.rglob("*.py"))]
     return hashlib.sha256(repr(_digests(sorted(map(str, files)))).encode()).hexdigest()

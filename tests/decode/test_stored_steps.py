@@ -6,6 +6,7 @@ import subprocess
 import sys
 from dataclasses import asdict
 from itertools import count
+from pathlib import Path
 from types import FunctionType
 
 import pytest
@@ -21,6 +22,7 @@ from specfx.cache import cache_folder
 from specfx.decode.steps import compiled_model
 from specfx.decode.steps.runner import ModelRunner
 from specfx.options import Options
+from specfx.passes import in_place
 from tests.support.cluster import on_ranks
 from tests.support.models import plain_decoding, random_prompt, sweep_of, tiny
 from tests.support.stored import Traces, remove_stored_graphs, stored_graphs, without_dynamo
@@ -182,21 +184,21 @@ def test_a_graph_of_tied_weights_does_not_serve_untied_ones(own_graphs):
             runner.states_of([1, 2])
 
 
-def _version(owner):
-    return lambda patch: patch.setattr(owner, "__version__", f"{owner.__version__}.post1")
+def _edited(module):
+    def edit(patch):
+        read = Path.read_bytes
+        patch.setattr(Path, "read_bytes", lambda p: read(p) + b"#" * p.samefile(module.__file__))
+        patch.setattr(stored, "_own_source", stored._own_source.__wrapped__)
 
-
-def _edit_the_models_file(patch):
-    read = stored.Path.read_bytes
-    patch.setattr(stored.Path, "read_bytes", lambda p: read(p) + b"#" * (str(p) == llama.__file__))
+    return edit
 
 
 SURROUNDINGS = {
-    "specfx": _version(specfx),
-    "torch": _version(torch),
+    "specfx's version": _edited(specfx),
+    "a pass": _edited(in_place),
+    "the model's source": _edited(llama),
+    "torch": lambda patch: patch.setattr(torch, "__version__", f"{torch.__version__}.post1"),
     "transformers": lambda patch: patch.setattr(compiled_model, "version", lambda _: "0.1"),
-    "specfx's source": lambda patch: patch.setattr(stored, "_own_source", lambda: "edited"),
-    "the model's source": _edit_the_models_file,
     "processor": lambda patch: patch.setattr("platform.machine", lambda: "other"),
 }
 OTHERS = {
