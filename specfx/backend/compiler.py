@@ -109,7 +109,7 @@ class Compiler:
                 self.fail(failure)
                 compiled = as_captured
                 return compiled(*arguments)
-            for calls in self.reporter.watchers:
+            for calls in () if compiled is as_captured else self.reporter.watchers:
                 calls[-1].outer = Call(run, arguments, results)
             return results
 

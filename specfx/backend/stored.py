@@ -25,10 +25,9 @@ from specfx.backend.dynamo.exporting import Export, Guards, exporting
 from specfx.backend.dynamo.facts import CannotStore
 from specfx.backend.reporter import GraphCall
 from specfx.cache import cache_folder, read_entry, write_entry
-from specfx.errors import summarise
+from specfx.errors import SpecfxError, summarise
 from specfx.ir.report import Declined
 from specfx.lowering import lowering_for
-from specfx.lowering.base import Unavailable
 from specfx.options import Options
 from specfx.parallel.agreement import PeerFailed
 from specfx.parallel.replication import Slices
@@ -81,7 +80,7 @@ class StoredCall(CompiledCall):
         options, device, group = self._options, self._owner.device, self._agreement.group
         try:
             machine = lowering_for(options.lowering, device, options.npu_chip).environment(device)
-        except Unavailable:  # as the report will say
+        except SpecfxError:  # as compiling will say
             return None
         ranks = group and (group.name, group.rank, group.size, group.backend)
         modules = [

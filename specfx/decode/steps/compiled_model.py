@@ -105,7 +105,7 @@ class CompiledModel(ABC):
         if not self.is_warm:
             if self.device.type != "meta":
                 self._lowering.start_loading()
-            self._compiled.use_cache(self._label(), self._key(), on_any_rank)
+                self._compiled.use_cache(self._label(), self._key(), on_any_rank)
             with suppress(KeepsRecompiling):  # then there is nothing to warm up
                 self._first_step()
             self.is_warm = True

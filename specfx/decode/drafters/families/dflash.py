@@ -269,7 +269,7 @@ def _read_speculators(found: HeadMetadata) -> HeadSpec:
     return found.noting_default(spec, flag) if is_open else spec
 
 
-DFLASH = Family(
+DFLASH: Family = Family(
     name="dflash",
     detect=lambda found: "dflash_config" in found.settings or found.has("hidden_norm."),
     read=_read_zlab,

@@ -200,7 +200,7 @@ def _is_eagle1(found: HeadMetadata) -> bool:
     return found.has("fc.") or (has_eagles_layers and not has_norms)
 
 
-EAGLE1 = Family(
+EAGLE1: Family = Family(
     name="eagle",
     detect=_is_eagle1,
     read=_read_eagle1,
@@ -209,7 +209,7 @@ EAGLE1 = Family(
     drafter=ChainDrafter,
     hints=Hints(("eagle",), tensors=("fc.weight",)),
 )
-EAGLE3 = Family(
+EAGLE3: Family = Family(
     name="eagle3",
     detect=lambda found: found.has("midlayer.") or found.has("layers.0.hidden_norm."),
     read=_read_specforge_eagle3,

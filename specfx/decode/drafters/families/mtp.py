@@ -175,7 +175,7 @@ def presumed_names(settings: Settings) -> list[str]:
     return [f"{block}.{each}.weight" for block in blocks for each in parts]
 
 
-MTP = Family(
+MTP: Family = Family(
     name="mtp",
     detect=_detect,
     read=_read,
