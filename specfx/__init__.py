@@ -6,6 +6,8 @@ nothing.
 
 import lazy_loader
 
+from specfx import cache as _cache  # noqa: F401 (it notes the time, before other source is read)
+
 __version__ = "0.1.0"
 
 __getattr__, _, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -8,14 +8,19 @@ import hashlib
 import os
 import stat
 import tempfile
+import time
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
 MAX_BYTES = 256 << 20
 
+DIGEST_LENGTH = 24  # of the key, in an entry's name
+IMPORTED_AT = time.time()  # source that is newer may not be what this process runs
+
 # The folder may be one that holds other files too.
-_PATTERNS = ("kernels-*.so", "graph-*.pickle", "specfx-*.partial")
+_DIGEST = "[0-9a-f]" * DIGEST_LENGTH
+_PATTERNS = (f"kernels-{_DIGEST}.so", f"graph-*-{_DIGEST}.pickle", "specfx-*.partial")
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
 
 

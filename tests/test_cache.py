@@ -9,6 +9,12 @@ import pytest
 from specfx import cache
 from specfx.cli import main
 
+KERNELS = f"kernels-{'0' * cache.DIGEST_LENGTH}.so"
+
+
+def graph(name):
+    return f"graph-{name}-{'0' * cache.DIGEST_LENGTH}.pickle"
+
 
 @pytest.fixture
 def folder(tmp_path, monkeypatch):
@@ -18,7 +24,7 @@ def folder(tmp_path, monkeypatch):
 
 @pytest.fixture
 def entry(folder):
-    cache.write_entry(path := folder / "graph-a.pickle", b"content")
+    cache.write_entry(path := folder / graph("a"), b"content")
     assert cache.read_entry(path) == b"content"
     return path
 
@@ -51,12 +57,12 @@ def test_every_cut_and_every_changed_byte_is_noticed(entry):
 
 
 def test_an_entry_is_not_taken_for_another(entry):
-    assert cache.read_entry(entry.rename(entry.with_name("graph-b.pickle"))) is None
+    assert cache.read_entry(entry.rename(entry.with_name(graph("b")))) is None
 
 
 def test_the_entries_used_longest_ago_make_room(folder, monkeypatch):
     monkeypatch.setattr(cache, "MAX_BYTES", 3500)
-    paths = [folder / f"graph-{name}.pickle" for name in "abcd"]
+    paths = [folder / graph(name) for name in "abcd"]
     for time, path in enumerate(paths[:3]):
         cache.write_entry(path, bytes(1000))
         os.utime(path, (time, time))
@@ -75,7 +81,7 @@ def write_and_read(path, fill):
 
 
 def test_processes_that_write_at_once_read_only_whole_entries(folder):
-    path = folder / "graph-a.pickle"
+    path = folder / graph("a")
     with ProcessPoolExecutor(4, get_context("spawn")) as pool:
         seen = set().union(*pool.map(write_and_read, [path] * 4, range(4)))
     assert seen <= {bytes([fill]) * 200_000 for fill in range(4)}
@@ -90,13 +96,13 @@ def command(capsys, *arguments):
 
 
 def test_the_command_shows_and_clears_only_what_is_ours(entry, folder, capsys):
-    cache.write_entry(folder / "kernels-b.so", bytes(1 << 20))
-    (folder / "graph-of-sales.png").write_text("the user's")
+    cache.write_entry(folder / KERNELS, bytes(1 << 20))
+    (folder / "graph-karate.pickle").write_text("the user's")
     heading, *lines = command(capsys).out.splitlines()
     assert heading == f"{folder}: 2 entries, 1.0 MiB of at most 256"
-    assert sorted(line.split()[-1] for line in lines) == [entry.name, "kernels-b.so"]
+    assert sorted(line.split()[-1] for line in lines) == [entry.name, KERNELS]
     assert command(capsys, "--clear").out.startswith("Removed 2 entries")
-    assert [path.name for path in folder.iterdir()] == ["graph-of-sales.png"]
+    assert [path.name for path in folder.iterdir()] == ["graph-karate.pickle"]
 
 
 def test_the_command_makes_no_folder_and_tells_of_one_that_is_not_used(folder, capsys):

@@ -15,7 +15,7 @@ from pathlib import Path
 
 import torch
 
-from specfx.cache import cache_folder, read_entry, write_entry
+from specfx.cache import DIGEST_LENGTH, cache_folder, read_entry, write_entry
 from specfx.lowering.base import Unavailable
 from specfx.lowering.cpu import abi
 
@@ -114,7 +114,7 @@ def _cache_key(command: tuple[str, ...]) -> str:
     digest = hashlib.sha256(repr((command, _run([*command, "--version"]), machine)).encode())
     for source in sorted(SOURCES.iterdir()):
         digest.update(repr((source.name, source.read_bytes())).encode())
-    return digest.hexdigest()[:24]
+    return digest.hexdigest()[:DIGEST_LENGTH]
 
 
 def _open(path: Path) -> ctypes.CDLL:

@@ -22,9 +22,9 @@ from specfx.backend.artifact import Artifact
 from specfx.backend.compiled import CompiledCall
 from specfx.backend.dispatch import Dispatcher
 from specfx.backend.dynamo.exporting import Export, Guards, exporting
-from specfx.backend.dynamo.facts import CannotStore
+from specfx.backend.dynamo.facts import CannotStore, modes, torchs_aliases
 from specfx.backend.reporter import GraphCall
-from specfx.cache import cache_folder, read_entry, write_entry
+from specfx.cache import DIGEST_LENGTH, IMPORTED_AT, cache_folder, read_entry, write_entry
 from specfx.errors import SpecfxError, summarise
 from specfx.ir.report import Declined
 from specfx.lowering import lowering_for
@@ -39,17 +39,10 @@ _MAX_GRAPHS = 8  # in an entry, for other sizes or for other programs that use t
 class StoredGraph:
     artifact: Artifact
     guards: Guards
-    facts: list[Any]  # that the guards observed in the call that was traced
+    modes: Any  # these two are what the guards found in the call that was traced
+    facts: list[Any]
     sources: Mapping[str, str]  # the digest of each file whose code was traced
     results: Sequence[int | None]  # the place of each of the call's results among the graph's
-
-    def inputs_for(self, variables: Mapping[str, Any]) -> list[Any] | None:
-        """None if a guard fails."""
-        with suppress(Exception):  # another model may lack any of the paths
-            facts, inputs = self.guards.observe(variables)
-            if facts == self.facts:
-                return inputs
-        return None
 
 
 class StoredCall(CompiledCall):
@@ -59,67 +52,85 @@ class StoredCall(CompiledCall):
         super().__init__(function, options, owner, whole=True)
         self._function, self._options = function, options
         self._path: Path | None = None
+        self._obstacle: Exception | None = None  # to having a path
+        self._on_any_rank: Callable[[bool], bool] | None = None
         self._loaded: list[StoredGraph] = []
         self._traced: list[StoredGraph] = []  # Dynamo itself runs these
         self._bound: dict[StoredGraph, Dispatcher] = {}
+        self._facts_hold: dict[StoredGraph, bool] = {}
 
     def use_cache(self, label: str, key: object, on_any_rank: Callable[[bool], bool]) -> None:
         """Load the stored graphs, and store those that are traced from now on.
 
-        `key` is the caller's part of the key, and `label` is for people. No rank loads its graphs
-        unless all do, since it would wait in a collective while the others trace.
+        `key` is the caller's part of the key, and `label` is for people. No rank uses its graphs
+        unless all have one for the next call, since it would wait while the others trace.
         """
-        self._path = self._path_for(label, key)
-        found = _load(self._path) if self._path else []
-        self._loaded = [] if on_any_rank(not found) else found
+        self._on_any_rank = on_any_rank
+        # A stored graph has no stages to show, and without replays each step is to go to Dynamo.
+        is_wanted = self._options.replay and not self.reporter.new_stages().is_wanted
+        if is_wanted and not torch.compiler.config.force_disable_caches:
+            try:
+                self._path = self._path_for(label, key)
+                self._loaded = _load(self._path)
+            except (CannotStore, OSError, SpecfxError) as error:
+                self._obstacle = error
 
-    def _path_for(self, label: str, key: object) -> Path | None:
-        # A stored graph has no stages to show.
-        if self.reporter.new_stages().is_wanted or torch.compiler.config.force_disable_caches:
-            return None
+    def check_again(self) -> None:
+        """The model may have changed. Between calls of this, only sizes and modes are checked."""
+        self._facts_hold.clear()
+
+    def _path_for(self, label: str, key: object) -> Path:
         options, device, group = self._options, self._owner.device, self._agreement.group
-        try:
-            machine = lowering_for(options.lowering, device, options.npu_chip).environment(device)
-        except SpecfxError:  # as compiling will say
-            return None
+        machine = lowering_for(options.lowering, device, options.npu_chip).environment(device)
         ranks = group and (group.name, group.rank, group.size, group.backend)
         modules = [
             (type(module).__name__, (slices := Slices.of(module)) and slices.dims)
             for module in self._owner.modules()
         ]
-        versions = sys.version, torch.__version__, _own_source()
+        versions = sys.version, torch.__version__, torchs_aliases(), _own_source()
         parts = key, options, modules, ranks, device, machine, versions
         name = f"{options.role}-{label}" + (f"-rank{group.rank}of{group.size}" if group else "")
-        digest = hashlib.sha256(repr(parts).encode()).hexdigest()[:24]
+        digest = hashlib.sha256(repr(parts).encode()).hexdigest()[:DIGEST_LENGTH]
         name = re.sub(r"[^a-zA-Z0-9_-]", "_", name)[:100]
         return cache_folder() / f"graph-{name}-{digest}.pickle"
 
     def _call(self, args: Any, kwargs: Any) -> Any:
         variables = {"function": self._function, "args": args, "kwargs": kwargs}  # of `Frames`
-        for stored in self._loaded if self.is_traced else ():
-            if (inputs := stored.inputs_for(variables)) is not None:
-                try:
-                    return self._run(stored, inputs)
-                except PeerFailed as failure:
-                    self._compiler.fail(failure)
-                    self._compiled = None
-                    break
-        if self._path is None:
+        found = self._find(variables) if self.is_traced else None
+        on_any_rank, self._on_any_rank = self._on_any_rank, None
+        if on_any_rank and on_any_rank(found is None) and found:
+            found, self._loaded = None, []
+        if found:
+            try:
+                return self._run(*found)
+            except PeerFailed as failure:
+                self._compiler.fail(failure)
+                self._compiled = None
+        if not (self._path or self._obstacle):
             return super()._call(args, kwargs)
 
         with exporting() as export, self.reporter.watching() as calls:
             results = super()._call(args, kwargs)
         if export.guards and len(calls) == 1:
             try:
-                stored = self._storable(calls[0], export, variables, results)
-                graphs = [stored, *self._traced, *self._loaded][:_MAX_GRAPHS]
-                write_entry(self._path, pickling.dumps(graphs))
-                self._traced.insert(0, stored)
+                self._store(calls[0], export, variables, results)
             except Exception as error:  # the call has succeeded, and nothing here may undo that
                 cause = str(error) if isinstance(error, CannotStore | OSError) else summarise(error)
                 reason = f"{cause}, so each process traces it"
                 calls[0].report.decline(Declined("storing the graph", reason))
         return results
+
+    def _find(self, variables: Mapping[str, Any]) -> tuple[StoredGraph, list[Any]] | None:
+        """A graph whose guards hold, and its inputs."""
+        for stored in self._loaded:
+            with suppress(Exception):  # another model may lack any of the paths
+                if stored not in self._facts_hold:
+                    self._facts_hold[stored] = False
+                    self._facts_hold[stored] = stored.guards.facts(variables) == stored.facts
+                is_valid = self._facts_hold[stored] and modes() == stored.modes
+                if is_valid and (inputs := stored.guards.inputs_for(variables)):
+                    return stored, inputs
+        return None
 
     def _run(self, stored: StoredGraph, inputs: list[Any]) -> tuple[Any, ...]:
         if stored not in self._bound:
@@ -127,22 +138,29 @@ class StoredCall(CompiledCall):
         made = self._bound[stored](*inputs)
         return tuple(None if place is None else made[place] for place in stored.results)
 
-    def _storable(
+    def _store(
         self, call: GraphCall, export: Export, variables: Mapping[str, Any], results: Any
-    ) -> StoredGraph:
+    ) -> None:
+        if self._path is None:
+            raise CannotStore(self._obstacle)
         lowering = lowering_for(self._options.lowering, call.artifact.device)
         if call.report.lowering != lowering.name:
             raise CannotStore(f"it lacks the {lowering.title}")
-        guards = export.portable()
-        facts, inputs = guards.observe(variables)
-        places = call.inner.places_of(results)
+        if any(each.what == "recompiling" for each in call.report.declined):
+            raise CannotStore("its report speaks of this process's other graphs")
+        guards, places = export.portable(), call.inner.places_of(results)
+        state, facts, inputs = modes(), guards.facts(variables), guards.inputs_for(variables) or []
         is_direct = len(inputs) == len(call.inputs) and all(
             ours is theirs or (type(ours) is int and ours == theirs)
             for ours, theirs in zip(inputs, call.inputs, strict=True)
         )
         if places is None or not is_direct:
             raise CannotStore("its inputs or results are tensor subclasses or views of others")
-        return StoredGraph(call.artifact, guards, facts, _digests(export.files), places)
+        stored = StoredGraph(call.artifact, guards, state, facts, _digests(export.files), places)
+        write_entry(
+            self._path, pickling.dumps([stored, *self._traced, *self._loaded][:_MAX_GRAPHS])
+        )
+        self._traced.insert(0, stored)
 
 
 def _load(path: Path) -> list[StoredGraph]:
@@ -163,4 +181,8 @@ def _own_source() -> str:
     root = Path(__file__).parents[1]
     packages = (child.resolve() for child in root.iterdir() if child.is_dir())  # two are links
     files = [*root.glob("*.py"), *(file for each in packages for file in each.rglob("*.py"))]
-    return hashlib.sha256(repr(_digests(sorted(map(str, files)))).encode()).hexdigest()
+    files = sorted(file for file in files if file.stem.isidentifier())  # not an editor's own
+    digests = _digests(map(str, files))
+    if any(file.stat().st_ctime > IMPORTED_AT for file in files):
+        raise CannotStore("specfx's source has changed since this process imported it")
+    return hashlib.sha256(repr(digests).encode()).hexdigest()

@@ -5,9 +5,11 @@ import os
 import subprocess
 import sys
 from dataclasses import asdict
+from functools import partial
 from itertools import count
 from pathlib import Path
 from types import FunctionType
+from unittest import mock
 
 import pytest
 import torch
@@ -199,6 +201,14 @@ SURROUNDINGS = {
     "the model's source": _edited(llama),
     "torch": lambda patch: patch.setattr(torch, "__version__", f"{torch.__version__}.post1"),
     "transformers": lambda patch: patch.setattr(compiled_model, "version", lambda _: "0.1"),
+    "an edit since the import": lambda patch: (
+        patch.setattr(stored, "_own_source", stored._own_source.__wrapped__),
+        patch.setattr(stored, "IMPORTED_AT", 0),
+    ),
+    "what a function of torch calls": lambda patch: patch.setattr(
+        torch, "embedding", lambda weight, ids, *_: -weight[ids]
+    ),
+    "a function of torch for another": lambda patch: patch.setattr(torch, "relu", torch.tanh),
     "processor": lambda patch: patch.setattr("platform.machine", lambda: "other"),
 }
 OTHERS = {
@@ -249,6 +259,13 @@ def test_a_graph_with_the_users_code_is_not_stored_and_the_report_says_so(own_gr
     assert "such as a hook" in reason
 
 
+def test_a_graph_with_a_patched_method_of_tensors_is_not_stored(own_graphs):
+    with mock.patch.object(torch.Tensor, "pow", lambda x, _: x * x * x * x):
+        assert_right(specfx.Speculator(model := small()), model)
+    assert not stored_graphs()
+    assert why_not_stored() == ["Tensor.pow has been replaced, so each process traces it"]
+
+
 def test_a_damaged_entry_is_made_anew(entry):
     entry.write_bytes(entry.read_bytes()[:-100])
     assert_right(specfx.Speculator(model := small()), model)
@@ -286,12 +303,10 @@ def test_ranks_load_their_own_graphs_or_all_trace():
 
     dist.barrier()
     assert len(stored_graphs()) == 3
-    dist.barrier()
-    if dist.get_rank() == 1:
-        next(path for path in stored_graphs() if "rank1of2" in path.name).unlink()
-    dist.barrier()
+    wrapped = partial(llama.rotate_half)  # which fails a guard on one rank alone
     compiled = torch._dynamo.utils.counters["stats"]["unique_graphs"]
-    run()
+    with mock.patch.object(llama, "rotate_half", llama.rotate_half if dist.get_rank() else wrapped):
+        run()
     assert torch._dynamo.utils.counters["stats"]["unique_graphs"] == compiled + 1
 
 

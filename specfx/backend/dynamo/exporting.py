@@ -20,7 +20,7 @@ from torch._dynamo.guards import _get_closure_vars
 from torch.fx import GraphModule
 from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP, free_symbols
 
-from specfx.backend.dynamo.facts import USERS_CODE, CannotStore, fact, modes, tensor_fact
+from specfx.backend.dynamo.facts import USERS_CODE, CannotStore, fact, tensor_fact
 from specfx.backend.dynamo.frames import current_translator
 from specfx.backend.dynamo.guards import has_python_effects, traced_users_code
 
@@ -62,14 +62,22 @@ class Guards:
     dynamic: Sequence[int]
     shapes: str  # a condition on the dynamic values
 
-    def observe(self, variables: Mapping[str, Any]) -> tuple[list[Any], list[Any]]:
-        """The facts that the graph depends on, and its inputs. A path that is gone raises."""
-        values: list[Any] = [None]
-        for earlier, function in self._functions:
-            values.append(function(values[earlier], variables))
+    def facts(self, variables: Mapping[str, Any]) -> list[Any]:
+        """What the graph depends on, but for dynamic sizes. A path that is gone raises."""
+        values = self._values(variables, len(self.reads))
+        return [values[place] for place in self.checks]
+
+    def inputs_for(self, variables: Mapping[str, Any]) -> list[Any] | None:
+        """None if their sizes do not fit. Their reads come first, so this is much the quicker."""
+        values = self._values(variables, max(*self.inputs, *self.dynamic))
         dynamic = {f"t{index}": values[place] for index, place in enumerate(self.dynamic)}
-        facts = [modes(), self._fits(dynamic), *(values[place] for place in self.checks)]
-        return facts, [values[place] for place in self.inputs]
+        return [values[place] for place in self.inputs] if self._fits(dynamic) else None
+
+    def _values(self, variables: Mapping[str, Any], count: int) -> list[Any]:
+        values: list[Any] = [None]
+        for earlier, function in self._functions[:count]:
+            values.append(function(values[earlier], variables))
+        return values
 
     @cached_property
     def _functions(self) -> list[tuple[int, Callable[..., Any]]]:
@@ -121,7 +129,7 @@ class Export:
                 places[name] = earlier if text == "x" else read(earlier, text)
             return places[name]
 
-        dynamic = [*map(place_of, self.dynamic)]
+        dynamic, inputs = [*map(place_of, self.dynamic)], [*map(place_of, self.inputs)]
         checks = []
         for guard in self.guards:
             if (kind := guard.create_fn_name()) in _COVERED:
@@ -133,7 +141,6 @@ class Export:
             checks.append(
                 read(place, _CHECKS[kind].format(**given, is_static=place not in dynamic))
             )
-        inputs = [*map(place_of, self.inputs)]
         aliases = {alias for _, text in reads for alias in _GLOBAL.findall(text)}
         modules = {alias: _module_name(alias, self.globals[alias]) for alias in aliases}
         return Guards([*reads], modules, sorted(set(checks)), inputs, dynamic, self.shapes)

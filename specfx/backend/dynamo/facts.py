@@ -5,9 +5,10 @@ those of its bases, and a function is its code.
 """
 
 import hashlib
+import inspect
 from collections.abc import Callable
 from enum import Enum
-from functools import lru_cache
+from functools import lru_cache, partial, partialmethod
 from types import (
     BuiltinFunctionType,
     CodeType,
@@ -62,6 +63,26 @@ def modes() -> Any:
     state: Any = GlobalStateGuard()
     forward_mode = torch.autograd.forward_ad._current_level
     return state.__getstate__(), forward_mode, config.disable, eval_frame._stance.stance
+
+
+def torchs_aliases() -> list[tuple[str, str]]:
+    """The functions of torch that go by another's name. It raises if one is the user's.
+
+    A graph names these, so no trace sees what they call, and no guard covers it.
+    """
+    aliases = []
+    for owner in (torch, Tensor, nn.functional):
+        for name, member in [*vars(owner).items()]:
+            if name.startswith("_") and not name.endswith("__"):  # other libraries wrap some
+                continue
+            is_python = isinstance(member, FunctionType)
+            if isinstance(member, partial | partialmethod) or (
+                is_python and is_users(member.__code__)
+            ):
+                raise CannotStore(f"{owner.__name__}.{name} has been replaced")
+            if inspect.isroutine(member) and getattr(member, "__name__", name) != name:
+                aliases.append((name, member.__name__))
+    return aliases
 
 
 @lru_cache(maxsize=4096)

@@ -85,6 +85,7 @@ class CompiledModel(ABC):
             self._watch, self._patch = None, AttentionPatch(self.model)
         if self._replays:
             self._replays.forget()
+        self._compiled.check_again()
 
     @property
     def weight_bytes(self) -> int:
@@ -92,6 +93,7 @@ class CompiledModel(ABC):
 
     def new_cache(self, capacities: list[int]) -> KVCache:
         cache, self._watch = KVCache(self.layers, capacities, self.device, self._spare_memory), None
+        self._compiled.check_again()
         if isinstance(self._replays, StepReplays):
             if self.watch and self.watch.ran_users_code():  # which may differ for any one size
                 self._replays.forget()
