@@ -9,11 +9,12 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
+from specfx.ir import ops
 from specfx.ir.comm.fused import unfuse
 from specfx.ir.graph import main_device
 from specfx.ir.report import StageRecord
 from specfx.lowering.base import Kernel, Lowering, Unavailable
-from specfx.lowering.cpu import build, glue, int8
+from specfx.lowering.cpu import build, glue, int8, packed
 from specfx.lowering.cpu.abi import MAX_DIMS
 from specfx.lowering.cpu.kernels import KERNELS
 from specfx.lowering.cpu.program import Program
@@ -39,11 +40,16 @@ class CpuLowering(Lowering):
             return f"the kernel takes 1 to {MAX_DIMS} dimensions"
         return super().refusal(op, arguments, device)
 
+    def _refusal_of(self, node: Node, device: torch.device) -> str | None:
+        alone = partial(super()._refusal_of, device=device)
+        return alone(node) or (packed.obstacle(node, alone) if node.target is ops.widen else None)
+
     def lower(
         self, graph: Graph, moe_comm: str | None = None, int8_weights: Set[Node] | None = None
     ) -> StageRecord:
         record = StageRecord(self.name)
         unfuse(graph)  # sending is work for the same cores, so there is nothing to overlap
+        packed.move_to_users(graph)
         device = _META if main_device(graph) == _META else _CPU  # the former is only inspected
         accepted = self._accepted(graph, device, record)
         if int8_weights is not None:

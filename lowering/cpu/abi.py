@@ -8,6 +8,7 @@ from enum import IntEnum
 from torch import Tensor
 
 from specfx.ir import ops
+from specfx.ir.formats import FORMATS, WeightFormat
 from specfx.ir.ops.samplers import LOGITS_DTYPES
 
 MAX_DIMS, MAX_OPERANDS, MAX_SCALARS = 5, 8, 6
@@ -19,6 +20,8 @@ FUNCTIONS = (
     *("rms_norm", "add_rms_norm", "layer_norm", "add_layer_norm", "rope", "interleaved_rope"),
     *("activation", "embedding", "write_cache", "attend"),
     *("route", "experts_up", "experts_down", "mix_experts", "filter_logits", "sample"),
+    *("linear_packed", "gated_mlp_packed", "embedding_packed"),
+    *("experts_up_packed", "experts_down_packed"),
 )
 
 _HEADER = struct.Struct(f"=q{MAX_SCALARS}d")
@@ -57,6 +60,7 @@ def definitions() -> list[str]:
     macros = {
         "LIMITS": f"kMaxDims={MAX_DIMS},kMaxOperands={MAX_OPERANDS},kMaxScalars={MAX_SCALARS}",
         "FUNCTIONS": ",".join(f"{name}<T>" for name in FUNCTIONS),
+        "FORMATS": ",".join(map(_format_type, FORMATS.values())),
         "DTYPES": enumerators(LOGITS_DTYPES),
         "STATUSES": enumerators(Status.__members__),
         "ACTIVATIONS": enumerators(ACTIVATIONS),
@@ -64,6 +68,11 @@ def definitions() -> list[str]:
         "POINTWISE": enumerators(POINTWISE),
     }
     return [f"-DSPECFX_{name}={value}" for name, value in macros.items()]
+
+
+def _format_type(each: WeightFormat) -> str:
+    scaling = each.scaling.name.title().replace("_", "")
+    return f"Format<{each.bits},{scaling},{each.zero},{int(each.is_e2m1)}>"
 
 
 def encode(call: Call, locate: Callable[[Tensor], tuple[int, int]]) -> bytes:

@@ -32,6 +32,8 @@ def mark(kernels: Sequence[Node], weights: Set[Node], record: StageRecord) -> No
     """Choose the projections by `weights`, which are the graph's inputs that outlast a call."""
     for node in kernels:
         name, matrices = name_of(node), operands_of(node, ops.DEFINITIONS[node.target].weights)
+        if any(each.target is ops.widen for each in node.all_input_nodes):
+            continue  # it is packed already
         if node.target == ops.moe_experts:
             reason = "experts are read as stored"
         elif f"{name}_int8" not in FUNCTIONS:

@@ -12,6 +12,7 @@ from torch import Tensor
 from specfx.ir import ops
 from specfx.ir.graph import static_int
 from specfx.lowering.base import Kernel
+from specfx.lowering.cpu import packed
 from specfx.lowering.cpu.abi import ACTIVATIONS, MAX_DIMS, POINTWISE, SCORINGS, Call
 
 _STRIDED = "weights must be contiguous along their rows, or along their columns"
@@ -125,6 +126,7 @@ KERNELS: dict[Any, Kernel] = {
     ops.scale: Kernel(_scale),
     ops.soft_cap: Kernel(lambda out, x, cap: _with_constant("soft_cap", out, x, cap)),
     ops.embedding: Kernel(_embedding, _limit_embedding),
+    ops.widen: Kernel(lambda *_, **__: [], packed.limit),  # its user's kernel reads it
     ops.cached_attention: Kernel(_attention, _limit_attention),
     ops.block_attention: Kernel(_attention, _limit_attention),
     ops.moe_route: Kernel(_route),

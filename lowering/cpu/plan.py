@@ -13,7 +13,7 @@ from torch.fx.node import map_arg
 
 from specfx.errors import ArgumentError
 from specfx.ir import ops
-from specfx.lowering.cpu import abi, glue, int8
+from specfx.lowering.cpu import abi, glue, int8, packed
 from specfx.lowering.cpu.kernels import KERNELS
 from specfx.lowering.memory import Bounds
 
@@ -68,6 +68,7 @@ def _trace(
 ) -> tuple[list[abi.Call], list[Tensor]]:
     values: dict[Node, Any] = dict(zip(segment.find_nodes(op="placeholder"), inputs, strict=True))
     calls: list[abi.Call] = []
+    packing = packed.Planner()
     for node in segment.nodes:
         if node.op != "call_function":
             continue
@@ -80,9 +81,11 @@ def _trace(
         if definition and (reason := refusal(node.target, arguments)):
             raise ArgumentError(f"{definition.name} cannot take these inputs: {reason}")
         values[node] = node.target(*arguments, **keywords)
-        if definition:
+        if node.target is ops.widen:
+            packing.note(values[node], *arguments[:2])
+        elif definition:
             own = KERNELS[node.target].emit(values[node], **definition.named(arguments))
-            calls += (rounding(node, call) for call in own if call.first.numel())
+            calls += (packing(rounding(node, call)) for call in own if call.first.numel())
     return calls, [values[node] for node in segment.output_node().all_input_nodes]
 
 

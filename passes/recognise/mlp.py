@@ -6,6 +6,7 @@ from torch.fx import Node
 
 from specfx.ir import ops
 from specfx.ir.editing import insert
+from specfx.ir.formats import PANEL
 from specfx.ir.graph import arguments_of, aten, downstream, operands_of, value_of
 from specfx.ir.patterns import Bindings, Call, Name, rule, tensor
 from specfx.ir.shapes import features_of, is_contiguous, same_shape
@@ -73,7 +74,16 @@ def _weight_and_bias(projected: Node, user: Node) -> list[Node | None]:
     wholes = operands_of(_projection(projected), ("weight", "bias"))
     if (part := features_of(projected)) is None:
         return wholes
-    return [w and insert(user, aten.slice.Tensor, w, 0, part.start, part.stop) for w in wholes]
+    return [each and _rows_of(each, part.start, part.stop, user) for each in wholes]
+
+
+def _rows_of(whole: Node, start: int, stop: int, user: Node) -> Node:
+    """A packed weight stays packed, if the rows start with a panel."""
+    if whole.target is not ops.widen or start % PANEL:
+        return insert(user, aten.slice.Tensor, whole, 0, start, stop)
+    packed, format, dtype = operands_of(whole, ("packed", "format", "dtype"))
+    panels = insert(user, aten.slice.Tensor, packed, 0, start // PANEL, -(-stop // PANEL))
+    return insert(user, ops.widen, panels, format, stop - start, dtype)
 
 
 def feeds_only(node: Node, sink: Node) -> bool:

@@ -17,11 +17,13 @@ from specfx.options import parse_options
 MAX_RANKS = 128
 # The flags that a Speculator takes as they are, under the same names.
 _AS_GIVEN = (
-    *("target", "draft", "acceptance", "dtype", "trust_remote_code"),
+    *("target", "draft", "acceptance", "dtype", "weights", "trust_remote_code"),
     *("draft_tp", "draft_max_len", "draft_eager"),
 )
 
-Target = Annotated[str, Argument(help="A model's Hub name or folder.", show_default=False)]
+Target = Annotated[
+    str, Argument(help="A model's Hub name, folder or GGUF file.", show_default=False)
+]
 Draft = Annotated[
     str | None,
     Option(help='A smaller model; an EAGLE, MTP or DFlash head; "mtp"; or "ngram".'),
@@ -85,6 +87,9 @@ Timeout = Annotated[
 Device = Annotated[str | None, Option(help="Where to run. By default, the CPU.")]
 Dtype = Annotated[
     str | None, Option(help="bfloat16, float16, float32 or float64. By default, the checkpoint's.")
+]
+Weights = Annotated[
+    str, Option(help='"q8_0" or "q4_0" rounds the weights while they load, which changes answers.')
 ]
 Options = Annotated[
     list[str] | None,

@@ -19,6 +19,7 @@ from specfx.decode.drafters.binding import Wiring
 from specfx.decode.drafters.head_files.checkpoint import HeadCheckpoint
 from specfx.decode.drafters.opening import open_drafter
 from specfx.decode.loading.checkpoints import Checkpoint, check_same_tokens, parse_loading
+from specfx.decode.loading.opening import open_checkpoint
 from specfx.decode.loop import Loop
 from specfx.decode.pair import Pair, PairConfig
 from specfx.decode.placement import place
@@ -39,9 +40,9 @@ MAX_DRAFT_TOKENS = 64
 class Speculator:
     """Decoding of `target`, sped up by `draft`, which leaves the output as it would be without.
 
-    `target` is a transformers model, a folder or a Hub name. `draft` is the same, the checkpoint
-    of an EAGLE, EAGLE-3, MTP or DFlash head, "mtp" for the target's own, "ngram" or None.
-    `options` go to the backend for both models, and `draft_options` for the drafter alone.
+    `target` is a transformers model, a folder, a GGUF file or a Hub name. `draft` is the same,
+    the checkpoint of an EAGLE, EAGLE-3, MTP or DFlash head, "mtp" for the target's own, "ngram" or
+    None. `options` go to the backend for both models, and `draft_options` for the drafter alone.
     With a `mesh`, every rank makes one and calls it alike. docs/decoding.md describes
     each argument.
     """
@@ -56,6 +57,7 @@ class Speculator:
         tokenizer: Any = None,
         device: str | torch.device | None = None,
         dtype: str | torch.dtype | None = None,
+        weights: str = "stored",
         mesh: Any = None,
         draft_tp: int | None = None,
         draft_max_len: int | None = None,
@@ -83,10 +85,10 @@ class Speculator:
                 checked_integer("draft_max_len", draft_max_len, least=1)
 
             # Whatever can be refused from the small files is, before any weights are fetched.
-            loading = parse_loading(device or device_of(mesh), dtype, trust_remote_code)
-            checkpoint = Checkpoint(target, "target", loading)
+            loading = parse_loading(device or device_of(mesh), dtype, trust_remote_code, weights)
+            checkpoint = open_checkpoint(target, "target", loading)
             tokenizer = checkpoint.tokenizer() if tokenizer is None else tokenizer
-            open_model = partial(Checkpoint, role="draft", loading=loading)
+            open_model = partial(open_checkpoint, role="draft", loading=loading)
             draft = open_drafter(draft, checkpoint, draft_taps, draft_flags, open_model)
             head = draft.spec if isinstance(draft, HeadCheckpoint) else None
             if head:
@@ -104,6 +106,7 @@ class Speculator:
                     "max_batch_size": self._max_batch_size,
                     "acceptance": acceptance,
                     "dtype": str(loading.dtype),
+                    "weights": weights,
                 },
             )
 

@@ -35,6 +35,13 @@ struct Choices {
   }
 };
 
+// Of a call whose operands 2 and 3 are the ids and the experts' weights.
+template <class W>
+Choices choices_of(const Task& task) {
+  const int64_t held = task.tensor<char>(3).size(std::is_same_v<W, Packed> ? -4 : -3);
+  return {task.tensor<int64_t>(2), int64_t(task.call.scalars[0]), held};
+}
+
 // Calls body(expert, its choices, their count, features) for this thread's part of the work.
 // The chosen experts' features lie end to end, and each thread takes a run of equal cost.
 template <class Body>
@@ -49,7 +56,7 @@ void for_my_experts(const Task& task, const Choices& choices, int64_t features, 
 
   const auto rows = [&](int64_t expert) { return starts[expert + 1] - starts[expert]; };
   const auto panel_cost = [&](int64_t expert) { return std::max(rows(expert), kRowsPerRead); };
-  const int64_t panels = ceil_div(features, kPanel);
+  const int64_t panels = ceil_div(features, kFeatures);
   int64_t total = 0;
   for (int64_t e = 0; e < choices.held; ++e) total += rows(e) ? panels * panel_cost(e) : 0;
   const Range mine = task.share(total);
@@ -58,7 +65,7 @@ void for_my_experts(const Task& task, const Choices& choices, int64_t features, 
     if (!rows(e)) continue;
     const auto feature_at = [&](int64_t cost) {
       return std::min(features,
-                      ceil_div(std::max<int64_t>(cost - done, 0), panel_cost(e)) * kPanel);
+                      ceil_div(std::max<int64_t>(cost - done, 0), panel_cost(e)) * kFeatures);
     };
     body(e, &sorted[starts[e]], rows(e), Range{feature_at(mine.begin), feature_at(mine.end)});
     done += panels * panel_cost(e);
@@ -66,17 +73,16 @@ void for_my_experts(const Task& task, const Choices& choices, int64_t features, 
 }
 
 // Operands: a hidden row for each choice, x, ids, gate_up. Scalars: first expert, activation.
-template <class T>
+template <class T, class W = T>
 void experts_up(const Task& task) {
-  const auto hidden = task.tensor<T>(0), x = task.tensor<T>(1), w = task.tensor<T>(3);
-  const Choices choices{task.tensor<int64_t>(2), int64_t(task.call.scalars[0]), w.size(-3)};
+  const auto hidden = task.tensor<T>(0), x = task.tensor<T>(1);
+  const Choices choices = choices_of<W>(task);
   const auto activation = static_cast<Activation>(int(task.call.scalars[1]));
   const int64_t width = hidden.size(-1);
   for_my_experts(task, choices, width, [&](int64_t e, int64_t* own, int64_t rows, Range features) {
-    const int64_t gate = e * w.stride(-3), up = gate + width * w.stride(-2);
     project_own_rows(
         task.workspace, x, rows, [&](int64_t m) { return x.row(own[m] / choices.top_k()); },
-        {matrix_at(w, gate), matrix_at(w, up)}, features,
+        {matrix_of<W>(task, 3, 0, e), matrix_of<W>(task, 3, 0, e, width)}, features,
         [&](int64_t m, int64_t n, Vec* projected, int64_t count) {
           store(hidden.data + own[m] * width + n, gated<T>(activation, projected), count);
         });
@@ -84,20 +90,25 @@ void experts_up(const Task& task) {
 }
 
 // Operands: a result for each choice, its hidden row, ids, down. Scalars: first expert.
-template <class T>
+template <class T, class W = T>
 void experts_down(const Task& task) {
-  const auto results = task.tensor<T>(0), hidden = task.tensor<T>(1), w = task.tensor<T>(3);
-  const Choices choices{task.tensor<int64_t>(2), int64_t(task.call.scalars[0]), w.size(-3)};
+  const auto results = task.tensor<T>(0), hidden = task.tensor<T>(1);
+  const Choices choices = choices_of<W>(task);
   const int64_t width = results.size(-1);
   for_my_experts(task, choices, width, [&](int64_t e, int64_t* own, int64_t rows, Range features) {
     project_own_rows(
         task.workspace, hidden, rows, [&](int64_t m) { return hidden.row(own[m]); },
-        {matrix_at(w, e * w.stride(-3))}, features,
+        {matrix_of<W>(task, 3, 0, e)}, features,
         [&](int64_t m, int64_t n, Vec* projected, int64_t count) {
           store(results.data + own[m] * width + n, projected[0], count);
         });
   });
 }
+
+template <class T>
+constexpr auto experts_up_packed = experts_up<T, Packed>;
+template <class T>
+constexpr auto experts_down_packed = experts_down<T, Packed>;
 
 // Adds each token's results in the order of its choices, whatever other tokens chose.
 // Operands: out, a result for each choice, ids, weights. Scalars: first expert, experts held.

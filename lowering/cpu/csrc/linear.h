@@ -3,6 +3,7 @@
 
 #include "functions.h"
 #include "matmul.h"
+#include "packed_matmul.h"
 
 namespace specfx {
 
@@ -11,6 +12,7 @@ constexpr int64_t kBlockRows = 20 * kTileRows;
 
 // Each piece of a weight begins with a wait for memory, so small shares are not cut up. In bytes.
 constexpr int64_t kLeastPiece = 128 << 10, kLeastShare = 2 << 20;
+constexpr int64_t kRoundedBytes = 256 << 10;
 
 // A weight of [features, depth]. One of its strides is 1.
 template <class T>
@@ -19,9 +21,39 @@ struct Matrix {
   int64_t feature_stride, depth_stride;
 };
 
-template <class T>
-Matrix<T> matrix_at(const Tensor<T>& weight, int64_t offset = 0) {
-  return {weight.data + offset, weight.stride(-2), weight.stride(-1)};
+// Stands for the type of a weight's elements, where its kernel is told the format at run time.
+struct Packed;
+
+template <class W>
+using MatrixOf = std::conditional_t<std::is_same_v<W, Packed>, PackedMatrix, Matrix<W>>;
+
+// The weight that is operand `index`, or one of a stack, from the feature `first` on. A call's last
+// scalars are the formats of its packed weights, which `place` counts from the end.
+template <class W>
+MatrixOf<W> matrix_of(const Task& task, int index, int place, int64_t expert = 0,
+                      int64_t first = 0) {
+  if constexpr (std::is_same_v<W, Packed>) {
+    const auto w = task.tensor<uint8_t>(index);
+    return {w.data + expert * w.stride(-4) + first / kFeatures * w.stride(-3), w.stride(-3),
+            w.size(-2), int(task.call.scalars[kMaxScalars - 1 - place])};
+  } else {
+    const auto w = task.tensor<W>(index);
+    return {w.data + expert * w.stride(-3) + first * w.stride(-2), w.stride(-2), w.stride(-1)};
+  }
+}
+
+// Calls emit(m, n, projected, count) for sums of [weight][row][feature].
+template <int Count, class Emit>
+SPECFX_INLINE void emit_sums(const float* sums, int64_t stride, Range rows, Range features,
+                             Emit& emit) {
+  const int64_t height = rows.end - rows.begin, width = features.end - features.begin;
+  for (int64_t m = 0; m < height; ++m) {
+    for (int64_t j = 0; j < width; j += kLanes) {
+      Vec projected[Count];
+      for (int i = 0; i < Count; ++i) projected[i] = load(sums + (i * height + m) * stride + j);
+      emit(rows.begin + m, features.begin + j, projected, width - j);
+    }
+  }
 }
 
 // Multiplies `rows` rows of x, each found by row_at(m), by some features of each weight.
@@ -74,22 +106,43 @@ void project_rows(Workspace& workspace, const Tensor<T>& x, int64_t rows, RowAt 
                 depth);
         }
       }
-      for (int64_t m = 0; m < height; ++m) {
-        for (int64_t j = 0; j < width; j += kLanes) {
-          Vec projected[Count];
-          for (int i = 0; i < Count; ++i)
-            projected[i] = load(sums + (i * height + m) * sums_stride + j);
-          emit(first + m, n + j, projected, width - j);
-        }
-      }
+      emit_sums<Count>(sums, sums_stride, {first, first + height}, {n, end}, emit);
+    }
+  }
+}
+
+// The same for packed weights.
+template <class T, int Count, class RowAt, class Emit>
+void project_rows(Workspace& workspace, const Tensor<T>& x, int64_t rows, RowAt row_at,
+                  const PackedMatrix (&weights)[Count], Claims features, Emit emit) {
+  const int64_t groups = x.size(-1) / kGroup, group_bytes = groups * sizeof(Rounded);
+  // Every panel reads all rounded rows of a block, so those should stay in the second cache.
+  const int64_t most_rows = std::clamp<int64_t>(kRoundedBytes / group_bytes, 16, kBlockRows);
+  const int64_t block_rows = round_up(ceil_div(rows, ceil_div(rows, most_rows)), kPackedTileRows);
+  const int64_t chunk = (rows <= 2 * kPackedTileRows ? 64 : 4) * kFeatures, stride = chunk + kLanes;
+  const int64_t share = ceil_div(features.whole.end - features.whole.begin, features.threads);
+  const int64_t piece = ceil_div(kLeastPiece, weights[0].panel_bytes) * kFeatures;
+  const int64_t least = std::min(piece, round_up(share, kFeatures));
+  auto* inputs = reinterpret_cast<Rounded*>(workspace.inputs.floats(block_rows * group_bytes / 4));
+  float* sums = workspace.partial_sums.floats(Count * block_rows * stride);
+
+  for (int64_t first = 0; first < rows; first += block_rows) {
+    const int64_t height = std::min(block_rows, rows - first);
+    round_rows(inputs, x, height, [&](int64_t m) { return row_at(first + m); });
+    while (true) {
+      const auto [n, end] = features.next(first / block_rows, kFeatures, least, chunk);
+      if (n == end) break;
+      for (int i = 0; i < Count; ++i)
+        times_packed(sums + i * height * stride, stride, inputs, height, weights[i], n, end - n);
+      emit_sums<Count>(sums, stride, {first, first + height}, {n, end}, emit);
     }
   }
 }
 
 // The same for features that are one thread's alone.
-template <class T, int Count, class RowAt, class Emit>
+template <class T, class Weight, int Count, class RowAt, class Emit>
 void project_own_rows(Workspace& workspace, const Tensor<T>& x, int64_t rows, RowAt row_at,
-                      const Matrix<T> (&weights)[Count], Range features, Emit emit) {
+                      const Weight (&weights)[Count], Range features, Emit emit) {
   if (features.begin >= features.end) return;
   std::atomic<int64_t> taken{0};
   project_rows(workspace, x, rows, row_at, weights, {features, 1, taken}, emit);
@@ -102,8 +155,8 @@ template <class T, class W, int Count, class Finish>
 void project(const Task& task, Finish finish) {
   const auto out = task.tensor<T>(0), x = task.tensor<T>(1);
   const int64_t features = out.size(-1);
-  Matrix<W> weights[Count];
-  for (int i = 0; i < Count; ++i) weights[i] = matrix_at(task.tensor<W>(2 + 2 * i));
+  MatrixOf<W> weights[Count];
+  for (int i = 0; i < Count; ++i) weights[i] = matrix_of<W>(task, 2 + 2 * i, i);
   project_rows(
       task.workspace, x, x.rows(), [&](int64_t m) { return x.row(m); }, weights,
       {{0, features}, task.threads, task.taken},
@@ -138,5 +191,9 @@ template <class T>
 constexpr auto linear_int8 = linear<T, int8_t>;
 template <class T>
 constexpr auto gated_mlp_int8 = gated_mlp<T, int8_t>;
+template <class T>
+constexpr auto linear_packed = linear<T, Packed>;
+template <class T>
+constexpr auto gated_mlp_packed = gated_mlp<T, Packed>;
 
 }  // namespace specfx

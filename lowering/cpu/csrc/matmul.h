@@ -21,9 +21,9 @@ SPECFX_INLINE void with_constant(int rows, Body body) {
 }
 
 // Calls body(first, count) for the fewest tiles of even height: 7 rows are 3 + 4, not 6 + 1.
-template <class Body>
+template <int Rows = kTileRows, class Body>
 SPECFX_INLINE void for_row_tiles(int64_t rows, Body body) {
-  const int64_t tiles = ceil_div(rows, kTileRows);
+  const int64_t tiles = ceil_div(rows, Rows);
   for (int64_t tile = 0, first = 0; tile < tiles; ++tile) {
     const int64_t next = rows * (tile + 1) / tiles;
     body(first, int(next - first));

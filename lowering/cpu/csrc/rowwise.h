@@ -3,7 +3,7 @@
 
 #include <cmath>
 
-#include "call.h"
+#include "formats.h"
 
 namespace specfx {
 
@@ -154,6 +154,26 @@ void embedding(const Task& task) {
     const T* row = table.data + id * table.stride(-2);
     T* to = out.row(r);
     for (int64_t i = 0; i < table.size(-1); ++i) to[i] = row[i * table.stride(-1)];
+  }
+}
+
+// The same for a packed table. Scalars: its number of rows, and last its format.
+template <class T>
+void embedding_packed(const Task& task) {
+  const auto out = task.tensor<T>(0);
+  const auto table = task.tensor<uint8_t>(1);
+  const auto ids = task.tensor<int64_t>(2);
+  const int64_t width = out.size(-1);
+  const Range mine = task.share(ids.rows());
+  float* row = task.workspace.results.floats(width);
+  for (int64_t r = mine.begin; r < mine.end; ++r) {
+    const int64_t id = *ids.row(r);
+    if (id < 0 || id >= task.call.scalars[0]) throw BadId();
+    Formats::with(task.call.scalars[kMaxScalars - 1], [&](auto format) {
+      const uint8_t* panel = table.data + id / kFeatures * table.stride(-3);
+      widen_feature<decltype(format)>(row, panel, table.size(-2), id % kFeatures);
+    });
+    for (int64_t i = 0; i < width; i += kLanes) store(out.row(r) + i, load(row + i));
   }
 }
 

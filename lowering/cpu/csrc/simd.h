@@ -30,6 +30,7 @@ constexpr int kLanes = 4, kRegisters = 16;
 
 typedef float Vec __attribute__((vector_size(4 * kLanes)));
 typedef uint32_t Bits __attribute__((vector_size(4 * kLanes)));
+typedef int32_t Ints __attribute__((vector_size(4 * kLanes)));
 typedef uint16_t Halves __attribute__((vector_size(2 * kLanes)));
 
 struct BF16 {
@@ -114,6 +115,19 @@ SPECFX_INLINE Vec load(const int8_t* from) {
 #else
   typedef int8_t Bytes __attribute__((vector_size(kLanes)));
   return __builtin_convertvector(read<Bytes>(from), Vec);
+#endif
+}
+
+// Each lane must fit a byte.
+SPECFX_INLINE void store_bytes(int8_t* to, Ints value) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  const __m128i shorts = _mm_packs_epi32(_mm256_castsi256_si128((__m256i)value),
+                                         _mm256_extracti128_si256((__m256i)value, 1));
+  _mm_storel_epi64((__m128i*)to, _mm_packs_epi16(shorts, shorts));
+#else
+  typedef int8_t Bytes __attribute__((vector_size(kLanes)));
+  const Bytes bytes = __builtin_convertvector(value, Bytes);
+  std::memcpy(to, &bytes, sizeof bytes);
 #endif
 }
 

@@ -11,6 +11,7 @@ import transformers
 
 from specfx.cli.bench import decoding, steps
 from specfx.cli.bench.results import BenchResults
+from specfx.decode.loading.opening import refuse_gguf
 from specfx.decode.speculator import Speculator, current_pair
 from specfx.errors import ArgumentError
 
@@ -23,6 +24,7 @@ def run_benchmark(
     with_inductor: bool,
     progress: Callable[[str], object],
 ) -> BenchResults:
+    refuse_gguf("bench", settings["target"], settings.get("draft"))
     speculator = Speculator(**settings, on_progress=progress)
     pair = current_pair(speculator)
     encoder, by_model = pair.encoder, {runner.model: runner for runner in pair.runners}

@@ -13,6 +13,7 @@ from specfx.cli.check.findings import CheckResults, Finding, Text
 from specfx.cli.check.reference import reference_for
 from specfx.cli.check.trials import Trials
 from specfx.decode.loading.checkpoints import VocabularyError
+from specfx.decode.loading.opening import refuse_gguf
 from specfx.decode.loop import BadLogits
 from specfx.decode.sequence import SeqState
 from specfx.decode.speculator import Speculator, current_pair
@@ -32,6 +33,7 @@ class Checker:
     def run(
         self, settings: dict[str, Any], given: list[Any], chat: bool | None, tokens: int
     ) -> CheckResults:
+        refuse_gguf("check", settings["target"], settings.get("draft"))
         self._speculator = self._load({**settings, "max_batch_size": 1})
         self._pair = current_pair(self._speculator)
         self._ranks = self._pair.ranks

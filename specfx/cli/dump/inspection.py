@@ -18,6 +18,7 @@ from specfx.cli.dump.layers import keep_layers
 from specfx.decode.drafters.head_files.checkpoint import HeadOutline
 from specfx.decode.drafters.opening import open_drafter
 from specfx.decode.loading.checkpoints import Checkpoint, Loading, parse_dtype
+from specfx.decode.loading.opening import names_gguf, open_checkpoint
 from specfx.decode.placement import Placement, place
 from specfx.decode.steps.compiled_model import CompiledModel
 from specfx.decode.steps.runner import ModelRunner
@@ -90,8 +91,8 @@ class Inspection:
             )
             return made
         dtype, trust = parse_dtype(self.dtype), self.trust_remote_code
-        checkpoint = Checkpoint(made, role, Loading(torch.device("meta"), dtype, trust))
-        if getattr(checkpoint.config, "quantization_config", None):
+        checkpoint = open_checkpoint(made, role, Loading(torch.device("meta"), dtype, trust))
+        if getattr(checkpoint.config, "quantization_config", None) or names_gguf(made):
             self.notes.append(f"The {role} is quantised, and is traced as if it were not.")
         return checkpoint
 

@@ -48,6 +48,7 @@ def generate(
     draft_eager: arguments.DraftEager = False,
     device: arguments.Device = None,
     dtype: arguments.Dtype = None,
+    weights: arguments.Weights = "stored",
     option: arguments.Options = None,
     trust_remote_code: arguments.TrustRemoteCode = False,
     report: Annotated[bool, Option("--report", help="Show what the compiler did.")] = False,
@@ -133,13 +134,14 @@ def _answer(
 
 def _refuse_a_long_prompt(settings: dict[str, Any], request: dict[str, Any]) -> None:
     """Before the weights load, which may take minutes."""
-    from specfx.decode.loading.checkpoints import Checkpoint, Loading
+    from specfx.decode.loading.checkpoints import Loading
+    from specfx.decode.loading.opening import open_checkpoint
     from specfx.decode.prompts import PromptEncoder
     from specfx.decode.prompts.requests import check_longest
 
     if any(len(str(prompt)) > _SHORT_PROMPT for prompt in request["prompts"]):
         loading = Loading(trust_remote_code=settings["trust_remote_code"])
-        target = Checkpoint(settings["target"], "target", loading)
+        target = open_checkpoint(settings["target"], "target", loading)
         vocabulary = sys.maxsize  # only the loaded model knows
         encoder = PromptEncoder(target.tokenizer(), vocabulary, *target.context())
         check_longest(request["prompts"], request, encoder)

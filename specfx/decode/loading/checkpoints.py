@@ -25,9 +25,10 @@ from specfx.backend.compiled import unwrapped
 from specfx.decode.loading.config_limits import check_config_file
 from specfx.decode.loading.slices import load_slices, unfilled_model
 from specfx.decode.loading.stored_weights import NeedsWholeLoad
+from specfx.decode.packed.blocks import ROUNDERS
 from specfx.decode.steps.context_length import context_of
 from specfx.decode.text import has_vocabulary
-from specfx.errors import ArgumentError, RankError, SpecfxWarning, suggest, summarise
+from specfx.errors import ArgumentError, RankError, SpecfxWarning, check_choice, suggest, summarise
 from specfx.ir.comm.groups import Group
 from specfx.parallel.plans import CannotShard
 from specfx.parallel.replication import sharding_group
@@ -56,14 +57,16 @@ class Loading:
     device: torch.device | None = None
     dtype: torch.dtype | None = None
     trust_remote_code: bool = False
+    weights: str = "stored"  # or the format to which they are rounded
 
     @property
     def is_weightless(self) -> bool:
         return self.device == torch.device("meta")
 
 
-def parse_loading(device: Any, dtype: Any, trust_remote_code: bool) -> Loading:
-    return Loading(_parse_device(device), parse_dtype(dtype), trust_remote_code)
+def parse_loading(device: Any, dtype: Any, trust_remote_code: bool, weights: str) -> Loading:
+    check_choice("weights", weights, ("stored", *ROUNDERS))
+    return Loading(_parse_device(device), parse_dtype(dtype), trust_remote_code, weights)
 
 
 def parse_dtype(dtype: Any) -> torch.dtype | None:
@@ -149,9 +152,7 @@ class Checkpoint:
         if self._model is None and self.loading.is_weightless:
             self._model = self._build_weightless()
         if self._model is None:
-            self._check_weights_can_be_there()
-            model = self._load_slices(group) if group else self._load_whole()
-            self._model = model.to(self.loading.device or "cpu")
+            self._model = self._load_weights(group).to(self.loading.device or "cpu")
         elif group:
             shard_over(self._model, group)
         return self._model
@@ -171,13 +172,18 @@ class Checkpoint:
             cause = f"its config describes {count:,} parameters, and its weights are {size:,} bytes"
             raise self._error("model", cause)
 
-    def _load_slices(self, group: Group) -> PreTrainedModel:
-        dtype, trust = self.loading.dtype, self.loading.trust_remote_code
+    def _load_weights(self, group: Group | None) -> PreTrainedModel:
+        self._check_weights_can_be_there()
+        config, trust = copy.deepcopy(self.config), self.loading.trust_remote_code
+        if (weights := self.loading.weights) == "stored" and group is None:
+            return self._load_whole()
         with self._explained("model"):
             try:
-                return load_slices(self.name, copy.deepcopy(self.config), group, dtype, trust)
+                return load_slices(self.name, config, group, self.loading.dtype, trust, weights)
             except NeedsWholeLoad as cause:
                 reason = str(cause)
+        if group is None or weights != "stored":
+            raise self._error("model", f"specfx cannot round its weights, since {reason}")
         model = self._load_whole()
         shard_over(model, group)
         message = f"each rank loaded all of {self.name!r} before it kept its part, since {reason}"
@@ -209,6 +215,11 @@ class Checkpoint:
         return model
 
     def _check_placement(self, model: PreTrainedModel) -> None:
+        if self.loading.weights != "stored":
+            raise ArgumentError(
+                f"weights={self.loading.weights!r} rounds a checkpoint while it loads, and the "
+                f"{self._role} is a loaded model; give its name or its folder"
+            )
         for asked, actual in (
             (self.loading.dtype, model.dtype),
             (self.loading.device, model.device),

@@ -5,6 +5,7 @@ import re
 import zlib
 from collections import defaultdict
 from dataclasses import fields
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,7 +14,9 @@ from transformers import AutoModelForCausalLM, GenerationConfig, PreTrainedModel
 from transformers.initialization import no_init_weights
 from transformers.utils.loading_report import LoadStateDictInfo, log_state_dict_report
 
+from specfx.decode.loading.packing import Packer, formats_for
 from specfx.decode.loading.stored_weights import NeedsWholeLoad, Source, StoredWeights, file_of
+from specfx.decode.packed.layers import Packed, hold_packed
 from specfx.errors import ArgumentError
 from specfx.ir.comm.groups import Group
 from specfx.parallel.digests import digest_of, digest_of_parts
@@ -23,7 +26,12 @@ from specfx.parallel.sharding import shard_over
 
 
 def load_slices(
-    name: str, config: Any, group: Group, dtype: torch.dtype | None, trust_remote_code: bool
+    name: str,
+    config: Any,
+    group: Group | None,
+    dtype: torch.dtype | None,
+    trust_remote_code: bool,
+    weights: str = "stored",
 ) -> PreTrainedModel:
     if getattr(config, "quantization_config", None):
         raise NeedsWholeLoad("it is quantised")
@@ -32,9 +40,9 @@ def load_slices(
     stored = StoredWeights(name)
     dtype = dtype or config.dtype or stored.first_float_dtype()
     model = unfilled_model(config, dtype, trust_remote_code)
-    sources = _match_weights(model, stored)
+    sources = match_weights(model, stored)
     _report_unused(name, model, stored, sources)
-    fill(model, stored, sources, group)
+    fill(model, stored, sources, group, formats=formats_for(model, weights))
     if file_of(name, "generation_config.json"):
         model.generation_config = GenerationConfig.from_pretrained(name)
     return model
@@ -61,18 +69,23 @@ def fill(
     unread: dict[Tensor, Source],
     group: Group | None,
     warns: bool = True,
+    formats: dict[Tensor, str] | None = None,
 ) -> None:
-    """Shard the model, and read this rank's part of each weight. Meta weights stay so."""
+    """Shard the model, and read this rank's part of each weight. Meta weights stay so.
+
+    The weights in `formats` are rounded to those.
+    """
+    pack, packed = Packer(stored, formats or {}), dict[Tensor, Packed]()
 
     def fetch(parameter: Tensor, cut: Cut | None) -> Tensor:
         if cut and parameter.is_meta:
             return cut_from(parameter, cut)
-        if (source := unread.pop(parameter)).parts:
-            return _stack(stored, source, parameter, cut)
-        whole = stored.mapped(*source.keys)
-        return (
-            cut_from(whole, cut, parameter.dtype) if cut else whole.to(parameter.dtype, copy=True)
-        )
+        read = partial(_read, stored, source := unread.pop(parameter), parameter, cut)
+        if (weight := pack(parameter, source, cut, read)) is None:
+            return read(parameter.dtype)
+        packed[parameter] = weight
+        # Never written to, and replaced below.
+        return parameter.new_empty(cut.shape_of(parameter.shape) if cut else parameter.shape)
 
     def digest(tensor: Tensor) -> str:
         if (source := unread.get(tensor)) is None:
@@ -85,6 +98,16 @@ def fill(
         shard_over(model, group, fetch, warns, WeightSource(digest, files))
     for tensor in list(unread):
         tensor.data = fetch(tensor, None)
+    hold_packed(model, packed)
+
+
+def _read(
+    stored: StoredWeights, source: Source, like: Tensor, cut: Cut | None, dtype: torch.dtype
+) -> Tensor:
+    if source.parts:
+        return _stack(stored, source, like, cut, dtype)
+    whole = stored.mapped(*source.keys)
+    return cut_from(whole, cut, dtype) if cut else whole.to(dtype, copy=True)
 
 
 def keep_in_float32(model: PreTrainedModel) -> None:
@@ -96,10 +119,12 @@ def keep_in_float32(model: PreTrainedModel) -> None:
             tensor.data = torch.empty_like(tensor, dtype=torch.float32)
 
 
-def _stack(stored: StoredWeights, source: Source, like: Tensor, cut: Cut | None) -> Tensor:
+def _stack(
+    stored: StoredWeights, source: Source, like: Tensor, cut: Cut | None, dtype: torch.dtype
+) -> Tensor:
     """Only the experts that this rank keeps are read."""
     kept = [e for span in cut.ranges for e in span] if cut else range(len(like))
-    stacked = like.new_empty((len(kept), *like.shape[1:]))
+    stacked = like.new_empty((len(kept), *like.shape[1:]), dtype=dtype)
     for own, expert in zip(stacked, kept, strict=True):
         for index, part in enumerate(own.chunk(source.parts), expert * source.parts):
             part.copy_(stored.mapped(source.keys[index]))
@@ -129,7 +154,7 @@ def _report_unused(
     )
 
 
-def _match_weights(model: PreTrainedModel, stored: StoredWeights) -> dict[Tensor, Source]:
+def match_weights(model: PreTrainedModel, stored: StoredWeights) -> dict[Tensor, Source]:
     """For each weight and saved buffer, where the checkpoint has it."""
     matched: dict[Tensor, Source] = {}
     for tensor, aliases in _aliases(model).items():

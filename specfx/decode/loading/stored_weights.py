@@ -60,13 +60,17 @@ class StoredWeights:
             with _open(path) as tensors:
                 for key in tensors.keys():  # noqa: SIM118
                     self._paths[key], self.shapes[key] = path, tensors.get_slice(key).get_shape()
-        self.identity = ", ".join(map(_identity_of, sorted(set(self._paths.values()))))
+        self.identity = ", ".join(map(identity_of, sorted(set(self._paths.values()))))
 
     def mapped(self, key: str) -> Tensor:
         """A view of the file. It is opened anew each time, so that pages once read can go."""
         with _open(self._paths[key]) as tensors:
             tensor: Tensor = tensors.get_tensor(key)
         return tensor
+
+    def blocks(self, key: str) -> tuple[Tensor, str] | None:
+        """Of a packed weight: its bytes as [..., features, blocks, block], and its format."""
+        return None
 
     def first_float_dtype(self) -> torch.dtype:
         dtypes = (self.mapped(key).dtype for key in self.shapes)
@@ -105,7 +109,7 @@ def _spellings(names: Sequence[str]) -> Iterator[str]:
     yield from (name.replace(new, old) for name in names for new, old in _OLDER_SPELLINGS)
 
 
-def _identity_of(path: str) -> str:
+def identity_of(path: str) -> str:
     file = Path(path).resolve()
     status = file.stat()
     if file.parent.name == "blobs" and len(file.name) == 64:  # the Hub's name is its SHA-256

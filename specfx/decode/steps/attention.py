@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 
+from specfx.decode.packed.layers import has_packed_weights
 from specfx.decode.steps.overrides import overridden
 from specfx.decode.steps.packed_cache import PackedCache
 from specfx.errors import SpecfxError
@@ -132,6 +133,7 @@ class AttentionPatch:
         self._config = model.get_decoder().config if model.config.sub_configs else model.config
         self._lock = _locks.setdefault(model, threading.RLock())
         self._has_experts = any(map(is_stacked_experts, self._modules))
+        self._is_packed = has_packed_weights(model)
         self._dtype, self._is_meta = model.dtype, model.device.type == "meta"
 
     def _usable_experts(self, traced: bool) -> str | None:
@@ -143,7 +145,8 @@ class AttentionPatch:
             return None
         if self._is_meta:  # where a grouped matmul takes only bfloat16, and the loop has no ids
             return "batched_mm"
-        return "eager" if self._dtype == torch.float64 else None
+        # The loop also widens only the packed experts that are chosen.
+        return "eager" if self._dtype == torch.float64 or self._is_packed else None
 
     @contextmanager
     def for_a_step(self, traced: bool, attention: str | None = _NAME) -> Iterator[None]:

@@ -1,0 +1,1 @@
+"""Checkpoints in GGUF, which is llama.cpp's format."""

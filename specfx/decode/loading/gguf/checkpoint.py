@@ -1,0 +1,43 @@
+"""A GGUF file as a checkpoint, with its own config, tokenizer and chat template."""
+
+from typing import Any
+
+import torch
+from transformers import PreTrainedModel
+
+from specfx.decode.loading.checkpoints import Checkpoint
+from specfx.decode.loading.gguf.configs import config_of
+from specfx.decode.loading.gguf.files import GgufFiles
+from specfx.decode.loading.gguf.tokenizers import tokenizer_of
+from specfx.decode.loading.gguf.weights import ROPE_DIVISORS, GgufWeights, widened
+from specfx.decode.loading.packing import formats_for
+from specfx.decode.loading.slices import fill, match_weights, unfilled_model
+from specfx.ir.comm.groups import Group
+
+
+class GgufCheckpoint(Checkpoint):
+    def tokenizer(self) -> Any:
+        with self._explained("tokenizer"):
+            return tokenizer_of(self._files.metadata)
+
+    def _load_config(self) -> Any:
+        with self._explained("model"):
+            self._files = GgufFiles(self.name)
+            return config_of(self._files)
+
+    def _load_weights(self, group: Group | None) -> PreTrainedModel:
+        files, weightless = self._files, self._build_weightless()
+        with self._explained("model"):
+            # Without memory first, since the metadata may describe more than the file holds.
+            stored = GgufWeights(files, weightless)
+            model = unfilled_model(self.config, self.loading.dtype or torch.bfloat16, False)
+            formats = formats_for(model, self.loading.weights)
+            fill(model, stored, match_weights(model, stored), group, formats=formats)
+            if ROPE_DIVISORS in files.tensors:
+                rotary = model.get_decoder().rotary_emb
+                rotary.inv_freq = rotary.inv_freq / widened(files.tensors[ROPE_DIVISORS])
+        stops = (
+            files.metadata.get(f"tokenizer.ggml.{end}_token_id") for end in ("eos", "eot", "eom")
+        )
+        model.generation_config.eos_token_id = sorted({s for s in stops if s is not None}) or None
+        return model

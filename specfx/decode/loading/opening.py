@@ -1,0 +1,30 @@
+"""Tell what kind of checkpoint a user has named."""
+
+import os
+import re
+from typing import Any
+
+from specfx.decode.loading.checkpoints import Checkpoint, Loading
+from specfx.errors import ArgumentError
+
+_ON_THE_HUB = re.compile(r"[\w.-]+/[\w.-]+:[\w-]+")
+
+
+def names_gguf(source: Any) -> bool:
+    name = os.fspath(source) if isinstance(source, str | os.PathLike) else ""
+    is_spelt_so = name.lower().endswith(".gguf") or _ON_THE_HUB.fullmatch(name) is not None
+    return is_spelt_so and not os.path.isdir(name)
+
+
+def refuse_gguf(command: str, *sources: Any) -> None:
+    if name := next(filter(names_gguf, sources), None):
+        raise ArgumentError(f"`specfx {command}` does not take GGUF files, and {name!r} is one")
+
+
+def open_checkpoint(source: Any, role: str, loading: Loading) -> Checkpoint:
+    """A GGUF file, `owner/repo:Q4_K_M`, or else a transformers model, its folder or its name."""
+    if names_gguf(source):
+        from specfx.decode.loading.gguf.checkpoint import GgufCheckpoint  # others need not wait
+
+        return GgufCheckpoint(source, role, loading)
+    return Checkpoint(source, role, loading)

@@ -1,0 +1,1 @@
+"""Models whose weights stay in a packed format."""
