@@ -95,7 +95,7 @@ class WeightFormat:
         words, *high = map(_spread, planes.split(self._widths, -1))
         codes = (words | high[0] << 4 if high else words).contiguous().view(torch.uint8)
         values = scale.new_tensor(E2M1)[codes.int()] if self.is_e2m1 else codes.float() - self.zero
-        weight = values.flatten(-2).unflatten(-1, (scale.shape[-1], -1)) * scale[..., None]
+        weight: Tensor = values.flatten(-2).unflatten(-1, (scale.shape[-1], -1)) * scale[..., None]
         return (weight if least is None else weight + least[..., None]).flatten(-3)
 
 
@@ -111,12 +111,18 @@ def _spread(plane: Tensor) -> Tensor:
 def _interleaved(values: Tensor) -> Tensor:
     """From [features, records, count] to the bytes of [panels, records, count, PANEL]."""
     whole = F.pad(values, (0, 0, 0, 0, 0, -len(values) % PANEL)) if len(values) % PANEL else values
-    return whole.unflatten(0, (-1, PANEL)).movedim(1, -1).flatten(-2).contiguous().view(torch.uint8)
+    return (
+        torch.unflatten(whole, 0, (-1, PANEL))
+        .movedim(1, -1)
+        .flatten(-2)
+        .contiguous()
+        .view(torch.uint8)
+    )
 
 
 def _by_feature(part: Tensor, dtype: torch.dtype) -> Tensor:
     values = part.clone(memory_format=torch.contiguous_format).view(dtype)
-    return values.unflatten(-1, (-1, PANEL)).movedim(-1, -3).flatten(-4, -3)
+    return torch.unflatten(values, -1, (-1, PANEL)).movedim(-1, -3).flatten(-4, -3)
 
 
 # Each holds exactly the values of the GGUF type of its name.

@@ -3,7 +3,6 @@
 from contextlib import contextmanager
 from unittest import mock
 
-from specfx.backend.dynamo.frames import Frames
 from specfx.cache import cache_folder
 
 
@@ -22,5 +21,6 @@ def remove_stored_graphs():
 
 @contextmanager
 def without_dynamo():
-    with mock.patch.object(Frames, "run", side_effect=Traces):
+    # By name, since importing Dynamo imports Triton, which conftest.py must first set up.
+    with mock.patch("specfx.backend.dynamo.frames.Frames.run", side_effect=Traces):
         yield

@@ -60,7 +60,7 @@ class GgufWeights(StoredWeights):
         if others:
             return torch.cat([*map(read, self._parts[key])], 1)
         if self._interleaves and first.name.split(".")[-2] in ("attn_q", "attn_k"):
-            pairs = read(first).unflatten(0, (-1, self._head_dim // 2, 2))
+            pairs = torch.unflatten(read(first), 0, (-1, self._head_dim // 2, 2))
             return pairs.transpose(1, 2).flatten(0, 2)
         return read(first)
 
