@@ -43,8 +43,8 @@ class Lowering:
         """An op that is missing here is declined, and runs its reference."""
         return {}
 
-    def start_loading(self) -> None:
-        """Get the kernels ready on another core, while a model is traced."""
+    def start_loading(self, packed: bool) -> None:
+        """Get the kernels ready on another core, while a model is traced, which may be `packed`."""
 
     def environment(self, device: torch.device) -> object:
         """What of the machine a lowered graph depends on. A stored graph's key has its `repr`."""

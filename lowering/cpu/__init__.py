@@ -29,8 +29,8 @@ class CpuLowering(Lowering):
     def kernels(self, device: torch.device) -> Mapping[Any, Kernel]:
         return KERNELS
 
-    def start_loading(self) -> None:
-        build.start_loading()
+    def start_loading(self, packed: bool) -> None:
+        build.start_loading(packed)
 
     def environment(self, device: torch.device) -> object:
         return platform.machine(), torch.backends.cpu.get_cpu_capability()
@@ -56,7 +56,8 @@ class CpuLowering(Lowering):
             int8.mark(accepted, int8_weights, record)
         if accepted:
             members = {*accepted, *glue.between(set(accepted), device.type)}
-            fuse_segments(graph, members, self._programs(device))
+            reads_packed = any(node.target is ops.widen for node in accepted)
+            fuse_segments(graph, members, self._programs(device, reads_packed))
         return record
 
     def run(self, op: Any, *arguments: Any) -> Tensor:
@@ -65,10 +66,12 @@ class CpuLowering(Lowering):
             raise Unavailable(f"they cannot read a tensor on {tensors[0].device.type}")
         return _alone(op, len(tensors), arguments[len(tensors) :])(tensors, ())[0]
 
-    def _programs(self, device: torch.device) -> partial[Program]:
+    def _programs(self, device: torch.device, packed: bool = False) -> partial[Program]:
         if is_run := device == _CPU:
-            build.load_library()  # which may fail, and then the graph must be as it was
-        return partial(Program, refusal=partial(self.refusal, device=_META), is_run=is_run)
+            build.load_library(packed)  # which may fail, and then the graph must be as it was
+        return partial(
+            Program, refusal=partial(self.refusal, device=_META), packed=packed, is_run=is_run
+        )
 
 
 @lru_cache(maxsize=64)

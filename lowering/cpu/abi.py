@@ -51,16 +51,20 @@ class Call:
         return [self.first, *self.others]
 
 
-def definitions() -> list[str]:
-    """The compiler's flags that define these tables as macros."""
+def definitions(packed: bool) -> list[str]:
+    """The compiler's flags that define these tables as macros.
+
+    The kernels for packed weights come last. They add a third to a build, so only some have them.
+    """
+    functions = (name for name in FUNCTIONS if packed or not name.endswith("_packed"))
 
     def enumerators(names: Iterable[object]) -> str:
         return ",".join("k" + str(name).split(".")[-1].title().replace("_", "") for name in names)
 
     macros = {
         "LIMITS": f"kMaxDims={MAX_DIMS},kMaxOperands={MAX_OPERANDS},kMaxScalars={MAX_SCALARS}",
-        "FUNCTIONS": ",".join(f"{name}<T>" for name in FUNCTIONS),
-        "FORMATS": ",".join(map(_format_type, FORMATS.values())),
+        "FUNCTIONS": ",".join(f"{name}<T>" for name in functions),
+        "FORMATS": ",".join(map(_format_type, FORMATS.values())) if packed else "",
         "DTYPES": enumerators(LOGITS_DTYPES),
         "STATUSES": enumerators(Status.__members__),
         "ACTIVATIONS": enumerators(ACTIVATIONS),

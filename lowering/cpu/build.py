@@ -38,26 +38,26 @@ _BUILD_SECONDS = 600
 _loading = threading.Lock()
 
 
-def load_library() -> ctypes.CDLL:
+def load_library(packed: bool = False) -> ctypes.CDLL:
     with _loading:
-        loaded = _load(compiler_command(), cache_folder())
+        loaded = _load(compiler_command(packed), cache_folder())
     if isinstance(loaded, str):
         raise Unavailable(loaded)
     return loaded
 
 
-def start_loading() -> None:
+def start_loading(packed: bool) -> None:
     """Build on another core while a model is traced. A failure shows when they are needed."""
 
     def load() -> None:
         with suppress(Unavailable):
-            load_library()
+            load_library(packed)
 
     threading.Thread(target=load, name="specfx kernels").start()
 
 
-def compiler_command() -> tuple[str, ...]:
-    return (*_compiler(), *_FLAGS, *_instruction_set_flags(), *abi.definitions())
+def compiler_command(packed: bool = False) -> tuple[str, ...]:
+    return (*_compiler(), *_FLAGS, *_instruction_set_flags(), *abi.definitions(packed))
 
 
 def _instruction_set_flags() -> list[str]:

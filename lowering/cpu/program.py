@@ -25,17 +25,17 @@ _shape_and_kind = attrgetter("shape", "dtype", "is_cpu")
 class Program:
     """Reads addresses anew at each call, so weights can change and threads can share it."""
 
-    def __init__(self, segment: Graph, refusal: Refusal, is_run: bool = True) -> None:
+    def __init__(self, segment: Graph, refusal: Refusal, packed: bool, is_run: bool = True) -> None:
         self.__name__ = "cpu_program"  # how FX prints the call
-        self.graph, self._refusal = segment, refusal
-        self._library = load_library() if is_run else None
+        self.graph, self._refusal, self._packed = segment, refusal, packed
+        self._library = load_library(packed) if is_run else None
         self._plans: dict[tuple[Any, ...], Plan] = {}
         # The key of a small model's plan takes a tenth of its step to spell out.
         self._latest: dict[tuple[Any, ...], tuple[Callable[..., bool], Plan]] = {}
         self._copies: Copies | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Program, (self.graph, self._refusal)
+        return Program, (self.graph, self._refusal, self._packed)
 
     def __call__(self, tensors: Sequence[Tensor], numbers: Sequence[int]) -> list[Tensor]:
         plan = self._plan_for(tensors, numbers)

@@ -1,17 +1,18 @@
 """Build the CPU kernels for each instruction set of this machine, side by side."""
 
 import multiprocessing
+from itertools import product
 
 from specfx.lowering.cpu import build
 from tests.support.targets import INSTRUCTION_SETS, ready
 
 
-def build_for(name):
+def build_for(name, packed):
     with ready(name):
-        build.load_library()
+        build.load_library(packed)
 
 
 if __name__ == "__main__":
     names = [name for name, (_, is_available) in INSTRUCTION_SETS.items() if is_available]
     with multiprocessing.get_context("fork").Pool(len(names)) as pool:
-        pool.map(build_for, names)
+        pool.starmap(build_for, product(names, (True, False)), chunksize=1)

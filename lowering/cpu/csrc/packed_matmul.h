@@ -155,10 +155,9 @@ __attribute__((noinline)) void packed_tile(float* out, int64_t out_stride, const
   Vec results[M][kVectors] = {};
   for (; records--; record += F::kRecordBytes) {
     for (int group = 0; group < F::kGroups; ++group, x += M) {
-      constexpr int kShare = F::kRecordBytes / F::kGroups;
+      constexpr int kShare = F::kRecordBytes / F::kGroups, kLines = ceil_div(kShare, kCacheLine);
       SPECFX_UNROLL
-      for (int line = 0; line < ceil_div(kShare, kCacheLine); ++line)
-        __builtin_prefetch(ahead + line * pace, 0, 3);
+      for (int line = 0; line < kLines; ++line) __builtin_prefetch(ahead + line * pace, 0, 3);
       ahead += kShare * pace / kCacheLine;
       add_pass<F, M, 0>(results, x, record, group);
       if constexpr (F::kBits > 5) add_pass<F, M, 1>(results, x, record, group);

@@ -17,6 +17,7 @@ from specfx.backend import dynamo
 from specfx.backend.dynamo.frames import KeepsRecompiling
 from specfx.backend.origins import argument_names
 from specfx.backend.stored import StoredCall
+from specfx.decode.packed.layers import has_packed_weights
 from specfx.decode.steps.attention import AttentionPatch
 from specfx.decode.steps.cache import KVCache, LayerShape, Memory
 from specfx.decode.steps.changes import Watch, code_of
@@ -106,7 +107,7 @@ class CompiledModel(ABC):
         """Compile the step, or load it from the disk cache if every rank finds it there."""
         if not self.is_warm:
             if self.device.type != "meta":
-                self._lowering.start_loading()
+                self._lowering.start_loading(has_packed_weights(self.model))
                 self._compiled.use_cache(self._label(), self._key(), on_any_rank)
             with suppress(KeepsRecompiling):  # then there is nothing to warm up
                 self._first_step()

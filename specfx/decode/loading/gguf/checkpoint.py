@@ -8,7 +8,6 @@ from transformers import PreTrainedModel
 from specfx.decode.loading.checkpoints import Checkpoint
 from specfx.decode.loading.gguf.configs import config_of
 from specfx.decode.loading.gguf.files import GgufFiles
-from specfx.decode.loading.gguf.tokenizers import tokenizer_of
 from specfx.decode.loading.gguf.weights import ROPE_DIVISORS, GgufWeights, widened
 from specfx.decode.loading.packing import formats_for
 from specfx.decode.loading.slices import fill, match_weights, unfilled_model
@@ -18,6 +17,9 @@ from specfx.ir.comm.groups import Group
 class GgufCheckpoint(Checkpoint):
     def tokenizer(self) -> Any:
         with self._explained("tokenizer"):
+            # Only a recent transformers has the conversion, and `tokenizer=` does without it.
+            from specfx.decode.loading.gguf.tokenizers import tokenizer_of
+
             return tokenizer_of(self._files.metadata)
 
     def _load_config(self) -> Any:
