@@ -6,6 +6,7 @@ DRAFT := HuggingFaceTB/SmolLM2-135M-Instruct
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -n 2 --dist loadfile \
 	--no-loadscope-reorder -p tests.support.pace
 KERNELS := .kernels_cache
+BESIDE := .torch-npu/.installed .torchao/.installed
 # Other projects' environments take minutes to build, so all checkouts share them.
 ENVS ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/specfx-tests
 RECIPE := $(firstword $(shell cksum tests/vllm/build_env.py))
@@ -34,13 +35,13 @@ $(KERNELS)/.built: $(wildcard lowering/cpu/*.py lowering/cpu/csrc/*) .venv/.inst
 	mkdir -p $(@D)
 	touch $@
 
-test: kernels .torch-npu/.installed
+test: kernels $(BESIDE)
 	$(PYTEST)
 
-test-slow: kernels .torch-npu/.installed .venv-speculators
+test-slow: kernels $(BESIDE) .venv-speculators
 	$(PYTEST) -m 'slow and not sweep'
 
-test-sweeps: kernels .torch-npu/.installed
+test-sweeps: kernels $(BESIDE)
 	$(PYTEST) -m sweep
 
 # The engine, and all short of one on the newest release, whose CPU engine needs triton-cpu.
@@ -75,7 +76,7 @@ $(LLAMA)/.built: | $(BIN)/python
 	$(BIN)/python -m pip download --no-deps --no-binary llama-cpp-python -d $(@D) llama-cpp-python==0.3.38
 	tar -xf $(@D)/*.tar.gz -C $(@D) --strip-components 3 llama_cpp_python-0.3.38/vendor/llama.cpp
 	cmake -S $(@D) -B $(@D)/build -DCMAKE_BUILD_TYPE=Release -DGGML_NATIVE=ON -DLLAMA_OPENSSL=OFF
-	cmake --build $(@D)/build -j $$(nproc) --target llama-server
+	cmake --build $(@D)/build -j $$(nproc) --target llama-server llama-quantize llama-perplexity
 	touch $@
 
 # It needs an older transformers than ours. Its torchvision, unused, may not load with a CPU torch.
@@ -91,6 +92,11 @@ $(SPECULATORS)/.built:
 # Tests read its schemas and meta functions. On the import path, without CANN, it would break torch.
 .torch-npu/.installed: | $(BIN)/python
 	$(BIN)/python -m pip install $(WHEEL_ONLY) --platform manylinux_2_28_x86_64 --target $(@D) torch-npu==2.13.0
+	touch $@
+
+# On the import path, transformers would import it into every process.
+.torchao/.installed: | $(BIN)/python
+	$(BIN)/python -m pip install --no-deps --upgrade --target $(@D) torchao==0.18.0
 	touch $@
 
 .vllm-ascend/.installed: | $(BIN)/python

@@ -17,15 +17,20 @@ _direct = build_opener(ProxyHandler({}))
 
 
 def gguf(source, model, kind):
-    """The model in llama.cpp's format, converted once. `kind` is bf16 or q8_0."""
+    """The model in llama.cpp's format, made once. `kind` is bf16, or a type of its quantiser."""
     path = source / "models" / f"{Path(model).name}-{kind}.gguf"
-    if not path.exists():
+    if path.exists():
+        return path
+    part = path.with_suffix(".part")
+    if kind == "bf16":
         files = ["*.json", "*.safetensors", "*.txt"]
         folder = model if Path(model).is_dir() else snapshot_download(model, allow_patterns=files)
         command = [sys.executable, source / "convert_hf_to_gguf.py", folder, "--outtype", kind]
-        subprocess.run([*command, "--outfile", path.with_suffix(".part")], check=True)
-        path.with_suffix(".part").rename(path)
-    return path
+        command += ["--outfile", part]
+    else:
+        command = [source / "build/bin/llama-quantize", gguf(source, model, "bf16"), part, kind]
+    subprocess.run(command, check=True, stdout=sys.stderr)
+    return part.rename(path)
 
 
 @contextmanager

@@ -19,6 +19,7 @@ from specfx.lowering.cpu.abi import MAX_DIMS
 from specfx.lowering.cpu.kernels import KERNELS
 from specfx.lowering.cpu.program import Program
 from specfx.lowering.cpu.segments import fuse_segments
+from specfx.lowering.packed import move_to_users, obstacle
 
 _CPU, _META = torch.device("cpu"), torch.device("meta")
 
@@ -42,21 +43,22 @@ class CpuLowering(Lowering):
 
     def _refusal_of(self, node: Node, device: torch.device) -> str | None:
         alone = partial(super()._refusal_of, device=device)
-        return alone(node) or (packed.obstacle(node, alone) if node.target is ops.widen else None)
+        readers = packed.READERS.get(node.target)
+        return alone(node) or (obstacle(node, readers, alone) if readers else None)
 
     def lower(
         self, graph: Graph, moe_comm: str | None = None, int8_weights: Set[Node] | None = None
     ) -> StageRecord:
         record = StageRecord(self.name)
         unfuse(graph)  # sending is work for the same cores, so there is nothing to overlap
-        packed.move_to_users(graph)
+        move_to_users(graph)  # so that no segment ends between the two
         device = _META if main_device(graph) == _META else _CPU  # the former is only inspected
         accepted = self._accepted(graph, device, record)
         if int8_weights is not None:
             int8.mark(accepted, int8_weights, record)
         if accepted:
             members = {*accepted, *glue.between(set(accepted), device.type)}
-            reads_packed = any(node.target is ops.widen for node in accepted)
+            reads_packed = any(n.target in ops.WIDENINGS or int8.is_marked(n) for n in accepted)
             fuse_segments(graph, members, self._programs(device, reads_packed))
         return record
 
@@ -68,7 +70,10 @@ class CpuLowering(Lowering):
 
     def _programs(self, device: torch.device, packed: bool = False) -> partial[Program]:
         if is_run := device == _CPU:
-            build.load_library(packed)  # which may fail, and then the graph must be as it was
+            if packed:
+                build.start_loading(packed)
+            for library in {False, packed}:  # which may fail, and then the graph must be as it was
+                build.load_library(library)
         return partial(
             Program, refusal=partial(self.refusal, device=_META), packed=packed, is_run=is_run
         )

@@ -11,18 +11,19 @@ from specfx.ir import ops
 from specfx.ir.formats import FORMATS, WeightFormat
 from specfx.ir.ops.samplers import LOGITS_DTYPES
 
-MAX_DIMS, MAX_OPERANDS, MAX_SCALARS = 5, 8, 6
+MAX_DIMS, MAX_OPERANDS, MAX_SCALARS = 5, 10, 6
 ACTIVATIONS, SCORINGS = list(ops.ACTIVATIONS), list(ops.SCORINGS)
 POINTWISE = ("cast", "add", "mul", "div", "sigmoid", "soft_cap")
 # The functions in csrc/ that run a call. Each is a template over its first operand's dtype.
 FUNCTIONS = (
-    *("linear", "gated_mlp", "linear_int8", "gated_mlp_int8", "pointwise"),
+    *("linear", "gated_mlp", "pointwise"),
     *("rms_norm", "add_rms_norm", "layer_norm", "add_layer_norm", "rope", "interleaved_rope"),
     *("activation", "embedding", "write_cache", "attend"),
     *("route", "experts_up", "experts_down", "mix_experts", "filter_logits", "sample"),
     *("linear_packed", "gated_mlp_packed", "embedding_packed"),
     *("experts_up_packed", "experts_down_packed"),
 )
+FOREIGN = (ops.widen_rows, ops.widen_int4pack)  # the weights that csrc/foreign.h reads
 
 _HEADER = struct.Struct(f"=q{MAX_SCALARS}d")
 _OPERAND = struct.Struct(f"={3 + 2 * MAX_DIMS}q")
@@ -54,17 +55,18 @@ class Call:
 def definitions(packed: bool) -> list[str]:
     """The compiler's flags that define these tables as macros.
 
-    The kernels for packed weights come last. They add a third to a build, so only some have them.
+    The kernels for `packed` weights are a library of their own, which only some models wait for.
     """
-    functions = (name for name in FUNCTIONS if packed or not name.endswith("_packed"))
+    functions = (f"{f}<T>" if f.endswith("_packed") == packed else "nullptr" for f in FUNCTIONS)
 
     def enumerators(names: Iterable[object]) -> str:
         return ",".join("k" + str(name).split(".")[-1].title().replace("_", "") for name in names)
 
     macros = {
         "LIMITS": f"kMaxDims={MAX_DIMS},kMaxOperands={MAX_OPERANDS},kMaxScalars={MAX_SCALARS}",
-        "FUNCTIONS": ",".join(f"{name}<T>" for name in functions),
-        "FORMATS": ",".join(map(_format_type, FORMATS.values())) if packed else "",
+        "FUNCTIONS": ",".join(functions),
+        "FORMATS": ",".join(_FORMAT_TYPES) if packed else "",
+        "FOREIGN": enumerators(ops.DEFINITIONS[op].name for op in FOREIGN),
         "DTYPES": enumerators(LOGITS_DTYPES),
         "STATUSES": enumerators(Status.__members__),
         "ACTIVATIONS": enumerators(ACTIVATIONS),
@@ -76,7 +78,11 @@ def definitions(packed: bool) -> list[str]:
 
 def _format_type(each: WeightFormat) -> str:
     scaling = each.scaling.name.title().replace("_", "")
-    return f"Format<{each.bits},{scaling},{each.zero},{int(each.is_e2m1)}>"
+    return f"Format<{each.bits},{scaling},{each.zero},k{each.codes.capitalize()}>"
+
+
+_FORMAT_TYPES = [*dict.fromkeys(map(_format_type, FORMATS.values()))]  # a family shares one
+FORMAT_PLACES = {name: _FORMAT_TYPES.index(_format_type(each)) for name, each in FORMATS.items()}
 
 
 def encode(call: Call, locate: Callable[[Tensor], tuple[int, int]]) -> bytes:

@@ -35,11 +35,11 @@ _AVX2 = ["-mavx2", "-mfma", "-mf16c"]
 _AVX512 = [*_AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]
 _BUILD_SECONDS = 600
 
-_loading = threading.Lock()
+_loading = {packed: threading.Lock() for packed in (False, True)}
 
 
 def load_library(packed: bool = False) -> ctypes.CDLL:
-    with _loading:
+    with _loading[packed]:
         loaded = _load(compiler_command(packed), cache_folder())
     if isinstance(loaded, str):
         raise Unavailable(loaded)
@@ -47,17 +47,30 @@ def load_library(packed: bool = False) -> ctypes.CDLL:
 
 
 def start_loading(packed: bool) -> None:
-    """Build on another core while a model is traced. A failure shows when they are needed."""
+    """Build on other cores while a model is traced. A failure shows when they are needed."""
 
-    def load() -> None:
+    def load(library: bool) -> None:
         with suppress(Unavailable):
-            load_library(packed)
+            load_library(library)
 
-    threading.Thread(target=load, name="specfx kernels").start()
+    for library in {False, packed}:
+        threading.Thread(target=load, args=(library,), name="specfx kernels").start()
 
 
 def compiler_command(packed: bool = False) -> tuple[str, ...]:
-    return (*_compiler(), *_FLAGS, *_instruction_set_flags(), *abi.definitions(packed))
+    flags = _instruction_set_flags()
+    dots = _dot_product_flags(flags) if packed else []
+    return (*_compiler(), *_FLAGS, *flags, *dots, *abi.definitions(packed))
+
+
+def _dot_product_flags(flags: list[str]) -> list[str]:
+    """For the instruction that adds up products of bytes, on vectors of the size of `flags`."""
+    has = torch.cpu.get_capabilities()
+    if "-mavx512f" in flags:
+        return ["-mavx512vnni"] if has.get("avx512_vnni") else []
+    if "-mavx2" in flags:
+        return ["-mavxvnni"] if has.get("avx_vnni") else []
+    return ["-march=armv8.2-a+dotprod"] if has.get("dot") else []
 
 
 def _instruction_set_flags() -> list[str]:
@@ -119,7 +132,8 @@ def _cache_key(command: tuple[str, ...]) -> str:
 
 def _open(path: Path) -> ctypes.CDLL:
     library = ctypes.CDLL(str(path))
-    library.specfx_run.argtypes = [ctypes.c_char_p, ctypes.c_int64, ctypes.c_void_p, ctypes.c_int]
+    calls, address = (ctypes.c_char_p, ctypes.c_int64), ctypes.c_void_p
+    library.specfx_run.argtypes = [*calls, address, ctypes.c_int, address]
     return library
 
 

@@ -1,10 +1,9 @@
-"""int8 copies of a drafter's weights, for the steps that wait on memory."""
+"""Copies of a drafter's weights in a packed format of eight bits, which follow the weights."""
 
 from array import array
 from collections import Counter
 from collections.abc import Sequence, Set
 from ctypes import c_char
-from dataclasses import replace
 from operator import attrgetter, itemgetter
 from typing import Any, NamedTuple
 
@@ -13,16 +12,15 @@ from torch import Tensor
 from torch.fx import Node
 
 from specfx.ir import ops
-from specfx.ir.graph import base_of, name_of, operands_of, source_line
+from specfx.ir.formats import FORMATS, GROUP
+from specfx.ir.graph import base_of, name_of, operands_of, source_line, static_int, value_of
+from specfx.ir.packing import Packed, rounded
 from specfx.ir.report import Declined, StageRecord
-from specfx.lowering.cpu.abi import FUNCTIONS, Call
 from specfx.lowering.memory import extent_of
 
-# More rows are bound by arithmetic, which takes longer on int8, so they read the stored weights.
-MAX_ROWS = 8
+FORMAT = "q8_0"
 
 _MARK = "specfx_int8"
-_ROWS_AT_ONCE = 4096  # of a weight, in float32
 _SAMPLE_BYTES = 64
 
 _version = attrgetter("_version")
@@ -32,20 +30,26 @@ def mark(kernels: Sequence[Node], weights: Set[Node], record: StageRecord) -> No
     """Choose the projections by `weights`, which are the graph's inputs that outlast a call."""
     for node in kernels:
         name, matrices = name_of(node), operands_of(node, ops.DEFINITIONS[node.target].weights)
-        if any(each.target is ops.widen for each in node.all_input_nodes):
+        if any(each.target in ops.WIDENINGS for each in node.all_input_nodes):
             continue  # it is packed already
         if node.target == ops.moe_experts:
             reason = "experts are read as stored"
-        elif f"{name}_int8" not in FUNCTIONS:
+        elif not matrices:
             continue
-        elif weights >= set(map(base_of, matrices)):
+        elif not weights >= set(map(base_of, matrices)):
+            reason = "its weight is computed or passed in at each call"
+        elif (static_int(value_of(matrices[0]).shape[1]) or 1) % GROUP:
+            reason = f"its inputs are no multiple of {GROUP}"
+        else:
             node.meta[_MARK] = True
             record.changed -= Counter([name])
             record.changed[f"{name}_int8"] += 1
             continue
-        else:
-            reason = "its weight is computed or passed in at each call"
         record.declined.append(Declined(f"int8 {name}", reason, source_line(node)))
+
+
+def is_marked(node: Node) -> bool:
+    return _MARK in node.meta
 
 
 class Weight(NamedTuple):
@@ -60,44 +64,23 @@ class Weight(NamedTuple):
         whole = tensors[self.source].detach()
         return whole.as_strided(self.shape, self.strides, whole.storage_offset() + self.offset)
 
-    def rounded(self, tensors: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
-        """Its values, and a scale for each row."""
+    def rounded(self, tensors: Sequence[Tensor]) -> Tensor:
         matrix = self.within(tensors)
-        values, scales = _room_for(matrix)
-        for rows, to, scale in zip(
-            *(each.split(_ROWS_AT_ONCE) for each in (matrix, values, scales)), strict=True
-        ):
-            scale.copy_(rows.abs().amax(1)).div_(127)
-            to.copy_((rows / scale[:, None]).nan_to_num_().round_().clamp_(-127, 127))
-        return values, scales
-
-
-def _room_for(matrix: Tensor) -> tuple[Tensor, Tensor]:
-    values = matrix.new_empty(matrix.shape, dtype=torch.int8)
-    return values, matrix.new_empty(len(matrix), dtype=torch.float32)
+        return rounded(matrix, FORMAT, matrix.dtype).data
 
 
 class Planner:
-    """Turns marked calls to the copies. `stand_ins` has the meta tensors that they then name."""
+    """Finds the copies that a plan needs. `stand_ins` has a meta tensor for each."""
 
     def __init__(self, inputs: Sequence[Tensor]) -> None:
         self._sources = {tensor.untyped_storage(): place for place, tensor in enumerate(inputs)}
-        self.stand_ins: dict[Weight, tuple[Tensor, Tensor]] = {}
+        self.stand_ins: dict[Weight, Tensor] = {}
 
-    def __call__(self, node: Node, call: Call) -> Call:
-        operands = list[Any](call.others)
-        if _MARK not in node.meta or call.first.shape[:-1].numel() > MAX_ROWS:
-            return call
-        if not operands[0].numel():
-            return call
-        definition = ops.DEFINITIONS[node.target]
-        for place in map(definition.formals.index, definition.weights):
-            matrix = operands[place]
-            source = self._sources[matrix.untyped_storage()]
-            weight = Weight(source, matrix.shape, matrix.stride(), matrix.storage_offset())
-            operands[place], scales = self.stand_ins.setdefault(weight, _room_for(matrix))
-            operands.append(scales)
-        return replace(call, function=f"{call.function}_int8", others=operands)
+    def copy_of(self, matrix: Tensor) -> Packed:
+        source = self._sources[matrix.untyped_storage()]
+        weight = Weight(source, matrix.shape, matrix.stride(), int(matrix.storage_offset()))
+        room = matrix.new_empty(FORMATS[FORMAT].shape_for(*matrix.shape), dtype=torch.uint8)
+        return Packed(self.stand_ins.setdefault(weight, room), FORMAT, len(matrix), matrix.dtype)
 
 
 class Copies:
@@ -113,7 +96,7 @@ class Copies:
         # Nothing counts writes through `.data` or in inference mode, but they show in the values.
         self._windows = [_window_on(weight.within(tensors)) for weight in weights]
         self._sample = b"".join(self._windows)
-        self._tensors = [tensor for weight in weights for tensor in weight.rounded(tensors)]
+        self._tensors = [weight.rounded(tensors) for weight in weights]
         self.addresses = array("Q", map(Tensor.data_ptr, self._tensors))
 
     def are_current(self, weights: tuple[Weight, ...], addresses: Sequence[int]) -> bool:

@@ -126,7 +126,8 @@ KERNELS: dict[Any, Kernel] = {
     ops.scale: Kernel(_scale),
     ops.soft_cap: Kernel(lambda out, x, cap: _with_constant("soft_cap", out, x, cap)),
     ops.embedding: Kernel(_embedding, _limit_embedding),
-    ops.widen: Kernel(lambda *_, **__: [], packed.limit),  # its user's kernel reads it
+    # The kernel of the op that uses such a weight reads it.
+    **{op: Kernel(lambda *_, **__: [], limit) for op, limit in packed.LIMITS.items()},
     ops.cached_attention: Kernel(_attention, _limit_attention),
     ops.block_attention: Kernel(_attention, _limit_attention),
     ops.moe_route: Kernel(_route),

@@ -1,74 +1,95 @@
-"""Let kernels read packed weights as they are, so that `widen` itself never runs."""
+"""Turn the calls that would read a widened weight to the kernels that read it packed."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Container
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.fx import Graph, Node
 
 from specfx.ir import ops
-from specfx.ir.formats import FORMATS
-from specfx.ir.graph import operands_of, static_int, tensors_among
-from specfx.lowering.cpu.abi import MAX_SCALARS, Call
+from specfx.ir.formats import GROUP, PANEL
+from specfx.ir.graph import static_int
+from specfx.lowering.cpu.abi import FOREIGN, FORMAT_PLACES, MAX_OPERANDS, MAX_SCALARS, Call
+from specfx.lowering.packed import READS
 
-# The operands that each op's kernel can read packed. It takes all of them so, or none.
-_READS = {
-    ops.linear: ("weight",),
-    ops.gated_mlp: ("gate_weight", "up_weight"),
-    ops.embedding: ("weight",),
-    ops.moe_experts: ("gate_up", "down"),
+_PROJECTIONS = (ops.linear, ops.gated_mlp)
+READERS: dict[Any, Container[Any]] = {
+    ops.widen: READS,
+    ops.widen_rows: _PROJECTIONS,
+    ops.widen_int4pack: _PROJECTIONS,
 }
 
 
-def limit(packed: Tensor, **_: Any) -> str | None:
-    is_dense = static_int(packed.stride(-1)) == 1 and (
-        static_int(packed.shape[-2]) == 1 or static_int(packed.stride(-2) - packed.shape[-1]) == 0
+def _is_dense(matrix: Tensor) -> bool:
+    return static_int(matrix.stride(-1)) == 1 and (
+        static_int(matrix.shape[-2]) == 1 or static_int(matrix.stride(-2) - matrix.shape[-1]) == 0
     )
-    return None if is_dense else "the records of a panel must be contiguous"
 
 
-def move_to_users(graph: Graph) -> None:
-    """Give each reader a `widen` of its own just before it, so that no segment ends between."""
-    for widen in graph.find_nodes(op="call_function", target=ops.widen):
-        if all(user.target in _READS for user in widen.users):
-            for user in list(widen.users):
-                with graph.inserting_before(user):
-                    user.replace_input_with(widen, graph.node_copy(widen))
-            graph.erase_node(widen)
+def _limit_groups(codes: Tensor, depth: Any, groups: Any) -> str | None:
+    if not (static_int(depth) and static_int(groups) and depth % (groups * GROUP) == 0):
+        return f"the kernel needs a multiple of {GROUP} inputs for each scale"
+    return None if _is_dense(codes) else "the codes must be contiguous"
 
 
-def obstacle(widen: Node, refusal_of: Callable[[Node], str | None]) -> str | None:
-    """Why the matrix must be made after all, or None. `refusal_of` judges a node by itself."""
-    if len(widen.users) != 1 or (user := next(iter(widen.users))).target not in _READS:
-        return "only projections, embeddings and experts read packed weights"
-    weights = operands_of(user, _READS[user.target])
-    if widen not in weights or any(each.target is not ops.widen for each in weights):
-        return "the op that reads it also has a weight that is not packed"
-    if sum(each in weights for each in tensors_among(user.args)) > len(weights):
-        return "it is also an input of the op that reads it"
-    return next(filter(None, map(refusal_of, (user, *weights))), None)
+def _limit_rows(codes: Tensor, scales: Tensor, **_: Any) -> str | None:
+    if codes.dtype != torch.int8:
+        return "the kernel takes a byte for each code"
+    return _limit_groups(codes, codes.shape[-1], scales.shape[-1])
+
+
+def _limit_int4pack(codes: Tensor, factors: Tensor, width: int) -> str | None:
+    if width % (2 * PANEL):
+        return f"the kernel takes blocks of {2 * PANEL} features"
+    return _limit_groups(codes, 2 * codes.shape[-1], factors.shape[0])
+
+
+LIMITS: dict[Any, Callable[..., str | None]] = {
+    ops.widen: lambda packed, **_: None if _is_dense(packed) else "its records must be contiguous",
+    ops.widen_rows: _limit_rows,
+    ops.widen_int4pack: _limit_int4pack,
+}
+
+
+class _Source(NamedTuple):
+    """What a kernel gets in the place of a weight."""
+
+    codes: Tensor
+    format: int
+    factors: tuple[Tensor | None, Tensor | None] = (None, None)
+
+
+def _source(op: Any, codes: Tensor, *rest: Any) -> _Source:
+    if op is ops.widen:
+        return _Source(codes, FORMAT_PLACES[rest[0]])
+    if op is ops.widen_rows:
+        return _Source(codes, -1 - FOREIGN.index(op), (rest[0], rest[1]))
+    factors, width = rest
+    blocks = codes.view(len(codes) // width, -1, width // 2)
+    return _Source(blocks, -1 - FOREIGN.index(op), (factors, None))
 
 
 class Planner:
-    """Turns each call that would read a widened weight to the packed one."""
-
     def __init__(self) -> None:
-        self._packed: dict[torch.UntypedStorage, tuple[Tensor, int]] = {}
+        self._sources: dict[torch.UntypedStorage, _Source] = {}
 
-    def note(self, widened: Tensor, packed: Tensor, format: str) -> None:
-        self._packed[widened.untyped_storage()] = packed, list(FORMATS).index(format)
+    def widened(self, op: Any, *arguments: Any) -> Tensor:
+        """A meta tensor that stands for the result of a widening."""
+        result: Tensor = op(*arguments)
+        self._sources[result.untyped_storage()] = _source(op, *arguments)
+        return result
 
     def __call__(self, call: Call) -> Call:
-        operands, formats = list(call.others), []
+        operands, formats, factors = list(call.others), list[int](), list[Tensor | None]()
         for place, operand in enumerate(operands):
-            if operand is not None and (found := self._packed.get(operand.untyped_storage())):
-                operands[place] = found[0]
-                formats.append(found[1])
+            if operand is not None and (found := self._sources.get(operand.untyped_storage())):
+                operands[place] = found.codes
+                formats, factors = [found.format, *formats], [*found.factors, *factors]
         if not formats:
             return call
         scalars, table = [*call.scalars], call.others[0]
         if call.function == "embedding" and table is not None:
             scalars = [len(table)]  # a packed one does not show where its last panel ends
-        scalars += [0] * (MAX_SCALARS - len(scalars) - len(formats)) + formats[::-1]
+        scalars += [0] * (MAX_SCALARS - len(scalars) - len(formats)) + formats
+        operands += [None] * (MAX_OPERANDS - 1 - len(operands) - len(factors)) + factors
         return Call(f"{call.function}_packed", call.first, operands, scalars)

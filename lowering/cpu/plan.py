@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from itertools import chain
 from typing import Any
 
 import torch
@@ -45,7 +44,7 @@ def make_plan(
     ]
     rounding = int8.Planner(inputs)
     calls, outputs = _trace(segment, [*inputs, *numbers], rounding, refusal)
-    bases = [*inputs, *outputs, *chain.from_iterable(rounding.stand_ins.values())]
+    bases = [*inputs, *outputs, *rounding.stand_ins.values()]
     places = {_buffer(tensor): (base, 0) for base, tensor in enumerate(bases)}
     offsets, arena_bytes = _lay_out_arena(calls, set(places))
     places.update({buffer: (len(bases), offset) for buffer, offset in offsets.items()})
@@ -80,12 +79,16 @@ def _trace(
         definition = ops.DEFINITIONS.get(node.target)
         if definition and (reason := refusal(node.target, arguments)):
             raise ArgumentError(f"{definition.name} cannot take these inputs: {reason}")
+        if node.target in ops.WIDENINGS:
+            values[node] = packing.widened(node.target, *arguments)
+            continue
         values[node] = node.target(*arguments, **keywords)
-        if node.target is ops.widen:
-            packing.note(values[node], *arguments[:2])
-        elif definition:
-            own = KERNELS[node.target].emit(values[node], **definition.named(arguments))
-            calls += (packing(rounding(node, call)) for call in own if call.first.numel())
+        if definition:
+            operands = definition.named(arguments)
+            for name in definition.weights if int8.is_marked(node) else ():
+                operands[name] = packing.widened(ops.widen, *rounding.copy_of(operands[name]))
+            own = KERNELS[node.target].emit(values[node], **operands)
+            calls += (packing(call) for call in own if call.first.numel())
     return calls, [values[node] for node in segment.output_node().all_input_nodes]
 
 

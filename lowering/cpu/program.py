@@ -28,7 +28,8 @@ class Program:
     def __init__(self, segment: Graph, refusal: Refusal, packed: bool, is_run: bool = True) -> None:
         self.__name__ = "cpu_program"  # how FX prints the call
         self.graph, self._refusal, self._packed = segment, refusal, packed
-        self._library = load_library(packed) if is_run else None
+        self._library = load_library() if is_run else None
+        self._find_packed = load_library(packed).specfx_find if is_run and packed else None
         self._plans: dict[tuple[Any, ...], Plan] = {}
         # The key of a small model's plan takes a tenth of its step to spell out.
         self._latest: dict[tuple[Any, ...], tuple[Callable[..., bool], Plan]] = {}
@@ -50,9 +51,8 @@ class Program:
             bases.extend(copies.addresses)
         bases.append(arena.data_ptr())
         assert self._library is not None  # a graph of meta tensors is lowered, but never run
-        status = self._library.specfx_run(
-            plan.calls, plan.num_calls, bases.buffer_info()[0], torch.get_num_threads()
-        )
+        given = plan.calls, plan.num_calls, bases.buffer_info()[0], torch.get_num_threads()
+        status = self._library.specfx_run(*given, self._find_packed)
         if status == Status.OUT_OF_MEMORY:
             raise MemoryError("a specfx kernel could not allocate its working memory")
         if status == Status.BAD_SLOT:

@@ -1,6 +1,7 @@
 """The Ascend lowering: each op becomes calls of `torch.ops.npu`, among ATen's."""
 
 from collections.abc import Mapping, Sequence, Set
+from functools import partial
 from typing import Any, ClassVar
 
 import torch
@@ -14,10 +15,11 @@ from specfx.ir.graph import main_device, name_of, source_line
 from specfx.ir.report import Declined, StageRecord
 from specfx.ir.sampling import TopK
 from specfx.lowering.base import Kernel, Lowering, Unavailable
-from specfx.lowering.npu import exchanges, limits, vendor
+from specfx.lowering.npu import exchanges, limits, quantised, vendor
 from specfx.lowering.npu.chips import ASSUMED, CHIPS, Chip
 from specfx.lowering.npu.kernels import KERNELS, SAMPLERS
 from specfx.lowering.npu.rewrite import Rewrite
+from specfx.lowering.packed import move_to_users, obstacle
 
 _NO_CHIP = Declined(
     "asking the chip", f"there is none, so an {ASSUMED.name} is assumed; npu_chip names another"
@@ -25,7 +27,7 @@ _NO_CHIP = Declined(
 
 
 class NpuLowering(Lowering):
-    name, title = "npu", "NPU kernels"
+    name, title, reads_by_rows = "npu", "NPU kernels", True
     top_k: ClassVar[TopK] = "fixed"
 
     @property
@@ -46,7 +48,9 @@ class NpuLowering(Lowering):
     def _refusal_of(self, node: Node, device: torch.device) -> str | None:
         if node.target in SAMPLERS and limits.fixed_top_k(node) is None:
             return "the kernel has a limit on top-k, which is not known before the call"
-        return super()._refusal_of(node, device)
+        alone = partial(super()._refusal_of, device=device)
+        is_rows = node.target is ops.widen_rows
+        return alone(node) or (obstacle(node, quantised.READERS, alone) if is_rows else None)
 
     def environment(self, device: torch.device) -> object:
         vendor.require_ops(device)
@@ -70,10 +74,15 @@ class NpuLowering(Lowering):
             record.declined.append(_NO_CHIP)
         fused = self._accepted_fused(graph, device, record)
         unfuse(graph, keep=fused)
+        move_to_users(graph)
         accepted = self._accepted(graph, device, record)
+        unmade = {node for node in accepted if node.target is ops.widen_rows}
         rewrite = Rewrite(graph, self.chip, by_mc2=moe_comm == "mc2")
-        for node in sorted([*accepted, *fused]):
-            rewrite.replace(node, KERNELS[node.target])
+        for node in sorted({*accepted, *fused} - unmade):
+            if weights := unmade.intersection(node.all_input_nodes):
+                rewrite.replace_quantised(node, weights)
+            else:
+                rewrite.replace(node, KERNELS[node.target])
         for size in graph.find_nodes(op="call_method"):
             if size.target == "size" and not size.users:  # a shape was taken for one of its sizes
                 graph.erase_node(size)
@@ -85,7 +94,9 @@ class NpuLowering(Lowering):
     ) -> list[Node]:
         accepted = []
         for node in fused_nodes(graph):
-            if reason := limits.fused_refusal(node, device, self.chip):
+            is_packed = any(each.target in ops.WIDENINGS for each in node.all_input_nodes)
+            reason = "its weight is packed" if is_packed else None
+            if reason := reason or limits.fused_refusal(node, device, self.chip):
                 reason = f"runs as a matmul and a collective: {reason}"
                 record.declined.append(Declined(name_of(node), reason, source_line(node)))
             else:

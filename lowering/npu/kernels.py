@@ -68,6 +68,7 @@ KERNELS: dict[Any, Kernel] = {
     ops.scale: _as_aten(ops.scale),
     ops.soft_cap: _as_aten(ops.soft_cap),
     ops.embedding: _as_aten(ops.embedding),
+    ops.widen_rows: Kernel(lambda *_, **__: None, limits.quantised),  # its reader's kernel takes it
     ops.cached_attention: Kernel(_attention, limits.attention),
     ops.block_attention: Kernel(_attention, limits.attention),
     ops.moe_route: Kernel(_plain(experts.moe_route), limits.route),

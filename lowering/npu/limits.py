@@ -26,6 +26,7 @@ _ON_EVERY_CHIP = (
     *(ops.activation, ops.scale, ops.soft_cap),
 )
 _ANY = range(1, 2**63)
+MAX_QUANTISED_SIZE = 65535  # of a weight, along either dimension
 
 
 def outside(size: Any, allowed: Container[int], what: str) -> str | None:
@@ -41,6 +42,20 @@ def outside(size: Any, allowed: Container[int], what: str) -> str | None:
 
 def not_in_halves(x: Tensor) -> str | None:
     return None if x.dtype in HALVES else f"the kernel takes bfloat16 and float16, not {x.dtype}"
+
+
+def quantised(codes: Tensor, scales: Tensor, dtype: torch.dtype, **_: Any) -> str | None:
+    depth = codes.shape[-1] * (2 if codes.dtype == torch.uint8 else 1)
+    if dtype not in HALVES:
+        return f"the kernel takes bfloat16 and float16, not {dtype}"
+    if not codes.is_contiguous():
+        return "the codes must be contiguous"
+    in_a_group = range(32, MAX_QUANTISED_SIZE, 32) if static_int(scales.shape[-1]) != 1 else _ANY
+    return (
+        outside(codes.shape[0], _ANY[1:], "features")
+        or outside(depth, range(16, MAX_QUANTISED_SIZE + 1, 8), "inputs")
+        or outside(depth // scales.shape[-1], in_a_group, "inputs for each scale")
+    )
 
 
 def swiglu(activation: str, **_: Any) -> str | None:

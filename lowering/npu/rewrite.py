@@ -1,15 +1,17 @@
 """Put the vendor's kernels in the places of a graph's ops."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Set
+from typing import Any, cast
 
 from torch.fx import Graph, Node
+from torch.fx.node import map_arg
 
 from specfx.ir import ops
 from specfx.ir.comm.expert_exchange import TABLES, combine_tokens
 from specfx.ir.comm.groups import Group
 from specfx.ir.graph import arguments_of, operands_of, static_int, value_of
 from specfx.lowering.base import Kernel
-from specfx.lowering.npu import across_ranks, limits, vendor
+from specfx.lowering.npu import across_ranks, limits, quantised, vendor
 from specfx.lowering.npu.chips import Chip
 from specfx.lowering.npu.tracing import Writer
 
@@ -32,6 +34,17 @@ class Rewrite:
         with self.writer.before(node):
             result = kernel.emit(self, node, **self.writer.operands(arguments_of(node)))
         self.writer.replace(node, result)
+
+    def replace_quantised(self, node: Node, widenings: Set[Node]) -> None:
+        def rows(source: Node) -> Any:
+            return quantised.Rows(*cast(Any, source.args)) if source in widenings else source
+
+        with self.writer.before(node):
+            operands = self.writer.operands(map_arg(node.args, rows))
+            result = quantised.READERS[node.target](*operands)
+        self.writer.replace(node, result)
+        for widening in widenings:
+            node.graph.erase_node(widening)
 
     def _replace_exchange(self, layer: Node, combine: Node) -> None:
         dispatch = layer.all_input_nodes[0].all_input_nodes[0]

@@ -20,7 +20,8 @@ from specfx.ir.graph import arguments_of, main_device, name_of, value_of
 from specfx.ir.ops.definition import why_unreadable
 from specfx.ir.report import Declined, StageRecord
 from specfx.lowering.base import Kernel, Lowering, Unavailable
-from specfx.lowering.triton import fusion, symmetric_memory
+from specfx.lowering.packed import move_to_users
+from specfx.lowering.triton import fusion, packed, symmetric_memory
 
 
 class TritonLowering(Lowering):
@@ -49,15 +50,20 @@ class TritonLowering(Lowering):
         record.fusions = [*map(_describe_fused, fused)]
         if fused and (group := collectives.group_of(fused[0])) and not group.is_fake:
             record.joint_check = partial(_check_overlap, group, device)
+        move_to_users(graph)
         accepted = {*fused, *self._accepted(graph, device, record)}
+        unmade = packed.read_in_place(
+            graph, accepted, partial(self._refusal_of, device=device), record
+        )
         fusion.join_linears(graph, accepted, kernels.linears)
+        packed.pass_bytes(graph, unmade, kernels.ON_PACKED)
         fusion.rotate_while_caching(graph, accepted, kernels.rotary_attention)
         for node in graph.find_nodes(op="call_function", target=collectives.split_tokens):
             if not why_unreadable(value_of(node.args[0]), kernels.SPLIT_DTYPES, device.type):
                 accepted.add(node)
                 record.changed["split_tokens"] += 1
         for node in accepted.intersection(graph.nodes):
-            if node.target is not kernels.rotary_attention:
+            if node.target in kernels.KERNELS:  # the others are on their kernels already
                 node.target = kernels.KERNELS[node.target].emit
         return record
 

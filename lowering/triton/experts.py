@@ -8,11 +8,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from specfx.ir.formats import PANEL
 from specfx.lowering.triton.elements import Strided, at, begin, gated, read, rounded, write
+from specfx.lowering.triton.formats import Format, Weight, bytes_of, format_of
 from specfx.lowering.triton.launching import blocks, chip_of, launch, power_of_two
 from specfx.lowering.triton.matmul import Tiling, products
 
 _MIX_TILE = 512
+_PANEL = tl.constexpr(PANEL)
 
 
 def tiling_for(choices: int, num_experts: int, weights: int) -> Tiling:
@@ -83,6 +86,7 @@ def _permute(
 def _multiply(
     x: Strided,
     weights: Strided,
+    FORMAT: Format,
     order: Strided,
     owners: Strided,
     out: Strided,
@@ -107,10 +111,15 @@ def _multiply(
     rows, is_row, is_feature = choices // CHOICES_PER_ROW, choices >= 0, features < width
     own = (at(weights, (expert,)), weights[2], weights[3])
     if ACTIVATION is None:
-        total, _ = products(x, rows, is_row, own, None, features, is_feature, 0, depth, DEPTH)
+        total, _ = products(
+            x, rows, is_row, own, None, FORMAT, None, features, is_feature, 0, depth, DEPTH
+        )
     else:
-        second = (at(weights, (expert, width)), weights[2], weights[3])
-        gate, up = products(x, rows, is_row, own, second, features, is_feature, 0, depth, DEPTH)
+        half = width if FORMAT is None else width // _PANEL
+        second = (at(weights, (expert, half)), weights[2], weights[3])
+        gate, up = products(
+            x, rows, is_row, own, second, FORMAT, FORMAT, features, is_feature, 0, depth, DEPTH
+        )
         total = gated(gate, up, out, ACTIVATION)
     write(out, (choices, features), total, is_row & is_feature)
 
@@ -146,8 +155,8 @@ def moe_experts(
     x: Tensor,
     weights: Tensor,
     ids: Tensor,
-    gate_up: Tensor,
-    down: Tensor,
+    gate_up: Weight,
+    down: Weight,
     activation: str,
     first_expert: int,
     num_experts: int,
@@ -161,11 +170,12 @@ def moe_experts(
     sizes = {"EXPERTS": power_of_two(held, 64), "ROWS": rows, "SCAN": 128 if count <= 256 else 1024}
     launch(_permute, (held,), ids, order, owners, count, first_expert, held, room, top_k, **sizes)
 
-    def multiply(x: Tensor, stacked: Tensor, width: int, per_row: int, gate: str | None) -> Tensor:
+    def multiply(x: Tensor, stacked: Weight, width: int, per_row: int, gate: str | None) -> Tensor:
         out, depth, halves = x.new_empty((count, width)), x.shape[1], 2 if gate else 1
         tiling = tiling_for(count, num_experts, halves)
         tiling = tiling.fitted(chip_of(x.device), depth, x.itemsize, halves)
-        operands = x, stacked, order, owners, out, width, depth, per_row, gate
+        tiling = tiling.widening(halves) if (format := format_of(stacked)) else tiling
+        operands = x, bytes_of(stacked), format, order, owners, out, width, depth, per_row, gate
         launch(_multiply, (room * blocks(width, tiling.features),), *operands, **tiling.settings())
         return out
 

@@ -3,22 +3,25 @@
 Being opaque, they choose tiles and splits by the sizes of each call, and add no guard.
 """
 
+from collections.abc import Sequence
 from functools import partial, wraps
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from specfx.ir import ops
 from specfx.ir.comm import collectives
 from specfx.ir.ops.samplers import LOGITS_DTYPES
+from specfx.ir.packing import Packed
 from specfx.lowering.base import Kernel
 from specfx.lowering.memory import require_memory
 from specfx.lowering.triton import (
     acceptance,
     attention,
     experts,
+    formats,
     limits,
     linear,
     norm,
@@ -56,7 +59,11 @@ def _fake_linears(x: Tensor, weights: list[Tensor], _: Any) -> list[Tensor]:
     return [ops.linear(x, weight, None) for weight in weights]
 
 
-linears = ops.register(_guarded(linear.linears), _fake_linears, suffix="_triton")
+def _linears(x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor | None]) -> list[Tensor]:
+    return linear.linears(x, weights, biases)
+
+
+linears = ops.register(_guarded(_linears), _fake_linears, suffix="_triton")
 _ANGLES = "Tensor? cos=None", "Tensor? sin=None"
 rotary_attention = ops.twin_of(
     ops.cached_attention, "rotary_attention_triton", _guarded(attention.attention), *_ANGLES
@@ -77,6 +84,7 @@ KERNELS: dict[Any, Kernel] = dict(
         _twin(ops.scale, rows.scale),
         _twin(ops.soft_cap, rows.soft_cap),
         _twin(ops.embedding, rows.embedding),
+        _twin(ops.widen, formats.widen, limits.packed),
         (ops.cached_attention, Kernel(rotary_attention, limits.attention)),
         _twin(ops.block_attention, attention.attention, limits.attention),
         _twin(ops.moe_route, routing.moe_route, limits.route),
@@ -88,5 +96,37 @@ KERNELS: dict[Any, Kernel] = dict(
         _twin(collectives.linear_reduce_scatter, overlap.linear_reduce_scatter),
         _twin(collectives.gather_linear, overlap.gather_linear),
         _twin(collectives.gather_gated_mlp, overlap.gather_gated_mlp),
+    ]
+)
+
+
+def _packed_twin(op: Any, launcher: ops.Op) -> tuple[Any, ops.Op]:
+    """It takes the bytes of packed weights, and at the end the rest of what `widen` would."""
+
+    def taking_bytes(function: ops.Op, make: ops.Op) -> ops.Op:
+        def run(formats: list[str], features: list[int], dtype: torch.dtype, **given: Any) -> Any:
+            packings = zip(formats, features, strict=True)
+
+            def operand(tensor: Tensor) -> Any:
+                is_packed = tensor.dtype == torch.uint8
+                return make(tensor, *next(packings), dtype) if is_packed else tensor
+
+            return function(**tree_map_only(Tensor, operand, given))
+
+        return run
+
+    name = op.overloadpacket.__name__.removesuffix("_triton") + "_packed_triton"
+    further = "str[] formats", "int[] features", "ScalarType dtype"
+    function, fake = _guarded(taking_bytes(launcher, Packed)), taking_bytes(op, ops.widen)
+    return op, ops.twin_of(op, name, function, *further, fake=fake)
+
+
+ON_PACKED: dict[Any, ops.Op] = dict(
+    [
+        _packed_twin(ops.linear, linear.linear),
+        _packed_twin(linears, linear.linears),
+        _packed_twin(ops.gated_mlp, linear.gated_mlp),
+        _packed_twin(ops.embedding, rows.embedding),
+        _packed_twin(ops.moe_experts, experts.moe_experts),
     ]
 )

@@ -19,6 +19,10 @@ def row(x: Tensor, **_: Any) -> str | None:
     return _at_most(x.shape[-1], MAX_ROW, "features")
 
 
+def packed(packed: Tensor, **_: Any) -> str | None:
+    return None if packed.is_contiguous() else "its records must be contiguous"
+
+
 def attention(query: Tensor, key: Tensor, value: Tensor, **_: Any) -> str | None:
     return (
         _at_most(key.shape[2], MAX_HEAD, "features in a head")

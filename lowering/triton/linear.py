@@ -10,6 +10,7 @@ from torch import Tensor
 
 from specfx.errors import ArgumentError
 from specfx.lowering.triton.elements import Strided, at, begin, gated, read, write
+from specfx.lowering.triton.formats import Weight, bytes_of, format_of, plain
 from specfx.lowering.triton.launching import Chip, as_rows, blocks, chip_of, launch, power_of_two
 from specfx.lowering.triton.matmul import Tiling, prefetch, products
 
@@ -46,6 +47,7 @@ def _biased(total: tl.tensor, bias: Strided, features: tl.tensor, mask: tl.tenso
 def _project(
     x: Strided,
     weights: tl.tuple,
+    FORMATS: tl.tuple,
     biases: tl.tuple,
     outs: tl.tuple,
     widths: tl.tuple,
@@ -69,7 +71,18 @@ def _project(
             prefetch(weights[layer], features, widths[layer], start, end, AHEAD * OVERLAPS)
             begin(OVERLAPS)
             total, _ = products(
-                x, rows, is_row, weights[layer], None, features, is_feature, start, end, DEPTH
+                x,
+                rows,
+                is_row,
+                weights[layer],
+                None,
+                FORMATS[layer],
+                None,
+                features,
+                is_feature,
+                start,
+                end,
+                DEPTH,
             )
             total = _biased(total, biases[layer], features, is_feature & (split == 0))
             write(outs[layer], (split, rows, features), total, is_row & is_feature)
@@ -93,23 +106,27 @@ def _add_splits(
     write(out, (places,), total, places < size)
 
 
-def _rows_for(x: Tensor, weights: Sequence[Tensor]) -> Tensor:
+def _rows_for(x: Tensor, weights: Sequence[Weight]) -> Tensor:
     # Guards can miss `weight.data = ...`, and some hosts drop them.
     if any(weight.shape[1] != x.shape[-1] for weight in weights):
         raise ArgumentError(f"a weight does not take the {x.shape[-1]} features of its input")
     return as_rows(x)
 
 
-def linears(x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor | None]) -> list[Tensor]:
+def linears(x: Tensor, weights: Sequence[Weight], biases: Sequence[Tensor | None]) -> list[Tensor]:
     """`linear` for several layers that read the same input, in one launch."""
     rows = _rows_for(x, weights)
-    (count, depth), widths = rows.shape, tuple(len(weight) for weight in weights)
+    (count, depth), widths = rows.shape, tuple(weight.shape[0] for weight in weights)
     if count > FEW_ROWS:
+        # So many rows pay for widening a packed weight once. It is dropped before the next.
         layers = zip(weights, biases, strict=True)
-        return [F.linear(rows, *layer).contiguous().unflatten(0, x.shape[:-1]) for layer in layers]
+        results = (F.linear(rows, plain(weight), bias) for weight, bias in layers)
+        return [result.contiguous().unflatten(0, x.shape[:-1]) for result in results]
     outs = [x.new_empty((*x.shape[:-1], width)) for width in widths]
     chip = chip_of(x.device)
     tiling = tiling_for(chip, count, sum(widths), 1).fitted(chip, depth, x.itemsize, 1)
+    formats = [*map(format_of, weights)]
+    tiling = tiling.widening(1) if any(formats) else tiling
     strips = sum(blocks(width, tiling.features) for width in widths) if count else 0
     splits = splits_for(chip, strips * len(weights), depth)
     parts = [
@@ -121,7 +138,7 @@ def linears(x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor | None
     # For several layers, ptxas would rather spill than use registers that nothing else needs.
     limit = {"maxnreg": _REGISTERS} if len(weights) > 1 and chip.overlaps_launches else {}
     span = blocks(depth, splits * tiling.depth) * tiling.depth
-    operands = rows, weights, biases, parts, widths, count, depth, span
+    operands = rows, [*map(bytes_of, weights)], formats, biases, parts, widths, count, depth, span
     launch(_project, (strips, splits), *operands, AHEAD=tiling.ahead, **limit, **tiling.settings())
     for part, out in zip(parts, outs if splits > 1 else (), strict=False):
         grid = (blocks(out.numel(), 256),)
@@ -129,7 +146,7 @@ def linears(x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor | None
     return outs
 
 
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+def linear(x: Tensor, weight: Weight, bias: Tensor | None) -> Tensor:
     return linears(x, [weight], [bias])[0]
 
 
@@ -137,6 +154,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 def _project_gated(
     x: Strided,
     weights: tl.tuple,
+    FORMATS: tl.tuple,
     biases: tl.tuple,
     out: Strided,
     count: tl.tensor,
@@ -153,7 +171,18 @@ def _project_gated(
     features = tl.program_id(0) * FEATURES + tl.arange(0, FEATURES)[None, :]
     is_row, is_feature = rows < count, features < width
     gate, up = products(
-        x, rows, is_row, weights[0], weights[1], features, is_feature, 0, depth, DEPTH
+        x,
+        rows,
+        is_row,
+        weights[0],
+        weights[1],
+        FORMATS[0],
+        FORMATS[1],
+        features,
+        is_feature,
+        0,
+        depth,
+        DEPTH,
     )
     gate = _biased(gate, biases[0], features, is_feature)
     up = _biased(up, biases[1], features, is_feature)
@@ -184,20 +213,22 @@ def activate_in_place(gate: Tensor, up: Tensor, activation: str) -> Tensor:
 
 def gated_mlp(
     x: Tensor,
-    gate_weight: Tensor,
+    gate_weight: Weight,
     gate_bias: Tensor | None,
-    up_weight: Tensor,
+    up_weight: Weight,
     up_bias: Tensor | None,
     activation: str,
 ) -> Tensor:
     weights, biases = (gate_weight, up_weight), (gate_bias, up_bias)
     rows = _rows_for(x, weights)
-    (count, depth), width = rows.shape, len(gate_weight)
+    (count, depth), width = rows.shape, gate_weight.shape[0]
     if not 0 < count <= FEW_ROWS:
         gate, up = linears(x, weights, biases)
         return activate_in_place(gate, up, activation)
     out, chip = x.new_empty((*x.shape[:-1], width)), chip_of(x.device)
     tiling = tiling_for(chip, count, width, 2).fitted(chip, depth, x.itemsize, 2)
-    operands = rows, weights, biases, as_rows(out), count, width, depth, activation
+    held, formats = [*map(bytes_of, weights)], [*map(format_of, weights)]
+    tiling = tiling.widening(2) if any(formats) else tiling
+    operands = rows, held, formats, biases, as_rows(out), count, width, depth, activation
     launch(_project_gated, (blocks(width, tiling.features),), *operands, **tiling.settings())
     return out

@@ -5,8 +5,12 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from specfx.lowering.triton.elements import Strided, add_product, at
+from specfx.ir.formats import GROUP
+from specfx.lowering.triton.elements import Strided, add_product, at, narrowed
+from specfx.lowering.triton.formats import Format, widened
 from specfx.lowering.triton.launching import Chip, power_of_two
+
+_MOST_WIDENED = 1024  # weights for each warp, which holds them as floats in its registers
 
 
 class Tiling(NamedTuple):
@@ -23,6 +27,11 @@ class Tiling(NamedTuple):
         most = power_of_two(chip.shared_bytes // (3 * line) + 1) // 2
         own = max(16, min(self.depth if itemsize == 2 else 32, power_of_two(depth), most))
         return self._replace(depth=own, stages=chip.stages(self.stages, line * own))
+
+    def widening(self, weights: int) -> "Tiling":
+        """For packed weights, which are read in whole groups."""
+        most = _MOST_WIDENED * self.warps // (weights * self.features)
+        return self._replace(depth=max(GROUP, min(self.depth, most)), ahead=0)
 
     def settings(self) -> dict[str, Any]:
         return {
@@ -54,12 +63,34 @@ def prefetch(
 
 
 @triton.jit
+def _tile(
+    x: Strided,
+    weight: Strided,
+    FORMAT: Format,
+    features: tl.tensor,
+    is_feature: tl.tensor,
+    start: tl.tensor,
+    end: tl.tensor,
+    DEPTH: tl.constexpr,
+) -> tl.tensor:
+    """[DEPTH, features] of a weight, in the dtype of `x`."""
+    if FORMAT is None:
+        down = tl.multiple_of(start, DEPTH) + tl.arange(0, DEPTH)[:, None]
+        return tl.load(at(weight, (features, down)), is_feature & (down < end), 0.0)
+    else:
+        tile = widened(weight, FORMAT, features, is_feature, start, end, DEPTH)
+        return narrowed(tile, x[0].dtype.element_ty)
+
+
+@triton.jit
 def products(
     x: Strided,
     rows: tl.tensor,
     is_row: tl.tensor,
     weight: Strided,
     second_weight: Strided,
+    FORMAT: Format,
+    SECOND_FORMAT: Format,
     features: tl.tensor,
     is_feature: tl.tensor,
     start: tl.tensor,
@@ -73,12 +104,13 @@ def products(
     total = tl.zeros([rows.shape[0], features.shape[1]], tl.float32)
     second_total = total
     for offset in range(start, end, DEPTH):
-        depths = tl.multiple_of(offset, DEPTH) + tl.arange(0, DEPTH)
-        along, down = depths[None, :], depths[:, None]
+        along = tl.multiple_of(offset, DEPTH) + tl.arange(0, DEPTH)[None, :]
         inputs = tl.load(at(x, (rows, along)), is_row & (along < end), 0.0)
-        index, mask = (features, down), is_feature & (down < end)
-        total = add_product(total, inputs, tl.load(at(weight, index), mask, 0.0))
+        first = _tile(x, weight, FORMAT, features, is_feature, offset, end, DEPTH)
+        total = add_product(total, inputs, first)
         if second_weight is not None:
-            second = tl.load(at(second_weight, index), mask, 0.0)
+            second = _tile(
+                x, second_weight, SECOND_FORMAT, features, is_feature, offset, end, DEPTH
+            )
             second_total = add_product(second_total, inputs, second)
     return total, second_total

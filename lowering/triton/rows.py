@@ -7,6 +7,7 @@ import triton.language as tl
 from torch import Tensor
 
 from specfx.lowering.triton.elements import Strided, activated, at, begin, read, rounded, write
+from specfx.lowering.triton.formats import Weight, features_of
 from specfx.lowering.triton.launching import as_rows, blocks, launch, power_of_two
 
 _TILE = 1024
@@ -100,7 +101,9 @@ def soft_cap(x: Tensor, cap: float) -> Tensor:
     return _each(x, "soft_cap", cap)
 
 
-def embedding(weight: Tensor, ids: Tensor) -> Tensor:
+def embedding(weight: Weight, ids: Tensor) -> Tensor:
     """An id outside the table gives a row of NaN, since to raise would wait for the device."""
+    if not isinstance(weight, Tensor):
+        return features_of(weight, ids.flatten()).view(*ids.shape, weight.shape[1])
     out = weight.new_empty((*ids.shape, weight.shape[1]))
     return _fill(out, _look_up, weight, ids.flatten(), len(weight))

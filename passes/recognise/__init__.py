@@ -17,6 +17,7 @@ from specfx.passes.recognise import (
     linear,
     mlp,
     norm,
+    quantised,
     rope,
     routing,
     scalings,
@@ -26,6 +27,7 @@ __all__ = ["RULES", "Rule", "apply_rules", "recognise"]
 
 # The later rules build on the earlier ones' ops.
 RULES: dict[str, Rule] = {
+    "a linear layer of integers": quantised.quantised_linear,
     "linear": linear.linear,
     "needless copy": copies.needless_copy,
     "copy after a collective": copies.copy_after_collective,

@@ -58,6 +58,7 @@ class Reporter:
         self.compilations: list[Compilation] | None = None  # a list, if somebody wants them kept
         self._options, self._contexts, self._agreement = options, contexts, agreement
         self._warned: set[str] = set()
+        self.unreported: list[Declined] = []  # from before any graph; the next report has them
         self.watchers: list[list[GraphCall]] = []
 
     def new_stages(self) -> Stages:
@@ -70,7 +71,8 @@ class Reporter:
     def publish(
         self, report: Report, records: Sequence[StageRecord], stages: Stages | None = None
     ) -> Report:
-        report = replace(report, declined=tuple(d for record in records for d in record.declined))
+        declined = *self.unreported, *(each for record in records for each in record.declined)
+        report, self.unreported = replace(report, declined=declined), []
         self.reports.append(report)
         _reports.append(report)
         self.show(report, stages or Stages())

@@ -21,7 +21,6 @@ from specfx.decode.drafters.model import ModelDrafter
 from specfx.decode.drafters.ngram import NgramDrafter
 from specfx.decode.loading.checkpoints import Checkpoint
 from specfx.decode.loop import Loop
-from specfx.decode.packed.layers import has_packed_weights
 from specfx.decode.placement import Placement
 from specfx.decode.prompts import PromptEncoder
 from specfx.decode.sequence import SeqState
@@ -29,7 +28,6 @@ from specfx.decode.steps.compiled_model import CompiledModel
 from specfx.decode.steps.context_length import context_of
 from specfx.decode.steps.runner import ModelRunner
 from specfx.decode.steps.taps import Tap
-from specfx.errors import ArgumentError
 from specfx.options import Options
 from specfx.parallel.communicator import Communicator
 from specfx.parallel.replication import sharding_group
@@ -61,8 +59,6 @@ class Pair:
         self._progress("Loading the target")
         with self.ranks.together():
             model = config.target.load(config.placement.target)
-        if isinstance(draft, HeadCheckpoint) and has_packed_weights(model):
-            raise ArgumentError("a head cannot draft for a target with packed weights")
         taps = draft.spec.taps if isinstance(draft, HeadCheckpoint) else ()
         self.target = self._probed(partial(ModelRunner, model, taps=taps), config.target_options)
         self.runners: list[CompiledModel] = [self.target]

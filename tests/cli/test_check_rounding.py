@@ -53,7 +53,8 @@ def test_logits_that_are_not_finite_are_not_compared():
 
 
 def int8_faults():
-    model, settings = tiny(num_hidden_layers=1), {"eager": False, "draft_weights": "int8"}
+    model = tiny(num_hidden_layers=1, hidden_size=64, intermediate_size=96)
+    settings = {"eager": False, "draft_weights": "int8"}
     return faults_of(check(model, model, tokens=6, eager=True, draft_options=settings))
 
 
@@ -64,13 +65,8 @@ def test_an_int8_drafter_has_no_fault_in_float32(new_reports):
 
 @pytest.mark.slow
 def test_a_wrong_int8_copy_is_named():
-    right = int8.Weight.rounded
-
-    def wrong(weight, tensors):
-        values, scales = right(weight, tensors)
-        return values, scales * 1.1
-
-    with mock.patch.object(int8.Weight, "rounded", wrong):
+    right = int8.rounded
+    with mock.patch.object(int8, "rounded", lambda weight, *rest: right(weight * 1.1, *rest)):
         faults = int8_faults()
     assert re.match(r"linear .* is off by 1.0e-01", faults["drafter: lower"])
 

@@ -11,6 +11,7 @@ import transformers
 import specfx
 from specfx.decode.loading.checkpoints import Loading
 from specfx.decode.loading.opening import open_checkpoint
+from tests.support import STORED
 from tests.support.gguf_files import model_for, write_gguf
 from tests.support.models import random_prompt
 
@@ -35,12 +36,28 @@ def file(tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    "family", ["llama", "qwen2", "qwen3", "qwen3_moe", "granite", "granitemoe"]
+    "family",
+    [
+        "llama",
+        "qwen2",
+        "qwen3",
+        "qwen3_moe",
+        "granite",
+        "granitemoe",
+        "mixtral",
+        "gemma2",
+        "gemma3_text",
+    ],
 )
 def test_each_architecture_gives_the_model_that_was_written(family, tmp_path):
     factors = {"attention_multiplier": 0.2, "embedding_multiplier": 3.0, "logits_scaling": 2.0}
     overrides = factors | {"residual_multiplier": 0.5} if "granite" in family else {}
-    model = model_for(family, tie_word_embeddings=family == "qwen3", **overrides)
+    overrides |= (
+        {"query_pre_attn_scalar": 16, "head_dim": 16, "sliding_window": 4}
+        if "gemma" in family
+        else {}
+    )
+    model = model_for(family, tie_word_embeddings=family in ("qwen3", "gemma2"), **overrides)
     assert_holds(write_gguf(tmp_path / "m.gguf", model, "q5_1", {"token_embd": "q6_k"}), model)
 
 
@@ -89,10 +106,26 @@ def test_a_hub_name_picks_the_file_of_its_type(file, tmp_path, monkeypatch):
         opened("owner/repo:Q4_K_M")
 
 
-def test_a_rarer_type_is_widened_with_a_warning(tmp_path):
+def test_a_file_of_llama_cpps_quantiser_gives_what_transformers_reads_in_it():
+    """Some of its weights are too narrow for the K types, so the quantiser fell back on others."""
+    path = STORED / "quantised" / "tiny-Q4_K_M.gguf"
+    kinds = {each.tensor_type.name for each in gguf.GGUFReader(path).tensors}
+    assert kinds == {"F32", "Q4_K", "Q6_K", "Q5_0", "Q8_0"}
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(
+        path.parent, gguf_file=path.name, dtype=torch.float32, head_dim=16
+    )
+    assert_holds(path, theirs)
+
+
+def test_a_rarer_type_is_widened_and_the_report_says_so(tmp_path, new_reports):
     path = write_gguf(tmp_path / "m.gguf", model := model_for(), formats={"ffn_up": "q3_k"})
-    with pytest.warns(specfx.SpecfxWarning, match="no kernels for Q3_K.*blk.0.ffn_up.weight"):
+    with pytest.warns(
+        specfx.SpecfxWarning, match="up_proj.weight, which is Q3_K, so it is widened"
+    ):
         assert_holds(path, model)
+    with pytest.warns(specfx.SpecfxWarning, match="Q3_K"):
+        specfx.Speculator(path).warm_up()
+    assert "which is Q3_K" in new_reports()[0].declined[0].reason
 
 
 def test_the_tokenizer_and_the_template_are_the_files(file, tmp_path):
@@ -115,7 +148,7 @@ def test_the_tokenizer_and_the_template_are_the_files(file, tmp_path):
             {"metadata": {"llama.attention.sliding_window": 4}},
             "cannot apply its llama.attention.sli",
         ),
-        ({"metadata": {"llama.expert_count": 8}}, "cannot apply its llama.expert_count"),
+        ({"metadata": {"llama.expert_count": 8}}, "has no llama.expert_used_count"),
         ({"metadata": {"llama.rope.scaling.type": "longrope"}}, "RoPE, which is 'longrope'"),
         ({"metadata": {"llama.block_count": None}}, "has no llama.block_count"),
         ({"metadata": {"llama.block_count": 2}}, "has no tensor blk.1."),
@@ -163,10 +196,7 @@ def test_a_damaged_file_is_refused_with_its_cause(damage, cause, file, tmp_path)
         specfx.Speculator(tmp_path / "m.gguf")
 
 
-def test_the_commands_take_a_file_or_say_that_they_do_not(file, run):
+def test_the_command_takes_a_file(file, run):
     asked = "--prompt", "ab", "--max-new-tokens", 3
     status, out, _ = run("generate", file[0], *asked, "--json", "--option", "eager=true")
     assert (status, len(json.loads(out)["outputs"][0]["tokens"])) == (0, 3)
-    for command in ("check", "bench"):
-        status, _, err = run(command, file[0], *asked)
-        assert (status, f"`specfx {command}` does not take GGUF files" in err) == (2, True)

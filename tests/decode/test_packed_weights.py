@@ -1,8 +1,11 @@
 """Packed formats against the `gguf` package, and models that hold them against widened ones."""
 
 import copy
+import json
+import re
 import tempfile
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -10,24 +13,30 @@ import torch.distributed as dist
 import torch.nn.functional as F
 
 import specfx
-from specfx.decode.packed.blocks import ROUNDERS, from_blocks, rounded
+from specfx.decode.loading.gguf.blocks import READERS, from_blocks
 from specfx.decode.packed.layers import LazyWeight
 from specfx.ir import ops
-from specfx.ir.formats import FORMATS
+from specfx.ir.packing import ROUNDERS, Packed, rounded
+from specfx.lowering.cpu import abi
+from tests.support.checks import check, faults_of
 from tests.support.cluster import on_ranks
+from tests.support.devices import TRITON_DEVICE
 from tests.support.gguf_files import blocks_of, model_for, widened, write_gguf
-from tests.support.models import plain_decoding, random_prompt, sweep_of, tiny
+from tests.support.heads import Eagle3, matrix, scales
+from tests.support.interpreter import quick_interpreter
+from tests.support.models import plain_decoding, sweep_of, tiny
+from tests.support.npu_wheel import NPU_DEVICE, vendor_ops
+from tests.support.packed import PROMPTS, assert_near, assert_stays_packed, logits_of
 from tests.support.stored import without_dynamo
 
-PROMPTS = [random_prompt(21), random_prompt(2)]
 Q4_K_M = {"format": "q4_k", "formats": {"attn_v": "q6_k", "ffn_down": "q5_k", "output.w": "q6_k"}}
 pytestmark = pytest.mark.usefixtures("no_grad")
 
 
-@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("format", READERS)
 def test_a_format_holds_exactly_what_its_gguf_type_does(format):
     blocks = blocks_of(torch.randn(3, 37, 512), format)
-    weight = from_blocks(blocks, format, torch.float32)
+    weight = Packed(from_blocks(blocks, format), format, 37, torch.float32)
     assert torch.equal(ops.widen(*weight), widened(blocks, format))
     assert weight.data.nbytes * 37 <= 1.03 * 48 * blocks.nbytes
 
@@ -35,7 +44,7 @@ def test_a_format_holds_exactly_what_its_gguf_type_does(format):
 def test_the_smallest_and_largest_powers_of_mxfp4():
     blocks = torch.full((5, 1, 17), 0x11, dtype=torch.uint8)
     blocks[:, 0, 0] = torch.tensor([0, 1, 2, 128, 254])
-    weight = from_blocks(blocks, "mxfp4", torch.float32)
+    weight = Packed(from_blocks(blocks, "mxfp4"), "mxfp4", 5, torch.float32)
     look_up = specfx.compile(lambda ids, data: F.embedding(ids, ops.widen(data, *weight[1:])))
     for actual in (ops.widen(*weight), look_up(torch.arange(5), weight.data)):
         assert torch.equal(actual, widened(blocks, "mxfp4"))
@@ -62,26 +71,6 @@ def test_eager_code_sees_a_plain_weight_that_it_cannot_change(monkeypatch):
         F.embedding(torch.tensor([37]), lazy)
     with pytest.raises(specfx.SpecfxError, match="cannot be changed"):
         lazy.mul_(2)
-
-
-def logits_of(speculator, prompt=PROMPTS[0]):
-    runner, counts = speculator._pair.target, [len(prompt)]
-    runner.warm_up()
-    cache, keep = runner.new_cache(counts), [*range(len(prompt))]
-    return runner.run(cache, [0], counts, torch.tensor(prompt), keep).logits
-
-
-def assert_near(speculator, model):
-    """Most rows, since rounding may tip a router. Another weight would move all by their size."""
-    expected = model(torch.tensor(PROMPTS[:1])).logits[0]
-    errors = (logits_of(speculator) - expected).norm(dim=1) / expected.norm(dim=1)
-    assert errors.median() < 0.04
-
-
-def assert_stays_packed(report):
-    assert (report.lowering, report.declined) == ("cpu", ())
-    assert report.kernels["widen"] > 0
-    assert "widen" not in "".join(report.code.values())
 
 
 @pytest.mark.parametrize(
@@ -176,3 +165,80 @@ def test_each_rank_packs_its_own_slice(family):
             specfx.ArgumentError, match=r"o_proj\.weight is Q4_K, whose blocks of 256"
         ):
             specfx.Speculator(path, **settings)
+
+
+@pytest.mark.parametrize(
+    "family",
+    [
+        pytest.param("llama", marks=pytest.mark.slow),
+        pytest.param("granitemoe", marks=pytest.mark.sweep),
+    ],
+)
+def test_triton_reads_them_too(family, tmp_path, new_reports):
+    path = write_gguf(tmp_path / "m.gguf", model := model_for(family), **Q4_K_M)
+    with quick_interpreter():
+        assert_near(
+            specfx.Speculator(path, dtype="float32", device=TRITON_DEVICE, lowering="triton"), model
+        )
+    assert_stays_packed(report := new_reports()[0], "triton")
+    assert "linears_packed_triton" in report.code["plain"]
+
+
+@pytest.mark.slow
+def test_an_npu_holds_them_as_its_kernel_takes_them(tmp_path, new_reports):
+    model = model_for(tie_word_embeddings=True)
+    path = write_gguf(tmp_path / "m.gguf", model, "q4_0", {"token_embd": "q8_0", "attn_v": "q4_k"})
+    speculator = specfx.Speculator(
+        path, dtype="float16", device=NPU_DEVICE, lowering="npu", npu_chip="A2"
+    )
+    with vendor_ops():
+        assert_near(speculator, model)
+    (report,) = new_reports()
+    assert [each.what for each in report.declined] == ["widen"]
+    assert report.code["plain"].count("torch.ops.npu.npu_weight_quant_batchmatmul") == 7
+    assert speculator._pair.target.weight_bytes < 1.05 * path.stat().st_size
+
+
+@pytest.mark.parametrize("eager", [True, pytest.param(False, marks=pytest.mark.slow)])
+def test_a_head_borrows_packed_weights(eager, tmp_path):
+    head, wide = Eagle3(taps=(0, 1, 1)), {48: 256, 96: 512, 144: 768, 97: 259}
+    head.changed(hidden_size=256, vocab_size=259).config["draft_vocab_size"] = 259
+    shapes = {name: [wide.get(n, n) for n in x.shape] for name, x in head.tensors.items()}
+    own = (name for name in shapes if not re.search("lm_head|embed_tokens", name))
+    head.tensors = {n: (matrix if shapes[n][1:] else scales)(*shapes[n]) for n in own}
+    path, folder = (
+        write_gguf(tmp_path / "m.gguf", model := model_for()),
+        head.save(tmp_path / "head"),
+    )
+    packed = specfx.Speculator(path, folder, dtype="float32", eager=eager)
+    assert {each.action for each in packed.wiring.bindings} == {"borrowed"}
+    expected = specfx.Speculator(model, folder, eager=True).draft_logits(PROMPTS[0])[0]
+    error = (packed.draft_logits(PROMPTS[0])[0] - expected).norm() / expected.norm()
+    assert error < (1e-5 if eager else 0.04)
+
+
+@pytest.mark.slow
+def test_check_passes_a_packed_model_and_names_a_kernel_that_misreads_one(tmp_path):
+    path = write_gguf(tmp_path / "m.gguf", model_for(), formats={"ffn_down": "mxfp4"})
+    assert faults_of(results := check(path, tokens=6, dtype="float32")) == {}
+    assert "target: lower" in [each.topic for each in results.correctness]
+    with mock.patch(
+        "specfx.lowering.cpu.packed.FORMAT_PLACES",
+        abi.FORMAT_PLACES | {"q8_0": abi.FORMAT_PLACES["q4_0"]},
+    ):
+        assert re.match(
+            "embedding|linear", faults_of(check(path, tokens=6, dtype="float32"))["target: lower"]
+        )
+
+
+@pytest.mark.slow
+def test_dump_and_bench_take_a_file(tmp_path, run):
+    path = write_gguf(tmp_path / "m.gguf", model_for(), "q4_0")
+    status, out, err = run("dump", path, "--tp", 2, "--json")
+    assert status == 0, err
+    (graph,) = (document := json.loads(out))["graphs"]
+    assert (graph["report"]["kernels"]["widen"], document["notes"]) == (9, [])
+    asked = "--prompt", "ab", "--max-new-tokens", 3, "--no-inductor", "--json"
+    status, out, err = run("bench", path, *asked)
+    assert status == 0, err
+    assert "widened copies" in json.loads(out)["notes"][0]

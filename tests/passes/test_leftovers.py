@@ -54,7 +54,7 @@ class Quantised(nn.Module):
         self.scales, self.product = nn.Parameter(torch.rand(16)), product
 
     def forward(self, x):
-        return self.product(x, self.values) * self.scales
+        return self.product(x, self.values) / self.scales
 
 
 def widening(x, values):

@@ -9,7 +9,11 @@ from tests.support.models import byte_tokenizer, tiny
 
 # Where a block has its halves. The package cannot round to these types, so they are drawn.
 _HALVES = {"q4_k": [0, 2], "q5_k": [0, 2], "q6_k": [208], "q3_k": [108]}
-_ARCHITECTURES = {"qwen3_moe": "qwen3moe"}
+_ARCHITECTURES = {"qwen3_moe": "qwen3moe", "mixtral": "llama", "gemma3_text": "gemma3"}
+_GEMMA = {
+    "post_attention_layernorm": "post_attention_norm",
+    "pre_feedforward_layernorm": "ffn_norm",
+}
 SIZES = {"hidden_size": 256, "intermediate_size": 512, "num_hidden_layers": 1, "vocab_size": 259}
 
 
@@ -47,7 +51,8 @@ def write_gguf(path, model, format="q8_0", formats=(), metadata=(), tensors=(), 
     writer = gguf.GGUFWriter(path, name, **writing)
     for key, value in (_metadata(name, config) | dict(metadata)).items():
         if value is not None:
-            writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
+            kind = gguf.GGUFValueType.UINT32 if type(value) is int else None
+            writer.add_key_value(key, value, kind or gguf.GGUFValueType.get_type(value))
     for key, weight in _tensors(name, model):
         kind = next((each for part, each in dict(formats).items() if part in key), format)
         heads = (-1, 2, getattr(config, "head_dim", None) or 256 // config.num_attention_heads)
@@ -58,7 +63,7 @@ def write_gguf(path, model, format="q8_0", formats=(), metadata=(), tensors=(), 
         ):
             order = order.view(*heads[:2], heads[2] // 2).transpose(1, 2).flatten()
         if weight.ndim == 1 or "gate_inp" in key or kind == "f32":
-            writer.add_tensor(key, weight[order].numpy())
+            writer.add_tensor(key, weight[order].numpy() + ("gemma" in name and "norm" in key))
         else:
             blocks = blocks_of(weight[order], kind)
             weight[order] = widened(blocks, kind)
@@ -85,13 +90,16 @@ def _tensors(architecture, model):
             yield from zip((layer + part for part in parts), weight.chunk(2, 1), strict=True)
         elif name.endswith("experts.down_proj"):
             yield layer + "ffn_down_exps.weight", weight
-        elif name.endswith("router.weight"):
+        elif "gemma" in architecture and (stem := _GEMMA.get(name.split(".")[-2])):
+            yield f"{layer}{stem}.weight", weight
+        elif name.endswith(("router.weight", "mlp.gate.weight")):
             yield layer + "ffn_gate_inp.weight", weight
         else:
             yield names.get_name(name, (".weight", ".bias")), weight
 
 
 def _metadata(architecture, config):
+    rope = config.rope_parameters
     keys, said = gguf.Keys, lambda name: getattr(config, name, None)
     own = {
         keys.LLM.BLOCK_COUNT: config.num_hidden_layers,
@@ -109,8 +117,12 @@ def _metadata(architecture, config):
         keys.Attention.HEAD_COUNT_KV: config.num_key_value_heads,
         keys.Attention.KEY_LENGTH: said("head_dim"),
         keys.Attention.LAYERNORM_RMS_EPS: config.rms_norm_eps,
-        keys.Rope.FREQ_BASE: config.rope_parameters["rope_theta"],
+        keys.Rope.FREQ_BASE: rope.get("full_attention", rope)["rope_theta"],
     }
+    if "gemma" in architecture:
+        own[keys.Attention.SLIDING_WINDOW] = config.sliding_window
+        own[keys.LLM.ATTN_LOGIT_SOFTCAPPING] = config.attn_logit_softcapping
+        own[keys.LLM.FINAL_LOGIT_SOFTCAPPING] = config.final_logit_softcapping
     tokenizer = byte_tokenizer()
     tokens = sorted(vocabulary := tokenizer.get_vocab(), key=vocabulary.get)
     return {key.format(arch=architecture): value for key, value in own.items()} | {

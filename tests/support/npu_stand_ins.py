@@ -77,6 +77,30 @@ def npu_swiglu(x, dim=-1):
 
 
 @stand_in
+def npu_weight_quant_batchmatmul(
+    x, weight, scale, offset=None, _scale=None, _offset=None, bias=None, group=0
+):
+    alike(x, scale, offset, dtypes=HALVES)
+    assert (weight.dtype in (torch.int8, torch.int32), weight.t().is_contiguous()) == (True, True)
+    if weight.dtype == torch.int32:
+        nibbles = weight[:, None] >> torch.arange(0, 32, 4)[:, None] & 15
+        weight = ((nibbles ^ 8) - 8).flatten(0, 1)
+    depth, features = weight.shape
+    assert (x.shape[1:], x.numel() > 0, max(weight.shape) <= 65535) == ((depth,), True, True)
+    assert group in (0, *range(32, depth, 32))
+    assert scale.shape == (depth // (group or depth), features)
+    assert offset is None or offset.shape == scale.shape
+    groups = weight.float().unflatten(0, (len(scale), -1))
+    groups = groups if offset is None else groups + offset[:, None]
+    result = x.float() @ (groups * scale[:, None]).flatten(0, 1).to(x.dtype).float()
+    if bias is not None:
+        contiguous(bias)
+        assert bias.dtype == (torch.float32 if x.dtype == torch.bfloat16 else torch.float16)
+        result += bias
+    return result.to(x.dtype)
+
+
+@stand_in
 def npu_rotary_mul(x, cos, sin, rotary_mode="half"):
     alike(x, cos, sin)
     batch, length, heads, depth = x.shape

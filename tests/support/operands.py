@@ -50,12 +50,6 @@ def exactly(op, *arguments):
     return op(*(a.double() if wide else a for a, wide in zip(arguments, is_float, strict=True)))
 
 
-def through_int8(weight):
-    """What is left of each row after 127 even steps to its largest value."""
-    step = weight.abs().amax(1, keepdim=True).float() / 127
-    return (weight / step).nan_to_num().round() * step
-
-
 def assert_near(actual, exact):
     """For results that pass through several roundings, of values near 1."""
     assert actual.is_contiguous()

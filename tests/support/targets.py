@@ -16,7 +16,7 @@ from specfx.lowering.base import Lowering
 from specfx.lowering.cpu import CpuLowering, build
 from specfx.lowering.npu import NpuLowering
 from specfx.lowering.triton import TritonLowering
-from tests.support import operands
+from tests.support import ROOT, operands
 from tests.support.devices import TRITON_DEVICE
 from tests.support.npu_wheel import NPU_DEVICE, vendor_ops
 
@@ -26,6 +26,13 @@ INSTRUCTION_SETS = {
     "avx2": (build._AVX2, _HAS.get("avx2")),
     "avx512": (build._AVX512, _HAS.get("avx512_vl")),
     "avx512_bf16": ([*build._AVX512, "-mavx512bf16"], _HAS.get("avx512_bf16")),
+}
+# For packed weights. Those above use the processor's own dot products, if it has any.
+DOT_PRODUCTS = {
+    "emulated_vnni": (
+        [*build._AVX2, "-include", str(ROOT / "tests/support/vnni.h")],
+        _HAS.get("avx2"),
+    )
 }
 
 
@@ -62,12 +69,14 @@ TARGETS = {**dict.fromkeys(INSTRUCTION_SETS, CPU), "triton": TRITON, "npu": NPU}
 @contextmanager
 def ready(name):
     """The target of this name, with its instruction set or its vendor's ops in place."""
-    flags, is_available = INSTRUCTION_SETS.get(name, (build._instruction_set_flags(), True))
+    flags, is_available = (INSTRUCTION_SETS | DOT_PRODUCTS).get(
+        name, (build._instruction_set_flags(), True)
+    )
     if not is_available:
         pytest.skip(f"this processor lacks {name}")
     chosen = mock.patch.object(build, "_instruction_set_flags", return_value=flags)
     with vendor_ops() if name == "npu" else chosen:
-        yield TARGETS[name]
+        yield TARGETS.get(name, CPU)
 
 
 slow_in_triton = pytest.mark.parametrize(

@@ -5,8 +5,6 @@
 
 namespace specfx {
 
-typedef int16_t Shorts __attribute__((vector_size(4 * kLanes)));
-
 // A record has kFeatures features, which are kVectors vectors. A group has kSteps words of inputs.
 constexpr int kFeatures = 16, kVectors = kFeatures / kLanes, kGroup = 32, kSteps = kGroup / 4;
 
@@ -21,26 +19,27 @@ struct Factors {
   Vec scale, least;
 };
 
-// Each kind of scaling gives the factors for the inputs of one run in a record.
-template <int Block, int Run, int Bytes, bool HasLeast>
+// Each kind of scaling gives the factors for one run of inputs in a record. A feature's fields take
+// `Bytes`, and `PerGroup` more for each group. With no `Groups`, the record's size tells how many.
+template <int Groups, int Run, int Bytes, int PerGroup, bool HasLeast>
 struct Scaling {
-  static constexpr int kBlock = Block, kRun = Run, kHeader = Bytes * kFeatures;
+  static constexpr int kGroups = Groups, kRun = Run, kBytes = Bytes, kPerGroup = PerGroup;
   static constexpr bool kHasLeast = HasLeast;
 };
 
-struct Scale : Scaling<32, 32, 2, false> {
+struct Scale : Scaling<1, 32, 2, 0, false> {
   static SPECFX_INLINE Factors at(const uint8_t* record, int, int v) {
     return {field<F16>(record, 0, 0, v), Vec{}};
   }
 };
 
-struct Affine : Scaling<32, 32, 4, true> {
+struct Affine : Scaling<1, 32, 4, 0, true> {
   static SPECFX_INLINE Factors at(const uint8_t* record, int, int v) {
     return {field<F16>(record, 0, 0, v), field<F16>(record, 2, 0, v)};
   }
 };
 
-struct Power : Scaling<32, 32, 1, false> {
+struct Power : Scaling<1, 32, 1, 0, false> {
   // 2^(byte - 128). The two smallest are subnormal.
   static SPECFX_INLINE Factors at(const uint8_t* record, int, int v) {
     const Bits power = (Bits) __builtin_convertvector(field<int8_t>(record, 0, 0, v), Ints) & 255;
@@ -48,17 +47,43 @@ struct Power : Scaling<32, 32, 1, false> {
   }
 };
 
-struct Nested : Scaling<256, 16, 18, false> {
+struct Nested : Scaling<8, 16, 2, 2, false> {
   static SPECFX_INLINE Factors at(const uint8_t* record, int run, int v) {
     return {field<F16>(record, 0, 0, v) * field<int8_t>(record, 2, run, v), Vec{}};
   }
 };
 
-struct NestedAffine : Scaling<256, 32, 20, true> {
+struct NestedAffine : Scaling<8, 32, 4, 2, true> {
   // Its bytes have six bits, so they read alike as signed ones.
   static SPECFX_INLINE Factors at(const uint8_t* record, int run, int v) {
     return {field<F16>(record, 0, 0, v) * field<int8_t>(record, 4, run, v),
-            -(field<F16>(record, 2, 0, v) * field<int8_t>(record, 12, run, v))};
+            -field<F16>(record, 2, 0, v) * field<int8_t>(record, 12, run, v)};
+  }
+};
+
+struct Wide : Scaling<0, 32, 4, 0, false> {
+  static SPECFX_INLINE Factors at(const uint8_t* record, int, int v) {
+    return {field<float>(record, 0, 0, v), Vec{}};
+  }
+};
+
+struct Zeroed : Scaling<0, 32, 5, 0, true> {
+  static SPECFX_INLINE Factors at(const uint8_t* record, int, int v) {
+    const Vec scale = field<float>(record, 0, 0, v);
+    return {scale, -(scale * field<int8_t>(record, 4, 0, v))};
+  }
+};
+
+struct NestedFloat : Scaling<0, 16, 4, 2, false> {
+  static SPECFX_INLINE Factors at(const uint8_t* record, int run, int v) {
+    return {field<float>(record, 0, 0, v) * 128 * field<E4M3>(record, 4, run, v), Vec{}};
+  }
+};
+
+// Only records that are made of other libraries' weights have this one.
+struct WideAffine : Scaling<0, 32, 8, 0, true> {
+  static SPECFX_INLINE Factors at(const uint8_t* record, int, int v) {
+    return {field<float>(record, 0, 0, v), field<float>(record, 4, 0, v)};
   }
 };
 
@@ -71,6 +96,8 @@ SPECFX_INLINE Bits e2m1(Bits codes) {
 #elif defined(__AVX2__)
   return (Bits)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(read<__m128i>(kTable)),
                                    (__m256i)codes);
+#elif defined(__aarch64__)
+  return (Bits)vqtbl1q_u8(read<uint8x16_t>(kTable), (uint8x16_t)codes);
 #else
   uint8_t bytes[sizeof codes];
   std::memcpy(bytes, &codes, sizeof codes);
@@ -79,29 +106,47 @@ SPECFX_INLINE Bits e2m1(Bits codes) {
 #endif
 }
 
-template <int CodeBits, class ScalingKind, int Zero, bool IsE2m1>
-struct Format : ScalingKind {
-  static constexpr int kBits = CodeBits, kZero = IsE2m1 ? 16 : Zero;
-  static constexpr int kGroups = ScalingKind::kBlock / kGroup, kGroupBytes = 4 * kBits * kFeatures;
-  static constexpr int kRecordBytes = ScalingKind::kHeader + kGroups * kGroupBytes;
+enum Codes { kInteger, kE2m1, kE4m3 };
 
-  static SPECFX_INLINE const uint8_t* group(const uint8_t* record, int index) {
-    return record + ScalingKind::kHeader + index * kGroupBytes;
+template <int CodeBits, class ScalingKind, int Zero, Codes Kind = kInteger>
+struct Format : ScalingKind {
+  static constexpr int kBits = CodeBits, kZero = Kind == kE2m1 ? 16 : Zero;
+  static constexpr int kGroupBytes = 4 * kBits * kFeatures;
+  static constexpr bool kIsFloat = Kind == kE4m3;
+
+  static constexpr int64_t header_bytes(int64_t groups) {
+    return (ScalingKind::kBytes + ScalingKind::kPerGroup * groups) * kFeatures;
+  }
+  static constexpr int64_t record_bytes(int64_t groups) {
+    return header_bytes(groups) + groups * kGroupBytes;
+  }
+  static constexpr int64_t groups_in(int64_t bytes) {
+    if (ScalingKind::kGroups) return ScalingKind::kGroups;
+    return (bytes - record_bytes(0)) / (record_bytes(1) - record_bytes(0));
   }
 
-  // The bits in the low plane or in the high one, of four inputs of each feature in vector v.
-  template <bool High>
-  static SPECFX_INLINE Bits plane(const uint8_t* group, int step, int v) {
-    constexpr int kWidth = High ? kBits - 4 : 4;
-    const int word = 4 * High + step % kWidth;
-    const Bits words = read<Bits>(group + 4 * (word * kFeatures + v * kLanes));
-    return words >> (step / kWidth * kWidth) & 0x01010101u * ((1 << kWidth) - 1);
+  // Of four inputs of each feature in vector v. The plane's codes have `Width` bits.
+  template <int Width>
+  static SPECFX_INLINE Bits plane(const uint8_t* words, int step, int v) {
+    const Bits word = read<Bits>(words + 4 * (step % Width * kFeatures + v * kLanes));
+    return word >> (step / Width * Width) & 0x01010101u * ((1 << Width) - 1);
   }
 
   static SPECFX_INLINE Bits codes(const uint8_t* group, int step, int v) {
-    const Bits low = plane<false>(group, step, v);
-    if constexpr (kBits > 4) return low | plane<true>(group, step, v) << 4;
-    return IsE2m1 ? e2m1(low) : low;
+    if constexpr (kBits == 8) {
+      return plane<8>(group, step, v);
+    } else if constexpr (kBits > 4) {
+      return plane<4>(group, step, v) | plane<kBits - 4>(group + 16 * kFeatures, step, v) << 4;
+    } else {
+      return Kind == kE2m1 ? e2m1(plane<4>(group, step, v)) : plane<4>(group, step, v);
+    }
+  }
+
+  // Of one input of each feature in vector v.
+  static SPECFX_INLINE Vec values(const uint8_t* group, int input, int v) {
+    if constexpr (kIsFloat) return field<E4M3>(group, 0, input, v) * 256;
+    const Bits code = codes(group, input / 4, v) >> input % 4 * 8 & 255;
+    return __builtin_convertvector((Ints)code - kZero, Vec);
   }
 };
 
@@ -118,16 +163,14 @@ using Formats = FormatTable<SPECFX_FORMATS>;
 
 // Widens one feature of a panel. It takes whole vectors apart, which only a lookup can afford.
 template <class F>
-void widen_feature(float* to, const uint8_t* record, int64_t records, int feature) {
-  const int v = feature / kLanes, lane = feature % kLanes;
-  for (; records--; record += F::kRecordBytes) {
-    for (int k = 0; k < F::kBlock; k += 4) {
+void widen_feature(float* to, const uint8_t* record, int64_t records, int64_t bytes, int feature) {
+  const int v = feature / kLanes, lane = feature % kLanes, groups = F::groups_in(bytes);
+  for (; records--; record += bytes) {
+    for (int k = 0; k < groups * kGroup; ++k) {
       const Factors factors = F::at(record, k / F::kRun, v);
-      uint32_t word = F::codes(F::group(record, k / kGroup), k % kGroup / 4, v)[lane];
-      for (int i = 0; i < 4; ++i, word >>= 8) {
-        const float scaled = (int(word & 255) - F::kZero) * factors.scale[lane];
-        *to++ = F::kHasLeast ? scaled + factors.least[lane] : scaled;
-      }
+      const uint8_t* group = record + F::header_bytes(groups) + k / kGroup * F::kGroupBytes;
+      const Vec scaled = F::values(group, k % kGroup, v) * factors.scale;
+      *to++ = (F::kHasLeast ? scaled + factors.least : scaled)[lane];
     }
   }
 }

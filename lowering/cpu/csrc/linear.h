@@ -27,15 +27,17 @@ struct Packed;
 template <class W>
 using MatrixOf = std::conditional_t<std::is_same_v<W, Packed>, PackedMatrix, Matrix<W>>;
 
-// The weight that is operand `index`, or one of a stack, from the feature `first` on. A call's last
-// scalars are the formats of its packed weights, which `place` counts from the end.
+// The weight that is operand `index`, or one of a stack, from the feature `first` on. `place`
+// counts a call's packed weights. Its last scalars are their formats, and its last operands their
+// factors.
 template <class W>
 MatrixOf<W> matrix_of(const Task& task, int index, int place, int64_t expert = 0,
                       int64_t first = 0) {
   if constexpr (std::is_same_v<W, Packed>) {
     const auto w = task.tensor<uint8_t>(index);
-    return {w.data + expert * w.stride(-4) + first / kFeatures * w.stride(-3), w.stride(-3),
-            w.size(-2), int(task.call.scalars[kMaxScalars - 1 - place])};
+    const int format = task.call.scalars[kMaxScalars - 1 - place];
+    return {&task, index, kMaxOperands - 2 - 2 * place, format,
+            expert * w.stride(-4) + first / kFeatures * w.stride(-3)};
   } else {
     const auto w = task.tensor<W>(index);
     return {w.data + expert * w.stride(-3) + first * w.stride(-2), w.stride(-2), w.stride(-1)};
@@ -58,23 +60,23 @@ SPECFX_INLINE void emit_sums(const float* sums, int64_t stride, Range rows, Rang
 
 // Multiplies `rows` rows of x, each found by row_at(m), by some features of each weight.
 // Calls emit(m, n, projected, count): one vector for each weight, of `count` features from n on.
-template <class T, class W, int Count, class RowAt, class Emit>
+template <class T, int Count, class RowAt, class Emit>
 void project_rows(Workspace& workspace, const Tensor<T>& x, int64_t rows, RowAt row_at,
-                  const Matrix<W> (&weights)[Count], Claims features, Emit emit) {
+                  const Matrix<T> (&weights)[Count], Claims features, Emit emit) {
   const int64_t depth = x.size(-1);
 
   // nn.Linear stores [out, in]. GPT-2's Conv1D stores [in, out], and wants long runs of columns.
   bool by_rows = true;
-  for (const Matrix<W>& w : weights) by_rows &= w.depth_stride == 1;
+  for (const Matrix<T>& w : weights) by_rows &= w.depth_stride == 1;
   const int64_t block_rows = round_up(ceil_div(rows, ceil_div(rows, kBlockRows)), kTileRows);
   const int64_t panels = reads_in_streams(rows, depth) ? 64 : 4;
   const int64_t chunk = by_rows ? panels * kPanel : rows <= 2 * kTileRows ? 2048 : 256;
   const int64_t share = ceil_div(features.whole.end - features.whole.begin, features.threads);
-  const int64_t row_bytes = depth * sizeof(W);
+  const int64_t row_bytes = depth * sizeof(T);
   const bool in_pieces = by_rows && share * row_bytes >= kLeastShare;
   const int64_t least = round_up(in_pieces ? ceil_div(kLeastPiece, row_bytes) : share, kPanel);
   const int64_t x_stride =
-      by_rows ? packed_vectors<W>(depth) * kLanes : round_up(depth, kLanes) + kLanes;
+      by_rows ? packed_vectors<T>(depth) * kLanes : round_up(depth, kLanes) + kLanes;
   const int64_t sums_stride =
       chunk + kLanes;  // off a power of two, where rows would share cache sets
   float* inputs = workspace.inputs.floats(block_rows * x_stride);
@@ -83,7 +85,7 @@ void project_rows(Workspace& workspace, const Tensor<T>& x, int64_t rows, RowAt 
   for (int64_t first = 0; first < rows; first += block_rows) {
     const int64_t height = std::min(block_rows, rows - first);
     if (by_rows) {
-      pack_rows<W>(reinterpret_cast<Vec*>(inputs), height, depth, x.stride(-1),
+      pack_rows<T>(reinterpret_cast<Vec*>(inputs), height, depth, x.stride(-1),
                    [&](int64_t m) { return row_at(first + m); });
     } else {
       for (int64_t m = 0; m < height; ++m) {
@@ -96,12 +98,12 @@ void project_rows(Workspace& workspace, const Tensor<T>& x, int64_t rows, RowAt 
       const int64_t width = end - n;
       if (!width) break;
       for (int i = 0; i < Count; ++i) {
-        const Matrix<W>& w = weights[i];
+        const Matrix<T>& w = weights[i];
         float* to = sums + i * height * sums_stride;
         if (by_rows) {
           times_transposed(to, sums_stride, reinterpret_cast<Vec*>(inputs), height,
                            w.data + n * w.feature_stride, w.feature_stride, width, depth);
-        } else if constexpr (std::is_same_v<T, W>) {  // int8 copies are made by rows
+        } else {
           times(to, sums_stride, inputs, x_stride, height, w.data + n, w.depth_stride, width,
                 depth);
         }
@@ -121,7 +123,7 @@ void project_rows(Workspace& workspace, const Tensor<T>& x, int64_t rows, RowAt 
   const int64_t block_rows = round_up(ceil_div(rows, ceil_div(rows, most_rows)), kPackedTileRows);
   const int64_t chunk = (rows <= 2 * kPackedTileRows ? 64 : 4) * kFeatures, stride = chunk + kLanes;
   const int64_t share = ceil_div(features.whole.end - features.whole.begin, features.threads);
-  const int64_t piece = ceil_div(kLeastPiece, weights[0].panel_bytes) * kFeatures;
+  const int64_t piece = round_up(ceil_div(kLeastPiece, x.size(-1)), kFeatures);
   const int64_t least = std::min(piece, round_up(share, kFeatures));
   auto* inputs = reinterpret_cast<Rounded*>(workspace.inputs.floats(block_rows * group_bytes / 4));
   float* sums = workspace.partial_sums.floats(Count * block_rows * stride);
@@ -133,7 +135,8 @@ void project_rows(Workspace& workspace, const Tensor<T>& x, int64_t rows, RowAt 
       const auto [n, end] = features.next(first / block_rows, kFeatures, least, chunk);
       if (n == end) break;
       for (int i = 0; i < Count; ++i)
-        times_packed(sums + i * height * stride, stride, inputs, height, weights[i], n, end - n);
+        times_packed(sums + i * height * stride, stride, inputs, height, groups, weights[i],
+                     {n, end});
       emit_sums<Count>(sums, stride, {first, first + height}, {n, end}, emit);
     }
   }
@@ -149,8 +152,7 @@ void project_own_rows(Workspace& workspace, const Tensor<T>& x, int64_t rows, Ro
 }
 
 // out = finish(x @ weight.T + bias for each of `Count` weights that share a layout).
-// Operands: out, x, then a weight and a bias for each projection, and for int8 weights then the
-// scales of each one's features.
+// Operands: out, x, then a weight and a bias for each projection.
 template <class T, class W, int Count, class Finish>
 void project(const Task& task, Finish finish) {
   const auto out = task.tensor<T>(0), x = task.tensor<T>(1);
@@ -162,8 +164,6 @@ void project(const Task& task, Finish finish) {
       {{0, features}, task.threads, task.taken},
       [&](int64_t m, int64_t n, Vec* projected, int64_t count) {
         for (int i = 0; i < Count; ++i) {
-          if constexpr (std::is_same_v<W, int8_t>)
-            projected[i] *= load(task.tensor<float>(2 + 2 * Count + i).data + n, count);
           const auto bias = task.tensor<T>(3 + 2 * i);
           if (bias.data) projected[i] += bias.at(bias.data, n);
         }
@@ -187,10 +187,6 @@ void gated_mlp(const Task& task) {
   project<T, W, 2>(task, [=](const Vec* projected) { return gated<T>(activation, projected); });
 }
 
-template <class T>
-constexpr auto linear_int8 = linear<T, int8_t>;
-template <class T>
-constexpr auto gated_mlp_int8 = gated_mlp<T, int8_t>;
 template <class T>
 constexpr auto linear_packed = linear<T, Packed>;
 template <class T>

@@ -59,31 +59,19 @@ struct Dot<BF16> {
 #endif
 };
 
-template <>
-struct Dot<int8_t> {
-  static constexpr int kParts = 4, kStep = kParts * kLanes;
-  template <class T>
-  static SPECFX_INLINE Vec part(const T* from, int index) {
-    return load(from + index * kLanes);
-  }
-  static SPECFX_INLINE Vec add(Vec x, Vec w, Vec total) { return accumulate(x, w, total); }
-};
-
 template <class T>
 int64_t packed_vectors(int64_t depth) {
   return ceil_div(depth, Dot<T>::kStep) * Dot<T>::kParts;
 }
 
-// Lays rows out as tiles with weights of type W read them: [tile][step][part][row of the tile],
-// zero-padded.
-template <class W, class RowAt>
+// Lays rows out as tiles read them: [tile][step][part][row of the tile], zero-padded.
+template <class T, class RowAt>
 void pack_rows(Vec* packed, int64_t rows, int64_t depth, int64_t stride, RowAt row_at) {
-  using D = Dot<W>;
-  using T = std::remove_const_t<std::remove_pointer_t<decltype(row_at(0))>>;
+  using D = Dot<T>;
   for_row_tiles(rows, [&](int64_t first, int count) {
     for (int m = 0; m < count; ++m) {
       const T* row = row_at(first + m);
-      Vec* to = packed + first * packed_vectors<W>(depth) + m;
+      Vec* to = packed + first * packed_vectors<T>(depth) + m;
       for (int64_t k = 0; k < depth; k += D::kStep) {
         const T* from = row + k;
         T gathered[D::kStep];

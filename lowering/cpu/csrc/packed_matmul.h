@@ -4,26 +4,27 @@
 // summed in one order, so a row's bits depend neither on the rows beside it nor on the threads.
 #pragma once
 
-#include "formats.h"
+#include "dots.h"
+#include "foreign.h"
 #include "matmul.h"
 
 namespace specfx {
 
-// Two totals of 16 bits for each row and vector must stay in registers.
+// The totals of each row and vector must stay in registers.
 constexpr int kPackedTileRows = std::min((kRegisters - 6) / kVectors, 8);
 
 // One group of a row's inputs.
 struct Rounded {
   int32_t words[kSteps];
   float scale, sum;
-  // Minus the sum of all first pairs of the words and of all second pairs, as two int16: for each
-  // half of the group, and for the whole.
-  int16_t pairs[3][2];
+  // Minus the sum of the inputs that go to each of a lane's totals: of each half, and of the whole.
+  Total starts[3][kTotalsInLane];
 };
 
 template <class T>
 SPECFX_INLINE void round_group(Rounded& to, const Tensor<T>& x, const T* row, int64_t first) {
   Vec values[kGroup / kLanes], largest{}, invalid{};
+  SPECFX_UNROLL
   for (int i = 0; i < kGroup / kLanes; ++i) {
     values[i] = x.at(row, first + i * kLanes);
     largest = max(largest, max(values[i], -values[i]));
@@ -31,25 +32,25 @@ SPECFX_INLINE void round_group(Rounded& to, const Tensor<T>& x, const T* row, in
   }
   const float limit = reduce(largest, [](Vec a, Vec b) { return max(a, b); });
   const float inverse = limit > 1e-35f ? 127 / limit : 0;
-  int8_t bytes[kGroup];
   Ints halves[2] = {};
+  SPECFX_UNROLL
   for (int i = 0; i < kGroup / kLanes; ++i) {
     // Adding this leaves the nearest integer in the low bits.
     const Ints codes = (Ints)((Bits)(values[i] * inverse + 0x1.8p23f) << 24) >> 24;
-    store_bytes(bytes + i * kLanes, codes);
+    store_bytes(reinterpret_cast<int8_t*>(to.words) + i * kLanes, codes);
     halves[2 * i * kLanes / kGroup] += codes;
   }
-  std::memcpy(to.words, bytes, kGroup);
-  for (int pair = 0; pair < 2; ++pair) {
-    for (int half = 0; half < 2; ++half) {
-      int total = 0;
-      for (int i = 2 * pair; i < kLanes; i += 4) total -= halves[half][i] + halves[half][i + 1];
-      to.pairs[half][pair] = total;
-    }
-    to.pairs[2][pair] = to.pairs[0][pair] + to.pairs[1][pair];
+  int starts[2][kTotalsInLane] = {}, whole = 0;
+  SPECFX_UNROLL
+  for (int i = 0; i < 2 * kLanes; ++i)
+    starts[i / kLanes][i % 4 * kTotalsInLane / 4] -= halves[i / kLanes][i % kLanes];
+  SPECFX_UNROLL
+  for (int i = 0; i < kTotalsInLane; ++i) {
+    to.starts[0][i] = starts[0][i], to.starts[1][i] = starts[1][i];
+    whole -= to.starts[2][i] = starts[0][i] + starts[1][i];
   }
   to.scale = limit / 127 + sum(invalid);
-  to.sum = to.scale * -(to.pairs[2][0] + to.pairs[2][1]);
+  to.sum = to.scale * whole;
 }
 
 // Lays rows out as tiles read them: [tile][group][row of the tile].
@@ -65,64 +66,36 @@ void round_rows(Rounded* to, const Tensor<T>& x, int64_t rows, RowAt row_at) {
   });
 }
 
-// total + the sums of each two neighbouring products of unsigned and signed bytes.
-SPECFX_INLINE Shorts add_products(Shorts total, Bits codes, Ints inputs) {
-#if defined(__AVX512F__)
-  total = (Shorts)_mm512_add_epi16((__m512i)total,
-                                   _mm512_maddubs_epi16((__m512i)codes, (__m512i)inputs));
-#elif defined(__AVX2__)
-  total = (Shorts)_mm256_add_epi16((__m256i)total,
-                                   _mm256_maddubs_epi16((__m256i)codes, (__m256i)inputs));
-#else
-  typedef uint16_t Wrapping __attribute__((vector_size(4 * kLanes)));
-  const Wrapping w = (Wrapping)codes, odd = (Wrapping)((Shorts)inputs >> 8);
-  const Wrapping even = (Wrapping)((Shorts)((Wrapping)inputs << 8) >> 8);
-  total = (Shorts)((Wrapping)total + (w & 255) * even + (w >> 8) * odd);
-#endif
-#if defined(__AVX2__)
-  asm("" : "+v"(total));  // or GCC adds in another order, for which it lacks the registers
-#endif
-  return total;
-}
+// Totals of 16 bits take codes of eight bits as two nibbles, one pass for each.
+template <class F>
+constexpr bool kByNibble = F::kBits == 8 && kTotalsInLane == 2;
 
-SPECFX_INLINE Vec add_pairs(Shorts totals) {
-#if defined(__AVX512F__)
-  const Ints sums = (Ints)_mm512_madd_epi16((__m512i)totals, _mm512_set1_epi16(1));
-#elif defined(__AVX2__)
-  const Ints sums = (Ints)_mm256_madd_epi16((__m256i)totals, _mm256_set1_epi16(1));
-#else
-  const Ints sums = ((Ints)((Bits)totals << 16) >> 16) + ((Ints)totals >> 16);
-#endif
-  return __builtin_convertvector(sums, Vec);
-}
-
-// Adds one pass over a group to the results. Six-bit codes take a pass for each half of the group,
-// and eight-bit codes one for each plane. Products add up in 16 bits, where they may wrap around,
-// since a total starts at what centres the codes on zero and so ends within range.
+// Adds one pass over a group to the results. A format with a scale for each half of a group takes a
+// pass for each. Totals of 16 bits may wrap around, since they start at what centres the codes on
+// zero and so end within range.
 template <class F, int M, int Pass>
 SPECFX_INLINE void add_pass(Vec (&results)[M][kVectors], const Rounded* x, const uint8_t* record,
-                            int group) {
-  constexpr bool kByPlane = F::kBits == 8, kByHalf = F::kRun < kGroup;
+                            const uint8_t* planes, int group) {
+  constexpr bool kByHalf = F::kRun < kGroup, kFlips = F::kBits == 8 && kSignedCodes;
+  constexpr bool kAddsLeast = F::kHasLeast && (Pass || !kByNibble<F>);
   constexpr int kCount = kByHalf ? kSteps / 2 : kSteps, kFirst = kByHalf ? Pass * kCount : 0;
-  constexpr int16_t kCentre = kByPlane ? Pass * F::kZero / 16 : F::kBits == 5 ? 16 : F::kZero;
-  const uint8_t* planes = F::group(record, group);
-  Shorts totals[M][kVectors];
+  constexpr int kExtra = F::kBits == 5 && !F::kZero ? 16 : 0;
+  constexpr Total kCentre = kByNibble<F> ? Pass * F::kZero / 16 : kFlips ? 0 : F::kZero + kExtra;
+  Totals totals[M][kVectors];
   SPECFX_UNROLL
   for (int m = 0; m < M; ++m) {
-    const Shorts pairs = (Shorts)(Ints{} + read<int32_t>(x[m].pairs[kByHalf ? Pass : 2]));
+    const Totals start = (Totals)(Ints{} + read<int32_t>(x[m].starts[kByHalf ? Pass : 2]));
     SPECFX_UNROLL
-    for (int v = 0; v < kVectors; ++v) totals[m][v] = pairs * kCentre;
+    for (int v = 0; v < kVectors; ++v) totals[m][v] = start * kCentre;
   }
   SPECFX_UNROLL
   for (int step = kFirst; step < kFirst + kCount; ++step) {
     Bits codes[kVectors];
     SPECFX_UNROLL
     for (int v = 0; v < kVectors; ++v) {
-      if constexpr (kByPlane) {
-        codes[v] = F::template plane<Pass == 1>(planes, step, v);
-      } else {
-        codes[v] = F::codes(planes, step, v);
-      }
+      codes[v] = F::codes(planes, step, v);
+      if constexpr (kByNibble<F>) codes[v] = codes[v] >> 4 * Pass & 0x0f0f0f0f;
+      if constexpr (kFlips) codes[v] ^= 0x80808080;
     }
     SPECFX_UNROLL
     for (int m = 0; m < M; ++m) {
@@ -136,61 +109,135 @@ SPECFX_INLINE void add_pass(Vec (&results)[M][kVectors], const Rounded* x, const
   SPECFX_UNROLL
   for (int v = 0; v < kVectors; ++v) {
     Factors factors = F::at(record, kByHalf ? 2 * group + Pass : group, v);
-    if (kByPlane && Pass) factors.scale *= 16;
-    if (F::kHasLeast && kCentre) factors.least = fma(factors.scale, splat(kCentre), factors.least);
+    if (kByNibble<F> && Pass) factors.scale *= 16;
+    if (kExtra) factors.least = fma(factors.scale, splat(kExtra), factors.least);
     SPECFX_UNROLL
     for (int m = 0; m < M; ++m) {
-      Vec result = fma(add_pairs(totals[m][v]) * x[m].scale, factors.scale, results[m][v]);
-      if (F::kHasLeast) result = fma(factors.least, splat(x[m].sum), result);
+      Vec result = fma(as_floats(totals[m][v]) * x[m].scale, factors.scale, results[m][v]);
+      if (kAddsLeast) result = fma(factors.least, splat(x[m].sum), result);
       results[m][v] = result;
     }
   }
 }
 
+// The same for codes that are floats, whose range no integer of 16 bits holds.
+template <class F, int M>
+SPECFX_INLINE void add_floats(Vec (&results)[M][kVectors], const Rounded* x, const uint8_t* record,
+                              const uint8_t* codes) {
+  float inputs[M][kGroup];
+  SPECFX_UNROLL
+  for (int m = 0; m < M; ++m) {
+    SPECFX_UNROLL
+    for (int k = 0; k < kGroup; k += kLanes)
+      store(inputs[m] + k, load(reinterpret_cast<const int8_t*>(x[m].words) + k));
+  }
+  Vec totals[M][kVectors] = {};
+  _Pragma("GCC unroll 4") for (int k = 0; k < kGroup; ++k) {
+    Vec weights[kVectors];
+    SPECFX_UNROLL
+    for (int v = 0; v < kVectors; ++v) weights[v] = field<E4M3>(codes, 0, k, v);
+    SPECFX_UNROLL
+    for (int m = 0; m < M; ++m) {
+      const Vec input = in_register(splat(inputs[m][k]));
+      SPECFX_UNROLL
+      for (int v = 0; v < kVectors; ++v) totals[m][v] = accumulate(input, weights[v], totals[m][v]);
+    }
+  }
+  SPECFX_UNROLL
+  for (int v = 0; v < kVectors; ++v) {
+    const Vec scale = F::at(record, 0, v).scale * 256;
+    SPECFX_UNROLL
+    for (int m = 0; m < M; ++m)
+      results[m][v] = fma(totals[m][v] * x[m].scale, scale, results[m][v]);
+  }
+}
+
+// The records of 16 features.
+struct Panel {
+  const uint8_t* data;
+  int64_t records, record_bytes;
+};
+
 // One tile of rows against one panel. It prefetches `pace` bytes for each line that it reads.
 template <class F, int M>
 __attribute__((noinline)) void packed_tile(float* out, int64_t out_stride, const Rounded* x,
-                                           const uint8_t* record, int64_t records,
-                                           const uint8_t* ahead, int64_t pace) {
+                                           Panel panel, const uint8_t* ahead, int64_t pace) {
+  constexpr int kUsual = F::kGroups ? F::kGroups : 1, kShare = F::record_bytes(kUsual) / kUsual;
+  const int64_t groups = F::groups_in(panel.record_bytes);
+  const int64_t advance = panel.record_bytes / groups * pace / kCacheLine;
   Vec results[M][kVectors] = {};
-  for (; records--; record += F::kRecordBytes) {
-    for (int group = 0; group < F::kGroups; ++group, x += M) {
-      constexpr int kShare = F::kRecordBytes / F::kGroups, kLines = ceil_div(kShare, kCacheLine);
+  for (const uint8_t* record = panel.data; panel.records--; record += F::record_bytes(groups)) {
+    const uint8_t* codes = record + F::header_bytes(groups);
+    for (int group = 0; group < groups;
+         ++group, x += M, codes += F::kGroupBytes, ahead += advance) {
       SPECFX_UNROLL
-      for (int line = 0; line < kLines; ++line) __builtin_prefetch(ahead + line * pace, 0, 3);
-      ahead += kShare * pace / kCacheLine;
-      add_pass<F, M, 0>(results, x, record, group);
-      if constexpr (F::kBits > 5) add_pass<F, M, 1>(results, x, record, group);
+      for (int line = 0; line < ceil_div(kShare, kCacheLine); ++line)
+        __builtin_prefetch(ahead + line * pace, 0, 3);
+      if constexpr (F::kIsFloat) {
+        add_floats<F, M>(results, x, record, codes);
+      } else {
+        add_pass<F, M, 0>(results, x, record, codes, group);
+        if constexpr (kByNibble<F> || F::kRun < kGroup)
+          add_pass<F, M, 1>(results, x, record, codes, group);
+      }
     }
   }
   for (int m = 0; m < M; ++m)
     for (int v = 0; v < kVectors; ++v) store(out + m * out_stride + v * kLanes, results[m][v]);
 }
 
-// A weight of [features, depth], as panels of records.
+// All rows against one panel. Each tile fetches its share of as many bytes from `ahead` on.
+template <class F>
+void times_panel(float* out, int64_t out_stride, const Rounded* x, int64_t rows, Panel panel,
+                 const uint8_t* ahead) {
+  const int64_t tiles = ceil_div(rows, kPackedTileRows), pace = ceil_div(kCacheLine, tiles);
+  const int64_t groups = panel.records * F::groups_in(panel.record_bytes);
+  for_row_tiles<kPackedTileRows>(rows, [&](int64_t top, int height) {
+    with_constant<kPackedTileRows>(height, [&](auto m) {
+      packed_tile<F, m()>(out + top * out_stride, out_stride, x + top * groups, panel, ahead, pace);
+    });
+    ahead += panel.records * panel.record_bytes / tiles;
+  });
+}
+
+enum Foreign { SPECFX_FOREIGN };  // counted down from -1, where specfx's formats count up
+
+// A weight of [features, depth]: the operand `weight` of a call, from `offset` bytes on.
 struct PackedMatrix {
-  const uint8_t* data;
-  int64_t panel_bytes, records;
-  int format;
+  const Task* task;
+  int weight, factors, format;
+  int64_t offset;
 };
 
-// out[m][n] = x[m] . w[first + n], for `count` features. Writes whole panels.
+template <class Source>
+void times_foreign(float* out, int64_t out_stride, const Rounded* x, int64_t rows, int64_t groups,
+                   const PackedMatrix& w, Range features) {
+  using F = typename Source::F;
+  const int64_t records = Source::records(*w.task, w.factors),
+                bytes = F::record_bytes(groups / records);
+  auto* room = reinterpret_cast<uint8_t*>(w.task->workspace.results.floats(records * bytes / 4));
+  for (int64_t n = features.begin; n < features.end; n += kFeatures, out += kFeatures) {
+    const uint8_t* next = Source::stage(room, *w.task, w.weight, w.factors, n);
+    times_panel<F>(out, out_stride, x, rows, {room, records, bytes}, next);
+  }
+}
+
+// out[m][n] = x[m] . w[features.begin + n]. Writes whole panels.
 inline void times_packed(float* out, int64_t out_stride, const Rounded* x, int64_t rows,
-                         const PackedMatrix& w, int64_t first, int64_t count) {
-  const int64_t tiles = ceil_div(rows, kPackedTileRows), pace = ceil_div(kCacheLine, tiles);
+                         int64_t groups, const PackedMatrix& w, Range features) {
+  if (w.format < 0) {
+    const auto times =
+        -1 - w.format == kWidenRows ? times_foreign<ByRows> : times_foreign<Int4Pack>;
+    return times(out, out_stride, x, rows, groups, w, features);
+  }
+  const auto bytes = w.task->tensor<uint8_t>(w.weight);
+  // One tile reads a little ahead of itself, and several fetch the next panel.
+  const int64_t lead = rows <= kPackedTileRows ? kReadAhead : bytes.stride(-3);
   Formats::with(w.format, [&](auto format) {
-    using F = decltype(format);
-    for (int64_t n = 0; n < count; n += kFeatures) {
-      const uint8_t* panel = w.data + (first + n) / kFeatures * w.panel_bytes;
-      // One tile reads a little ahead of itself. Several each fetch a share of the next panel.
-      const uint8_t* ahead = panel + (tiles == 1 ? kReadAhead : w.panel_bytes);
-      for_row_tiles<kPackedTileRows>(rows, [&](int64_t top, int height) {
-        with_constant<kPackedTileRows>(height, [&](auto m) {
-          packed_tile<F, m()>(out + top * out_stride + n, out_stride,
-                              x + top * w.records * F::kGroups, panel, w.records, ahead, pace);
-        });
-        ahead += w.panel_bytes / tiles;
-      });
+    for (int64_t n = features.begin; n < features.end; n += kFeatures, out += kFeatures) {
+      const uint8_t* data = bytes.data + w.offset + n / kFeatures * bytes.stride(-3);
+      const Panel panel{data, bytes.size(-2), bytes.size(-1)};
+      times_panel<decltype(format)>(out, out_stride, x, rows, panel, data + lead);
     }
   });
 }

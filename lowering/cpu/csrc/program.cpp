@@ -12,10 +12,13 @@
 #include "sampling.h"
 
 namespace specfx {
-namespace {
 
 using Function = void (*)(const Task&);
+using Finder = Function (*)(const Call&);
 
+namespace {
+
+// Null for those that are built into the other library.
 template <class T>
 constexpr Function kFunctions[] = {SPECFX_FUNCTIONS};
 
@@ -34,9 +37,15 @@ struct alignas(kCacheLine) Counter {
 }  // namespace
 }  // namespace specfx
 
-extern "C" __attribute__((visibility("default"))) int specfx_run(const specfx::Call* calls,
-                                                                 int64_t count, char* const* bases,
-                                                                 int threads) {
+#define SPECFX_EXPORT extern "C" __attribute__((visibility("default")))
+
+SPECFX_EXPORT specfx::Function specfx_find(const specfx::Call& call) {
+  return specfx::function_for(call);
+}
+
+// `packed` is the `specfx_find` of the library for packed weights, if any call needs that.
+SPECFX_EXPORT int specfx_run(const specfx::Call* calls, int64_t count, char* const* bases,
+                             int threads, specfx::Finder packed) {
   using namespace specfx;
   std::atomic<int> status{kOk};
   Counter taken[2];  // this call's, and the next one's
@@ -51,8 +60,9 @@ extern "C" __attribute__((visibility("default"))) int specfx_run(const specfx::C
       if (omp_get_thread_num() == 0) taken[(i + 1) % 2].value.store(0, std::memory_order_relaxed);
       if (status.load(std::memory_order_relaxed) != kOk) continue;
       try {
-        function_for(calls[i])({calls[i], bases, omp_get_thread_num(), omp_get_num_threads(),
-                                workspace, taken[i % 2].value});
+        const Function own = function_for(calls[i]), function = own ? own : packed(calls[i]);
+        function({calls[i], bases, omp_get_thread_num(), omp_get_num_threads(), workspace,
+                  taken[i % 2].value});
       } catch (const std::bad_alloc&) {
         status = kOutOfMemory;
       } catch (const std::out_of_range&) {
@@ -68,9 +78,8 @@ extern "C" __attribute__((visibility("default"))) int specfx_run(const specfx::C
 }
 
 // Reads memory as fast as the threads can, which is the limit that benchmarks compare a step with.
-extern "C" __attribute__((visibility("default"))) float specfx_read(const char* const* begins,
-                                                                    const int64_t* bytes,
-                                                                    int64_t count, int threads) {
+SPECFX_EXPORT float specfx_read(const char* const* begins, const int64_t* bytes, int64_t count,
+                                int threads) {
   using namespace specfx;
   constexpr int64_t kStreams = tile_width(1), kPiece = 4 << 20;
   float total = 0;

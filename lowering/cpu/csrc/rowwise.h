@@ -171,7 +171,7 @@ void embedding_packed(const Task& task) {
     if (id < 0 || id >= task.call.scalars[0]) throw BadId();
     Formats::with(task.call.scalars[kMaxScalars - 1], [&](auto format) {
       const uint8_t* panel = table.data + id / kFeatures * table.stride(-3);
-      widen_feature<decltype(format)>(row, panel, table.size(-2), id % kFeatures);
+      widen_feature<decltype(format)>(row, panel, table.size(-2), table.size(-1), id % kFeatures);
     });
     for (int64_t i = 0; i < width; i += kLanes) store(out.row(r) + i, load(row + i));
   }

@@ -39,6 +39,9 @@ struct BF16 {
 struct F16 {
   uint16_t bits;
 };
+struct E4M3 {
+  uint8_t bits;
+};
 
 template <class V>
 SPECFX_INLINE V read(const void* from) {
@@ -116,6 +119,20 @@ SPECFX_INLINE Vec load(const int8_t* from) {
   typedef int8_t Bytes __attribute__((vector_size(kLanes)));
   return __builtin_convertvector(read<Bytes>(from), Vec);
 #endif
+}
+
+// A 256th of each value, which is what its bits mean in a half.
+SPECFX_INLINE Vec load(const E4M3* from) {
+#if defined(__AVX512F__)
+  const Halves extended = (Halves)_mm256_cvtepi8_epi16(read<__m128i>(from));
+#elif defined(__AVX2__)
+  const Halves extended = (Halves)_mm_cvtepi8_epi16(_mm_loadl_epi64((const __m128i*)from));
+#else
+  typedef int8_t Bytes __attribute__((vector_size(kLanes)));
+  const Halves extended = __builtin_convertvector(read<Bytes>(from), Halves);
+#endif
+  const Halves halves = extended << 7 & 0xbf80;
+  return load(reinterpret_cast<const F16*>(&halves));
 }
 
 // Each lane must fit a byte.

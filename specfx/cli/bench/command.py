@@ -30,6 +30,7 @@ def bench(
     draft_eager: arguments.DraftEager = False,
     device: arguments.Device = None,
     dtype: arguments.Dtype = None,
+    weights: arguments.Weights = "stored",
     option: arguments.Options = None,
     trust_remote_code: arguments.TrustRemoteCode = False,
     inductor: Annotated[

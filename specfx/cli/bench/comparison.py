@@ -11,7 +11,7 @@ import transformers
 
 from specfx.cli.bench import decoding, steps
 from specfx.cli.bench.results import BenchResults
-from specfx.decode.loading.opening import refuse_gguf
+from specfx.decode.packed.layers import has_packed_weights, widened_copy
 from specfx.decode.speculator import Speculator, current_pair
 from specfx.errors import ArgumentError
 
@@ -24,7 +24,6 @@ def run_benchmark(
     with_inductor: bool,
     progress: Callable[[str], object],
 ) -> BenchResults:
-    refuse_gguf("bench", settings["target"], settings.get("draft"))
     speculator = Speculator(**settings, on_progress=progress)
     pair = current_pair(speculator)
     encoder, by_model = pair.encoder, {runner.model: runner for runner in pair.runners}
@@ -47,13 +46,18 @@ def run_benchmark(
     }
     results = BenchResults(_describe_machine(pair.target.model), memory=memory)
 
-    for model in by_model:  # the peers get the attention that transformers would have chosen
-        if isinstance(model, transformers.PreTrainedModel):
-            model.set_attn_implementation(model.get_correct_attn_implementation(None))
-    draft = speculator.draft_model or settings["draft"]
-    decoding.compare(results, speculator, draft, prompts, max_new_tokens, progress)
+    peers = {model: model for model in by_model}
+    for model in (each for each in by_model if isinstance(each, transformers.PreTrainedModel)):
+        if has_packed_weights(model):
+            peers[model] = widened_copy(model)
+        # The peers get the attention that transformers would have chosen.
+        peers[model].set_attn_implementation(model.get_correct_attn_implementation(None))
+    if any(peer is not model for model, peer in peers.items()):
+        results.notes.append("transformers and Inductor run on widened copies of packed weights")
+    peer, draft = peers[pair.target.model], peers.get(speculator.draft_model, settings["draft"])
+    decoding.compare(results, speculator, peer, draft, prompts, max_new_tokens, progress)
     (answer,) = speculator.generate(prompts[:1], max(steps.STEP_TOKENS), eos_token_id=None).tokens
-    steps.compare(results, pair.target, prompts[0], answer, with_inductor, progress)
+    steps.compare(results, pair.target, peer, prompts[0], answer, with_inductor, progress)
     return results
 
 

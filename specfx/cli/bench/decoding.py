@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from specfx.cli.bench.results import BenchResults
-from specfx.decode.speculator import Speculator, current_pair
+from specfx.decode.speculator import Speculator
 from specfx.decode.spread import Figure
 from specfx.errors import summarise
 
@@ -53,13 +53,14 @@ Decoder = Callable[[_Answer, int], object]
 def compare(
     results: BenchResults,
     speculator: Speculator,
+    target: Any,
     draft: Any,
     prompts: list[list[int]],
     max_new_tokens: int,
     progress: Callable[[str], object],
 ) -> None:
-    """One prompt at a time. The systems take turns, to share the noise."""
-    target, notes = current_pair(speculator).target.model, results.notes
+    """transformers gets `target` and `draft`. The systems take turns, to share the noise."""
+    notes = results.notes
     drafts: Counter[str] = Counter()
 
     def ours(length: Any) -> Decoder:

@@ -28,13 +28,14 @@ RunStep = Callable[[], torch.Tensor]
 def compare(
     results: BenchResults,
     runner: ModelRunner,
+    model: Any,
     prompt: list[int],
     answer: list[int],
     with_inductor: bool,
     progress: Callable[[str], object],
 ) -> None:
     """Steps hold the first tokens of `answer`. Copies of one would choose the same experts."""
-    model, notes = runner.model, results.notes
+    notes = results.notes
     tokens = {count: answer[:count] for count in STEP_TOKENS}
     peers: dict[str, Any] = {"eager": model}
     if with_inductor and model.device.type == "cuda":
@@ -57,7 +58,7 @@ def compare(
     ]
     if model.device.type == "cpu":
         try:
-            runs += [read(weights_used(model, prompt, ids)) for ids in tokens.values()]
+            runs += [read(weights_used(runner.model, prompt, ids)) for ids in tokens.values()]
         except Unavailable as error:
             notes.append(f"reading the weights was not timed ({error})")
     progress("Timing steps")

@@ -11,9 +11,9 @@ from specfx.backend.reporter import GraphCall
 from specfx.cli.check import causes, correctness, speed
 from specfx.cli.check.findings import CheckResults, Finding, Text
 from specfx.cli.check.reference import reference_for
+from specfx.cli.check.rounding import rounding_of
 from specfx.cli.check.trials import Trials
 from specfx.decode.loading.checkpoints import VocabularyError
-from specfx.decode.loading.opening import refuse_gguf
 from specfx.decode.loop import BadLogits
 from specfx.decode.sequence import SeqState
 from specfx.decode.speculator import Speculator, current_pair
@@ -33,7 +33,6 @@ class Checker:
     def run(
         self, settings: dict[str, Any], given: list[Any], chat: bool | None, tokens: int
     ) -> CheckResults:
-        refuse_gguf("check", settings["target"], settings.get("draft"))
         self._speculator = self._load({**settings, "max_batch_size": 1})
         self._pair = current_pair(self._speculator)
         self._ranks = self._pair.ranks
@@ -96,7 +95,8 @@ class Checker:
     def _correctness(self, failure: str | None) -> list[Finding]:
         self.progress("Comparing the stages with eager mode")
         target, texts = self._pair.target, self._texts
-        eager = [reference_for(target.model, *text) for text in texts]
+        rounding = next(filter(None, map(rounding_of, target.reporter.reports)), None)
+        eager = [reference_for(target.model, *text, rounding) for text in texts]
         calls, tracing = self._usual_calls(), []
         own = calls.pop(target)
         for at in dict.fromkeys(self._ranks.broadcast(correctness.suspects(texts, eager))):

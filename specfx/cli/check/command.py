@@ -37,6 +37,7 @@ def check(
     draft_eager: arguments.DraftEager = False,
     device: arguments.Device = None,
     dtype: arguments.Dtype = None,
+    weights: arguments.Weights = "stored",
     option: arguments.Options = None,
     trust_remote_code: arguments.TrustRemoteCode = False,
     as_json: arguments.Json = False,

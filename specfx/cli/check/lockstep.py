@@ -6,17 +6,19 @@ stops at a difference, since the other ranks would wait in the next collective.
 
 import math
 import operator
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.fx import Graph, GraphModule, Interpreter, Node
+from torch.fx.node import map_arg
 
 from specfx.backend import dynamo
 from specfx.cli.check import distances
-from specfx.cli.check.rounding import Int8Weights, Widened, jittered
+from specfx.cli.check.rounding import InIntegers, Widened, jittered, rounding_of
 from specfx.ir import ops
 from specfx.ir.comm.transport import parts_of
 from specfx.ir.graph import (
@@ -28,6 +30,7 @@ from specfx.ir.graph import (
     layers_of,
     main_device,
     name_of,
+    reachable,
     source_line,
     value_of,
 )
@@ -56,7 +59,15 @@ class _Follower(Interpreter):
         self._stage, self._earlier, self._group = stage, earlier, compilation.group
         self.sizes: dict[Node, float] = {}
 
+    def map_nodes_to_values(self, args: Any, n: Node) -> Any:
+        def value(source: Node) -> Any:
+            return Interpreter.run_node(self, source) if _is_widened(source) else self.env[source]
+
+        return map_arg(args, value)
+
     def run_node(self, n: Node) -> Any:
+        if _is_widened(n):
+            return None
         result, old = super().run_node(n), n.meta.get(STANDS_FOR)
         if is_uninitialised(n):  # or a tensor that is filled piece by piece would differ
             return result.zero_()
@@ -78,6 +89,11 @@ class _Follower(Interpreter):
         corrected = result.clone()
         (corrected[: len(expected)] if is_split else corrected).copy_(expected)
         return corrected
+
+
+def _is_widened(node: Node) -> bool:
+    """Such a weight is made for each op that reads it. To keep all would hold the model widened."""
+    return base_of(node).target in ops.WIDENINGS
 
 
 def _is_shard(stage: Stage, node: Any) -> bool:
@@ -133,17 +149,12 @@ def differences(
             plain = results if plain is None else plain
 
 
-def _reads_int8(kernels: Iterable[str]) -> bool:
-    return any(name.endswith("_int8") for name in kernels)
-
-
 def _noises(
     run: Callable[[], Any], expected: Any, compilation: Compilation, dtype: torch.dtype
 ) -> list[float]:
     """For each result of `run`, how far the roundings that the model allows move it."""
     by_mode = []
-    roundings = [Int8Weights()] if _reads_int8(compilation.report.kernels) else []
-    for mode in (Widened(dtype), *roundings):
+    for mode in filter(None, (Widened(dtype), rounding_of(compilation.report))):
         with mode:
             results = dynamo.tensors_in(run())
         by_mode.append(map(distances.noise, dynamo.tensors_in(expected), results))
@@ -163,9 +174,12 @@ def _kernel_errors(
     values: Values, compilation: Compilation, dtype: torch.dtype
 ) -> Iterator[tuple[Node, tuple[float, float]]]:
     """Each op's kernel by itself, on the operands that its reference had: its error and noise."""
-    reads_int8 = _reads_int8(compilation.report.kernels)
+    reads_int8 = any(name.endswith("_int8") for name in compilation.report.kernels)
     for node in (each for each in values if each.target in ops.DEFINITIONS):
-        graph, operands = _alone(node), [values[each] for each in node.all_input_nodes]
+        if _is_widened(node):  # it is judged with the op that reads it
+            continue
+        graph, sources = _alone(node)
+        operands = [values[each] for each in sources]
         rounded = set(graph.find_nodes(op="placeholder")) if reads_int8 else None
         lowering = lowering_for(
             compilation.report.lowering, main_device(node.graph), compilation.npu_chip
@@ -176,15 +190,18 @@ def _kernel_errors(
             actual, expected = (_choices(operands[0], *each) for each in (actual, expected))
         size, noise = max(map(distances.worst, actual, expected)), 0.0
         if size > distances.bound_for_one_op(dtype) and node.target is not ops.moe_route:
-            noise = _sensitivity(node, operands, expected, _reads_int8(record.changed))
+            own = replace(compilation.report, kernels=dict(record.changed))
+            noise = _sensitivity(node, operands, expected, rounding_of(own))
         yield node, (size, noise)
 
 
-def _sensitivity(node: Node, operands: list[Any], expected: list[Tensor], is_int8: bool) -> float:
+def _sensitivity(
+    node: Node, operands: list[Any], expected: list[Tensor], rounding: InIntegers | None
+) -> float:
     """How far an op's reference moves when its operands are rounded as a kernel may round them."""
-    reference = GraphModule({}, _alone(node))
-    if is_int8:
-        with Int8Weights():
+    reference = GraphModule({}, _alone(node)[0])
+    if rounding:
+        with rounding:
             moved = [reference(*operands)]
     else:  # one near tie may decide it, so one draw says little
         moved = [reference(*jittered(operands, seed)) for seed in range(_DRAWS)]
@@ -198,15 +215,20 @@ def _choices(logits: Tensor, weights: Tensor, ids: Tensor) -> list[Tensor]:
     return [weights.sort().values, chosen.sort().values]
 
 
-def _alone(node: Node) -> Graph:
-    graph, inputs = Graph(), {}
-    for source in node.all_input_nodes:
-        inputs[source] = graph.placeholder(source.name)
-        inputs[source].meta["val"] = value_of(source)
-    results = [call := graph.node_copy(node, inputs.__getitem__)]
+def _alone(node: Node) -> tuple[Graph, list[Node]]:
+    """A graph of one op and of what widens its weights, and the nodes that are its inputs."""
+    members = sorted(reachable([node], lambda each: filter(_is_widened, each.all_input_nodes)))
+    sources = [*dict.fromkeys(n for m in members for n in m.all_input_nodes if n not in members)]
+    graph, copies = Graph(), {}
+    for source in sources:
+        copies[source] = graph.placeholder(source.name)
+        copies[source].meta["val"] = value_of(source)
+    for member in members:
+        copies[member] = graph.node_copy(member, copies.__getitem__)
+    results = [call := copies[node]]
     if isinstance(values := value_of(node), tuple | list):
         results = [graph.call_function(operator.getitem, (call, i)) for i in range(len(values))]
         for result, value in zip(results, values, strict=True):
             result.meta["val"] = value
     graph.output(results)
-    return graph
+    return graph, sources

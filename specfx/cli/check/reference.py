@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from specfx.cli.check import distances
-from specfx.cli.check.rounding import Widened
+from specfx.cli.check.rounding import InIntegers, Widened
 from specfx.decode.steps.attention import AttentionPatch
 from specfx.ir.devices import upload
 
@@ -21,7 +21,10 @@ class Reference(NamedTuple):
         return self.logits.amax(-1).isfinite().cpu()
 
 
-def reference_for(model: Any, prompt: list[int], answer: list[int]) -> Reference:
+def reference_for(
+    model: Any, prompt: list[int], answer: list[int], rounding: InIntegers | None = None
+) -> Reference:
+    """`rounding` is what the kernels do beyond the model's dtype."""
     ids, patch = upload([prompt + answer[:-1]], model.device), AttentionPatch(model)
 
     def run(attention: str | None = None) -> Tensor:
@@ -35,6 +38,13 @@ def reference_for(model: Any, prompt: list[int], answer: list[int]) -> Reference
     # Eager attention keeps its scores in the model's dtype, where they may overflow.
     if not Reference(logits).sound_rows.all():
         logits = run(model.get_correct_attn_implementation(None))
-    errors = (logits.cpu().double() - exact.cpu()).nan_to_num(0, 0, 0)
-    apart = float((errors.amax(-1) - errors.amin(-1)).max())
+    apart = _apart(logits, exact)
+    if rounding:
+        with rounding:
+            apart += _apart(run(), logits)
     return Reference(logits, distances.noise(logits, exact), apart)
+
+
+def _apart(logits: Tensor, others: Tensor) -> float:
+    errors = (logits.cpu().double() - others.cpu()).nan_to_num(0, 0, 0)
+    return float((errors.amax(-1) - errors.amin(-1)).max())

@@ -7,14 +7,19 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch import Tensor
+import torch.nn.functional as F
+from torch import Tensor, nn
 from torch.fx.node import map_aggregate
 from torch.overrides import TorchFunctionMode
+from torch.utils.weak import WeakIdKeyDictionary
 
 from specfx.ir import ops
+from specfx.ir.formats import GROUP
+from specfx.ir.report import Report
 
 _HALVES = (torch.bfloat16, torch.float16)
 _FLOATS = (*_HALVES, torch.float32, torch.float64)
+_PRODUCTS = (F.linear, ops.linear, ops.gated_mlp, ops.moe_experts)
 _JITTER = 32 * torch.finfo(torch.float32).eps  # a long sum rounds many times
 
 
@@ -53,21 +58,44 @@ class Widened(TorchFunctionMode):
         return func(*(map_aggregate(value, widened) for value in args), **keywords)
 
 
-class Int8Weights(TorchFunctionMode):
-    """Rounds each projection's weights to 8 bits, with a scale for each row."""
+class InIntegers(TorchFunctionMode):
+    """Rounds the inputs of each product with a packed weight to int8, as the CPU's kernels do.
+
+    With `copies`, every projection's weights are packed first, as an int8 drafter's are.
+    """
+
+    def __init__(self, copies: bool = False) -> None:
+        super().__init__()
+        self._copies, self._widened = copies, WeakIdKeyDictionary()
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        if func in (ops.linear, ops.gated_mlp):
-            args = [
-                _rounded(value) if place in (1, 3) else value for place, value in enumerate(args)
-            ]
-        return func(*args, **(kwargs or {}))
+        if func in _PRODUCTS and args and args[0].shape[-1] % GROUP == 0:
+            x, *rest = args
+            if any(map(self._is_packed, rest)):
+                args = _through_int8(x), *rest
+            elif self._copies and func in (ops.linear, ops.gated_mlp):
+                args = [_through_int8(a) if at in (0, 1, 3) else a for at, a in enumerate(args)]
+        result = func(*args, **(kwargs or {}))
+        if func in ops.WIDENINGS:
+            self._widened[result] = True
+        return result
+
+    def _is_packed(self, value: Any) -> bool:
+        """In eager code, such a weight is of a class of its own."""
+        is_plain = type(value) in (Tensor, nn.Parameter)
+        return isinstance(value, Tensor) and (not is_plain or value in self._widened)
 
 
-def _rounded(weight: Tensor) -> Tensor:
-    if not weight.numel():
-        return weight
-    scales = weight.abs().amax(1, keepdim=True).float() / 127
-    return ((weight / scales).nan_to_num_().round_() * scales).to(weight.dtype)
+def _through_int8(x: Tensor) -> Tensor:
+    groups: Tensor = x.float().unflatten(-1, (x.shape[-1] // GROUP, GROUP))
+    scales = groups.abs().amax(-1, keepdim=True) / 127
+    return ((groups / scales).nan_to_num_().round_() * scales).flatten(-2).to(x.dtype)
+
+
+def rounding_of(report: Report) -> InIntegers | None:
+    """How a graph's kernels round beyond its dtype, if they do."""
+    copies = any(name.endswith("_int8") for name in report.kernels)
+    reads_packed = any(ops.DEFINITIONS[op].name in report.kernels for op in ops.WIDENINGS)
+    return InIntegers(copies) if report.lowering == "cpu" and (copies or reads_packed) else None

@@ -30,7 +30,7 @@ _DIFF_STYLES = {"+": "green", "-": "red", "@": "cyan"}
 Source = Annotated[
     str,
     Argument(
-        help="A Hub name, a model's folder, a config.json, module:factory, or a folder of dumps.",
+        help="A Hub name, a model's folder or file, module:factory, or a folder of dumps.",
         show_default=False,
     ),
 ]
@@ -60,6 +60,7 @@ def dump(
     draft_flag: arguments.DraftFlags = None,
     device: Annotated[str | None, Option(help="cpu, cuda or npu. It need not be here.")] = None,
     dtype: arguments.Dtype = None,
+    weights: arguments.Weights = "stored",
     option: arguments.Options = None,
     trust_remote_code: arguments.TrustRemoteCode = False,
 ) -> None:
@@ -70,14 +71,14 @@ def dump(
     failure = None
     tracing = draft, lowering, draft_tp, draft_taps, draft_flag, device, dtype, option
     if _holds_dumps(Path(target)):
-        if any(tracing) or (tp, layers) != (1, "auto"):
+        if any(tracing) or (tp, layers, weights) != (1, "auto", "stored"):
             raise ArgumentError(f"{target!r} holds dumps, so only --pass, --json and --out apply")
         result = folders.read(Path(target))
     else:
         options = _options(option, lowering, device)
         settings = tp, draft_tp, _layers(layers), dtype, trust_remote_code, options
         head = arguments.head_settings(draft_taps, draft_flag)
-        result, failure = _trace(target, draft, *settings, **head)
+        result, failure = _trace(target, draft, *settings, **head, weights=weights)
     if out and result.graphs:
         _write(out, result)
     _show(result, pass_name, as_json)

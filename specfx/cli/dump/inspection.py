@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -17,8 +17,9 @@ from specfx.cli.dump.factories import ExampleCall, made_by, names_a_factory
 from specfx.cli.dump.layers import keep_layers
 from specfx.decode.drafters.head_files.checkpoint import HeadOutline
 from specfx.decode.drafters.opening import open_drafter
-from specfx.decode.loading.checkpoints import Checkpoint, Loading, parse_dtype
-from specfx.decode.loading.opening import names_gguf, open_checkpoint
+from specfx.decode.loading.checkpoints import Checkpoint, parse_loading
+from specfx.decode.loading.opening import open_checkpoint
+from specfx.decode.loading.packing import pack_weightless
 from specfx.decode.placement import Placement, place
 from specfx.decode.steps.compiled_model import CompiledModel
 from specfx.decode.steps.runner import ModelRunner
@@ -46,6 +47,7 @@ class Inspection:
     options: Mapping[str, Any]
     draft_taps: Any
     draft_flags: Any
+    weights: str = "stored"
     graphs: list[GraphDump] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
@@ -84,17 +86,15 @@ class Inspection:
         made = made_by(source) if names_a_factory(source) else source
         if isinstance(made, ExampleCall):
             asked = {"--layers": self.layers != "auto", "--dtype": self.dtype}
+            asked["--weights"] = self.weights != "stored"
             self.notes += (
                 f"{flag} has no effect on {source}, which is traced as its factory made it."
                 for flag, is_given in asked.items()
                 if is_given
             )
             return made
-        dtype, trust = parse_dtype(self.dtype), self.trust_remote_code
-        checkpoint = open_checkpoint(made, role, Loading(torch.device("meta"), dtype, trust))
-        if getattr(checkpoint.config, "quantization_config", None) or names_gguf(made):
-            self.notes.append(f"The {role} is quantised, and is traced as if it were not.")
-        return checkpoint
+        loading = parse_loading(None, self.dtype, self.trust_remote_code, self.weights)
+        return open_checkpoint(made, role, replace(loading, device=torch.device("meta")))
 
     def _open_drafter(self, target: Checkpoint | ExampleCall) -> Any:
         is_factory = names_a_factory(self.draft or "")
@@ -126,6 +126,11 @@ class Inspection:
             self._trace_call(source, options)
             return None
         model = source.load()
+        if (formats := source.weight_formats(model)) is None:
+            self.notes.append(
+                f"The {who} is quantised, and is traced as if it were not. Only a folder with "
+                "weights that specfx reads shows their formats."
+            )
         if note := keep_layers(model, self.layers):
             self.notes.append(f"The {who}: {note}.")
         last = model.config.get_text_config().num_hidden_layers
@@ -135,6 +140,7 @@ class Inspection:
             placement.load_drafter(lambda g: shard_over(model, g, warns=False) if g else None)
         elif placement.target:
             shard_over(model, placement.target)
+        pack_weightless(model, formats or {})
         self._warm_up(ModelRunner(model, options, within))
         return model.dtype
 

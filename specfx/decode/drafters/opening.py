@@ -87,9 +87,8 @@ def _is_worth_a_look(name: str, settings: Settings) -> bool:
 def _weights(name: str, settings: Settings, is_declared: bool) -> weights.HeadWeights | None:
     if os.path.isfile(name):
         return None
-    scale_block = settings.section(_QUANTISATION).integers("weight_block_size")
     try:
-        return weights.HeadWeights(name, scale_block)
+        return weights.HeadWeights(name, settings.section(_QUANTISATION).values)
     except weights.NoWeights:
         if is_declared:
             raise

@@ -23,13 +23,22 @@ from transformers.utils.hub import cached_file
 
 from specfx.backend.compiled import unwrapped
 from specfx.decode.loading.config_limits import check_config_file
-from specfx.decode.loading.slices import load_slices, unfilled_model
-from specfx.decode.loading.stored_weights import NeedsWholeLoad
-from specfx.decode.packed.blocks import ROUNDERS
+from specfx.decode.loading.packing import Formats, formats_for
+from specfx.decode.loading.slices import (
+    load_slices,
+    match_weights,
+    quantisation_of,
+    stored_weights,
+    unfilled_model,
+)
+from specfx.decode.loading.stored_weights import NeedsWholeLoad, StoredWeights
+from specfx.decode.packed.layers import PACKING, note_declined
 from specfx.decode.steps.context_length import context_of
 from specfx.decode.text import has_vocabulary
 from specfx.errors import ArgumentError, RankError, SpecfxWarning, check_choice, suggest, summarise
 from specfx.ir.comm.groups import Group
+from specfx.ir.packing import ROUNDERS
+from specfx.ir.report import Declined
 from specfx.parallel.plans import CannotShard
 from specfx.parallel.replication import sharding_group
 from specfx.parallel.sharding import shard_over
@@ -157,6 +166,27 @@ class Checkpoint:
             shard_over(self._model, group)
         return self._model
 
+    def weight_formats(self, model: PreTrainedModel) -> Formats | None:
+        """Of its weightless model's weights. None if it is quantised in an unknown way."""
+        formats = dict(formats_for(model, self.loading.weights))
+        with self._explained("model"):
+            try:
+                stored = self._stored_at_hand(model)
+                sources = match_weights(model, stored) if stored else {}
+            except NeedsWholeLoad:
+                return None
+        own = {weight: stored.formats_of(source) for weight, source in sources.items() if stored}
+        return formats | {weight: each for weight, each in own.items() if each}
+
+    def _stored_at_hand(self, model: PreTrainedModel) -> StoredWeights | None:
+        """Of a quantised checkpoint, without fetching any weights."""
+        is_folder = os.path.isdir(self.name) and not self._was_given
+        if is_folder and quantisation_of(self.name, self.config):
+            return stored_weights(self.name, self.config)
+        if getattr(self.config, "quantization_config", None):
+            raise NeedsWholeLoad("its weights are not at hand")
+        return None
+
     def _build_weightless(self) -> PreTrainedModel:
         dtype = self.loading.dtype or self.config.dtype or torch.bfloat16
         with self._explained("model"), torch.device("meta"):
@@ -175,19 +205,27 @@ class Checkpoint:
     def _load_weights(self, group: Group | None) -> PreTrainedModel:
         self._check_weights_can_be_there()
         config, trust = copy.deepcopy(self.config), self.loading.trust_remote_code
-        if (weights := self.loading.weights) == "stored" and group is None:
+        weights = self.loading.weights
+        with self._explained("model"):
+            quantisation = quantisation_of(self.name, config)
+        if not (quantisation or group or weights != "stored"):
             return self._load_whole()
         with self._explained("model"):
             try:
                 return load_slices(self.name, config, group, self.loading.dtype, trust, weights)
             except NeedsWholeLoad as cause:
                 reason = str(cause)
-        if group is None or weights != "stored":
+        if weights != "stored":
             raise self._error("model", f"specfx cannot round its weights, since {reason}")
+        if quantisation and quantisation.get("quant_method") in (None, "modelopt"):
+            raise self._error("model", reason)  # transformers would pass over its scales
         model = self._load_whole()
-        shard_over(model, group)
-        message = f"each rank loaded all of {self.name!r} before it kept its part, since {reason}"
-        warnings.warn(message, SpecfxWarning, stacklevel=2)
+        if quantisation:
+            note_declined(model, Declined(PACKING, f"transformers loaded them, since {reason}"))
+        if group:
+            shard_over(model, group)
+            message = f"each rank loaded all of {self.name!r} before it kept its part"
+            warnings.warn(f"{message}, since {reason}", SpecfxWarning, stacklevel=2)
         return model
 
     def _load_whole(self) -> PreTrainedModel:

@@ -5,7 +5,6 @@ import re
 from typing import Any
 
 from specfx.decode.loading.checkpoints import Checkpoint, Loading
-from specfx.errors import ArgumentError
 
 _ON_THE_HUB = re.compile(r"[\w.-]+/[\w.-]+:[\w-]+")
 
@@ -14,11 +13,6 @@ def names_gguf(source: Any) -> bool:
     name = os.fspath(source) if isinstance(source, str | os.PathLike) else ""
     is_spelt_so = name.lower().endswith(".gguf") or _ON_THE_HUB.fullmatch(name) is not None
     return is_spelt_so and not os.path.isdir(name)
-
-
-def refuse_gguf(command: str, *sources: Any) -> None:
-    if name := next(filter(names_gguf, sources), None):
-        raise ArgumentError(f"`specfx {command}` does not take GGUF files, and {name!r} is one")
 
 
 def open_checkpoint(source: Any, role: str, loading: Loading) -> Checkpoint:

@@ -1,6 +1,7 @@
 """Load one rank's part of a checkpoint, without ever holding the rest."""
 
 import logging
+import os
 import re
 import zlib
 from collections import defaultdict
@@ -14,13 +15,14 @@ from transformers import AutoModelForCausalLM, GenerationConfig, PreTrainedModel
 from transformers.initialization import no_init_weights
 from transformers.utils.loading_report import LoadStateDictInfo, log_state_dict_report
 
-from specfx.decode.loading.packing import Packer, formats_for
+from specfx.decode.loading.packing import Formats, Packer, formats_for
+from specfx.decode.loading.quantised.settings import settings_of
+from specfx.decode.loading.quantised.weights import QuantisedWeights
 from specfx.decode.loading.stored_weights import NeedsWholeLoad, Source, StoredWeights, file_of
-from specfx.decode.packed.layers import Packed, hold_packed
 from specfx.errors import ArgumentError
 from specfx.ir.comm.groups import Group
 from specfx.parallel.digests import digest_of, digest_of_parts
-from specfx.parallel.edits import Cut, cut_from
+from specfx.parallel.edits import Cut, cut_from, is_transposed
 from specfx.parallel.sameness import WeightSource
 from specfx.parallel.sharding import shard_over
 
@@ -33,11 +35,7 @@ def load_slices(
     trust_remote_code: bool,
     weights: str = "stored",
 ) -> PreTrainedModel:
-    if getattr(config, "quantization_config", None):
-        raise NeedsWholeLoad("it is quantised")
-    if getattr(config, "transformers_weights", None) or file_of(name, "adapter_config.json"):
-        raise NeedsWholeLoad("it names further files of weights")
-    stored = StoredWeights(name)
+    stored = stored_weights(name, config)
     dtype = dtype or config.dtype or stored.first_float_dtype()
     model = unfilled_model(config, dtype, trust_remote_code)
     sources = match_weights(model, stored)
@@ -46,6 +44,21 @@ def load_slices(
     if file_of(name, "generation_config.json"):
         model.generation_config = GenerationConfig.from_pretrained(name)
     return model
+
+
+def quantisation_of(name: str, config: Any) -> Any:
+    """ModelOpt may state its method in a file of its own."""
+    stated = getattr(config, "quantization_config", None)
+    if not stated and not os.path.isfile(name) and file_of(name, "hf_quant_config.json"):
+        return {"quant_method": "modelopt"}
+    return stated
+
+
+def stored_weights(name: str, config: Any) -> StoredWeights:
+    if getattr(config, "transformers_weights", None) or file_of(name, "adapter_config.json"):
+        raise NeedsWholeLoad("it names further files of weights")
+    stated = quantisation_of(name, config)
+    return QuantisedWeights(name, settings_of(stated)) if stated else StoredWeights(name)
 
 
 def unfilled_model(config: Any, dtype: torch.dtype, trust_remote_code: bool) -> PreTrainedModel:
@@ -69,21 +82,20 @@ def fill(
     unread: dict[Tensor, Source],
     group: Group | None,
     warns: bool = True,
-    formats: dict[Tensor, str] | None = None,
+    formats: Formats | None = None,
 ) -> None:
     """Shard the model, and read this rank's part of each weight. Meta weights stay so.
 
     The weights in `formats` are rounded to those.
     """
-    pack, packed = Packer(stored, formats or {}), dict[Tensor, Packed]()
+    packer = Packer(stored, formats or {})
 
     def fetch(parameter: Tensor, cut: Cut | None) -> Tensor:
         if cut and parameter.is_meta:
             return cut_from(parameter, cut)
         read = partial(_read, stored, source := unread.pop(parameter), parameter, cut)
-        if (weight := pack(parameter, source, cut, read)) is None:
+        if not packer.take(parameter, source, cut, read):
             return read(parameter.dtype)
-        packed[parameter] = weight
         # Never written to, and replaced below.
         return parameter.new_empty(cut.shape_of(parameter.shape) if cut else parameter.shape)
 
@@ -98,7 +110,7 @@ def fill(
         shard_over(model, group, fetch, warns, WeightSource(digest, files))
     for tensor in list(unread):
         tensor.data = fetch(tensor, None)
-    hold_packed(model, packed)
+    packer.finish(model)
 
 
 def _read(
@@ -156,14 +168,25 @@ def _report_unused(
 
 def match_weights(model: PreTrainedModel, stored: StoredWeights) -> dict[Tensor, Source]:
     """For each weight and saved buffer, where the checkpoint has it."""
+    # Quantisers disagree on which way round they store such a layer.
+    if isinstance(stored, QuantisedWeights) and any(map(_is_transposed, model.modules())):
+        raise NeedsWholeLoad("it is quantised, and has transposed layers")
     matched: dict[Tensor, Source] = {}
     for tensor, aliases in _aliases(model).items():
         keys = stored.keys_for(aliases)
         if (source := Source(keys[:1]) if keys else stored.stacked_for(aliases, tensor)) is None:
             raise NeedsWholeLoad(f"it does not store {aliases[0]} under that name")
-        if stored.misfit(source, tensor.shape):
+        if tensor.is_floating_point() and (
+            odd := [k for k in source.keys if not stored.is_float(k)]
+        ):
+            raise NeedsWholeLoad(f"specfx cannot read the type of its tensor {odd[0]}")
+        if stored.misfit(Source(keys) if keys else source, tensor.shape):
             raise ArgumentError(f"missing or misshapen weights: {aliases[0]}")
         if not all(torch.equal(stored.mapped(keys[0]), stored.mapped(key)) for key in keys[1:]):
             raise NeedsWholeLoad(f"its config ties {' to '.join(keys)}, which differ")
         matched[tensor] = source
     return matched
+
+
+def _is_transposed(module: nn.Module) -> bool:
+    return is_transposed(module) or getattr(module, "is_transposed", False)

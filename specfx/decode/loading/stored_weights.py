@@ -13,6 +13,10 @@ from torch import Tensor
 from transformers.utils.hub import cached_file
 
 from specfx.errors import ArgumentError
+from specfx.ir.formats import WeightFormat
+from specfx.parallel.edits import Cut
+
+FLOATS = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 
 # How published checkpoints spell a part of a name that transformers has since changed.
 _OLDER_SPELLINGS = (
@@ -56,10 +60,12 @@ class StoredWeights:
             files = sorted(set(json.loads(Path(index).read_bytes())["weight_map"].values()))
         self._paths: dict[str, str] = {}
         self.shapes: dict[str, list[int]] = {}
+        self.types: dict[str, str] = {}  # as safetensors name them
         for path in (str(cached_file(name, file)) for file in files):
             with _open(path) as tensors:
                 for key in tensors.keys():  # noqa: SIM118
-                    self._paths[key], self.shapes[key] = path, tensors.get_slice(key).get_shape()
+                    self._paths[key], entry = path, tensors.get_slice(key)
+                    self.shapes[key], self.types[key] = entry.get_shape(), entry.get_dtype()
         self.identity = ", ".join(map(identity_of, sorted(set(self._paths.values()))))
 
     def mapped(self, key: str) -> Tensor:
@@ -68,13 +74,29 @@ class StoredWeights:
             tensor: Tensor = tensors.get_tensor(key)
         return tensor
 
-    def blocks(self, key: str) -> tuple[Tensor, str] | None:
-        """Of a packed weight: its bytes as [..., features, blocks, block], and its format."""
+    def is_float(self, key: str) -> bool:
+        """Whether `mapped` gives real numbers. Eight bits without their scales would be none."""
+        return self.types[key] in FLOATS
+
+    def formats_of(self, source: Source) -> tuple[WeightFormat, ...]:
+        """Those that hold this weight as it is stored, the smallest first. A plain one has none."""
+        return ()
+
+    def narrow_type_of(self, source: Source) -> str | None:
+        """A word for how a weight is quantised, whether or not a format holds it."""
+        return None
+
+    def packed(self, source: Source, format: WeightFormat, cut: Cut | None) -> Tensor:
+        """One rank's part of a weight, in one of its formats."""
+        raise NotImplementedError
+
+    def order_of(self, source: Source) -> Tensor | None:
+        """The order in which `packed` has a weight's inputs, unless that is their own."""
         return None
 
     def first_float_dtype(self) -> torch.dtype:
-        dtypes = (self.mapped(key).dtype for key in self.shapes)
-        return next((dtype for dtype in dtypes if dtype.is_floating_point), torch.float32)
+        kinds = (self.types.get(key) for key in self.shapes)
+        return next((FLOATS[kind] for kind in kinds if kind in FLOATS), torch.float32)
 
     def keys_for(self, names: Sequence[str]) -> list[str]:
         return list(dict.fromkeys(key for key in _spellings(names) if key in self.shapes))

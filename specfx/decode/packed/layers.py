@@ -1,7 +1,8 @@
 """Let a module hold a packed weight, while its own code goes on reading a plain one."""
 
+import copy
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -11,18 +12,13 @@ from torch.utils._pytree import tree_map_only
 from specfx.errors import SpecfxError
 from specfx.ir import ops
 from specfx.ir.formats import PANEL
+from specfx.ir.packing import Packed
+from specfx.ir.report import Declined
 from specfx.parallel.layers import become
 
+PACKING = "packed weights"  # in a report
+
 _ELEMENTS_AT_ONCE = 1 << 22  # that eager code widens
-
-
-class Packed(NamedTuple):
-    """The operands of `widen`."""
-
-    data: Tensor
-    format: str
-    features: int
-    dtype: torch.dtype
 
 
 def hold_packed(model: nn.Module, weights: dict[Tensor, Packed]) -> None:
@@ -40,22 +36,78 @@ def has_packed_weights(model: nn.Module) -> bool:
     return any(isinstance(module, _HoldsPacked) for module in model.modules())
 
 
+def packed_weights_of(module: nn.Module) -> dict[str, Packed]:
+    packings = ((name, vars(module).get(f"{name}_packing")) for name in module._parameters)
+    return {name: Packed(_bytes_of(module, name), *own) for name, own in packings if own}
+
+
+def note_declined(model: nn.Module, declined: Declined) -> None:
+    """For the report of the model's first graph."""
+    vars(model)["_specfx_declined"] = (*declined_in_loading(model), declined)
+
+
+def declined_in_loading(model: nn.Module) -> tuple[Declined, ...]:
+    return tuple(vars(model).get("_specfx_declined", ()))
+
+
+def widened_copy(model: nn.Module) -> Any:
+    """The model as transformers would hold it. It shares all tensors that are not packed."""
+    shared = {id(tensor): tensor for tensor in (*model.parameters(), *model.buffers())}
+    twin, plain = copy.deepcopy(model, shared), dict[Tensor, nn.Parameter]()
+    for module in (each for each in twin.modules() if isinstance(each, _HoldsPacked)):
+        own = {
+            name: (w.data, getattr(module, name)) for name, w in packed_weights_of(module).items()
+        }
+        module.__class__ = vars(type(module))["_specfx_parts"][0]
+        for name, (data, weight) in own.items():
+            if data not in plain:
+                plain[data] = nn.Parameter(weight.clone(), requires_grad=False)
+            module._parameters[name] = plain[data]
+    return twin
+
+
 class _HoldsPacked(nn.Module):
     pass
+
+
+def _bytes_of(module: nn.Module, name: str) -> Any:
+    return module._parameters[name]
+
+
+def _weight(module: nn.Module, name: str) -> Any:
+    data, packing = _bytes_of(module, name), getattr(module, f"{name}_packing")
+    if torch.compiler.is_dynamo_compiling():
+        return ops.widen(data, *packing)
+    return LazyWeight(Packed(data.detach(), *packing))
 
 
 @cache
 def _role_for(name: str) -> type:
     """Its property hides the parameter of that name."""
-    packing = f"{name}_packing"
 
     def weight(module: nn.Module) -> Any:
-        data: Any = module._parameters[name]
-        if torch.compiler.is_dynamo_compiling():
-            return ops.widen(data, *getattr(module, packing))
-        return LazyWeight(Packed(data.detach(), *getattr(module, packing)))
+        return _weight(module, name)
 
     return type("Packed", (_HoldsPacked,), {name: property(weight), "__module__": __name__})
+
+
+class Reordered(nn.Module):
+    """A linear layer whose packed weight has its inputs in another order."""
+
+    input_order: Tensor
+    bias: Tensor | None
+
+    @property
+    def weight(self) -> Any:
+        return _weight(self, "weight").index_select(1, self.input_order.argsort())
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.linear(x.index_select(-1, self.input_order), _weight(self, "weight"), self.bias)
+
+
+def reorder_inputs(layer: nn.Module, order: Tensor) -> None:
+    layer.register_buffer("input_order", order, persistent=False)
+    become(layer, Reordered)
 
 
 def _refuse_saving(*_: Any) -> None:
@@ -68,9 +120,8 @@ class LazyWeight(Tensor):
     packed: Packed
 
     def __new__(cls, packed: Packed) -> "LazyWeight":
-        shape = ops.widen(packed.data.to("meta"), *packed[1:]).shape
         lazy = Tensor._make_wrapper_subclass(
-            cls, shape, dtype=packed.dtype, device=packed.data.device
+            cls, packed.shape, dtype=packed.dtype, device=packed.data.device
         )
         lazy.packed = packed
         return lazy

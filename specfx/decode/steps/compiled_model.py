@@ -17,7 +17,8 @@ from specfx.backend import dynamo
 from specfx.backend.dynamo.frames import KeepsRecompiling
 from specfx.backend.origins import argument_names
 from specfx.backend.stored import StoredCall
-from specfx.decode.packed.layers import has_packed_weights
+from specfx.decode.packed.layers import declined_in_loading, has_packed_weights
+from specfx.decode.packed.rows import hold_by_rows
 from specfx.decode.steps.attention import AttentionPatch
 from specfx.decode.steps.cache import KVCache, LayerShape, Memory
 from specfx.decode.steps.changes import Watch, code_of
@@ -37,19 +38,23 @@ class CompiledModel(ABC):
 
     def __init__(self, model: Any, options: Options, trial: partial[Any]) -> None:
         self.model, self.device = model, model.device
+        self._lowering = lowering_for(options.lowering, self.device)
+        if self._lowering.reads_by_rows and not options.eager:
+            hold_by_rows(model)
         self._patch = AttentionPatch(model)
         # The loop gives every rank the same inputs, but for the cache.
         inputs = argument_names(self._forward)
         options = replace(options, replicated=(*options.replicated, *inputs))
         self._compiled = StoredCall(self._forward, options, model)
         self.reporter = self._compiled.reporter
+        self.reporter.unreported += declined_in_loading(model)
         self._replays: StepReplays | StepShortcuts | None = None
         if options.replay and not options.eager:
             has_graphs = self.device.type in GRAPH_NAMES
             self._replays = (StepReplays if has_graphs else StepShortcuts)(self.reporter)
         self._spare_memory: list[Memory] = []
         self._watch: Watch | None = None
-        self._lowering = lowering_for(options.lowering, self.device)
+        self._rounds = options.rounds_weights
         in_context = self._compiled.eager_scope(lambda: PROBE_TOKENS)
         with torch.no_grad(), self._patch.for_a_step(traced=False), in_context:
             self._tried = trial()
@@ -107,7 +112,7 @@ class CompiledModel(ABC):
         """Compile the step, or load it from the disk cache if every rank finds it there."""
         if not self.is_warm:
             if self.device.type != "meta":
-                self._lowering.start_loading(has_packed_weights(self.model))
+                self._lowering.start_loading(self._rounds or has_packed_weights(self.model))
                 self._compiled.use_cache(self._label(), self._key(), on_any_rank)
             with suppress(KeepsRecompiling):  # then there is nothing to warm up
                 self._first_step()

@@ -6,6 +6,6 @@ from specfx.ir.ops.dense import embedding, gated_mlp, linear
 from specfx.ir.ops.elementwise import ACTIVATIONS, activation, scale, soft_cap
 from specfx.ir.ops.experts import SCORINGS, moe_experts, moe_route
 from specfx.ir.ops.norms import add_layer_norm, add_rms_norm, layer_norm, rms_norm
-from specfx.ir.ops.packed import widen
+from specfx.ir.ops.packed import WIDENINGS, widen, widen_int4pack, widen_rows
 from specfx.ir.ops.rotary import interleaved_rope, rope
 from specfx.ir.ops.samplers import ON_KERNEL_SUFFIX, accept_drafts, filter_logits, sample

@@ -83,16 +83,20 @@ def register(function: Op, fake: Op, mutates: tuple[str, ...] = (), suffix: str 
     return _register(function.__name__.removeprefix("_") + suffix, schema, function, fake)
 
 
-def twin_of(op: Any, name: str, function: Op, *further: str) -> Op:
-    """An op like `op` that runs `function`, which takes its operands and any `further` by name."""
+def twin_of(op: Any, name: str, function: Op, *further: str, fake: Op | None = None) -> Op:
+    """An op like `op` that runs `function`, which takes its operands and any `further` by name.
+
+    So does `fake`, if the results are not as those of `op` on the same operands.
+    """
     own, _, results = str(op._schema).partition("(")[2].rpartition(") -> ")
     schema, count = f"({', '.join([own, *further])}) -> {results}", len(op._schema.arguments)
     formals = [formal.name for formal in torch._C.parse_schema(name + schema).arguments]
 
-    def run(*given: Any) -> Any:
-        return function(**dict(zip(formals, given, strict=False)))  # defaults may be left off
+    def by_name(callee: Op) -> Op:  # defaults may be left off
+        return lambda *given: callee(**dict(zip(formals, given, strict=False)))
 
-    return _register(name, schema, run, lambda *given: op(*given[:count]))
+    like = by_name(fake) if fake else lambda *given: op(*given[:count])
+    return _register(name, schema, by_name(function), like)
 
 
 def _register(name: str, schema: str, function: Op, fake: Op) -> Op:

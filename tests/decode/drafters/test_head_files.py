@@ -90,13 +90,13 @@ def test_a_folder_with_an_mtp_module_is_a_head_unless_it_is_another_whole_model(
     assert_drafts_as(load(head, tmp_path / "alone"), head)
 
 
-def test_mtp_weights_in_fp8_are_widened_by_their_scales(tmp_path):
+def test_mtp_weights_in_fp8_are_read_with_their_scales(tmp_path):
     head, name = Mtp(tiny(), tmp_path, "DeepSeek"), "model.layers.2.eh_proj.weight"
     head.tensors = {k: v for k, v in head.tensors.items() if k.startswith("model.layers.2.")}
     narrow, factors = head.tensors[name].to(torch.float8_e4m3fn), torch.rand(2, 3) + 0.5
     head.modules[0][3].copy_(narrow.float() * torch.kron(factors, torch.ones(32, 32))[:WIDTH])
     head.config["quantization_config"], head.tensors[name] = {"weight_block_size": [32, 32]}, narrow
-    with pytest.raises(specfx.ArgumentError, match=r"eh_proj.weight is quantised"):
+    with pytest.raises(specfx.ArgumentError, match=r"eh_proj.weight_scale is missing"):
         load(head, tmp_path)
     head.tensors[f"{name}_scale_inv"] = factors
     assert_drafts_as(load(head, tmp_path), head)

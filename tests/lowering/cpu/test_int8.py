@@ -5,17 +5,21 @@ import torch
 from torch import nn
 
 import specfx
-from specfx.lowering.cpu.int8 import MAX_ROWS
 from tests.support.models import noisy_copy, plain_decoding, random_prompt, tiny
-from tests.support.operands import through_int8
+from tests.support.packed import in_int8, in_q8_0
 
 pytestmark = pytest.mark.usefixtures("no_grad")
 INT8 = {"role": "draft", "draft_weights": "int8"}
+SIZES = {"num_hidden_layers": 1, "hidden_size": 64, "intermediate_size": 96}
+
+
+def by_copy(x, weight):
+    return (in_int8(x) @ in_q8_0(weight).T).float()
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
 def test_only_the_drafter_is_rounded_and_the_tokens_stay(family, new_reports):
-    target, prompts = tiny(family, num_hidden_layers=1), [random_prompt(3), random_prompt(20)]
+    target, prompts = tiny(family, **SIZES), [random_prompt(3), random_prompt(20)]
     speculator = specfx.Speculator(target, noisy_copy(target, 0), 3, draft_weights="int8")
     result = speculator.generate(prompts, 30)
     assert result.tokens == [plain_decoding(target, prompt, 30) for prompt in prompts]
@@ -25,13 +29,12 @@ def test_only_the_drafter_is_rounded_and_the_tokens_stay(family, new_reports):
     assert (drafters["linear_int8"], "linear" in drafters) == (own["linear"], False)
 
 
-def test_a_few_rows_read_the_copy_and_more_read_the_weight():
-    layer, x = nn.Linear(64, 32), torch.randn(MAX_ROWS + 1, 64)
-    compiled = specfx.compile(layer, **INT8)
-    rounded = nn.functional.linear(x, through_int8(layer.weight), layer.bias)
+def test_few_rows_and_many_read_the_copy():
+    layer, x = nn.Linear(64, 32), torch.randn(20, 64)
+    compiled, rounded = specfx.compile(layer, **INT8), by_copy(x, layer.weight) + layer.bias
     assert (rounded - layer(x)).abs().max() > 1e-3
-    torch.testing.assert_close(compiled(x[:-1]), rounded[:-1])
-    torch.testing.assert_close(compiled(x), layer(x))
+    torch.testing.assert_close(compiled(x[:2]), rounded[:2])
+    torch.testing.assert_close(compiled(x), rounded)
 
 
 @pytest.mark.parametrize(
@@ -48,7 +51,7 @@ def test_the_copy_follows_the_weight(change):
     layer, x = nn.Linear(64, 32, bias=False), torch.randn(2, 64)
     compiled = specfx.compile(layer, **INT8)
     for _ in range(2):
-        torch.testing.assert_close(compiled(x), x @ through_int8(layer.weight).T)
+        torch.testing.assert_close(compiled(x), by_copy(x, layer.weight))
         change(layer)
 
 
@@ -62,11 +65,13 @@ def test_what_is_not_rounded_is_reported(new_reports):
     torch.testing.assert_close(
         specfx.compile(lambda x, w: x @ w.T, **INT8)(x, weight), x @ weight.T
     )
-    pair = (tiny(family, num_hidden_layers=1) for family in ("llama", "mixtral"))
+    torch.testing.assert_close(specfx.compile(layer := nn.Linear(8, 4), **INT8)(x), layer(x))
+    pair = (tiny(family, **SIZES) for family in ("llama", "mixtral"))
     specfx.Speculator(*pair, 2, draft_weights="int8").warm_up()
     with pytest.warns(specfx.SpecfxWarning, match="only the CPU kernels"):
         specfx.compile(nn.Linear(8, 4), lowering="reference", **INT8)(x)
     assert [{each.what for each in report.declined} for report in new_reports()] == [
+        {"int8 linear"},
         {"int8 linear"},
         set(),
         {"int8 moe_experts"},

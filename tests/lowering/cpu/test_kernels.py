@@ -13,7 +13,6 @@ from tests.support.operands import (
     assert_rounded,
     attention_inputs,
     block_inputs,
-    depths,
     dtypes,
     exactly,
     expert_inputs,
@@ -21,9 +20,9 @@ from tests.support.operands import (
     lowered,
     random,
     seeds,
-    through_int8,
     weight_layouts,
 )
+from tests.support.packed import in_int8, in_q8_0
 from tests.support.targets import CPU, INSTRUCTION_SETS, ready
 
 kernel = CPU.kernel
@@ -68,14 +67,21 @@ def int8_kernel(op, *arguments):
     return lowered(lower, op, *arguments, suffix="_int8")
 
 
-@given(dtypes, st.integers(1, 8), depths.filter(bool), st.integers(1, 300), weight_layouts, seeds)
+@given(
+    dtypes,
+    st.integers(1, 14),
+    st.sampled_from([32, 96, 576]),
+    st.integers(1, 300),
+    weight_layouts,
+    seeds,
+)
 def test_projections_by_int8_copies(dtype, rows, depth, features, layout, seed):
     torch.manual_seed(seed)
     x, bias = random([rows, depth], dtype, "stepped"), random([features], dtype)
     gate, up = (random([features, depth], dtype, layout, depth**-0.5) for _ in range(2))
     gate[0] = 0
     projected = [int8_kernel(ops.linear, x, weight, bias) for weight in (gate, up)]
-    assert_rounded(projected[0], exactly(ops.linear, x, through_int8(gate), bias))
+    assert_rounded(projected[0], exactly(ops.linear, in_int8(x), in_q8_0(gate), bias))
     exact = projected[0].double().relu() * projected[1]
     assert_rounded(int8_kernel(ops.gated_mlp, x, gate, bias, up, bias, "relu"), exact)
 

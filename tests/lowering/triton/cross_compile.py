@@ -15,6 +15,8 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+from specfx.ir.formats import FORMATS
+from specfx.ir.packing import Packed
 from specfx.lowering.triton import (
     acceptance,
     attention,
@@ -81,6 +83,23 @@ def with_layer_norms(tokens):
     rows.soft_cap(rows.scale(x, 0.0625, False), 30.0)
 
 
+def packed(format, *shape):
+    data = empty(*FORMATS[format].shape_for(*shape), dtype=torch.uint8)
+    return Packed(data, format, shape[-2], torch.bfloat16)
+
+
+def with_packed_weights():
+    """Each format is widened by code of its own, and all kernels call that in the same way."""
+    x, ids = empty(5, 4096), empty(5, 8, dtype=torch.int64)
+    for format in ("q8_0", "q4_k", "mxfp4", "nvfp4_g128"):
+        linear.linear(x, packed(format, 4096, 4096), None)
+    up = packed("int4_g128", 14336, 4096)
+    linear.gated_mlp(x, up, None, up, None, "silu")
+    rows.embedding(packed("q6_k", 128_256, 4096), ids)
+    stacked = packed("fp8_g128", 128, 1536, 4096), packed("fp8_g128", 128, 4096, 768)
+    experts.moe_experts(x, empty(5, 8), ids, *stacked, "silu", 0, 128)
+
+
 def sampler(count, vocabulary):
     real, whole = empty(count, dtype=torch.float64), empty(count, dtype=torch.int64)
     logits = empty(count, vocabulary)
@@ -121,6 +140,7 @@ def main(name):
         llama(tokens)
         qwen(tokens)
         with_layer_norms(tokens)
+    with_packed_weights()
     sampler(5, 128_256)
     sampler(200, 151_936)
     needs = [

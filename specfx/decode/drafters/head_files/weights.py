@@ -1,6 +1,7 @@
 """A head's stored tensors, and the checks that each has a place and each place a tensor."""
 
 import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -9,12 +10,13 @@ from torch import Tensor, nn
 
 from specfx.decode.drafters.head_files.spec import HeadSpec, NameMap, stored_name
 from specfx.decode.drafters.networks import Head
-from specfx.decode.loading.stored_weights import NeedsWholeLoad, Source, StoredWeights, file_of
+from specfx.decode.loading.quantised.settings import settings_of
+from specfx.decode.loading.quantised.weights import QuantisedWeights
+from specfx.decode.loading.stored_weights import FLOATS, NeedsWholeLoad, Source, file_of
 from specfx.errors import ArgumentError
 
 BORROWABLE = ("model.embed_tokens.weight", "lm_head.weight")
 
-_SCALE = "_scale_inv"
 _NOT_WEIGHTS = re.compile(r"(model\.)?(d2t|t2d)|.*rotary_emb\.inv_freq")
 
 
@@ -22,35 +24,30 @@ class NoWeights(ArgumentError):
     """There is no file of weights that a head would have."""
 
 
-class HeadWeights(StoredWeights):
-    """A head's tensors, from safetensors or a pickle. DeepSeek's FP8 weights are widened."""
+class HeadWeights(QuantisedWeights):
+    """A head's tensors, from safetensors or a pickle."""
 
-    def __init__(self, name: str, scale_block: tuple[int, ...]) -> None:
+    def __init__(self, name: str, quantisation: Mapping[str, Any]) -> None:
         self._pickled: dict[str, Tensor] = {}
-        self._scale_block = scale_block or (128, 128)
-        try:
-            super().__init__(name)
-        except NeedsWholeLoad:
-            if not (path := file_of(name, "pytorch_model.bin")):
-                raise NoWeights("it has no model.safetensors and no pytorch_model.bin") from None
-            self._pickled = _named_tensors(path)
-            self.shapes = {key: list(tensor.shape) for key, tensor in self._pickled.items()}
+        if file_of(name, "model.safetensors") or file_of(name, "model.safetensors.index.json"):
+            try:
+                settings = settings_of(quantisation)
+            except NeedsWholeLoad:  # a target's own head is often left plain
+                settings = settings_of({})
+            super().__init__(name, settings)
+            return
+        if not (path := file_of(name, "pytorch_model.bin")):
+            raise NoWeights("it has no model.safetensors and no pytorch_model.bin")
+        self._layers, self._coded, self._pickled = {}, {}, _named_tensors(path)
+        self.shapes = {key: list(tensor.shape) for key, tensor in self._pickled.items()}
 
     def mapped(self, key: str) -> Tensor:
-        tensor = self._pickled[key] if self._pickled else super().mapped(key)
-        if key + _SCALE not in self.shapes:
-            return tensor
-        scales = self.mapped(key + _SCALE)
-        sizes = list(zip(tensor.shape, self._scale_block, strict=False))
-        if list(scales.shape) != [-(-size // block) for size, block in sizes] or tensor.ndim != 2:
-            raise ArgumentError(f"the tensor {key}{_SCALE} does not fit {key}")
-        rows, columns = (torch.arange(size) // block for size, block in sizes)
-        return tensor.float() * scales[rows][:, columns]
+        return self._pickled[key] if self._pickled else super().mapped(key)
 
     def is_float(self, key: str) -> bool:
-        """Eight bits without their scales would be numbers of the wrong size."""
-        dtype = (self._pickled[key] if self._pickled else super().mapped(key)).dtype
-        return dtype.is_floating_point and (dtype.itemsize > 1 or key + _SCALE in self.shapes)
+        if self._pickled:
+            return self._pickled[key].dtype in FLOATS.values()
+        return super().is_float(key)
 
 
 def unpickle(path: str) -> Any:
@@ -97,9 +94,7 @@ def check_all_used(spec: HeadSpec, stored: HeadWeights, sources: list[Source]) -
     if unused := sorted(
         key
         for key in stored.shapes
-        if spec.owns(key)
-        and key.removesuffix(_SCALE) not in used
-        and not _NOT_WEIGHTS.fullmatch(key)
+        if spec.owns(key) and key not in used and not _NOT_WEIGHTS.fullmatch(key)
     ):
         more = f" and {len(unused) - 1} more" if unused[1:] else ""
         raise ArgumentError(

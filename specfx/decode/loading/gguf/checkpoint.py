@@ -11,7 +11,10 @@ from specfx.decode.loading.gguf.files import GgufFiles
 from specfx.decode.loading.gguf.weights import ROPE_DIVISORS, GgufWeights, widened
 from specfx.decode.loading.packing import formats_for
 from specfx.decode.loading.slices import fill, match_weights, unfilled_model
+from specfx.decode.loading.stored_weights import StoredWeights
 from specfx.ir.comm.groups import Group
+
+_ENDS_OF_TURN = {"<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<end_of_turn>"}
 
 
 class GgufCheckpoint(Checkpoint):
@@ -27,6 +30,9 @@ class GgufCheckpoint(Checkpoint):
             self._files = GgufFiles(self.name)
             return config_of(self._files)
 
+    def _stored_at_hand(self, model: PreTrainedModel) -> StoredWeights:
+        return GgufWeights(self._files, model)
+
     def _load_weights(self, group: Group | None) -> PreTrainedModel:
         files, weightless = self._files, self._build_weightless()
         with self._explained("model"):
@@ -41,5 +47,8 @@ class GgufCheckpoint(Checkpoint):
         stops = (
             files.metadata.get(f"tokenizer.ggml.{end}_token_id") for end in ("eos", "eot", "eom")
         )
-        model.generation_config.eos_token_id = sorted({s for s in stops if s is not None}) or None
+        # llama.cpp knows these by their text, and files often name only the end of a document.
+        tokens = files.metadata.get("tokenizer.ggml.tokens", ())
+        ends = {*stops, *(index for index, token in enumerate(tokens) if token in _ENDS_OF_TURN)}
+        model.generation_config.eos_token_id = sorted(ends - {None}) or None
         return model

@@ -15,7 +15,10 @@ class Architecture(NamedTuple):
     # Whether llama.cpp's converter reorders queries and keys so that RoPE's pairs are neighbours.
     interleaves: bool = False
     keys: Mapping[str, str] = {}  # beyond the common ones, each with the config's name for it
-    fixed: Mapping[str, Any] = {}
+    # Completes the config's values with what llama.cpp knows of the family and no file states.
+    complete: Callable[[dict[str, Any]], Mapping[str, Any]] = lambda _: {}
+    norms_add_one: bool = False  # whether the converter adds the 1 that the model's code adds
+    stems: Mapping[str, tuple[str, ...]] = {}  # of tensors, where the package's table is ambiguous
 
 
 _COMMON = {
@@ -45,17 +48,48 @@ _QWEN_EXPERTS = {
     "expert_count": "num_experts",
     "expert_feed_forward_length": "moe_intermediate_size",
 }
+_EXPERTS = _TOP_K | {"expert_count": "num_local_experts"}
+_WINDOW = {"attention.sliding_window": "sliding_window"}
+_SOFT_CAPS = {name: name for name in ("attn_logit_softcapping", "final_logit_softcapping")}
+_GEMMA_NORMS = {
+    "post_attention_layernorm.weight": ("post_attention_norm",),
+    "pre_feedforward_layernorm.weight": ("ffn_norm",),
+}
 
+
+def _gemma2(values: dict[str, Any], layers_of_27b: int = 46) -> dict[str, Any]:
+    """The largest model of each generation scales its queries by another size than its heads'."""
+    is_27b = values["num_hidden_layers"] == layers_of_27b
+    size = values["hidden_size"] // values["num_attention_heads"] if is_27b else values["head_dim"]
+    return {"query_pre_attn_scalar": size}
+
+
+def _gemma3(values: dict[str, Any]) -> dict[str, Any]:
+    local = {"rope_type": "default", "rope_theta": values.pop("local_rope_theta", 10000.0)}
+    by_kind = {"full_attention": values["rope_parameters"], "sliding_attention": local}
+    return _gemma2(values, 62) | {"rope_parameters": by_kind}
+
+
+_MIXTRAL = Architecture("mixtral", True, _EXPERTS)  # a file calls it llama, with experts
 ARCHITECTURES = {
     "llama": Architecture("llama", interleaves=True),
     "qwen2": Architecture("qwen2"),
     "qwen3": Architecture("qwen3"),
-    "qwen3moe": Architecture("qwen3_moe", False, _QWEN_EXPERTS | _TOP_K, {"norm_topk_prob": True}),
+    "qwen3moe": Architecture(
+        "qwen3_moe", False, _QWEN_EXPERTS | _TOP_K, lambda _: {"norm_topk_prob": True}
+    ),
     "granite": Architecture("granite", True, _GRANITE),
-    "granitemoe": Architecture(
-        "granitemoe", True, _GRANITE | _TOP_K | {"expert_count": "num_local_experts"}
+    "granitemoe": Architecture("granitemoe", True, _GRANITE | _EXPERTS),
+    "gemma2": Architecture("gemma2", False, _WINDOW | _SOFT_CAPS, _gemma2, True, _GEMMA_NORMS),
+    "gemma3": Architecture(
+        "gemma3_text",
+        keys=_WINDOW | {"rope.freq_base_swa": "local_rope_theta"},
+        complete=_gemma3,
+        norms_add_one=True,
+        stems=_GEMMA_NORMS,
     ),
 }
+_OPTIONAL = ("attention.head_count_kv", "attention.key_length", "rope.freq_base_swa")
 
 # Keys that the config need not have, and the values with which they change nothing.
 _IMPLIED: dict[str, Callable[[Any, int], bool]] = {
@@ -72,15 +106,14 @@ def architecture_of(files: GgufFiles) -> Architecture:
     if (name := files.metadata.get("general.architecture")) not in ARCHITECTURES:
         known = ", ".join(ARCHITECTURES)
         raise ArgumentError(f"its architecture is {name!r}, and specfx reads GGUF files of {known}")
-    return ARCHITECTURES[name]
+    return _MIXTRAL if files.metadata.get("llama.expert_count") else ARCHITECTURES[name]
 
 
 def config_of(files: GgufFiles) -> Any:
     architecture, prefix = architecture_of(files), files.metadata["general.architecture"] + "."
     stated = {k.removeprefix(prefix): v for k, v in files.metadata.items() if k.startswith(prefix)}
     names = {**_COMMON, **architecture.keys}
-    optional = ("attention.head_count_kv", "attention.key_length")
-    if lacking := [key for key in names if key not in stated and key not in optional]:
+    if lacking := [key for key in names if key not in stated and key not in _OPTIONAL]:
         raise ArgumentError(f"its metadata has no {prefix}{lacking[0]}")
     if "token_embd.weight" not in files.tensors:
         raise ArgumentError("it has no tensor token_embd.weight")
@@ -102,7 +135,8 @@ def config_of(files: GgufFiles) -> Any:
         if key not in _IMPLIED or not _IMPLIED[key](value, values["head_dim"]):
             raise ArgumentError(f"specfx cannot apply its {prefix}{key}, which is {value!r:.40}")
     check_sizes(values)
-    return AutoConfig.for_model(architecture.model_type, **values, **architecture.fixed)
+    values |= architecture.complete(values)
+    return AutoConfig.for_model(architecture.model_type, **values)
 
 
 def _rope(stated: dict[str, Any]) -> dict[str, Any]:

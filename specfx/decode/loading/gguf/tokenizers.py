@@ -27,7 +27,8 @@ def tokenizer_of(metadata: Mapping[str, Any]) -> Any:
     given |= {
         key: stated[key] for key in ("tokens", "token_type", "scores", "merges") if key in stated
     }
-    core, _ = conversion.convert_gguf_tokenizer(metadata["general.architecture"], given)
+    architecture = metadata["general.architecture"]
+    core, _ = conversion.convert_gguf_tokenizer(architecture, given)
     if is_bytes and split in _DIGITS_APART:
         digits = pre_tokenizers.Digits(individual_digits=True)
         core.pre_tokenizer = pre_tokenizers.Sequence([digits, core.pre_tokenizer])

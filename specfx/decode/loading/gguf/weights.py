@@ -1,6 +1,5 @@
 """A GGUF file's tensors, under the names and in the order that a transformers model has them."""
 
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -9,30 +8,29 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from specfx.decode.loading.gguf.blocks import READERS, from_blocks
 from specfx.decode.loading.gguf.configs import architecture_of
 from specfx.decode.loading.gguf.files import GgufFiles, StoredTensor
-from specfx.decode.loading.stored_weights import StoredWeights, identity_of
-from specfx.errors import ArgumentError, SpecfxWarning
-from specfx.ir.formats import FORMATS
+from specfx.decode.loading.stored_weights import FLOATS, Source, StoredWeights, identity_of
+from specfx.errors import ArgumentError
+from specfx.ir.formats import FAMILIES, WeightFormat
+from specfx.parallel.edits import Cut, cut_from
 
 ROPE_DIVISORS = "rope_freqs.weight"  # how a file holds Llama 3's scaling of RoPE
 
-_FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 # The package's table has the names of checkpoints, which transformers changes for mixtures.
 _IN_A_MIXTURE = {
     "experts.gate_up_proj": ("ffn_gate_exps", "ffn_up_exps"),
     "experts.down_proj": ("ffn_down_exps",),
     "router.weight": ("ffn_gate_inp",),
+    "gate.weight": ("ffn_gate_inp",),
 }
 
 
 class GgufWeights(StoredWeights):
     def __init__(self, files: GgufFiles, model: PreTrainedModel) -> None:
         self.identity = ", ".join(identity_of(str(path)) for path in files.paths)
-        self._interleaves, self._head_dim = (
-            architecture_of(files).interleaves,
-            model.config.head_dim,
-        )
+        self._architecture, self._head_dim = architecture_of(files), model.config.head_dim
         self._parts = _parts_by_name(files, model)
         self.shapes = {name: _joined_shape(parts) for name, parts in self._parts.items()}
         for name, weight in model.named_parameters():
@@ -41,45 +39,44 @@ class GgufWeights(StoredWeights):
                 raise ArgumentError(
                     f"the tensor {first.name} is {list(first.shape)}, which its metadata rules out"
                 )
-        self._warn_of_widened()
 
     def mapped(self, key: str) -> Tensor:
-        return self._joined(key, widened)
+        weight = self._joined(key, widened)
+        return weight - 1 if self._architecture.norms_add_one and "norm" in key else weight
 
-    def blocks(self, key: str) -> tuple[Tensor, str] | None:
-        if (format := self._format_of(key)) is None:
-            return None
-        return self._joined(key, lambda part: torch.from_numpy(part.mapped())), format
+    def is_float(self, key: str) -> bool:
+        return True
 
-    def _format_of(self, key: str) -> str | None:
-        kind, *others = {part.kind.name.lower() for part in self._parts[key]}
-        return kind if kind in FORMATS and not others and len(self.shapes[key]) > 1 else None
+    def formats_of(self, source: Source) -> tuple[WeightFormat, ...]:
+        kind, *others = {part.kind.name.lower() for part in self._parts[source.keys[0]]}
+        is_matrix = len(self.shapes[source.keys[0]]) > 1
+        return FAMILIES[kind] if kind in READERS and is_matrix and not others else ()
+
+    def narrow_type_of(self, source: Source) -> str | None:
+        kinds = {part.kind.name for part in self._parts[source.keys[0]]} - FLOATS.keys()
+        return " with ".join(sorted(kinds)) or None
+
+    def packed(self, source: Source, format: WeightFormat, cut: Cut | None) -> Tensor:
+        blocks = self._joined(source.keys[0], lambda part: torch.from_numpy(part.mapped()))
+        if cut and cut.dim == blocks.ndim - 2:  # along the inputs
+            size = format.scaling.block
+            cut = Cut(cut.dim, tuple(range(s.start // size, s.stop // size) for s in cut.ranges))
+        return from_blocks(cut_from(blocks, cut) if cut else blocks, format.name)
 
     def _joined(self, key: str, read: Callable[[StoredTensor], Tensor]) -> Tensor:
         first, *others = self._parts[key]
         if others:
             return torch.cat([*map(read, self._parts[key])], 1)
-        if self._interleaves and first.name.split(".")[-2] in ("attn_q", "attn_k"):
+        if self._architecture.interleaves and first.name.split(".")[-2] in ("attn_q", "attn_k"):
             pairs = torch.unflatten(read(first), 0, (-1, self._head_dim // 2, 2))
             return pairs.transpose(1, 2).flatten(0, 2)
         return read(first)
 
-    def _warn_of_widened(self) -> None:
-        plain = (parts for key, parts in self._parts.items() if self._format_of(key) is None)
-        if found := [part for parts in plain for part in parts if part.kind.name not in _FLOATS]:
-            kinds = ", ".join(sorted({part.kind.name for part in found}))
-            warnings.warn(
-                f"specfx has no kernels for {kinds}, so it widens {len(found)} of the tensors, "
-                f"such as {found[0].name}, which then cost as much as plain weights",
-                SpecfxWarning,
-                stacklevel=2,
-            )
-
 
 def widened(tensor: StoredTensor) -> Tensor:
     data = tensor.mapped().reshape(*tensor.shape[:-1], -1)
-    if tensor.kind.name in _FLOATS:
-        return torch.from_numpy(data).view(_FLOATS[tensor.kind.name])
+    if tensor.kind.name in FLOATS:
+        return torch.from_numpy(data).view(FLOATS[tensor.kind.name])
     try:
         return torch.from_numpy(gguf.dequantize(data, tensor.kind))
     except NotImplementedError:
@@ -93,9 +90,10 @@ def _parts_by_name(files: GgufFiles, model: PreTrainedModel) -> dict[str, list[S
     layers = model.config.num_hidden_layers
     table = gguf.get_tensor_name_map(kinds[files.metadata["general.architecture"]], layers)
     unused, parts = dict(files.tensors), {}
+    stems_by_ending = {**_IN_A_MIXTURE, **architecture_of(files).stems}
     for name, _ in model.named_parameters():
         words = name.split(".")
-        if stems := _IN_A_MIXTURE.get(".".join(words[-2:])):
+        if stems := stems_by_ending.get(".".join(words[-2:])):
             theirs = [f"blk.{words[2]}.{stem}.weight" for stem in stems]
         else:
             theirs = [table.get_name(name, try_suffixes=(".weight", ".bias")) or name]

@@ -1,4 +1,4 @@
-"""From the blocks of GGUF's tensor types, and from plain weights, to packed ones.
+"""From the blocks of GGUF's tensor types to packed weights.
 
 A reader takes the bytes of [features, blocks, block], and gives what `WeightFormat.pack` takes.
 """
@@ -9,12 +9,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from specfx.decode.packed.layers import Packed
-from specfx.ir.formats import FORMATS, GROUP, PANEL
-
-_ELEMENTS_AT_ONCE = 1 << 20  # so that the intermediates stay in the processor's cache
-
-Parts = tuple[Tensor, ...]  # the codes, and then the fields
+from specfx.ir.formats import FORMATS
+from specfx.ir.packing import Parts, packed
 
 
 def _half(data: Tensor) -> Tensor:
@@ -70,50 +66,7 @@ READERS: dict[str, Callable[[Tensor], Parts]] = {
 }
 
 
-def _inverse(scale: Tensor) -> Tensor:
-    return scale.reciprocal().masked_fill_(scale == 0, 0)
-
-
-def _round_q8_0(weight: Tensor) -> Parts:
-    groups = weight.float().unflatten(-1, (-1, GROUP))
-    scale = groups.abs().amax(-1, keepdim=True) / 127
-    steps = groups * _inverse(scale)
-    # Ties go away from zero. The sum of a half would itself be rounded.
-    codes = steps.trunc().add_(steps.frac_().mul_(2).trunc_())
-    return codes.add_(128).to(torch.uint8), scale.half()
-
-
-def _round_q4_0(weight: Tensor) -> Parts:
-    groups = weight.float().unflatten(-1, (-1, GROUP))
-    scale = groups.gather(-1, groups.abs().argmax(-1, keepdim=True)) / -8
-    return (groups * _inverse(scale)).add_(8.5).clamp_(max=15).to(torch.uint8), scale.half()
-
-
-# They round as llama.cpp's quantiser does.
-ROUNDERS: dict[str, Callable[[Tensor], Parts]] = {"q8_0": _round_q8_0, "q4_0": _round_q4_0}
-
-
-def from_blocks(blocks: Tensor, format: str, dtype: torch.dtype) -> Packed:
+def from_blocks(blocks: Tensor, format: str) -> Tensor:
     """Of the bytes of [..., features, blocks, block], in the GGUF type of the format's name."""
     shape = *blocks.shape[:-2], blocks.shape[-2] * FORMATS[format].scaling.block
-    return _packed(blocks, shape, READERS[format], format, dtype)
-
-
-def rounded(weight: Tensor, format: str, dtype: torch.dtype) -> Packed:
-    return _packed(weight, tuple(weight.shape), ROUNDERS[format], format, dtype)
-
-
-def _packed(
-    source: Tensor,
-    shape: tuple[int, ...],
-    read: Callable[[Tensor], Parts],
-    format: str,
-    dtype: torch.dtype,
-) -> Packed:
-    data = torch.empty(FORMATS[format].shape_for(*shape), dtype=torch.uint8)
-    panels = max(1, _ELEMENTS_AT_ONCE // (PANEL * shape[-1]))
-    for matrix, whole in zip(source, data, strict=True) if shape[2:] else [(source, data)]:
-        for rows, part in zip(matrix.split(panels * PANEL), whole.split(panels), strict=True):
-            codes, *fields = read(rows)
-            part.copy_(FORMATS[format].pack(codes.flatten(1).contiguous(), *fields))
-    return Packed(data, format, shape[-2], dtype)
+    return packed(READERS[format], format, shape, blocks)

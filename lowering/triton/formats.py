@@ -1,0 +1,194 @@
+"""Widen a tile of a packed weight in registers. specfx/ir/formats.py describes the records."""
+
+from typing import Any, TypeAlias
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from specfx.ir.formats import FORMATS, GROUP, PANEL
+from specfx.ir.packing import Packed
+from specfx.lowering.triton.elements import Strided, at, begin, write
+from specfx.lowering.triton.launching import blocks, constants, launch
+
+Weight: TypeAlias = Tensor | Packed
+Format: TypeAlias = tl.tuple  # as `format_of` gives it
+
+_GROUP, _PANEL, _ONE = map(tl.constexpr, (GROUP, PANEL, 1))
+_FEATURES, _DEPTH = 32, 64
+
+
+def format_of(weight: Weight) -> Any:
+    """The constants by which a kernel reads a weight, or None for a plain one."""
+    if isinstance(weight, Tensor):
+        return None
+    format = FORMATS[weight.format]
+    scaling = format.scaling
+    header = sum(dtype.itemsize * count for dtype, count in scaling.fields) * PANEL
+    described: list[Any] = [format.bits, format.codes, format.zero, scaling.name]
+    return constants(*described, scaling.block // GROUP, header)
+
+
+def bytes_of(weight: Weight) -> Tensor:
+    return weight if isinstance(weight, Tensor) else weight.data
+
+
+@triton.jit
+def _field(
+    records: tl.tensor,
+    BEFORE: tl.constexpr,
+    places: tl.tensor,
+    mask: tl.tensor,
+    DTYPE: tl.constexpr,
+) -> tl.tensor:
+    """The field starts `BEFORE` bytes of each feature in."""
+    return tl.load((records + BEFORE * _PANEL).to(tl.pointer_type(DTYPE)) + places, mask, 0)
+
+
+@triton.jit
+def _e4m3(codes: tl.tensor) -> tl.tensor:
+    """By way of a half, since older GPUs have no such type."""
+    halves = (codes.to(tl.int16) << 7) & -0x4080
+    return halves.to(tl.float16, bitcast=True).to(tl.float32) * 256
+
+
+@triton.jit
+def _twice_e2m1(codes: tl.tensor) -> tl.tensor:
+    size = codes & 7
+    size = tl.where(size < 2, size, (2 + (size & 1) << (size >> 1)) >> 1)
+    return tl.where(codes < 8, size, -size).to(tl.float32)
+
+
+@triton.jit
+def _plane(words: tl.tensor, lanes: tl.tensor, mask: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
+    """[groups, 32, features] of codes. Each word is loaded once, and shifted for all its codes."""
+    loaded = _field(words, 0, lanes + _PANEL * tl.arange(0, WIDTH)[None, :, None], mask, tl.int32)
+    shifts = WIDTH * tl.arange(0, 8 // WIDTH)[:, None, None] + 8 * tl.arange(0, 4)[None, None, :]
+    codes = loaded[:, None, :, None, :] >> shifts[None, :, :, :, None] & (_ONE << WIDTH) - 1
+    return codes.reshape(loaded.shape[0], _GROUP, loaded.shape[2])
+
+
+@triton.jit
+def _values(body: tl.tensor, lanes: tl.tensor, mask: tl.tensor, FORMAT: Format) -> tl.tensor:
+    if FORMAT[1] == "e4m3":
+        places = lanes + _PANEL * tl.arange(0, _GROUP)[None, :, None]
+        return _e4m3(_field(body, 0, places, mask, tl.int8))
+    elif FORMAT[1] == "e2m1":
+        return _twice_e2m1(_plane(body, lanes, mask, 4))
+    elif FORMAT[0] == 4 or FORMAT[0] == 8:
+        return (_plane(body, lanes, mask, FORMAT[0]) - FORMAT[2]).to(tl.float32)
+    else:
+        high = _plane(body + 16 * _PANEL, lanes, mask, FORMAT[0] - 4)
+        return ((_plane(body, lanes, mask, 4) | high << 4) - FORMAT[2]).to(tl.float32)
+
+
+@triton.jit
+def _scaled(
+    values: tl.tensor,
+    records: tl.tensor,
+    groups: tl.tensor,
+    lanes: tl.tensor,
+    mask: tl.tensor,
+    SCALING: tl.constexpr,
+) -> tl.tensor:
+    """`groups` count from the start of their records."""
+    if SCALING == "nested" or SCALING == "nested_float":  # a scale for each half of a group
+        runs = lanes + _PANEL * (2 * groups + tl.arange(0, 2)[None, :, None])
+        if SCALING == "nested":
+            scale = _field(records, 0, lanes, mask, tl.float16).to(tl.float32)
+            scale *= _field(records, 2, runs, mask, tl.int8)
+        else:
+            scale = _field(records, 0, lanes, mask, tl.float32)
+            scale *= _e4m3(_field(records, 4, runs, mask, tl.int8)) / 2
+        halves = values.reshape(values.shape[0], 2, _GROUP // 2, values.shape[2])
+        return (halves * scale[:, :, None, :]).reshape(values.shape)
+    elif SCALING == "power":
+        power = _field(records, 0, lanes, mask, tl.uint8).to(tl.int32)
+        bits = tl.where(power < 2, power + 1 << 21, power - 1 << 23)
+        return values * bits.to(tl.float32, bitcast=True)
+    elif SCALING == "wide":
+        return values * _field(records, 0, lanes, mask, tl.float32)
+    elif SCALING == "zeroed":
+        scale = _field(records, 0, lanes, mask, tl.float32)
+        return values * scale - scale * _field(records, 4, lanes, mask, tl.int8)
+    else:
+        scale = _field(records, 0, lanes, mask, tl.float16).to(tl.float32)
+        if SCALING == "scale":
+            return values * scale
+        elif SCALING == "affine":
+            return values * scale + _field(records, 2, lanes, mask, tl.float16)
+        else:
+            tl.static_assert(SCALING == "nested_affine")
+            least = _field(records, 2, lanes, mask, tl.float16).to(tl.float32)
+            scale *= _field(records, 4, lanes + _PANEL * groups, mask, tl.uint8)
+            return values * scale - least * _field(
+                records, 12, lanes + _PANEL * groups, mask, tl.uint8
+            )
+
+
+@triton.jit
+def widened(
+    weight: Strided,
+    FORMAT: Format,
+    features: tl.tensor,
+    is_feature: tl.tensor,
+    start: tl.tensor,
+    end: tl.tensor,
+    DEPTH: tl.constexpr,
+) -> tl.tensor:
+    """[DEPTH, features] in float32, from the input `start` on. `features` is a row."""
+    groups = start // _GROUP + tl.arange(0, DEPTH // _GROUP)[:, None, None]
+    own, mask = features[None, :, :], is_feature[None, :, :] & (groups * _GROUP < end)
+    records, within = at(weight, (own // _PANEL, groups // FORMAT[4])), groups % FORMAT[4]
+    body = records + FORMAT[5] + within * (4 * _PANEL * FORMAT[0])
+    values = _values(body, own % _PANEL, mask, FORMAT)
+    tile = _scaled(values, records, within, own % _PANEL, mask, FORMAT[3])
+    return tile.reshape(DEPTH, features.shape[1])
+
+
+@triton.jit(do_not_specialize=["count"])
+def _widen_features(
+    out: Strided,
+    weight: Strided,
+    FORMAT: Format,
+    ids: Strided,
+    count: tl.tensor,
+    size: tl.tensor,
+    depth: tl.tensor,
+    FEATURES: tl.constexpr,
+    DEPTH: tl.constexpr,
+    OVERLAPS: tl.constexpr,
+) -> None:
+    """The features that `ids` names, or else the first `count`."""
+    begin(OVERLAPS)
+    rows = tl.program_id(0) * FEATURES + tl.arange(0, FEATURES)[None, :]
+    features = rows if ids is None else tl.load(at(ids, (rows,)), rows < count, 0)
+    is_known, start = (features >= 0) & (features < size), tl.program_id(1) * DEPTH
+    tile = widened(weight, FORMAT, features, is_known, start, depth, DEPTH)
+    inputs = start + tl.arange(0, DEPTH)[:, None]
+    tile = tl.where(is_known, tile, float("nan"))
+    write(out, (rows, inputs), tile, (rows < count) & (inputs < depth))
+
+
+def features_of(weight: Packed, ids: Tensor | None = None) -> Tensor:
+    """Of one matrix. An id outside it gives a row of NaN."""
+    size, depth = weight.shape
+    count = size if ids is None else len(ids)
+    out = weight.data.new_empty((count, depth), dtype=weight.dtype)
+    operands = out, weight.data, format_of(weight), ids, count, size, depth
+    grid = blocks(count, _FEATURES), blocks(depth, _DEPTH)
+    launch(_widen_features, grid, *operands, FEATURES=_FEATURES, DEPTH=_DEPTH)
+    return out
+
+
+def plain(weight: Weight) -> Tensor:
+    if isinstance(weight, Tensor):
+        return weight
+    *stack, features, depth = weight.shape
+    panels = weight.data.flatten(0, -3)
+    whole = features_of(weight._replace(data=panels, features=len(panels) * PANEL))
+    return whole.view(*stack, weight.data.shape[-3] * PANEL, depth)[..., :features, :].contiguous()
+
+
+def widen(packed: Tensor, **packing: Any) -> Tensor:
+    return plain(Packed(packed, **packing))

@@ -1,0 +1,66 @@
+"""Packed weights of every format, and what the CPU's kernels make of their inputs."""
+
+import torch
+
+from specfx.decode.loading.gguf.blocks import READERS, from_blocks
+from specfx.ir.formats import FORMATS
+from specfx.ir.packing import Packed, packed
+from tests.support.gguf_files import blocks_of, widened
+from tests.support.models import random_prompt
+
+PROMPTS = [random_prompt(21), random_prompt(2)]
+
+
+def random_packed(name, *shape, dtype=torch.float32):
+    """Its products with normal inputs are near 1."""
+    size, format = shape[-1] ** -0.5, FORMATS[name]
+    if name in READERS:
+        data = from_blocks(blocks_of(torch.randn(shape) * size, name), name)
+        return Packed(data, name, shape[-2], dtype)
+    codes = torch.randint(1 << format.bits, shape, dtype=torch.uint8)
+    codes[(codes & 127) == 127] = 0 if format.codes == "e4m3" else 127  # which would be NaN
+    records = *shape[:-1], shape[-1] // format.scaling.block
+    scales = (torch.rand(*records, 1) + 0.5) * size / (100 if format.bits == 8 else 5)
+    others = [
+        (torch.randint(-8, 8, (*records, n)) if kind == torch.int8 else torch.rand(*records, n)).to(
+            kind
+        )
+        for kind, n in format.scaling.fields[1:]
+    ]
+    data = packed(lambda *parts: parts, name, shape, codes, scales, *others)
+    return Packed(data, name, shape[-2], dtype)
+
+
+def in_int8(x):
+    """What is left of each 32 values after 127 even steps to their largest."""
+    groups = x.float().unflatten(-1, (-1, 32))
+    limit = groups.abs().amax(-1, keepdim=True)
+    codes = (groups * torch.tensor(127.0).div(limit)).nan_to_num().round()
+    return (codes.double() * (limit / 127)).flatten(-2)
+
+
+def in_q8_0(weight):
+    """As the `gguf` package rounds it."""
+    return widened(blocks_of(weight.detach().contiguous(), "q8_0"), "q8_0").double()
+
+
+def logits_of(speculator, prompt=PROMPTS[0]):
+    runner, counts = speculator._pair.target, [len(prompt)]
+    runner.warm_up()
+    cache, keep = runner.new_cache(counts), [*range(len(prompt))]
+    return runner.run(
+        cache, [0], counts, torch.tensor(prompt, device=runner.device), keep
+    ).logits.cpu()
+
+
+def assert_near(speculator, model):
+    """Most rows, since rounding may tip a router. Another weight would move all by their size."""
+    expected = model(torch.tensor(PROMPTS[:1])).logits[0].float()
+    errors = (logits_of(speculator) - expected).norm(dim=1) / expected.norm(dim=1)
+    assert errors.median() < 0.04
+
+
+def assert_stays_packed(report, lowering="cpu"):
+    assert (report.lowering, report.declined) == (lowering, ())
+    assert report.kernels["widen"] > 0
+    assert "widen" not in "".join(report.code.values())
