@@ -68,7 +68,8 @@ lint: .venv/.installed-dev
 
 bench: .venv/.installed-bench $(LLAMA)/.built
 	$(BIN)/python benchmarks/against_llama.py $(LLAMA) --plot docs/speed.png
-	$(BIN)/python benchmarks/start.py
+	$(BIN)/python benchmarks/quantised.py $(LLAMA)
+	$(BIN)/python benchmarks/start.py --llama $(LLAMA)
 	$(BIN)/python benchmarks/scaling.py
 
 # llama.cpp, for this very processor. The source release of its Python bindings holds all of it.

@@ -8,6 +8,7 @@ import sys
 import tempfile
 import time
 from functools import partial
+from pathlib import Path
 
 from demo_pair import DRAFT, TARGET
 
@@ -50,16 +51,24 @@ PEERS = {
     "transformers, float32": partial(with_transformers, "float32"),
     "Inductor": with_inductor,
 }
-_GENERATE = ["-m", "specfx", "generate", TARGET, "--prompt", PROMPT, "--max-new-tokens", "8"]
-COMMANDS = {
-    "`specfx generate`, with the drafter": [*_GENERATE, "--draft", DRAFT],
-    "`specfx generate`": _GENERATE,
-    **{name: [__file__, "--peer", name] for name in PEERS},
-}
 
 
-def seconds_to_start(arguments, caches):
-    """Until the process first writes to its standard output."""
+def commands(llama):
+    def generate(target, *flags):
+        asked = "--prompt", PROMPT, "--max-new-tokens", "8"
+        return ["-m", "specfx", "generate", target, *asked, *flags]
+
+    yield "specfx, bf16, with the drafter", generate(TARGET, "--draft", DRAFT)
+    yield "specfx, bf16", generate(TARGET)
+    for kind in ("q8_0", "q4_k_m") if llama else ():
+        from llama_server import gguf  # which imports torch, and a peer is timed from here
+
+        yield f"specfx, {kind.upper()}", generate(gguf(llama, TARGET, kind))
+    yield from ((name, [__file__, "--peer", name]) for name in PEERS)
+
+
+def start(arguments, caches):
+    """The seconds until the process first writes to its standard output, and its peak in GB."""
     folders = dict.fromkeys(["SPECFX_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TMPDIR"], caches)
     environment = os.environ | folders | {"HF_HUB_OFFLINE": "1"}
     command, started = [sys.executable, *arguments], time.perf_counter()
@@ -67,32 +76,36 @@ def seconds_to_start(arguments, caches):
         process.stdout.read(1)
         seconds = time.perf_counter() - started
         process.stdout.read()
-    if process.returncode:
-        raise subprocess.CalledProcessError(process.returncode, command)
-    return seconds
+        _, status, usage = os.wait4(process.pid, 0)
+    if status:
+        raise subprocess.CalledProcessError(status, command)
+    return seconds, usage.ru_maxrss * 1024 / 1e9
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--peer", choices=PEERS, help=argparse.SUPPRESS)
-    if peer := parser.parse_args().peer:
+    parser.add_argument("--llama", type=Path, help="llama.cpp's source and build, for GGUF files")
+    peer, llama = vars(parser.parse_args()).values()
+    if peer:
         print(PEERS[peer](), flush=True)
         return
-    from transformers import AutoModelForCausalLM, AutoTokenizer
+    from huggingface_hub import snapshot_download
 
     for name in (TARGET, DRAFT):  # so that no timed process downloads them
-        AutoTokenizer.from_pretrained(name)
-        AutoModelForCausalLM.from_pretrained(name)
-    times = {system: [] for system in COMMANDS}
+        snapshot_download(name, allow_patterns=["*.json", "*.safetensors", "*.txt"])
+    systems = dict(commands(llama))
+    runs = {system: [] for system in systems}
     with tempfile.TemporaryDirectory() as root:
-        caches = {system: tempfile.mkdtemp(dir=root) for system in COMMANDS}
+        caches = {system: tempfile.mkdtemp(dir=root) for system in systems}
         for _ in range(1 + WARM_RUNS):
-            for system, arguments in COMMANDS.items():
-                times[system].append(seconds_to_start(arguments, caches[system]))
-    print("| System | Cold, s | Warm, s | Fastest and slowest warm start |\n|---|---|---|---|")
-    for system, (cold, *warm) in times.items():
-        spread = f"{min(warm):.1f} to {max(warm):.1f}"
-        print(f"| {system} | {cold:.1f} | {statistics.median(warm):.1f} | {spread} |")
+            for system, arguments in systems.items():
+                runs[system].append(start(arguments, caches[system]))
+    print("| System | Cold, s | Warm, s | Fastest and slowest | Peak when cold and warm, GB |")
+    for system, ((cold, cold_peak), *later) in runs.items():
+        warm, peaks = zip(*later, strict=True)
+        times = f"{cold:.1f} | {statistics.median(warm):.1f} | {min(warm):.1f} to {max(warm):.1f}"
+        print(f"| {system} | {times} | {cold_peak:.2f} and {max(peaks):.2f} |")
 
 
 if __name__ == "__main__":

@@ -38,9 +38,6 @@ class Lowering:
     title: ClassVar[str] = "kernels"  # in messages
     top_k: ClassVar[TopK] = "per row"
     reads_int8: ClassVar[bool] = False
-    reads_by_rows: ClassVar[bool] = (
-        False  # whether packed weights must be as `widen_rows` takes them
-    )
 
     def kernels(self, device: torch.device) -> Mapping[Any, Kernel]:
         """An op that is missing here is declined, and runs its reference."""

@@ -72,8 +72,8 @@ class CpuLowering(Lowering):
         if is_run := device == _CPU:
             if packed:
                 build.start_loading(packed)
-            for library in {False, packed}:  # which may fail, and then the graph must be as it was
-                build.load_library(library)
+            for library in build.libraries_for(packed):
+                build.load_library(library)  # which may fail, and then the graph must be as it was
         return partial(
             Program, refusal=partial(self.refusal, device=_META), packed=packed, is_run=is_run
         )

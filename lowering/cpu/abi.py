@@ -55,7 +55,7 @@ class Call:
 def definitions(packed: bool) -> list[str]:
     """The compiler's flags that define these tables as macros.
 
-    The kernels for `packed` weights are a library of their own, which only some models wait for.
+    A library has either the kernels for `packed` weights or all others.
     """
     functions = (f"{f}<T>" if f.endswith("_packed") == packed else "nullptr" for f in FUNCTIONS)
 

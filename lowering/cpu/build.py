@@ -35,32 +35,48 @@ _AVX2 = ["-mavx2", "-mfma", "-mf16c"]
 _AVX512 = [*_AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]
 _BUILD_SECONDS = 600
 
-_loading = {packed: threading.Lock() for packed in (False, True)}
+# Each library's source. Only models that have packed weights wait for the last two.
+LIBRARIES = {"plain": "program.cpp", "packed": "program.cpp", "gguf": "gguf.cpp"}
+
+_loading = {name: threading.Lock() for name in LIBRARIES}
 
 
-def load_library(packed: bool = False) -> ctypes.CDLL:
-    with _loading[packed]:
-        loaded = _load(compiler_command(packed), cache_folder())
+def load_library(name: str = "plain") -> ctypes.CDLL:
+    with _loading[name]:
+        loaded = _load(command := compiler_command(name), cache_folder())
+        if isinstance(loaded, str) and (older := compiler_command(name, dots=False)) != command:
+            loaded = _load(older, cache_folder())  # the processor may be newer than the compiler
     if isinstance(loaded, str):
         raise Unavailable(loaded)
     return loaded
 
 
+def libraries_for(packed: bool) -> list[str]:
+    return ["plain", "packed"] if packed else ["plain"]
+
+
 def start_loading(packed: bool) -> None:
     """Build on other cores while a model is traced. A failure shows when they are needed."""
 
-    def load(library: bool) -> None:
+    def load(library: str) -> None:
         with suppress(Unavailable):
             load_library(library)
 
-    for library in {False, packed}:
+    for library in libraries_for(packed):
         threading.Thread(target=load, args=(library,), name="specfx kernels").start()
 
 
-def compiler_command(packed: bool = False) -> tuple[str, ...]:
+def compiler_command(name: str = "plain", dots: bool = True) -> tuple[str, ...]:
+    """It ends with the name of the source."""
     flags = _instruction_set_flags()
-    dots = _dot_product_flags(flags) if packed else []
-    return (*_compiler(), *_FLAGS, *flags, *dots, *abi.definitions(packed))
+    flags = [*flags, *_dot_product_flags(flags)] if dots and name == "packed" else flags
+    return (
+        *_compiler(),
+        *_FLAGS,
+        *flags,
+        *abi.definitions(name != "plain"),
+        LIBRARIES[name],
+    )
 
 
 def _dot_product_flags(flags: list[str]) -> list[str]:
@@ -108,33 +124,26 @@ def _build_and_load(command: tuple[str, ...], folder: Path) -> ctypes.CDLL:
     cached = folder / f"kernels-{_cache_key(command)}.so"
     with suppress(OSError):
         if read_entry(cached):
-            return _open(cached)
+            return ctypes.CDLL(str(cached))
     try:
         # Not in the cache, where a compiler that finds no room would look like a broken one.
         with tempfile.TemporaryDirectory(prefix="specfx-") as private:
             built = Path(private, cached.name)
-            _run([*command, str(SOURCES / "program.cpp"), "-o", str(built)])
+            _run([*command[:-1], str(SOURCES / command[-1]), "-o", str(built)])
             with suppress(OSError):  # a cache that is read-only, full or not ours alone
                 write_entry(cached, built.read_bytes())
-                return _open(cached)
-            return _open(built)
+                return ctypes.CDLL(str(cached))
+            return ctypes.CDLL(str(built))
     except OSError as error:
         raise Unavailable(f"they could not be loaded ({error})") from error
 
 
 def _cache_key(command: tuple[str, ...]) -> str:
     machine = platform.system(), platform.machine(), platform.libc_ver()
-    digest = hashlib.sha256(repr((command, _run([*command, "--version"]), machine)).encode())
+    digest = hashlib.sha256(repr((command, _run([*command[:-1], "--version"]), machine)).encode())
     for source in sorted(SOURCES.iterdir()):
         digest.update(repr((source.name, source.read_bytes())).encode())
     return digest.hexdigest()[:DIGEST_LENGTH]
-
-
-def _open(path: Path) -> ctypes.CDLL:
-    library = ctypes.CDLL(str(path))
-    calls, address = (ctypes.c_char_p, ctypes.c_int64), ctypes.c_void_p
-    library.specfx_run.argtypes = [*calls, address, ctypes.c_int, address]
-    return library
 
 
 def _run(command: list[str]) -> str:

@@ -2,6 +2,7 @@
 
 from array import array
 from collections.abc import Callable, Sequence
+from ctypes import c_void_p
 from operator import attrgetter
 from typing import Any
 
@@ -29,7 +30,7 @@ class Program:
         self.__name__ = "cpu_program"  # how FX prints the call
         self.graph, self._refusal, self._packed = segment, refusal, packed
         self._library = load_library() if is_run else None
-        self._find_packed = load_library(packed).specfx_find if is_run and packed else None
+        self._find_packed = load_library("packed").specfx_find if is_run and packed else None
         self._plans: dict[tuple[Any, ...], Plan] = {}
         # The key of a small model's plan takes a tenth of its step to spell out.
         self._latest: dict[tuple[Any, ...], tuple[Callable[..., bool], Plan]] = {}
@@ -51,8 +52,8 @@ class Program:
             bases.extend(copies.addresses)
         bases.append(arena.data_ptr())
         assert self._library is not None  # a graph of meta tensors is lowered, but never run
-        given = plan.calls, plan.num_calls, bases.buffer_info()[0], torch.get_num_threads()
-        status = self._library.specfx_run(*given, self._find_packed)
+        given = plan.calls, plan.num_calls, c_void_p(bases.buffer_info()[0])
+        status = self._library.specfx_run(*given, torch.get_num_threads(), self._find_packed)
         if status == Status.OUT_OF_MEMORY:
             raise MemoryError("a specfx kernel could not allocate its working memory")
         if status == Status.BAD_SLOT:

@@ -27,7 +27,7 @@ _NO_CHIP = Declined(
 
 
 class NpuLowering(Lowering):
-    name, title, reads_by_rows = "npu", "NPU kernels", True
+    name, title = "npu", "NPU kernels"
     top_k: ClassVar[TopK] = "fixed"
 
     @property

@@ -1,22 +1,14 @@
 """Products with a weight of int8 or int4, which the vendor's kernel widens as it reads."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from specfx.ir import ops
+from specfx.ir.packing import Rows
 from specfx.lowering.npu import vendor
 from specfx.lowering.npu.limits import MAX_QUANTISED_SIZE
-
-
-class Rows(NamedTuple):
-    """The operands of `widen_rows`."""
-
-    codes: Tensor
-    scales: Tensor
-    zeros: Tensor | None
-    dtype: torch.dtype
 
 
 def product(rows: Tensor, weight: Rows, bias: Tensor | None) -> Tensor:

@@ -10,6 +10,7 @@ from specfx.ir import ops
 from specfx.ir.comm.expert_exchange import TABLES, combine_tokens
 from specfx.ir.comm.groups import Group
 from specfx.ir.graph import arguments_of, operands_of, static_int, value_of
+from specfx.ir.packing import Rows
 from specfx.lowering.base import Kernel
 from specfx.lowering.npu import across_ranks, limits, quantised, vendor
 from specfx.lowering.npu.chips import Chip
@@ -37,7 +38,7 @@ class Rewrite:
 
     def replace_quantised(self, node: Node, widenings: Set[Node]) -> None:
         def rows(source: Node) -> Any:
-            return quantised.Rows(*cast(Any, source.args)) if source in widenings else source
+            return Rows(*cast(Any, source.args)) if source in widenings else source
 
         with self.writer.before(node):
             operands = self.writer.operands(map_arg(node.args, rows))

@@ -7,11 +7,11 @@ import triton.language as tl
 from torch import Tensor
 
 from specfx.ir.formats import FORMATS, GROUP, PANEL
-from specfx.ir.packing import Packed
-from specfx.lowering.triton.elements import Strided, at, begin, write
+from specfx.ir.packing import Packed, Rows
+from specfx.lowering.triton.elements import Strided, at, begin, read, write
 from specfx.lowering.triton.launching import blocks, constants, launch
 
-Weight: TypeAlias = Tensor | Packed
+Weight: TypeAlias = Tensor | Packed | Rows
 Format: TypeAlias = tl.tuple  # as `format_of` gives it
 
 _GROUP, _PANEL, _ONE = map(tl.constexpr, (GROUP, PANEL, 1))
@@ -22,6 +22,8 @@ def format_of(weight: Weight) -> Any:
     """The constants by which a kernel reads a weight, or None for a plain one."""
     if isinstance(weight, Tensor):
         return None
+    if isinstance(weight, Rows):
+        return constants(8, "rows", 0, "", weight.shape[-1] // weight.scales.shape[-1] // GROUP, 0)
     format = FORMATS[weight.format]
     scaling = format.scaling
     header = sum(dtype.itemsize * count for dtype, count in scaling.fields) * PANEL
@@ -29,8 +31,11 @@ def format_of(weight: Weight) -> Any:
     return constants(*described, scaling.block // GROUP, header)
 
 
-def bytes_of(weight: Weight) -> Tensor:
-    return weight if isinstance(weight, Tensor) else weight.data
+def bytes_of(weight: Weight) -> Any:
+    """What a kernel is given of it."""
+    if isinstance(weight, Tensor):
+        return weight
+    return weight.data if isinstance(weight, Packed) else weight[:3]
 
 
 @triton.jit
@@ -139,10 +144,17 @@ def widened(
     """[DEPTH, features] in float32, from the input `start` on. `features` is a row."""
     groups = start // _GROUP + tl.arange(0, DEPTH // _GROUP)[:, None, None]
     own, mask = features[None, :, :], is_feature[None, :, :] & (groups * _GROUP < end)
-    records, within = at(weight, (own // _PANEL, groups // FORMAT[4])), groups % FORMAT[4]
-    body = records + FORMAT[5] + within * (4 * _PANEL * FORMAT[0])
-    values = _values(body, own % _PANEL, mask, FORMAT)
-    tile = _scaled(values, records, within, own % _PANEL, mask, FORMAT[3])
+    if FORMAT[1] == "rows":
+        inputs = groups * _GROUP + tl.arange(0, _GROUP)[None, :, None]
+        tile = read(weight[0], (own, inputs), mask)
+        if weight[2] is not None:
+            tile -= read(weight[2], (own, groups // FORMAT[4]), mask)
+        tile *= read(weight[1], (own, groups // FORMAT[4]), mask)
+    else:
+        records, within = at(weight, (own // _PANEL, groups // FORMAT[4])), groups % FORMAT[4]
+        body = records + FORMAT[5] + within * (4 * _PANEL * FORMAT[0])
+        values = _values(body, own % _PANEL, mask, FORMAT)
+        tile = _scaled(values, records, within, own % _PANEL, mask, FORMAT[3])
     return tile.reshape(DEPTH, features.shape[1])
 
 
@@ -170,12 +182,12 @@ def _widen_features(
     write(out, (rows, inputs), tile, (rows < count) & (inputs < depth))
 
 
-def features_of(weight: Packed, ids: Tensor | None = None) -> Tensor:
+def features_of(weight: Packed | Rows, ids: Tensor | None = None) -> Tensor:
     """Of one matrix. An id outside it gives a row of NaN."""
     size, depth = weight.shape
     count = size if ids is None else len(ids)
-    out = weight.data.new_empty((count, depth), dtype=weight.dtype)
-    operands = out, weight.data, format_of(weight), ids, count, size, depth
+    out = weight[0].new_empty((count, depth), dtype=weight.dtype)
+    operands = out, bytes_of(weight), format_of(weight), ids, count, size, depth
     grid = blocks(count, _FEATURES), blocks(depth, _DEPTH)
     launch(_widen_features, grid, *operands, FEATURES=_FEATURES, DEPTH=_DEPTH)
     return out
@@ -184,6 +196,8 @@ def features_of(weight: Packed, ids: Tensor | None = None) -> Tensor:
 def plain(weight: Weight) -> Tensor:
     if isinstance(weight, Tensor):
         return weight
+    if isinstance(weight, Rows):
+        return features_of(weight)
     *stack, features, depth = weight.shape
     panels = weight.data.flatten(0, -3)
     whole = features_of(weight._replace(data=panels, features=len(panels) * PANEL))
@@ -192,3 +206,7 @@ def plain(weight: Weight) -> Tensor:
 
 def widen(packed: Tensor, **packing: Any) -> Tensor:
     return plain(Packed(packed, **packing))
+
+
+def widen_rows(**parts: Any) -> Tensor:
+    return plain(Rows(**parts))

@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from specfx.ir import ops
 from specfx.ir.comm import collectives
 from specfx.ir.ops.samplers import LOGITS_DTYPES
-from specfx.ir.packing import Packed
+from specfx.ir.packing import Packed, Rows
 from specfx.lowering.base import Kernel
 from specfx.lowering.memory import require_memory
 from specfx.lowering.triton import (
@@ -85,6 +85,7 @@ KERNELS: dict[Any, Kernel] = dict(
         _twin(ops.soft_cap, rows.soft_cap),
         _twin(ops.embedding, rows.embedding),
         _twin(ops.widen, formats.widen, limits.packed),
+        _twin(ops.widen_rows, formats.widen_rows, limits.rows),
         (ops.cached_attention, Kernel(rotary_attention, limits.attention)),
         _twin(ops.block_attention, attention.attention, limits.attention),
         _twin(ops.moe_route, routing.moe_route, limits.route),
@@ -101,23 +102,30 @@ KERNELS: dict[Any, Kernel] = dict(
 
 
 def _packed_twin(op: Any, launcher: ops.Op) -> tuple[Any, ops.Op]:
-    """It takes the bytes of packed weights, and at the end the rest of what `widen` would."""
+    """It takes the codes of packed weights, and at the end the rest of what widens each.
 
-    def taking_bytes(function: ops.Op, make: ops.Op) -> ops.Op:
-        def run(formats: list[str], features: list[int], dtype: torch.dtype, **given: Any) -> Any:
-            packings = zip(formats, features, strict=True)
+    That is a format and a number of features, or for codes of int8 two factors.
+    """
 
-            def operand(tensor: Tensor) -> Any:
-                is_packed = tensor.dtype == torch.uint8
-                return make(tensor, *next(packings), dtype) if is_packed else tensor
+    def taking_codes(function: ops.Op, packed: ops.Op, rows: ops.Op) -> ops.Op:
+        def run(formats: Any, features: Any, factors: Any, dtype: Any, **given: Any) -> Any:
+            packings, parts = zip(formats, features, strict=True), iter(factors)
+
+            def operand(codes: Tensor) -> Any:
+                if codes.dtype == torch.int8:
+                    return rows(codes, next(parts), next(parts), dtype)
+                return (
+                    packed(codes, *next(packings), dtype) if codes.dtype == torch.uint8 else codes
+                )
 
             return function(**tree_map_only(Tensor, operand, given))
 
         return run
 
     name = op.overloadpacket.__name__.removesuffix("_triton") + "_packed_triton"
-    further = "str[] formats", "int[] features", "ScalarType dtype"
-    function, fake = _guarded(taking_bytes(launcher, Packed)), taking_bytes(op, ops.widen)
+    further = "str[] formats", "int[] features", "Tensor?[] factors", "ScalarType dtype"
+    function = _guarded(taking_codes(launcher, Packed, Rows))
+    fake = taking_codes(op, ops.widen, ops.widen_rows)
     return op, ops.twin_of(op, name, function, *further, fake=fake)
 
 

@@ -2,8 +2,10 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
+from specfx.ir.formats import GROUP
 from specfx.ir.graph import static_int
 
 MAX_ROW, MAX_HEAD, MAX_GROUP, MAX_EXPERTS, MAX_TOP_K = 32768, 256, 128, 1024, 32
@@ -21,6 +23,14 @@ def row(x: Tensor, **_: Any) -> str | None:
 
 def packed(packed: Tensor, **_: Any) -> str | None:
     return None if packed.is_contiguous() else "its records must be contiguous"
+
+
+def rows(codes: Tensor, scales: Tensor, **_: Any) -> str | None:
+    depth, groups = static_int(codes.shape[-1]), static_int(scales.shape[-1])
+    if codes.dtype != torch.int8 or codes.ndim != 2:
+        return "the kernel takes one matrix, with a byte for each code"
+    is_whole = depth and groups and depth % (groups * GROUP) == 0
+    return None if is_whole else f"the kernel needs a multiple of {GROUP} inputs for each scale"
 
 
 def attention(query: Tensor, key: Tensor, value: Tensor, **_: Any) -> str | None:

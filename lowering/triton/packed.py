@@ -5,11 +5,12 @@ from typing import Any
 
 from torch.fx import Graph, Node
 from torch.fx.node import map_arg
+from torch.utils._pytree import tree_leaves
 
 from specfx.ir import ops
-from specfx.ir.graph import source_line
+from specfx.ir.graph import name_of, source_line
 from specfx.ir.report import Declined, StageRecord
-from specfx.lowering.packed import READS, obstacle
+from specfx.lowering.packed import READS, obstacle, widenings_in
 
 
 def read_in_place(
@@ -17,12 +18,10 @@ def read_in_place(
 ) -> set[Node]:
     """The widenings that never run. Each moves up to its source, so that layers can be joined."""
     found, last_input = set(), [*graph.find_nodes(op="placeholder")][-1:]
-    for widen in (
-        n for n in graph.find_nodes(op="call_function", target=ops.widen) if n in accepted
-    ):
+    for widen in (each for each in widenings_in(graph) if each in accepted):
         if reason := obstacle(widen, READS, refusal_of):
             reason = f"a kernel makes all of the matrix in each call, since {reason}"
-            record.declined.append(Declined("widen", reason, source_line(widen)))
+            record.declined.append(Declined(name_of(widen), reason, source_line(widen)))
         else:
             max([*last_input, *widen.all_input_nodes]).append(widen)
             found.add(widen)
@@ -31,16 +30,11 @@ def read_in_place(
 
 def pass_bytes(graph: Graph, widenings: Set[Node], twins: Mapping[Any, ops.Op]) -> None:
     for reader in {user for widen in widenings for user in widen.users}:
-        packings: list[Any] = []
-
-        def bytes_of(node: Node, packings: list[Any] = packings) -> Any:
-            if node not in widenings:
-                return node
-            packings.append(node.args[1:])
-            return node.args[0]
-
-        operands = map_arg(reader.args, bytes_of)
-        formats, features, dtypes = map(list, zip(*packings, strict=True))
-        reader.target, reader.args = twins[reader.target], (*operands, formats, features, dtypes[0])
+        own: list[Any] = [each for each in tree_leaves(reader.args) if each in widenings]
+        packed = [each.args for each in own if each.target is ops.widen]
+        factors = [x for each in own if each.target is ops.widen_rows for x in each.args[1:3]]
+        rest = [each[1] for each in packed], [each[2] for each in packed], factors, own[0].args[-1]
+        operands = map_arg(reader.args, lambda node: node.args[0] if node in widenings else node)
+        reader.target, reader.args = twins[reader.target], (*operands, *rest)
     for widen in widenings:
         graph.erase_node(widen)

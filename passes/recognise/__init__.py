@@ -1,11 +1,11 @@
 """Raise ATen subgraphs to specfx ops, by what they compute."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Set
 
 from torch.fx import Graph
 
 from specfx.ir.editing import replace
-from specfx.ir.graph import count_ops, source_line
+from specfx.ir.graph import count_ops, inputs_of, source_line
 from specfx.ir.patterns import Pattern, Rule
 from specfx.ir.report import Declined, StageRecord
 from specfx.ir.sampling import TopK
@@ -27,7 +27,6 @@ __all__ = ["RULES", "Rule", "apply_rules", "recognise"]
 
 # The later rules build on the earlier ones' ops.
 RULES: dict[str, Rule] = {
-    "a linear layer of integers": quantised.quantised_linear,
     "linear": linear.linear,
     "needless copy": copies.needless_copy,
     "copy after a collective": copies.copy_after_collective,
@@ -66,13 +65,20 @@ def apply_rules(graph: Graph, rules: Iterable[Rule]) -> None:
 
 
 def recognise(
-    graph: Graph, host_rules: Iterable[Rule] = (), top_k: TopK = "per row"
+    graph: Graph,
+    host_rules: Iterable[Rule] = (),
+    top_k: TopK = "per row",
+    weights: Set[int] = frozenset(),
 ) -> StageRecord:
     """Rewrite a functional ATen graph. Values and the strides of every result stay as they were.
 
     `top_k` is what the target's sampler takes. Its reference is slower than the user's own code.
+    `weights` are the places of the inputs that outlast a call.
     """
-    apply_rules(graph, [*host_rules, *RULES.values(), filters.filter_rule(top_k)])
+    of_integers = quantised.rule_for(
+        node for at, node in enumerate(inputs_of(graph)) if at in weights
+    )
+    apply_rules(graph, [*host_rules, of_integers, *RULES.values(), filters.filter_rule(top_k)])
     declined = [
         Declined(name, f"a near miss: {requirements}", source_line(node))
         for node in graph.nodes

@@ -1,8 +1,8 @@
 """Linear layers whose weights are integers with scales, as torchao's weight-only ones are."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Set
 from concurrent.futures import ThreadPoolExecutor
-from functools import cache
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -10,8 +10,8 @@ from torch.fx import Node
 
 from specfx.ir import ops
 from specfx.ir.editing import insert
-from specfx.ir.graph import aten, static_int, value_of
-from specfx.ir.patterns import Bindings, Call, Cast, Name, Pattern, maybe_cast, tensor
+from specfx.ir.graph import aten, base_of, static_int, value_of
+from specfx.ir.patterns import Bindings, Call, Cast, Name, Pattern, Rule, maybe_cast, tensor
 from specfx.ir.shapes import is_contiguous, same_shape
 
 _RESHAPES = (aten.view.default, aten._unsafe_view.default, aten.alias.default)
@@ -134,12 +134,19 @@ _SPELLINGS = [
 _LAST = {*_RESHAPES, aten.add.Tensor, aten.mul.Tensor, aten.mm.default, aten.addmm.default}
 
 
-def quantised_linear(node: Node) -> Node | None:
-    if node.target not in _LAST and "int4pack" not in str(node.target):
+def rule_for(weights: Iterable[Node]) -> Rule:
+    """Kernels may round such a layer's inputs, so its codes must be one of the graph's weights."""
+    kinds = ((node, getattr(value_of(node), "dtype", None)) for node in weights)
+    return partial(_linear, {node for node, dtype in kinds if dtype in (torch.int8, torch.uint8)})
+
+
+def _linear(weights: Set[Node], node: Node) -> Node | None:
+    if not weights or (node.target not in _LAST and "int4pack" not in str(node.target)):
         return None
     for pattern, make_weight in _SPELLINGS:
         for found in pattern.matches(node):
-            if (x := _input_of(node, found)) and (weight := make_weight(node, found)):
+            is_weight = base_of(found["codes"]) in weights
+            if is_weight and (x := _input_of(node, found)) and (weight := make_weight(node, found)):
                 return insert(node, ops.linear, x, weight, found.get("added", found.get("bias")))
     return None
 
@@ -159,9 +166,16 @@ def _input_of(node: Node, found: Bindings) -> Node | None:
         and all(_shape(found, name) == codes[:1] for name in biases)
         and all(value_of(found[name]).dtype == result.dtype for name in biases)
         and ("added" not in found or _shape(found, "unbiased")[-1] == codes[0])
-        and (found["mm"] is node or len(found["mm"].users) == 1)
+        and _serves_alone(found["mm"], node)
         and is_contiguous(node)
     )
     shape = *result.shape[:-1], rows.shape[-1]
     inputs = [x for x in _under_views(found["rows"]) if same_shape(value_of(x).shape, shape)]
     return inputs[-1] if is_linear and inputs else None
+
+
+def _serves_alone(product: Node, result: Node) -> bool:
+    """Otherwise the product would be computed once for each of its readers."""
+    while product is not result and len(product.users) == 1:
+        (product,) = product.users
+    return product is result

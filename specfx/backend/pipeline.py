@@ -88,7 +88,7 @@ Outcome = tuple[StageRecord, Sequence[Snapshot]] | None
 
 
 def _recognise(unit: Unit) -> Outcome:
-    record = recognise(unit.graph, unit.host_rules, unit.lowering.top_k)
+    record = recognise(unit.graph, unit.host_rules, unit.lowering.top_k, unit.weights)
     return record, [Snapshot(record.summary, unit.graph)]
 
 

@@ -27,6 +27,20 @@ class Packed(NamedTuple):
         return *self.data.shape[:-3], self.features, depth
 
 
+class Rows(NamedTuple):
+    """The operands of `widen_rows`."""
+
+    codes: Tensor
+    scales: Tensor
+    zeros: Tensor | None
+    dtype: torch.dtype
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        *rest, width = self.codes.shape
+        return *rest, 2 * width if self.codes.dtype == torch.uint8 else width
+
+
 def packed(
     read: Callable[..., Parts], format: str, shape: tuple[int, ...], *sources: Tensor
 ) -> Tensor:

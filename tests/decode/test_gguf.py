@@ -10,10 +10,11 @@ import transformers
 
 import specfx
 from specfx.decode.loading.checkpoints import Loading
+from specfx.decode.loading.gguf.tokenizers import tokenizer_of
 from specfx.decode.loading.opening import open_checkpoint
 from tests.support import STORED
 from tests.support.gguf_files import model_for, write_gguf
-from tests.support.models import random_prompt
+from tests.support.models import byte_tokenizer, random_prompt
 
 IDS = torch.tensor([random_prompt(12)])
 pytestmark = pytest.mark.usefixtures("no_grad")
@@ -119,13 +120,12 @@ def test_a_file_of_llama_cpps_quantiser_gives_what_transformers_reads_in_it():
 
 def test_a_rarer_type_is_widened_and_the_report_says_so(tmp_path, new_reports):
     path = write_gguf(tmp_path / "m.gguf", model := model_for(), formats={"ffn_up": "q3_k"})
-    with pytest.warns(
-        specfx.SpecfxWarning, match="up_proj.weight, which is Q3_K, so it is widened"
-    ):
+    with pytest.warns(specfx.SpecfxWarning, match="which is (Q3_K|paired .*), so it is widened"):
         assert_holds(path, model)
-    with pytest.warns(specfx.SpecfxWarning, match="Q3_K"):
+    with pytest.warns(specfx.SpecfxWarning, match="Q3_K|paired"):
         specfx.Speculator(path).warm_up()
-    assert "which is Q3_K" in new_reports()[0].declined[0].reason
+    rare, partner = (each.reason for each in new_reports()[0].declined)
+    assert ("which is Q3_K" in rare, "gate_proj.weight, which is paired" in partner) == (True, True)
 
 
 def test_the_tokenizer_and_the_template_are_the_files(file, tmp_path):
@@ -200,3 +200,41 @@ def test_the_command_takes_a_file(file, run):
     asked = "--prompt", "ab", "--max-new-tokens", 3
     status, out, _ = run("generate", file[0], *asked, "--json", "--option", "eager=true")
     assert (status, len(json.loads(out)["outputs"][0]["tokens"])) == (0, 3)
+
+
+def test_a_missing_compiler_is_named(file, monkeypatch):
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    with pytest.raises(
+        specfx.ArgumentError, match="'no-such-compiler', named by CXX, was not found"
+    ):
+        specfx.Speculator(file[0])
+
+
+def test_special_tokens_keep_their_ids_whatever_their_letters(tmp_path):
+    tokens = [
+        *sorted(vocabulary := byte_tokenizer().get_vocab(), key=vocabulary.get),
+        "ab",
+        "<\uff5cUser\uff5c>",
+        "<|endoftext|>",
+    ]
+    stated = {
+        "tokens": tokens,
+        "token_type": [1] * 257 + [3, 3],
+        "merges": ["a b"],
+        "eos_token_id": 257,
+    }
+    metadata = {f"tokenizer.ggml.{key}": value for key, value in stated.items()}
+    checkpoint = opened(write_gguf(tmp_path / "m.gguf", model_for(), metadata=metadata))
+    tokenizer, text = checkpoint.tokenizer(), "".join(tokens[-3:])
+    assert (tokenizer(text)["input_ids"], len(tokenizer)) == ([256, 257, 258], 259)
+    assert tokenizer.decode([256, 257, 258]) == text
+    assert checkpoint.load().generation_config.eos_token_id == [257, 258]
+
+
+@pytest.mark.parametrize(("adds_space", "ids"), [(True, [1, 6]), (False, [1, 4])])
+def test_a_sentencepiece_vocabulary(adds_space, ids):
+    tokens = ["<unk>", "<s>", "</s>", "\u2581", "a", "b", "\u2581a"]
+    stated = {"model": "llama", "tokens": tokens, "scores": [0.0] * 7, "bos_token_id": 1}
+    stated |= {"add_space_prefix": adds_space, "token_type": [2, 3, 3, 1, 1, 1, 1]}
+    tokenizer = tokenizer_of(stated | {"general.architecture": "llama"})
+    assert (tokenizer("a")["input_ids"], tokenizer.decode(ids[1:])) == (ids, "a")

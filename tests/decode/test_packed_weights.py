@@ -13,11 +13,10 @@ import torch.distributed as dist
 import torch.nn.functional as F
 
 import specfx
-from specfx.decode.loading.gguf.blocks import READERS, from_blocks
 from specfx.decode.packed.layers import LazyWeight
 from specfx.ir import ops
 from specfx.ir.packing import ROUNDERS, Packed, rounded
-from specfx.lowering.cpu import abi
+from specfx.lowering.cpu import abi, gguf
 from tests.support.checks import check, faults_of
 from tests.support.cluster import on_ranks
 from tests.support.devices import TRITON_DEVICE
@@ -26,14 +25,14 @@ from tests.support.heads import Eagle3, matrix, scales
 from tests.support.interpreter import quick_interpreter
 from tests.support.models import plain_decoding, sweep_of, tiny
 from tests.support.npu_wheel import NPU_DEVICE, vendor_ops
-from tests.support.packed import PROMPTS, assert_near, assert_stays_packed, logits_of
+from tests.support.packed import PROMPTS, assert_near, assert_stays_packed, from_blocks, logits_of
 from tests.support.stored import without_dynamo
 
 Q4_K_M = {"format": "q4_k", "formats": {"attn_v": "q6_k", "ffn_down": "q5_k", "output.w": "q6_k"}}
 pytestmark = pytest.mark.usefixtures("no_grad")
 
 
-@pytest.mark.parametrize("format", READERS)
+@pytest.mark.parametrize("format", gguf.TYPES)
 def test_a_format_holds_exactly_what_its_gguf_type_does(format):
     blocks = blocks_of(torch.randn(3, 37, 512), format)
     weight = Packed(from_blocks(blocks, format), format, 37, torch.float32)
@@ -165,6 +164,8 @@ def test_each_rank_packs_its_own_slice(family):
             specfx.ArgumentError, match=r"o_proj\.weight is Q4_K, whose blocks of 256"
         ):
             specfx.Speculator(path, **settings)
+        draft = specfx.Speculator(model, path, eager=True, **settings).draft_model
+        assert draft.model.layers[0].mlp.down_proj.weight.shape == (256, 512)  # it stays whole
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 import json
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -116,7 +117,11 @@ def test_sizes_that_no_format_holds_are_widened(tmp_path):
 def test_a_target_runs_on_its_packed_weights(method, tmp_path, new_reports):
     expected = files.write_quantised(tmp_path, method)
     assert_near(specfx.Speculator(tmp_path), expected)
-    assert_stays_packed(*new_reports())
+    (report,) = new_reports()
+    # Gate and up then read their inputs in two orders, so they are two kernels.
+    apart = ["gated_mlp"] if method is files.gptq_by_importance else []
+    assert [each.what for each in report.declined] == apart
+    assert_stays_packed(replace(report, declined=()))
 
 
 @pytest.mark.slow
@@ -170,3 +175,10 @@ def test_a_faulty_tensor_is_named(method, part, value, cause, tmp_path):
 def test_other_methods_are_left_to_transformers(config, cause):
     with pytest.raises(NeedsWholeLoad, match=cause):
         settings_of(config)
+
+
+def test_awqs_scales_of_activations_are_not_passed_over(tmp_path):
+    files.write_quantised(tmp_path, files.awq)
+    edited(tmp_path, {"model.layers.0.mlp.act.scales": torch.ones(512)})
+    with pytest.raises(NeedsWholeLoad, match=r"mlp\.act\.scales"):
+        QuantisedWeights(str(tmp_path), settings_of({"quant_method": "awq"}))

@@ -10,7 +10,7 @@ from torch.fx import Graph, GraphModule
 from specfx.ir import ops
 from specfx.ir.formats import FAMILIES, FORMATS
 from specfx.ir.graph import value_of
-from specfx.ir.packing import Packed
+from specfx.ir.packing import Packed, Rows
 from tests.support import operands
 from tests.support.operands import assert_rounded, exactly, random
 from tests.support.packed import in_int8
@@ -24,13 +24,6 @@ on_cpus = pytest.mark.parametrize("target", _CPUS, indirect=True)
 on_kernels = pytest.mark.parametrize("target", [*_CPUS, "triton"], indirect=True)
 
 
-class Rows(NamedTuple):
-    codes: torch.Tensor
-    scales: torch.Tensor
-    zeros: torch.Tensor | None
-    dtype: torch.dtype
-
-
 class Int4Pack(NamedTuple):
     codes: torch.Tensor
     factors: torch.Tensor
@@ -38,7 +31,7 @@ class Int4Pack(NamedTuple):
 
 
 WIDENINGS = {Packed: ops.widen, Rows: ops.widen_rows, Int4Pack: ops.widen_int4pack}
-READERS = {ops.widen: (CPU, TRITON), ops.widen_rows: (CPU, NPU), ops.widen_int4pack: (CPU,)}
+READERS = {ops.widen: (CPU, TRITON), ops.widen_rows: (CPU, TRITON, NPU), ops.widen_int4pack: (CPU,)}
 
 
 def lowered(target, op, *arguments):
@@ -173,7 +166,7 @@ def test_experts_are_near_their_widened_selves(target, draw):
     assert 0 < (actual - exact).norm() <= (0.03 if target is CPU else 1e-5) * exact.norm()
 
 
-@with_draws(ops.widen_rows, cpu=25, triton=2)
+@with_draws(ops.widen_rows, cpu=25, triton=6)
 def test_a_weight_by_rows_is_read_where_it_lies(target, draw):
     features, groups = draw(st.integers(2, 50)), draw(st.sampled_from([1, 2, 6]))
     dtype = draw(st.sampled_from([torch.bfloat16, torch.float16]))
@@ -183,7 +176,10 @@ def test_a_weight_by_rows_is_read_where_it_lies(target, draw):
         codes, scales = codes[:, :96].contiguous().view(torch.uint8), scales * 8
     zeros = torch.randint(-8, 8, scales.shape, dtype=torch.int8) if draw(st.booleans()) else None
     weight = Rows(codes, scales.float() if draw(st.booleans()) else scales, zeros, dtype)
-    x, bias = random([draw(st.integers(1, 13)), 192], dtype), random([features], dtype)
+    x, bias = (
+        random([draw(st.integers(1, 13) | st.just(40)), 192], dtype),
+        random([features], dtype),
+    )
     exact = exactly(ops.linear, *as_read(target, x, weight), bias)
     assert_rounded(lowered(target, ops.linear, x, weight, bias), exact)
 

@@ -91,7 +91,20 @@ def test_a_whole_model_with_any_number_of_tokens(new_reports):
     ],
 )
 def test_other_arithmetic_on_integers_is_left_alone(function, new_reports):
-    inputs = torch.randn(32, 32), torch.randint(-9, 9, (32, 32), dtype=torch.int8), torch.rand(32)
-    actual = torch.compile(function, backend="specfx")(*inputs)
-    torch.testing.assert_close(actual, function(*inputs), rtol=1e-4, atol=1e-4)
+    torch.compiler.reset()
+    layer, x = nn.Module(), torch.randn(32, 32)
+    layer.codes, layer.scales = (
+        nn.Buffer(torch.randint(-9, 9, (32, 32), dtype=torch.int8)),
+        nn.Buffer(torch.rand(32)),
+    )
+    actual = torch.compile(lambda x: function(x, layer.codes, layer.scales), backend="specfx")(x)
+    torch.testing.assert_close(actual, function(x, layer.codes, layer.scales), rtol=1e-4, atol=1e-4)
     assert "widen_rows" not in new_reports()[0].recognised
+
+
+def test_integers_that_are_no_weight_are_multiplied_exactly():
+    def scores(x, table, scales):
+        return (x @ table.float().t()) * scales
+
+    inputs = torch.randn(4, 32), torch.randint(-9, 9, (8, 32), dtype=torch.int8), torch.rand(8)
+    torch.testing.assert_close(torch.compile(scores, backend="specfx")(*inputs), scores(*inputs))

@@ -7,12 +7,12 @@ from specfx.lowering.cpu import build
 from tests.support.targets import INSTRUCTION_SETS, ready
 
 
-def build_for(name, packed):
+def build_for(library, name):
     with ready(name):
-        build.load_library(packed)
+        build.load_library(library)
 
 
 if __name__ == "__main__":
     names = [name for name, (_, is_available) in INSTRUCTION_SETS.items() if is_available]
     with multiprocessing.get_context("fork").Pool(len(names)) as pool:
-        pool.starmap(build_for, product(names, (True, False)), chunksize=1)
+        pool.starmap(build_for, product(build.LIBRARIES, names), chunksize=1)

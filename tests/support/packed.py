@@ -2,19 +2,24 @@
 
 import torch
 
-from specfx.decode.loading.gguf.blocks import READERS, from_blocks
 from specfx.ir.formats import FORMATS
 from specfx.ir.packing import Packed, packed
+from specfx.lowering.cpu import gguf
 from tests.support.gguf_files import blocks_of, widened
 from tests.support.models import random_prompt
 
 PROMPTS = [random_prompt(21), random_prompt(2)]
 
 
+def from_blocks(blocks, name):
+    depth = blocks.shape[-2] * FORMATS[name].scaling.block
+    return gguf.repacked(gguf.addresses_of(blocks), name, depth)
+
+
 def random_packed(name, *shape, dtype=torch.float32):
     """Its products with normal inputs are near 1."""
     size, format = shape[-1] ** -0.5, FORMATS[name]
-    if name in READERS:
+    if name in gguf.TYPES:
         data = from_blocks(blocks_of(torch.randn(shape) * size, name), name)
         return Packed(data, name, shape[-2], dtype)
     codes = torch.randint(1 << format.bits, shape, dtype=torch.uint8)

@@ -11,7 +11,7 @@
 namespace specfx {
 
 // The totals of each row and vector must stay in registers.
-constexpr int kPackedTileRows = std::min((kRegisters - 6) / kVectors, 8);
+constexpr int kPackedTileRows = std::min((kRegisters - 4) / kVectors, 8);
 
 // One group of a row's inputs.
 struct Rounded {

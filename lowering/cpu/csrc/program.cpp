@@ -44,8 +44,8 @@ SPECFX_EXPORT specfx::Function specfx_find(const specfx::Call& call) {
 }
 
 // `packed` is the `specfx_find` of the library for packed weights, if any call needs that.
-SPECFX_EXPORT int specfx_run(const specfx::Call* calls, int64_t count, char* const* bases,
-                             int threads, specfx::Finder packed) {
+SPECFX_EXPORT int specfx_run(const specfx::Call* calls, int count, char* const* bases, int threads,
+                             specfx::Finder packed) {
   using namespace specfx;
   std::atomic<int> status{kOk};
   Counter taken[2];  // this call's, and the next one's

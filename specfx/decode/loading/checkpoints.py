@@ -5,7 +5,7 @@ import os
 import pickle
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
 from difflib import get_close_matches
 from pathlib import Path
@@ -182,7 +182,8 @@ class Checkpoint:
         """Of a quantised checkpoint, without fetching any weights."""
         is_folder = os.path.isdir(self.name) and not self._was_given
         if is_folder and quantisation_of(self.name, self.config):
-            return stored_weights(self.name, self.config)
+            with suppress(ArgumentError, OSError):  # as in a clone that has only the small files
+                return stored_weights(self.name, self.config)
         if getattr(self.config, "quantization_config", None):
             raise NeedsWholeLoad("its weights are not at hand")
         return None

@@ -11,15 +11,18 @@ from torch import Tensor, nn
 from specfx.decode.loading.stored_weights import Source, StoredWeights
 from specfx.decode.packed.layers import PACKING, hold_packed, note_declined, reorder_inputs
 from specfx.errors import ArgumentError, SpecfxWarning
+from specfx.ir import ops
 from specfx.ir.formats import FAMILIES, GROUP, WeightFormat
 from specfx.ir.packing import Packed, rounded
 from specfx.ir.report import Declined
 from specfx.parallel.edits import Cut
 from specfx.parallel.layers import is_stacked_experts
+from specfx.parallel.plans import CannotShard
 
 Formats = Mapping[Tensor, Sequence[WeightFormat]]  # those that may hold each weight
 
 _ROUTER = re.compile(r"(^|\.)(gate|router)(\.|$)")  # small, and its errors change the experts
+_PAIRS = ("gate_proj.weight", "up_proj.weight"), ("gate_up_proj", "down_proj")
 _MOST_LEFT = 0.05  # of the weights, before it is worth a warning
 
 
@@ -78,7 +81,7 @@ class Packer:
             return True
         if (order := self._stored.order_of(source)) is not None:
             if along_inputs:
-                raise ArgumentError(
+                raise CannotShard(
                     f"{name} groups its inputs out of order (desc_act), so its groups do not "
                     "divide over the ranks; use one rank, or a checkpoint without that"
                 )
@@ -91,6 +94,7 @@ class Packer:
     def finish(self, model: nn.Module) -> None:
         reordered = {}
         for name, module in model.named_modules():
+            self._keep_alike(name, module)
             for weight in filter(self._orders.__contains__, module.parameters(recurse=False)):
                 if type(module) is not nn.Linear:
                     raise ArgumentError(
@@ -104,9 +108,22 @@ class Packer:
         for kind, names in self._widened.items():
             _decline_loudly(
                 model,
-                f"no format of specfx holds {names[0]}, which is {kind}, so it is widened. "
+                f"specfx has no kernel for {names[0]}, which is {kind}, so it is widened. "
                 f"{len(names)} such tensors cost as much as plain weights",
             )
+
+    def _keep_alike(self, name: str, module: nn.Module) -> None:
+        """One kernel reads both weights of a pair, and takes both packed or both plain."""
+        own = (
+            dict(module.named_parameters())
+            if hasattr(module, "up_proj") or is_stacked_experts(module)
+            else {}
+        )
+        for pair in (pair for pair in _PAIRS if own.keys() >= {*pair}):
+            packed = [key for key in pair if own[key] in self._packed]
+            if len(packed) == 1 and (weight := own[packed[0]]) not in self._orders:
+                weight.data = ops.widen(*self._packed.pop(weight))
+                self._widened["paired with a plain weight"].append(f"{name}.{packed[0]}")
 
 
 def pack_weightless(model: nn.Module, formats: Formats) -> None:
@@ -126,7 +143,7 @@ def _fitting(formats: Sequence[WeightFormat], name: str, inputs: Sequence[range]
         block = format.scaling.block
         if not any(span.start % block or span.stop % block for span in inputs):
             return format
-    raise ArgumentError(
+    raise CannotShard(
         f"{name} is {format.name.upper()}, whose blocks of {block} inputs do not divide over the "
         f"ranks, since one needs {sum(map(len, inputs))} inputs; use fewer ranks, or smaller blocks"
     )

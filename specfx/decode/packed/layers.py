@@ -50,20 +50,34 @@ def declined_in_loading(model: nn.Module) -> tuple[Declined, ...]:
     return tuple(vars(model).get("_specfx_declined", ()))
 
 
-def widened_copy(model: nn.Module) -> Any:
+def widened_copy(model: Any) -> Any:
     """The model as transformers would hold it. It shares all tensors that are not packed."""
     shared = {id(tensor): tensor for tensor in (*model.parameters(), *model.buffers())}
     twin, plain = copy.deepcopy(model, shared), dict[Tensor, nn.Parameter]()
     for module in (each for each in twin.modules() if isinstance(each, _HoldsPacked)):
-        own = {
-            name: (w.data, getattr(module, name)) for name, w in packed_weights_of(module).items()
-        }
-        module.__class__ = vars(type(module))["_specfx_parts"][0]
-        for name, (data, weight) in own.items():
+        held = {n: p for n, p in module.named_parameters() if hasattr(type(module), n)}
+        for name, data in held.items():
             if data not in plain:
-                plain[data] = nn.Parameter(weight.clone(), requires_grad=False)
-            module._parameters[name] = plain[data]
+                weight = getattr(module, name).to(model.dtype, copy=True)
+                plain[data] = nn.Parameter(weight, requires_grad=False)
+        module.__class__ = vars(type(module))["_specfx_parts"][0]
+        module._parameters.update({name: plain[data] for name, data in held.items()})
     return twin
+
+
+class FloatLogits(nn.Module):
+    """A packed output head, whose results are not rounded to 16 bits."""
+
+    def forward(self, x: Tensor) -> Any:
+        return super().forward(x.float())
+
+
+def keep_logits_in_float32(model: Any) -> None:
+    """To round them to bfloat16 would add about a tenth to the error of a model in Q8_0."""
+    head = model.get_output_embeddings()
+    weight = packed_weights_of(head).get("weight") if isinstance(head, nn.Linear) else None
+    if weight and weight.dtype.itemsize == 2 and head.bias is None:
+        become(head, FloatLogits, weight_packing=weight._replace(dtype=torch.float32)[1:])
 
 
 class _HoldsPacked(nn.Module):
@@ -142,7 +156,7 @@ class LazyWeight(Tensor):
 
 
 def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor | None:
-    if not isinstance(weight, LazyWeight):
+    if not isinstance(weight, LazyWeight) or weight.is_meta:
         return None
     data, format, features, dtype = weight.packed
     rows = PANEL * max(1, _ELEMENTS_AT_ONCE // (PANEL * weight.shape[1]))
@@ -154,7 +168,7 @@ def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor
 
 
 def _embedding(input: Tensor, weight: Tensor, *_: Any, **__: Any) -> Tensor | None:
-    if not isinstance(weight, LazyWeight):
+    if not isinstance(weight, LazyWeight) or weight.is_meta:
         return None
     data, format, features, dtype = weight.packed
     if ((input < 0) | (input >= features)).any():

@@ -17,7 +17,11 @@ from specfx.backend import dynamo
 from specfx.backend.dynamo.frames import KeepsRecompiling
 from specfx.backend.origins import argument_names
 from specfx.backend.stored import StoredCall
-from specfx.decode.packed.layers import declined_in_loading, has_packed_weights
+from specfx.decode.packed.layers import (
+    declined_in_loading,
+    has_packed_weights,
+    keep_logits_in_float32,
+)
 from specfx.decode.packed.rows import hold_by_rows
 from specfx.decode.steps.attention import AttentionPatch
 from specfx.decode.steps.cache import KVCache, LayerShape, Memory
@@ -30,6 +34,9 @@ from specfx.lowering import lowering_for
 from specfx.options import Options
 from specfx.parallel.replication import sharding_group
 
+# How each lowering's kernels want a model's packed weights held.
+_FOR_KERNELS = {"cpu": keep_logits_in_float32, "npu": hold_by_rows}
+
 
 class CompiledModel(ABC):
     """Compiles and launches a model's steps. `_tried` is the result of `trial`, an eager call."""
@@ -39,8 +46,8 @@ class CompiledModel(ABC):
     def __init__(self, model: Any, options: Options, trial: partial[Any]) -> None:
         self.model, self.device = model, model.device
         self._lowering = lowering_for(options.lowering, self.device)
-        if self._lowering.reads_by_rows and not options.eager:
-            hold_by_rows(model)
+        if has_packed_weights(model) and not options.eager:
+            _FOR_KERNELS.get(self._lowering.name, lambda _: None)(model)
         self._patch = AttentionPatch(model)
         # The loop gives every rank the same inputs, but for the cache.
         inputs = argument_names(self._forward)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from specfx.ir.formats import FORMATS
 from specfx.ir.ops.definition import DTYPES, OpDef, accumulation_dtype, define, misfit, misfit_if
-from specfx.ir.packing import Packed
+from specfx.ir.packing import Packed, Rows
 
 
 def _no_kernel_for(dtype: torch.dtype) -> str | None:
@@ -51,9 +51,9 @@ def _widen_rows(codes: Tensor, scales: Tensor, zeros: Tensor | None, dtype: torc
     return groups.mul_(scales[..., None]).flatten(-2).to(dtype).contiguous()
 
 
-def _fake_widen_rows(codes: Tensor, dtype: torch.dtype, **_: Any) -> Tensor:
-    depth = codes.shape[-1] * (2 if codes.dtype == torch.uint8 else 1)
-    return codes.new_empty((*codes.shape[:-1], depth), dtype=dtype)
+def _fake_widen_rows(**operands: Any) -> Tensor:
+    rows = Rows(**operands)
+    return rows.codes.new_empty(rows.shape, dtype=rows.dtype)
 
 
 def _check_widen_rows(codes: Tensor, scales: Tensor, zeros: Any, dtype: torch.dtype) -> str | None:

@@ -69,7 +69,7 @@ def test_a_damaged_library_is_rebuilt(cache, damage, monkeypatch):
 
 
 def test_builds_at_the_same_time_leave_one_whole_library(cache, monkeypatch):
-    monkeypatch.setattr(build, "_loading", {False: nullcontext()})  # as processes share no lock
+    monkeypatch.setattr(build, "_loading", {"plain": nullcontext()})  # as processes share no lock
     with ThreadPoolExecutor(4) as pool:
         assert list(pool.map(lambda _: answer(), range(4))) == [1] * 4
     assert len(list(cache.iterdir())) == 1

@@ -16,7 +16,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from specfx.ir.formats import FORMATS
-from specfx.ir.packing import Packed
+from specfx.ir.packing import Packed, Rows
 from specfx.lowering.triton import (
     acceptance,
     attention,
@@ -93,6 +93,7 @@ def with_packed_weights():
     x, ids = empty(5, 4096), empty(5, 8, dtype=torch.int64)
     for format in ("q8_0", "q4_k", "mxfp4", "nvfp4_g128"):
         linear.linear(x, packed(format, 4096, 4096), None)
+    linear.linear(x, Rows(empty(4096, 4096, dtype=torch.int8), empty(4096, 1), None, x.dtype), None)
     up = packed("int4_g128", 14336, 4096)
     linear.gated_mlp(x, up, None, up, None, "silu")
     rows.embedding(packed("q6_k", 128_256, 4096), ids)

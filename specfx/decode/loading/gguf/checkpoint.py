@@ -14,7 +14,10 @@ from specfx.decode.loading.slices import fill, match_weights, unfilled_model
 from specfx.decode.loading.stored_weights import StoredWeights
 from specfx.ir.comm.groups import Group
 
-_ENDS_OF_TURN = {"<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<end_of_turn>"}
+_ENDS = {
+    *("<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end|>", "<end_of_turn>"),
+    *("<|endoftext|>", "<|end_of_text|>", "<eos>"),
+}
 
 
 class GgufCheckpoint(Checkpoint):
@@ -47,8 +50,8 @@ class GgufCheckpoint(Checkpoint):
         stops = (
             files.metadata.get(f"tokenizer.ggml.{end}_token_id") for end in ("eos", "eot", "eom")
         )
-        # llama.cpp knows these by their text, and files often name only the end of a document.
+        # llama.cpp knows these by their text, and a file names only some of them.
         tokens = files.metadata.get("tokenizer.ggml.tokens", ())
-        ends = {*stops, *(index for index, token in enumerate(tokens) if token in _ENDS_OF_TURN)}
+        ends = {*stops, *(index for index, token in enumerate(tokens) if token in _ENDS)}
         model.generation_config.eos_token_id = sorted(ends - {None}) or None
         return model

@@ -97,6 +97,7 @@ _IMPLIED: dict[str, Callable[[Any, int], bool]] = {
     "rope.scaling.finetuned": lambda *_: True,
     "rope.dimension_count": lambda value, head_dim: value == head_dim,
     "attention.value_length": lambda value, head_dim: value == head_dim,
+    "expert_shared_feed_forward_length": lambda value, _: not value,
     "expert_count": lambda value, _: not value,
     "expert_used_count": lambda value, _: not value,
 }

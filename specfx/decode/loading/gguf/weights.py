@@ -8,12 +8,13 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from specfx.decode.loading.gguf.blocks import READERS, from_blocks
 from specfx.decode.loading.gguf.configs import architecture_of
 from specfx.decode.loading.gguf.files import GgufFiles, StoredTensor
 from specfx.decode.loading.stored_weights import FLOATS, Source, StoredWeights, identity_of
 from specfx.errors import ArgumentError
 from specfx.ir.formats import FAMILIES, WeightFormat
+from specfx.lowering.base import Unavailable
+from specfx.lowering.cpu.gguf import TYPES, addresses_of, repacked
 from specfx.parallel.edits import Cut, cut_from
 
 ROPE_DIVISORS = "rope_freqs.weight"  # how a file holds Llama 3's scaling of RoPE
@@ -50,18 +51,26 @@ class GgufWeights(StoredWeights):
     def formats_of(self, source: Source) -> tuple[WeightFormat, ...]:
         kind, *others = {part.kind.name.lower() for part in self._parts[source.keys[0]]}
         is_matrix = len(self.shapes[source.keys[0]]) > 1
-        return FAMILIES[kind] if kind in READERS and is_matrix and not others else ()
+        return FAMILIES[kind] if kind in TYPES and is_matrix and not others else ()
 
     def narrow_type_of(self, source: Source) -> str | None:
         kinds = {part.kind.name for part in self._parts[source.keys[0]]} - FLOATS.keys()
         return " with ".join(sorted(kinds)) or None
 
     def packed(self, source: Source, format: WeightFormat, cut: Cut | None) -> Tensor:
-        blocks = self._joined(source.keys[0], lambda part: torch.from_numpy(part.mapped()))
-        if cut and cut.dim == blocks.ndim - 2:  # along the inputs
-            size = format.scaling.block
-            cut = Cut(cut.dim, tuple(range(s.start // size, s.stop // size) for s in cut.ranges))
-        return from_blocks(cut_from(blocks, cut) if cut else blocks, format.name)
+        """Only the features' addresses are joined, reordered and cut, so each byte moves once."""
+        key, inputs = source.keys[0], range(self.shapes[source.keys[0]][-1])
+        maps = {part: torch.from_numpy(part.mapped()) for part in self._parts[key]}
+        addresses = self._joined(key, lambda part: addresses_of(maps[part]))
+        if cut and cut.dim == addresses.ndim:
+            (inputs,) = cut.ranges
+            addresses += inputs.start // format.scaling.block * self._parts[key][0].blocks_shape[-1]
+        elif cut:
+            addresses = cut_from(addresses, cut)
+        try:
+            return repacked(addresses, format.name, len(inputs))
+        except Unavailable as error:
+            raise ArgumentError(f"specfx repacks GGUF's blocks in C++, and {error}") from None
 
     def _joined(self, key: str, read: Callable[[StoredTensor], Tensor]) -> Tensor:
         first, *others = self._parts[key]
@@ -107,4 +116,6 @@ def _parts_by_name(files: GgufFiles, model: PreTrainedModel) -> dict[str, list[S
 
 def _joined_shape(parts: list[StoredTensor]) -> list[int]:
     shape = list(parts[0].shape)
+    if odd := next((part for part in parts if part.shape != parts[0].shape), None):
+        raise ArgumentError(f"the tensor {odd.name} is {list(odd.shape)}, unlike {parts[0].name}")
     return [shape[0], sum(part.shape[1] for part in parts), *shape[2:]] if parts[1:] else shape

@@ -39,6 +39,8 @@ class QuantisedWeights(StoredWeights):
             for part in shapes:
                 if layout := layout_of(part, self.types[f"{layer}.{part}"], self._settings):
                     self._gather(layer, part, layout, shapes)
+        if left := [key for key in self.shapes if key.endswith(".scales")]:  # AWQ's, of activations
+            raise NeedsWholeLoad(f"specfx cannot apply its tensor {left[0]}")
 
     def _gather(self, layer: str, part: str, layout: Layout, shapes: dict[str, list[int]]) -> None:
         for each in shapes:
