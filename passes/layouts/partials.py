@@ -79,7 +79,8 @@ def _sliced_weight(node: Node, weight: Layout) -> Layout | None:
         return None
     if node.target is aten.t.default and value_of(node).ndim == 2:
         return Layout(Kind.VARYING, 1 - weight.dim)
-    keeps_dims = (ops.widen, aten._to_copy.default, aten.alias.default, aten.detach.default)
+    copies = aten._to_copy.default, aten.alias.default, aten.detach.default
+    keeps_dims = ops.widen, ops.widen_rows, *copies
     return weight if node.target in keeps_dims else None
 
 

@@ -238,7 +238,7 @@ def test_dump_and_bench_take_a_file(tmp_path, run):
     status, out, err = run("dump", path, "--tp", 2, "--json")
     assert status == 0, err
     (graph,) = (document := json.loads(out))["graphs"]
-    assert (graph["report"]["kernels"]["widen"], document["notes"]) == (9, [])
+    assert (graph["kernels"]["widen"], document["notes"]) == (9, [])
     asked = "--prompt", "ab", "--max-new-tokens", 3, "--no-inductor", "--json"
     status, out, err = run("bench", path, *asked)
     assert status == 0, err
