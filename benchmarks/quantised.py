@@ -24,8 +24,8 @@ from specfx.decode.speculator import current_pair
 
 MIXTURE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 KINDS = ("q8_0", "q4_k_m")
-# The most draft tokens, and the confidence below which a draft ends. Its tiles have four rows.
-LLAMA_DRAFTS = [(3, 0), (7, 0), (12, 0.5)]
+# The most draft tokens, and the confidence below which a draft ends. Seven tokens were slower.
+LLAMA_DRAFTS = [(3, 0), (12, 0.5)]
 TEXT, CHUNKS, CHUNK = Path(__file__).parents[1] / "docs/architecture.md", 4, 256
 
 

@@ -75,7 +75,8 @@ class Planner:
 
     def widened(self, op: Any, *arguments: Any) -> Tensor:
         """A meta tensor that stands for the result of a widening."""
-        result: Tensor = op(*arguments)
+        definition = ops.DEFINITIONS[op]
+        result: Tensor = definition.fake(**definition.named(arguments))
         self._sources[result.untyped_storage()] = _source(op, *arguments)
         return result
 

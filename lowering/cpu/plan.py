@@ -82,9 +82,11 @@ def _trace(
         if node.target in ops.WIDENINGS:
             values[node] = packing.widened(node.target, *arguments)
             continue
-        values[node] = node.target(*arguments, **keywords)
-        if definition:
+        if definition is None:
+            values[node] = node.target(*arguments, **keywords)
+        else:
             operands = definition.named(arguments)
+            values[node] = definition.fake(**operands)  # the dispatcher would take longer
             for name in definition.weights if int8.is_marked(node) else ():
                 operands[name] = packing.widened(ops.widen, *rounding.copy_of(operands[name]))
             own = KERNELS[node.target].emit(values[node], **operands)

@@ -17,6 +17,7 @@ _TRIAL_SHARE = 0.015  # of the running time, spent on finding out whether drafti
 _MAX_SAVED_STEPS = 4  # that allowance does not pile up beyond this many plain steps
 _MEMORY = 0.95  # how much of the acceptance history survives one more round
 _LEAST_HISTORY = 3  # draft tokens; with less, one lucky try would restart speculation
+_SETTLING = 5  # samples; a drafter's first rounds each plan a new size of step
 _STALE_AFTER = 100  # rounds; step times drift as contexts grow
 _CATCH_UP_SHARE = 1 / 16  # of a draft step: the cost of one token read in bulk
 
@@ -81,6 +82,10 @@ class _Timing:
         fresh = self._last_round is not None and now - self._last_round <= self._stale_after
         return median_low(self._samples) if fresh and self._samples else None
 
+    @property
+    def is_settled(self) -> bool:
+        return len(self._samples) >= _SETTLING
+
 
 class AutoLength:
     """Picks the length with the best predicted speed, from measured acceptance and step times.
@@ -109,7 +114,9 @@ class AutoLength:
         times = self._step_times()
         if (plain := times.get(batch.rows)) is None:
             return 0
-        draft = plain * (self._draft_cost.read(self._round) or self._relative_cost)
+        cost = self._draft_cost.read(self._round) or self._relative_cost
+        # One slow sample must not end drafting, after which there would be no other.
+        draft = plain * (cost if self._draft_cost.is_settled else min(cost, self._relative_cost))
         catch_up = batch.backlog * draft * _CATCH_UP_SHARE
         rate = self._accepted / self._tried
 

@@ -71,6 +71,13 @@ def test_a_drafter_slower_than_its_size_suggests_is_found_out():
     assert World(0.7, 1.5).mean_speed(lambda: AutoLength(0.1), 500) > 0.95
 
 
+def test_slow_first_rounds_do_not_end_speculation():
+    policy, batch = AutoLength(0.1), BatchState(1, 64, 0)
+    for drafted, seconds in ((0, 0), (0, 0), (4, 6.0), (4, 6.0), (4, 6.0)):
+        policy.record(batch, Outcome([drafted], [drafted], seconds, 1.0))
+    assert World(0.9, 0.1).speed(policy, 64, prompt=100) > 2
+
+
 def test_a_long_prompt_is_not_read_for_a_short_answer():
     policy = AutoLength(0.3)
     assert World(0.8, 0.3).speed(policy, 16, prompt=4000) == 1

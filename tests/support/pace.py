@@ -30,6 +30,7 @@ LONGEST = [
     "passes/test_mixtures.py",
     "passes/test_verify.py",
     "test_promises.py",
+    "decode/test_packed_weights.py",
 ]
 
 
