@@ -17,7 +17,6 @@ _TRIAL_SHARE = 0.015  # of the running time, spent on finding out whether drafti
 _MAX_SAVED_STEPS = 4  # that allowance does not pile up beyond this many plain steps
 _MEMORY = 0.95  # how much of the acceptance history survives one more round
 _LEAST_HISTORY = 3  # draft tokens; with less, one lucky try would restart speculation
-_SETTLING = 5  # samples; a drafter's first rounds each plan a new size of step
 _STALE_AFTER = 100  # rounds; step times drift as contexts grow
 _CATCH_UP_SHARE = 1 / 16  # of a draft step: the cost of one token read in bulk
 
@@ -66,9 +65,9 @@ class FixedLength:
 class _Timing:
     """The median of the last few samples. The very first one includes set-up, and is dropped."""
 
-    def __init__(self, stale_after: float) -> None:
+    def __init__(self, stale_after: float, guesses: tuple[float, ...] = ()) -> None:
         self._stale_after = stale_after
-        self._samples: deque[float] = deque(maxlen=5)
+        self._samples: deque[float] = deque(guesses, maxlen=5)
         self._last_round: int | None = None
 
     def add(self, seconds: float, now: int) -> None:
@@ -81,10 +80,6 @@ class _Timing:
     def read(self, now: int) -> float | None:
         fresh = self._last_round is not None and now - self._last_round <= self._stale_after
         return median_low(self._samples) if fresh and self._samples else None
-
-    @property
-    def is_settled(self) -> bool:
-        return len(self._samples) >= _SETTLING
 
 
 class AutoLength:
@@ -105,7 +100,8 @@ class AutoLength:
         self._round = 0
         self._steps: dict[int, _Timing] = {}  # the target's, by the tokens in the step
         # Of one draft step, in plain steps. A ratio does not drift as times do.
-        self._draft_cost = _Timing(stale_after=math.inf)
+        # The guess outvotes two rounds that plan new sizes, or they could end drafting for good.
+        self._draft_cost = _Timing(math.inf, guesses=(relative_cost, relative_cost))
         self._accepted, self._tried = 1.4, 2.0  # hopeful, and soon outweighed
         self._allowance = 0.0  # in seconds
 
@@ -114,9 +110,7 @@ class AutoLength:
         times = self._step_times()
         if (plain := times.get(batch.rows)) is None:
             return 0
-        cost = self._draft_cost.read(self._round) or self._relative_cost
-        # One slow sample must not end drafting, after which there would be no other.
-        draft = plain * (cost if self._draft_cost.is_settled else min(cost, self._relative_cost))
+        draft = plain * (self._draft_cost.read(self._round) or self._relative_cost)
         catch_up = batch.backlog * draft * _CATCH_UP_SHARE
         rate = self._accepted / self._tried
 

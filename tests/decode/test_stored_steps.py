@@ -285,6 +285,7 @@ def test_a_folder_that_others_can_write_is_neither_read_nor_written(entry):
     assert entry.read_bytes() == content
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("own_graphs")
 @on_ranks(2)
 def test_ranks_load_their_own_graphs_or_all_trace():

@@ -38,6 +38,7 @@ class Head(nn.Module):
         return self.head(self.norm(hidden))
 
 
+@pytest.mark.slow
 @on_ranks(2, 4)
 def test_draft_logits_match_one_rank_and_the_states_are_unchanged():
     whole, forced = mixture(), parse_options({"sequence_parallel": True})
