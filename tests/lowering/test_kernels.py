@@ -44,7 +44,10 @@ def optional_vector(draw, width, dtype):
 
 
 def test_every_op_has_a_kernel(target):
-    assert target.lowering.kernels(torch.device(target.device)).keys() >= ops.DEFINITIONS.keys()
+    """But for the packings that only another target's tensors have."""
+    foreign = {"cpu": set(), "triton": {ops.widen_int4pack}, "npu": {ops.widen_int4pack, ops.widen}}
+    kernels = target.lowering.kernels(torch.device(target.device))
+    assert ops.DEFINITIONS.keys() - kernels.keys() == foreign[target.lowering.name]
 
 
 @pytest.mark.usefixtures("no_grad")
