@@ -308,9 +308,8 @@ def test_a_hook_that_only_writes_to_python_runs_at_each_step(new_reports):
     earlier = state["calls"]
     speculator.generate([PROMPT], 6)
     assert state["calls"] == earlier + 6
-    assert {(r.lowering, r.declined[-1].what) for r in new_reports()} == {
-        ("cpu", "replaying steps")
-    }
+    endings = {(r.lowering, *(each.what for each in r.declined[-2:])) for r in new_reports()}
+    assert endings == {("cpu", "replaying steps", "storing the graph")}
 
 
 @pytest.mark.slow
