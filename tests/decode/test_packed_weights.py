@@ -165,7 +165,7 @@ def test_each_rank_packs_its_own_slice(family):
         ):
             specfx.Speculator(path, **settings)
         draft = specfx.Speculator(model, path, eager=True, **settings).draft_model
-        assert draft.model.layers[0].mlp.down_proj.weight.shape == (256, 512)  # it stays whole
+        assert draft.model.layers[0].self_attn.o_proj.weight.shape == (256, 256)  # it stays whole
 
 
 @pytest.mark.parametrize(
