@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import pytest
 import torch
+import torch.nn.functional as F
 from hypothesis import strategies as st
 from torch.fx import Graph, GraphModule
 
@@ -13,7 +14,7 @@ from specfx.ir.graph import value_of
 from specfx.ir.packing import Packed, Rows
 from tests.support import operands
 from tests.support.operands import assert_rounded, exactly, random
-from tests.support.packed import in_int8
+from tests.support.packed import in_integers
 from tests.support.packed import random_packed as packed
 from tests.support.targets import CPU, DOT_PRODUCTS, INSTRUCTION_SETS, NPU, TRITON, with_draws
 
@@ -69,7 +70,13 @@ def as_read(target, x, *weights):
     """The operands in float64. The CPU's kernels round the inputs, and others round the weights."""
     if target is not CPU:
         return x, *(WIDENINGS[type(w)](*w).double() for w in weights)
-    return in_int8(x), *(in_float64(w) for w in weights)
+    return in_integers(x, is_int8(weights[0])), *(in_float64(w) for w in weights)
+
+
+def is_int8(weight):
+    if isinstance(weight, Packed):
+        return (FORMATS[weight.format].bits, FORMATS[weight.format].codes) == (8, "integer")
+    return isinstance(weight, Rows)
 
 
 def in_float64(weight):
@@ -148,8 +155,8 @@ def test_a_rows_bits_do_not_depend_on_its_neighbours(target, format):
 def test_a_gated_mlp_takes_two_formats(target, draw):
     features, x = draw(st.integers(1, 50)), torch.randn(draw(st.integers(1, 14)), 256)
     gate, up = (packed(draw(formats), features, 256) for _ in range(2))
-    bias, (rounded, *weights) = torch.randn(features), as_read(target, x, gate, up)
-    exact = exactly(ops.gated_mlp, rounded, weights[0], None, weights[1], bias, "silu")
+    bias, (gated, plain) = torch.randn(features), (as_read(target, x, w) for w in (gate, up))
+    exact = F.silu(exactly(ops.linear, *gated, None)) * exactly(ops.linear, *plain, bias)
     operands.assert_near(lowered(target, ops.gated_mlp, x, gate, None, up, bias, "silu"), exact)
 
 

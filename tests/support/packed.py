@@ -1,10 +1,12 @@
 """Packed weights of every format, and what the CPU's kernels make of their inputs."""
 
+import re
+
 import torch
 
 from specfx.ir.formats import FORMATS
 from specfx.ir.packing import Packed, packed
-from specfx.lowering.cpu import gguf
+from specfx.lowering.cpu import build, gguf
 from tests.support.gguf_files import blocks_of, widened
 from tests.support.models import random_prompt
 
@@ -36,12 +38,17 @@ def random_packed(name, *shape, dtype=torch.float32):
     return Packed(data, name, shape[-2], dtype)
 
 
-def in_int8(x):
-    """What is left of each 32 values after 127 even steps to their largest."""
+def in_integers(x, is_int8_weight=True):
+    """What is left of each 32 values after even steps to their largest.
+
+    A processor with no dot products of bytes takes finer steps for such a weight.
+    """
+    has_dots = re.search("vnni|dotprod", " ".join(build.compiler_command("packed")))
+    steps = 127.0 * (256 if is_int8_weight and not has_dots else 1)
     groups = x.float().unflatten(-1, (-1, 32))
     limit = groups.abs().amax(-1, keepdim=True)
-    codes = (groups * torch.tensor(127.0).div(limit)).nan_to_num().round()
-    return (codes.double() * (limit / 127)).flatten(-2)
+    codes = (groups * torch.tensor(steps).div(limit)).nan_to_num().round()
+    return (codes.double() * (limit / steps)).flatten(-2)
 
 
 def in_q8_0(weight):

@@ -5,6 +5,8 @@
 
 namespace specfx {
 
+typedef uint16_t Shorts __attribute__((vector_size(4 * kLanes)));
+
 #if defined(__AVX512VNNI__) || defined(__AVXVNNI__) || defined(__ARM_FEATURE_DOTPROD)
 
 // One instruction adds a lane's four products to its total.
@@ -27,7 +29,7 @@ SPECFX_INLINE Vec as_floats(Totals totals) { return __builtin_convertvector(tota
 
 // A lane has two totals of 16 bits, for its first two products and for its last two.
 using Total = int16_t;
-typedef uint16_t Totals __attribute__((vector_size(4 * kLanes)));
+using Totals = Shorts;
 
 SPECFX_INLINE Totals add_products(Totals total, Bits codes, Ints inputs) {
 #if defined(__AVX512F__)
@@ -59,6 +61,22 @@ SPECFX_INLINE Vec as_floats(Totals totals) {
 #endif
 
 constexpr int kTotalsInLane = 4 / sizeof(Total);
+
+// The same for two codes and two inputs of 16 bits, whose total has 32.
+SPECFX_INLINE Ints add_products(Ints total, Shorts codes, Ints inputs) {
+#if defined(__AVX512F__)
+  total += (Ints)_mm512_madd_epi16((__m512i)codes, (__m512i)inputs);
+#elif defined(__AVX2__)
+  total += (Ints)_mm256_madd_epi16((__m256i)codes, (__m256i)inputs);
+#else
+  total += ((Ints)codes & 0xffff) * ((Ints)((Bits)inputs << 16) >> 16);
+  total += ((Ints)codes >> 16) * (inputs >> 16);
+#endif
+#if defined(__AVX2__)
+  asm("" : "+v"(total));
+#endif
+  return total;
+}
 
 // NEON's instruction takes codes as signed bytes, and the others take them as unsigned.
 #if defined(__ARM_FEATURE_DOTPROD)

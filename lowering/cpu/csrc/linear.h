@@ -117,7 +117,9 @@ void project_rows(Workspace& workspace, const Tensor<T>& x, int64_t rows, RowAt 
 template <class T, int Count, class RowAt, class Emit>
 void project_rows(Workspace& workspace, const Tensor<T>& x, int64_t rows, RowAt row_at,
                   const PackedMatrix (&weights)[Count], Claims features, Emit emit) {
-  const int64_t groups = x.size(-1) / kGroup, group_bytes = groups * sizeof(Rounded);
+  const bool fine = weights[0].takes_fine(), differs = weights[Count - 1].takes_fine() != fine;
+  const int64_t groups = x.size(-1) / kGroup;
+  const int64_t group_bytes = groups * (fine || differs ? sizeof(Fine) : sizeof(Rounded));
   // Every panel reads all rounded rows of a block, so those should stay in the second cache.
   const int64_t most_rows = std::clamp<int64_t>(kRoundedBytes / group_bytes, 16, kBlockRows);
   const int64_t block_rows = round_up(ceil_div(rows, ceil_div(rows, most_rows)), kPackedTileRows);
@@ -125,18 +127,26 @@ void project_rows(Workspace& workspace, const Tensor<T>& x, int64_t rows, RowAt 
   const int64_t share = ceil_div(features.whole.end - features.whole.begin, features.threads);
   const int64_t piece = round_up(ceil_div(kLeastPiece, x.size(-1)), kFeatures);
   const int64_t least = std::min(piece, round_up(share, kFeatures));
-  auto* inputs = reinterpret_cast<Rounded*>(workspace.inputs.floats(block_rows * group_bytes / 4));
+  const int64_t apart = differs * block_rows * group_bytes / 4;  // two weights' rounded rows
+  float* inputs = workspace.inputs.floats(apart + block_rows * group_bytes / 4);
   float* sums = workspace.partial_sums.floats(Count * block_rows * stride);
 
   for (int64_t first = 0; first < rows; first += block_rows) {
     const int64_t height = std::min(block_rows, rows - first);
-    round_rows(inputs, x, height, [&](int64_t m) { return row_at(first + m); });
+    const auto own_row = [&](int64_t m) { return row_at(first + m); };
+    for (int i = 0; i <= differs; ++i) {
+      if (weights[i].takes_fine()) {
+        round_rows(reinterpret_cast<Fine*>(inputs + i * apart), x, height, own_row);
+      } else {
+        round_rows(reinterpret_cast<Rounded*>(inputs + i * apart), x, height, own_row);
+      }
+    }
     while (true) {
       const auto [n, end] = features.next(first / block_rows, kFeatures, least, chunk);
       if (n == end) break;
       for (int i = 0; i < Count; ++i)
-        times_packed(sums + i * height * stride, stride, inputs, height, groups, weights[i],
-                     {n, end});
+        times_packed(sums + i * height * stride, stride, inputs + i * apart, height, groups,
+                     weights[i], {n, end});
       emit_sums<Count>(sums, stride, {first, first + height}, {n, end}, emit);
     }
   }

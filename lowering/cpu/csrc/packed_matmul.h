@@ -1,7 +1,8 @@
 // The product of rows and a packed weight, in integers.
 //
-// Each group of 32 inputs of a row is rounded to int8 with a scale of its own. Each result is then
-// summed in one order, so a row's bits depend neither on the rows beside it nor on the threads.
+// Each group of 32 inputs of a row is rounded to integers with a scale of its own. Each result is
+// then summed in one order, so a row's bits depend neither on the rows beside it nor on the
+// threads.
 #pragma once
 
 #include "dots.h"
@@ -13,7 +14,7 @@ namespace specfx {
 // The totals of each row and vector must stay in registers.
 constexpr int kPackedTileRows = std::min((kRegisters - 4) / kVectors, 8);
 
-// One group of a row's inputs.
+// One group of a row's inputs, in int8.
 struct Rounded {
   int32_t words[kSteps];
   float scale, sum;
@@ -21,9 +22,24 @@ struct Rounded {
   Total starts[3][kTotalsInLane];
 };
 
+// The same in int16. Of each four inputs, one word has the even ones and the next the odd ones.
+struct Fine {
+  int32_t words[2 * kSteps];
+  float scale, sum;
+  int32_t start;  // what centres codes of eight bits on zero
+};
+
+// Two products of whole bytes overflow a total of 16 bits. To multiply in 16 bits then takes fewer
+// instructions than any way around that, and leaves room for finer inputs.
+template <class F>
+using InputsFor =
+    std::conditional_t<F::kBits == 8 && !F::kIsFloat && kTotalsInLane == 2, Fine, Rounded>;
+
+// A group's values in steps of the returned size, of which the largest has `most`.
 template <class T>
-SPECFX_INLINE void round_group(Rounded& to, const Tensor<T>& x, const T* row, int64_t first) {
-  Vec values[kGroup / kLanes], largest{}, invalid{};
+SPECFX_INLINE float scale_group(Vec (&values)[kGroup / kLanes], float most, const Tensor<T>& x,
+                                const T* row, int64_t first) {
+  Vec largest{}, invalid{};
   SPECFX_UNROLL
   for (int i = 0; i < kGroup / kLanes; ++i) {
     values[i] = x.at(row, first + i * kLanes);
@@ -31,12 +47,43 @@ SPECFX_INLINE void round_group(Rounded& to, const Tensor<T>& x, const T* row, in
     invalid += values[i] - values[i];  // NaN, unless the value is finite
   }
   const float limit = reduce(largest, [](Vec a, Vec b) { return max(a, b); });
-  const float inverse = limit > 1e-35f ? 127 / limit : 0;
+  const float inverse = limit > 1e-33f ? most / limit : 0;
+  SPECFX_UNROLL
+  for (Vec& value : values) value *= inverse;
+  return limit / most + sum(invalid);
+}
+
+// Adding this constant leaves the nearest integer in the low bits.
+SPECFX_INLINE Ints nearest(Vec x) { return (Ints)((Bits)(x + 0x1.8p23f) << 16) >> 16; }
+
+template <size_t... I>
+SPECFX_INLINE Vec evens_first(Vec x, std::index_sequence<I...>) {
+  return shuffle<(I / 4 * 4 + I % 2 * 2 + I / 2 % 2)...>(x, x);
+}
+
+template <class T>
+SPECFX_INLINE void round_group(Fine& to, const Tensor<T>& x, const T* row, int64_t first) {
+  Vec values[kGroup / kLanes], total{};
+  to.scale = scale_group(values, 127 * 256, x, row, first);
+  SPECFX_UNROLL
+  for (int i = 0; i < kGroup / kLanes; ++i) {
+    const Ints codes = nearest(evens_first(values[i], std::make_index_sequence<kLanes>()));
+    const Halves narrow = __builtin_convertvector(codes, Halves);
+    std::memcpy(to.words + i * kLanes / 2, &narrow, sizeof narrow);
+    total += __builtin_convertvector(codes, Vec);
+  }
+  to.sum = to.scale * sum(total);
+  to.start = -128 * int32_t(sum(total));
+}
+
+template <class T>
+SPECFX_INLINE void round_group(Rounded& to, const Tensor<T>& x, const T* row, int64_t first) {
+  Vec values[kGroup / kLanes];
+  to.scale = scale_group(values, 127, x, row, first);
   Ints halves[2] = {};
   SPECFX_UNROLL
   for (int i = 0; i < kGroup / kLanes; ++i) {
-    // Adding this leaves the nearest integer in the low bits.
-    const Ints codes = (Ints)((Bits)(values[i] * inverse + 0x1.8p23f) << 24) >> 24;
+    const Ints codes = nearest(values[i]);
     store_bytes(reinterpret_cast<int8_t*>(to.words) + i * kLanes, codes);
     halves[2 * i * kLanes / kGroup] += codes;
   }
@@ -49,13 +96,12 @@ SPECFX_INLINE void round_group(Rounded& to, const Tensor<T>& x, const T* row, in
     to.starts[0][i] = starts[0][i], to.starts[1][i] = starts[1][i];
     whole -= to.starts[2][i] = starts[0][i] + starts[1][i];
   }
-  to.scale = limit / 127 + sum(invalid);
   to.sum = to.scale * whole;
 }
 
 // Lays rows out as tiles read them: [tile][group][row of the tile].
-template <class T, class RowAt>
-void round_rows(Rounded* to, const Tensor<T>& x, int64_t rows, RowAt row_at) {
+template <class Inputs, class T, class RowAt>
+void round_rows(Inputs* to, const Tensor<T>& x, int64_t rows, RowAt row_at) {
   const int64_t groups = x.size(-1) / kGroup;
   for_row_tiles<kPackedTileRows>(rows, [&](int64_t first, int height) {
     for (int m = 0; m < height; ++m) {
@@ -66,9 +112,17 @@ void round_rows(Rounded* to, const Tensor<T>& x, int64_t rows, RowAt row_at) {
   });
 }
 
-// Totals of 16 bits take codes of eight bits as two nibbles, one pass for each.
-template <class F>
-constexpr bool kByNibble = F::kBits == 8 && kTotalsInLane == 2;
+// Adds the totals of one run of inputs to the results, in vector v.
+template <bool HasLeast, int M, class Inputs, class Sums>
+SPECFX_INLINE void add_scaled(Vec (&results)[M][kVectors], const Inputs* x, Factors factors, int v,
+                              Sums sums) {
+  SPECFX_UNROLL
+  for (int m = 0; m < M; ++m) {
+    Vec result = fma(sums(m) * x[m].scale, factors.scale, results[m][v]);
+    if (HasLeast) result = fma(factors.least, splat(x[m].sum), result);
+    results[m][v] = result;
+  }
+}
 
 // Adds one pass over a group to the results. A format with a scale for each half of a group takes a
 // pass for each. Totals of 16 bits may wrap around, since they start at what centres the codes on
@@ -77,10 +131,9 @@ template <class F, int M, int Pass>
 SPECFX_INLINE void add_pass(Vec (&results)[M][kVectors], const Rounded* x, const uint8_t* record,
                             const uint8_t* planes, int group) {
   constexpr bool kByHalf = F::kRun < kGroup, kFlips = F::kBits == 8 && kSignedCodes;
-  constexpr bool kAddsLeast = F::kHasLeast && (Pass || !kByNibble<F>);
   constexpr int kCount = kByHalf ? kSteps / 2 : kSteps, kFirst = kByHalf ? Pass * kCount : 0;
   constexpr int kExtra = F::kBits == 5 && !F::kZero ? 16 : 0;
-  constexpr Total kCentre = kByNibble<F> ? Pass * F::kZero / 16 : kFlips ? 0 : F::kZero + kExtra;
+  constexpr Total kCentre = kFlips ? 0 : F::kZero + kExtra;
   Totals totals[M][kVectors];
   SPECFX_UNROLL
   for (int m = 0; m < M; ++m) {
@@ -94,7 +147,6 @@ SPECFX_INLINE void add_pass(Vec (&results)[M][kVectors], const Rounded* x, const
     SPECFX_UNROLL
     for (int v = 0; v < kVectors; ++v) {
       codes[v] = F::codes(planes, step, v);
-      if constexpr (kByNibble<F>) codes[v] = codes[v] >> 4 * Pass & 0x0f0f0f0f;
       if constexpr (kFlips) codes[v] ^= 0x80808080;
     }
     SPECFX_UNROLL
@@ -109,14 +161,44 @@ SPECFX_INLINE void add_pass(Vec (&results)[M][kVectors], const Rounded* x, const
   SPECFX_UNROLL
   for (int v = 0; v < kVectors; ++v) {
     Factors factors = F::at(record, kByHalf ? 2 * group + Pass : group, v);
-    if (kByNibble<F> && Pass) factors.scale *= 16;
     if (kExtra) factors.least = fma(factors.scale, splat(kExtra), factors.least);
+    add_scaled<F::kHasLeast>(results, x, factors, v,
+                             [&](int m) { return as_floats(totals[m][v]); });
+  }
+}
+
+// The same for inputs in int16.
+template <class F, int M, int>
+SPECFX_INLINE void add_pass(Vec (&results)[M][kVectors], const Fine* x, const uint8_t* record,
+                            const uint8_t* planes, int group) {
+  static_assert(F::kZero == 128 && F::kRun == kGroup);
+  Ints totals[M][kVectors];
+  SPECFX_UNROLL
+  for (int m = 0; m < M; ++m) {
+    SPECFX_UNROLL
+    for (int v = 0; v < kVectors; ++v) totals[m][v] = Ints{} + x[m].start;
+  }
+  SPECFX_UNROLL
+  for (int word = 0; word < 2 * kSteps; ++word) {
+    Shorts codes[kVectors];
+    SPECFX_UNROLL
+    for (int v = 0; v < kVectors; ++v) {
+      const Shorts bytes = (Shorts)F::codes(planes, word / 2, v);
+      codes[v] = word % 2 ? bytes >> 8 : bytes & 255;
+    }
     SPECFX_UNROLL
     for (int m = 0; m < M; ++m) {
-      Vec result = fma(as_floats(totals[m][v]) * x[m].scale, factors.scale, results[m][v]);
-      if (kAddsLeast) result = fma(factors.least, splat(x[m].sum), result);
-      results[m][v] = result;
+      const Ints inputs = Ints{} + x[m].words[word];
+      SPECFX_UNROLL
+      for (int v = 0; v < kVectors; ++v)
+        totals[m][v] = add_products(totals[m][v], codes[v], inputs);
     }
+    asm volatile("" ::: "memory");
+  }
+  SPECFX_UNROLL
+  for (int v = 0; v < kVectors; ++v) {
+    add_scaled<F::kHasLeast>(results, x, F::at(record, group, v), v,
+                             [&](int m) { return __builtin_convertvector(totals[m][v], Vec); });
   }
 }
 
@@ -145,10 +227,8 @@ SPECFX_INLINE void add_floats(Vec (&results)[M][kVectors], const Rounded* x, con
   }
   SPECFX_UNROLL
   for (int v = 0; v < kVectors; ++v) {
-    const Vec scale = F::at(record, 0, v).scale * 256;
-    SPECFX_UNROLL
-    for (int m = 0; m < M; ++m)
-      results[m][v] = fma(totals[m][v] * x[m].scale, scale, results[m][v]);
+    const Factors factors{F::at(record, 0, v).scale * 256, Vec{}};
+    add_scaled<false>(results, x, factors, v, [&](int m) { return totals[m][v]; });
   }
 }
 
@@ -160,7 +240,7 @@ struct Panel {
 
 // One tile of rows against one panel. It prefetches `pace` bytes for each line that it reads.
 template <class F, int M>
-__attribute__((noinline)) void packed_tile(float* out, int64_t out_stride, const Rounded* x,
+__attribute__((noinline)) void packed_tile(float* out, int64_t out_stride, const InputsFor<F>* x,
                                            Panel panel, const uint8_t* ahead, int64_t pace) {
   constexpr int kUsual = F::kGroups ? F::kGroups : 1, kShare = F::record_bytes(kUsual) / kUsual;
   const int64_t groups = F::groups_in(panel.record_bytes);
@@ -177,8 +257,7 @@ __attribute__((noinline)) void packed_tile(float* out, int64_t out_stride, const
         add_floats<F, M>(results, x, record, codes);
       } else {
         add_pass<F, M, 0>(results, x, record, codes, group);
-        if constexpr (kByNibble<F> || F::kRun < kGroup)
-          add_pass<F, M, 1>(results, x, record, codes, group);
+        if constexpr (F::kRun < kGroup) add_pass<F, M, 1>(results, x, record, codes, group);
       }
     }
   }
@@ -188,8 +267,9 @@ __attribute__((noinline)) void packed_tile(float* out, int64_t out_stride, const
 
 // All rows against one panel. Each tile fetches its share of as many bytes from `ahead` on.
 template <class F>
-void times_panel(float* out, int64_t out_stride, const Rounded* x, int64_t rows, Panel panel,
+void times_panel(float* out, int64_t out_stride, const void* inputs, int64_t rows, Panel panel,
                  const uint8_t* ahead) {
+  const auto* x = static_cast<const InputsFor<F>*>(inputs);
   const int64_t tiles = ceil_div(rows, kPackedTileRows), pace = ceil_div(kCacheLine, tiles);
   const int64_t groups = panel.records * F::groups_in(panel.record_bytes);
   for_row_tiles<kPackedTileRows>(rows, [&](int64_t top, int height) {
@@ -207,10 +287,16 @@ struct PackedMatrix {
   const Task* task;
   int weight, factors, format;
   int64_t offset;
+
+  bool takes_fine() const {
+    bool is_fine = -1 - format == kWidenRows && std::is_same_v<InputsFor<ByRows::F>, Fine>;
+    Formats::with(format, [&](auto f) { is_fine = std::is_same_v<InputsFor<decltype(f)>, Fine>; });
+    return is_fine;
+  }
 };
 
 template <class Source>
-void times_foreign(float* out, int64_t out_stride, const Rounded* x, int64_t rows, int64_t groups,
+void times_foreign(float* out, int64_t out_stride, const void* x, int64_t rows, int64_t groups,
                    const PackedMatrix& w, Range features) {
   using F = typename Source::F;
   const int64_t records = Source::records(*w.task, w.factors),
@@ -222,8 +308,8 @@ void times_foreign(float* out, int64_t out_stride, const Rounded* x, int64_t row
   }
 }
 
-// out[m][n] = x[m] . w[features.begin + n]. Writes whole panels.
-inline void times_packed(float* out, int64_t out_stride, const Rounded* x, int64_t rows,
+// out[m][n] = x[m] . w[features.begin + n]. Writes whole panels. x is as `takes_fine` says.
+inline void times_packed(float* out, int64_t out_stride, const void* x, int64_t rows,
                          int64_t groups, const PackedMatrix& w, Range features) {
   if (w.format < 0) {
     const auto times =

@@ -203,14 +203,20 @@ SPECFX_INLINE Vec round_to(Vec value) {
   return load(stored);
 }
 
+// Each index names a lane of `a`, or from kLanes on one of `b`.
+template <size_t... Index>
+SPECFX_INLINE Vec shuffle(Vec a, Vec b) {
+#if defined(__clang__)
+  return __builtin_shufflevector(a, b, Index...);
+#else
+  return __builtin_shuffle(a, b, Bits{Index...});
+#endif
+}
+
 // Lane i takes lane (i ^ Flip) of `a`, or of `b` where i has the bit `Pick`.
 template <int Pick, int Flip, size_t... I>
 SPECFX_INLINE Vec mix(Vec a, Vec b, std::index_sequence<I...>) {
-#if defined(__clang__)
-  return __builtin_shufflevector(a, b, ((I ^ Flip) + (I & Pick ? kLanes : 0))...);
-#else
-  return __builtin_shuffle(a, b, Bits{((I ^ Flip) + (I & Pick ? kLanes : 0))...});
-#endif
+  return shuffle<((I ^ Flip) + (I & Pick ? kLanes : 0))...>(a, b);
 }
 
 // Lane i of the result is the sum of all lanes of vectors[i].

@@ -6,7 +6,7 @@ from torch import nn
 
 import specfx
 from tests.support.models import noisy_copy, plain_decoding, random_prompt, tiny
-from tests.support.packed import in_int8, in_q8_0
+from tests.support.packed import in_integers, in_q8_0
 
 pytestmark = pytest.mark.usefixtures("no_grad")
 INT8 = {"role": "draft", "draft_weights": "int8"}
@@ -14,7 +14,7 @@ SIZES = {"num_hidden_layers": 1, "hidden_size": 64, "intermediate_size": 96}
 
 
 def by_copy(x, weight):
-    return (in_int8(x) @ in_q8_0(weight).T).float()
+    return (in_integers(x) @ in_q8_0(weight).T).float()
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2"])

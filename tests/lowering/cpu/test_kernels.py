@@ -22,7 +22,7 @@ from tests.support.operands import (
     seeds,
     weight_layouts,
 )
-from tests.support.packed import in_int8, in_q8_0
+from tests.support.packed import in_integers, in_q8_0
 from tests.support.targets import CPU, INSTRUCTION_SETS, ready
 
 kernel = CPU.kernel
@@ -81,7 +81,7 @@ def test_projections_by_int8_copies(dtype, rows, depth, features, layout, seed):
     gate, up = (random([features, depth], dtype, layout, depth**-0.5) for _ in range(2))
     gate[0] = 0
     projected = [int8_kernel(ops.linear, x, weight, bias) for weight in (gate, up)]
-    assert_rounded(projected[0], exactly(ops.linear, in_int8(x), in_q8_0(gate), bias))
+    assert_rounded(projected[0], exactly(ops.linear, in_integers(x), in_q8_0(gate), bias))
     exact = projected[0].double().relu() * projected[1]
     assert_rounded(int8_kernel(ops.gated_mlp, x, gate, bias, up, bias, "relu"), exact)
 
