@@ -13,6 +13,7 @@ from specfx.ir.graph import (
     SPLITS,
     arguments_of,
     aten,
+    mutates,
     name_of,
     operands_of,
     packet_of,
@@ -202,7 +203,8 @@ _ACROSS_TOKENS = (
 
 def works_across_tokens(node: Node) -> bool:
     """Whether an op usually needs all tokens. Where it has a locality, that is the last word."""
-    return packet_of(node) in _ACROSS_TOKENS or "attention" in str(packet_of(node))
+    keeps_state = node.target in ops.DEFINITIONS and mutates(node)
+    return keeps_state or packet_of(node) in _ACROSS_TOKENS or "attention" in str(packet_of(node))
 
 
 _UNIFORM = (

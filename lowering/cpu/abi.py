@@ -11,14 +11,18 @@ from specfx.ir import ops
 from specfx.ir.formats import FORMATS, WeightFormat
 from specfx.ir.ops.samplers import LOGITS_DTYPES
 
-MAX_DIMS, MAX_OPERANDS, MAX_SCALARS = 5, 10, 6
+MAX_DIMS, MAX_OPERANDS, MAX_SCALARS = 5, 11, 6
 ACTIVATIONS, SCORINGS = list(ops.ACTIVATIONS), list(ops.SCORINGS)
-POINTWISE = ("cast", "add", "mul", "div", "sigmoid", "soft_cap")
+POINTWISE = (
+    *("cast", "add", "sub", "mul", "div", "neg", "square", "clamp"),
+    *("exp", "sigmoid", "tanh", "softplus", "activation", "soft_cap"),
+)
 # The functions in csrc/ that run a call. Each is a template over its first operand's dtype.
 FUNCTIONS = (
-    *("linear", "gated_mlp", "pointwise"),
+    *("linear", "head_linear", "gated_mlp", "pointwise"),
     *("rms_norm", "add_rms_norm", "layer_norm", "add_layer_norm", "rope", "interleaved_rope"),
     *("activation", "embedding", "write_cache", "attend"),
+    *("short_conv", "delta_rule", "selective_scan"),
     *("route", "experts_up", "experts_down", "mix_experts", "filter_logits", "sample"),
     *("linear_packed", "gated_mlp_packed", "embedding_packed"),
     *("experts_up_packed", "experts_down_packed"),

@@ -2,60 +2,69 @@
 
 import operator
 from collections.abc import Mapping, Sequence, Set
+from functools import reduce
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.fx import Node
 
-from specfx.ir.graph import aten, is_plain_view, is_row_major, reachable, static_int, value_of
-from specfx.ir.ops.definition import DTYPES, INDEX, why_unreadable
-from specfx.lowering.cpu.abi import MAX_DIMS, POINTWISE, Call
+from specfx.ir.editing import insert, insert_typed, replace_results
+from specfx.ir.graph import (
+    aten,
+    is_plain_view,
+    is_row_major,
+    mutates,
+    reachable,
+    static_int,
+    value_of,
+)
+from specfx.ir.ops.definition import INDEX, why_unreadable
+from specfx.ir.shapes import memory_order
+from specfx.lowering import pointwise
+from specfx.lowering.cpu.abi import ACTIVATIONS, MAX_DIMS, POINTWISE, Call
 
-KINDS: dict[Any, str] = {
-    aten._to_copy.default: "cast",
-    aten.add.Tensor: "add",
-    aten.mul.Tensor: "mul",
-    aten.sigmoid.default: "sigmoid",
-    aten.index.Tensor: "pick",
-}
+_PICK, _JOIN = aten.index.Tensor, aten.cat.default
+OPS = {*pointwise.OPS, _PICK, _JOIN}
 
 
 def between(kernels: Set[Node], device: str) -> set[Node]:
-    """The nodes that a kernel can run, on a path of such from one of `kernels` to another."""
+    """The nodes that a kernel can run, on a path of such from one of `kernels` to another.
+
+    After a write to a cache nothing may run ahead of a segment, so there any path to a kernel does.
+    Those whose results are not row-major are replaced with ones that are.
+    """
 
     def joins(node: Node) -> bool:
         return node.target is operator.getitem or is_plain_view(node) or _fits(node, device)
 
     reached = set(reachable(kernels, lambda node: filter(joins, node.users)))
-    leading = reachable(kernels, lambda node: reached.intersection(node.all_input_nodes))
-    return {node for node in leading if node.target in KINDS}
+    first_write = min(filter(mutates, kernels), default=None)
+
+    def is_inside(node: Node) -> bool:
+        return node in reached or (first_write is not None and node > first_write and joins(node))
+
+    leading = reachable(kernels, lambda node: filter(is_inside, node.all_input_nodes))
+    return {*map(_in_row_order, sorted(node for node in leading if node.target in OPS))}
 
 
 def _fits(node: Node, device: str) -> bool:
-    """A cast, or arithmetic on tensors of one dtype, or a product with a constant."""
-    if node.target not in KINDS:
+    if node.target not in OPS or not 0 < value_of(node).ndim <= MAX_DIMS:
         return False
-    if KINDS[node.target] == "pick":
+    if node.target is _PICK:
         return _picks_rows(node, device)
-    result, operands = value_of(node), value_of(node.all_input_nodes)
-    is_cast = KINDS[node.target] == "cast"
-    return (
-        (is_cast or not node.kwargs)
-        and all(_is_plain(value, device) for value in (result, *operands))
-        and all(value.ndim == result.ndim for value in operands)
-        and (is_cast or all(value.dtype == result.dtype for value in operands))
-        and isinstance(node.args[0], Node)
-        and (isinstance(node.args[-1], Node) or KINDS[node.target] == "mul")
-        and is_row_major(result)
-    )
+    if node.target is _JOIN:
+        result, parts = value_of((node, node.args[0]))
+        are_alike = all(part.ndim == result.ndim and part.dtype == result.dtype for part in parts)
+        return are_alike and is_row_major(result) and pointwise.are_readable(parts, device)
+    return pointwise.fits(node, device) and is_row_major(value_of(node).permute(memory_order(node)))
 
 
 def _picks_rows(node: Node, device: str) -> bool:
     """`x[:, ids]` of one sequence, as a model takes the tokens whose logits are wanted."""
     x, (*whole, ids) = value_of(node.args)
     return (
-        _is_plain(x, device)
+        pointwise.are_readable([x], device)
         and len(whole) == x.ndim - 2
         and all(index is None and static_int(x.shape[dim]) == 1 for dim, index in enumerate(whole))
         and not why_unreadable(ids, INDEX, device)
@@ -64,23 +73,54 @@ def _picks_rows(node: Node, device: str) -> bool:
     )
 
 
-def _is_plain(value: Any, device: str) -> bool:
-    return (
-        isinstance(value, Tensor)
-        and not why_unreadable(value, DTYPES, device)
-        and value.ndim <= MAX_DIMS
-    )
+def _in_row_order(node: Node) -> Node:
+    """The same op on permuted operands, whose result is permuted back."""
+    if is_row_major(value_of(node)):
+        return node
+    order = memory_order(node)
+
+    def permuted(argument: Any) -> Any:
+        if not isinstance(argument, Node):
+            return argument
+        while value_of(argument).ndim < len(order):
+            argument = insert(node, aten.unsqueeze.default, argument, 0)
+        return insert(node, aten.permute.default, argument, order)
+
+    op: Any = node.target
+    value, operands = value_of(node).permute(order), tuple(map(permuted, node.args))
+    twin = insert_typed(node, value, op, operands, dict(node.kwargs))
+    back = [order.index(dim) for dim in sorted(order)]
+    replace_results(node, insert(node, aten.permute.default, twin, back))
+    return twin
 
 
-def plan(op: Any, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> tuple[Tensor, Call]:
-    """The result as a meta tensor, and the call that fills it."""
-    if KINDS[op] == "pick":
+def plan(
+    op: Any, arguments: Sequence[Any], keywords: Mapping[str, Any]
+) -> tuple[Tensor, list[Call]]:
+    """The result as a meta tensor, and the calls that fill it."""
+    if op is _PICK:
         x, (*_, ids) = arguments
         out = x.new_empty((*x.shape[:-2], len(ids), x.shape[-1]))
-        return out, Call("embedding", out, [x, ids[:, None]], [True])
-    tensors = [argument for argument in arguments if isinstance(argument, Tensor)]
-    constant = next((a for a in arguments if not isinstance(a, Tensor)), 0)
-    shape = torch.broadcast_shapes(*(tensor.shape for tensor in tensors))
-    out = tensors[0].new_empty(shape, dtype=keywords.get("dtype"))
+        return out, [Call("embedding", out, [x, ids[:, None]], [True])]
+    if op is _JOIN:
+        return _plan_join(*arguments, **keywords)
+    kind, tensors, constants = pointwise.operation_of(op, arguments, keywords)
+    if kind in ACTIVATIONS:
+        kind, constants = "activation", (ACTIVATIONS.index(kind),)
+    dtype = keywords.get("dtype") or reduce(torch.promote_types, (x.dtype for x in tensors))
+    shape = _broadcast([tensor.shape for tensor in tensors])
+    out = torch.empty(shape, dtype=dtype, device="meta")
     operands = [tensor.expand(shape) for tensor in tensors]
-    return out, Call("pointwise", out, operands, [POINTWISE.index(KINDS[op]), constant])
+    return out, [Call("pointwise", out, operands, [POINTWISE.index(kind), *constants])]
+
+
+def _broadcast(shapes: list[torch.Size]) -> torch.Size:
+    return shapes[0] if shapes[0] == shapes[-1] else torch.broadcast_shapes(*shapes)
+
+
+def _plan_join(parts: Sequence[Tensor], dim: int = 0) -> tuple[Tensor, list[Call]]:
+    shape, sizes = [*parts[0].shape], [part.shape[dim] for part in parts]
+    shape[dim] = sum(sizes)
+    out, copy = parts[0].new_empty(shape), [POINTWISE.index("cast")]
+    pairs = zip(out.split(sizes, dim), parts, strict=True)
+    return out, [Call("pointwise", place, [part], copy) for place, part in pairs]

@@ -5,12 +5,15 @@ limit sees those too, and fake tensors when a graph is lowered. Activations may 
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from torch import Tensor
 
 from specfx.ir import ops
 from specfx.ir.graph import static_int
+from specfx.ir.ops.attention import Reach
+from specfx.ir.ops.recurrent import NORM_EPS
 from specfx.lowering.base import Kernel
 from specfx.lowering.cpu import packed
 from specfx.lowering.cpu.abi import ACTIVATIONS, MAX_DIMS, POINTWISE, SCORINGS, Call
@@ -28,12 +31,11 @@ def _limit_weights(*weights: Tensor) -> str | None:
 
 
 def _limit_attention(key_cache: Tensor, value_cache: Tensor, **_: Any) -> str | None:
-    is_dense = all(_is_dense_along(cache, -1) for cache in (key_cache, value_cache))
-    return None if is_dense else "the caches must be contiguous along their features"
+    return _limit_state(key_cache, value_cache)
 
 
-def _limit_experts(gate_up: Tensor, down: Tensor, **_: Any) -> str | None:
-    is_dense = all(_is_dense_along(w, 1) or _is_dense_along(w, 2) for w in (gate_up, down))
+def _limit_stacks(*stacks: Tensor) -> str | None:
+    is_dense = all(_is_dense_along(w, 1) or _is_dense_along(w, 2) for w in stacks)
     return None if is_dense else _STRIDED
 
 
@@ -76,11 +78,27 @@ def _limit_embedding(ids: Tensor, **_: Any) -> str | None:
 
 def _attention(out: Tensor, query: Tensor, key: Tensor, value: Tensor, **rest: Any) -> list[Call]:
     caches, places, seen = ops.slots_of(rest)
-    scalars = rest["scale"], rest.get("window", 0), rest.get("softcap", 0.0)
+    window, is_chunked, ring = (rest.get(name, 0) for name in Reach._fields)
+    scalars = ring, rest["scale"], window, rest.get("softcap", 0.0), is_chunked
     return [
-        Call("write_cache", key, [value, *caches, *places]),
-        Call("attend", out, [query, *caches, *seen], scalars),
+        Call("write_cache", key, [value, *caches, *places], [ring]),
+        Call("attend", out, [query, *caches, *seen, rest.get("sinks")], scalars),
     ]
+
+
+def _recurrence(function: str, *constants: float) -> Kernel:
+    """The operands that both recurrences have come first."""
+
+    def emit(out: Tensor, state: Tensor, log: Tensor, places: Tensor, **rest: Any) -> list[Call]:
+        (call,) = _in_order(function)((out, state, log, places), **rest)
+        return [replace(call, scalars=[*call.scalars, *constants])]
+
+    return Kernel(emit, lambda state, log, **_: _limit_state(state, log))
+
+
+def _limit_state(*tensors: Tensor) -> str | None:
+    is_dense = all(_is_dense_along(each, -1) for each in tensors)
+    return None if is_dense else "the caches must be contiguous along their features"
 
 
 def _route(
@@ -112,6 +130,7 @@ def _sampler(function: str) -> Kernel:
 
 KERNELS: dict[Any, Kernel] = {
     ops.linear: Kernel(_in_order("linear"), lambda weight, **_: _limit_weights(weight)),
+    ops.head_linear: Kernel(_in_order("head_linear"), lambda weight, **_: _limit_stacks(weight)),
     ops.gated_mlp: Kernel(
         _in_order("gated_mlp"),
         lambda gate_weight, up_weight, **_: _limit_weights(gate_weight, up_weight),
@@ -130,8 +149,12 @@ KERNELS: dict[Any, Kernel] = {
     **{op: Kernel(lambda *_, **__: [], limit) for op, limit in packed.LIMITS.items()},
     ops.cached_attention: Kernel(_attention, _limit_attention),
     ops.block_attention: Kernel(_attention, _limit_attention),
+    ops.latent_attention: Kernel(ops.with_values(_attention), ops.with_values(_limit_attention)),
+    ops.short_conv: Kernel(_in_order("short_conv"), lambda history, **_: _limit_state(history)),
+    ops.delta_rule: _recurrence("delta_rule", NORM_EPS),
+    ops.selective_scan: _recurrence("selective_scan"),
     ops.moe_route: Kernel(_route),
-    ops.moe_experts: Kernel(_experts, _limit_experts),
+    ops.moe_experts: Kernel(_experts, lambda gate_up, down, **_: _limit_stacks(gate_up, down)),
     ops.filter_logits: _sampler("filter_logits"),
     ops.sample: _sampler("sample"),
 }

@@ -72,9 +72,9 @@ def _trace(
         if node.op != "call_function":
             continue
         arguments, keywords = map_arg((node.args, node.kwargs), values.__getitem__)
-        if node.target in glue.KINDS:
-            values[node], call = glue.plan(node.target, arguments, keywords)
-            calls += [call] if call.first.numel() else []
+        if node.target in glue.OPS:
+            values[node], own = glue.plan(node.target, arguments, keywords)
+            calls += (call for call in own if call.first.numel())
             continue
         definition = ops.DEFINITIONS.get(node.target)
         if definition and (reason := refusal(node.target, arguments)):

@@ -57,7 +57,7 @@ class Program:
         if status == Status.OUT_OF_MEMORY:
             raise MemoryError("a specfx kernel could not allocate its working memory")
         if status == Status.BAD_SLOT:
-            raise ArgumentError("attention was given a position outside its cache")
+            raise ArgumentError("a layer was given a position outside its cache")
         if status == Status.BAD_ID:
             raise IndexError("an index is out of range for its table")
         if status >= Status.BAD_SETTING:

@@ -57,6 +57,7 @@ def _fused(function: Callable[..., Any]) -> Kernel:
 
 KERNELS: dict[Any, Kernel] = {
     ops.linear: _as_aten(ops.linear),
+    ops.head_linear: _as_aten(ops.head_linear),
     ops.gated_mlp: Kernel(_plain(dense.gated_mlp), limits.swiglu),
     ops.rms_norm: Kernel(_plain(dense.rms_norm), limits.rms_norm),
     ops.add_rms_norm: Kernel(_plain(dense.add_rms_norm), limits.rms_norm),

@@ -74,8 +74,10 @@ def rope(x: Tensor, cos: Tensor, **rest: Any) -> str | None:
 
 
 def attention(
-    query: Tensor, key: Tensor, value: Tensor, softcap: float = 0.0, **_: Any
+    query: Tensor, key: Tensor, value: Tensor, softcap: float = 0.0, **rest: Any
 ) -> str | None:
+    if rest.get("sinks") is not None or rest.get("is_chunked") or rest.get("ring"):
+        return "specfx does not give the vendor's kernel sinks, chunks or rings"
     if softcap:
         return "the kernel has no soft cap"
     if static_int(key.shape[2]) != static_int(value.shape[2]):

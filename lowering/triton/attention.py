@@ -14,6 +14,7 @@ import triton.language as tl
 from torch import Tensor
 
 from specfx.ir import ops
+from specfx.ir.ops.attention import Reach
 from specfx.lowering.triton.elements import (
     INF,
     LAST,
@@ -22,16 +23,21 @@ from specfx.lowering.triton.elements import (
     at,
     begin,
     narrowed,
+    read,
     write,
 )
 from specfx.lowering.triton.launching import Chip, blocks, chip_of, constants, launch, power_of_two
-from specfx.lowering.triton.rope import is_in_cache, store_step
+from specfx.lowering.triton.rope import is_in_cache, slot_of, store_step
 
 _LOG2_E = tl.constexpr(math.log2(math.e))
 _SMALL_STEP = 16  # tokens; all such steps are tiled alike, and so give a token the same bits
 
 
+_WIDEST = 256  # features in a head; beyond it, a tile holds 16 queries and 16 keys
+
+
 class Tiling(NamedTuple):
+    group: int  # query heads in a program
     rows: int  # of queries: tokens times heads
     keys: int
     splits: int
@@ -39,22 +45,39 @@ class Tiling(NamedTuple):
     stages: int
 
 
+def _padded(depth: int, width: int) -> tuple[int, int, int]:
+    """Of a key, of a value, and of the end of a key, such as a latent's, that is a tile apart."""
+    main = power_of_two(depth, 16)
+    if main > max(depth, 2 * _WIDEST):
+        return main // 2, power_of_two(width, 16), power_of_two(depth - main // 2, 16)
+    return main, power_of_two(width, 16), 0
+
+
 def tiling_for(chip: Chip, query: Tensor, key_heads: int, width: int) -> Tiling:
-    tokens, heads, depth = query.shape
-    row_bytes = (power_of_two(depth, 16) + power_of_two(width, 16)) * query.itemsize
+    (tokens, heads, depth), group = query.shape, query.shape[1] // key_heads
+    row_bytes = sum(_padded(depth, width)) * query.itemsize
     is_wide = row_bytes > 512 or query.itemsize > 2
     rows, keys = (16, 32) if is_wide else (32 if tokens <= _SMALL_STEP else 64, 64)
-    rows = power_of_two(heads // key_heads, rows)
-    programs = key_heads * blocks(tokens, _SMALL_STEP)
+    if max(depth, width) > _WIDEST:
+        group, keys = max(size for size in range(1, rows + 1) if group % size == 0), 16
+    rows = power_of_two(group, rows)
+    programs = heads // group * blocks(tokens, _SMALL_STEP)
     splits = min(32, power_of_two(2 * chip.processors // programs + 1) // 2) or 1
-    return Tiling(rows, keys, splits, 4, chip.stages(3, keys * row_bytes, rows * row_bytes))
+    stages = chip.stages(3, keys * row_bytes, rows * row_bytes)
+    return Tiling(group, rows, keys, splits, 4, stages)
+
+
+@triton.jit
+def _first_seen(positions: tl.tensor, REACH: tl.constexpr) -> tl.tensor:
+    """REACH is a window, whether that is a chunk, and a ring."""
+    return positions - positions % REACH[0] if REACH[1] else positions + 1 - REACH[0]
 
 
 @triton.jit
 def _sweep(
     rows: tl.tuple,
     context: tl.tuple,
-    WINDOW: tl.constexpr,
+    REACH: tl.constexpr,
     SOFTCAP: tl.constexpr,
     FEATURES: tl.constexpr,
     PADDED: tl.constexpr,
@@ -67,7 +90,7 @@ def _sweep(
     A weight of 0 does not hide a NaN or an infinity. So a wary sweep takes those out of a value,
     and makes its score NaN, which the mask does hide.
     """
-    queries, positions, scale = rows
+    queries, query_ends, positions, scale = rows
     caches, key_head, start, low, end, first_block = context
     ROWS: tl.constexpr = queries.shape[0]
     depth, width = tl.arange(0, PADDED[0])[None, :], tl.arange(0, PADDED[1])[None, :]
@@ -77,10 +100,18 @@ def _sweep(
     stages: tl.constexpr = 1 if IS_WARY else None
     for block in tl.range(first_block, tl.cdiv(end, KEYS), SPLITS, num_stages=stages):
         seen = block * KEYS + tl.arange(0, KEYS)
-        slot, is_filled = start + seen[:, None], ((seen >= low) & (seen < end))[:, None]
+        slot, is_filled = (
+            slot_of(start, seen[:, None], REACH[2]),
+            ((seen >= low) & (seen < end))[:, None],
+        )
         keys = tl.load(at(caches[0], (key_head, slot, depth)), is_filled & is_depth, 0.0)
         values = tl.load(at(caches[1], (key_head, slot, width)), is_filled & is_width, 0.0)
         scores = add_product(tl.zeros([ROWS, KEYS], tl.float32), queries, keys.T)
+        if PADDED[2]:
+            rest = PADDED[0] + tl.arange(0, PADDED[2])[None, :]
+            is_rest = is_filled & (rest < FEATURES[0])
+            key_ends = tl.load(at(caches[0], (key_head, slot, rest)), is_rest, 0.0)
+            scores = add_product(scores, query_ends, key_ends.T)
         if SOFTCAP != 0:
             scores = (2 * tl.sigmoid(scores * (2 * scale / SOFTCAP)) - 1) * (SOFTCAP * _LOG2_E)
         else:
@@ -91,8 +122,8 @@ def _sweep(
             wide = values.to(tl.float32)
             values = narrowed(tl.where(tl.abs(wide) < INF, wide, 0.0), values.dtype)
         is_visible = seen[None, :] <= positions[:, None]
-        if WINDOW:
-            is_visible &= positions[:, None] - seen[None, :] < WINDOW
+        if REACH[0]:
+            is_visible &= seen[None, :] >= _first_seen(positions, REACH)[:, None]
         scores = tl.where(is_visible, scores, -INF)
         new_best = tl.maximum(best, tl.max(scores, 1))
         shift = tl.where(new_best == -INF, 0.0, new_best)
@@ -109,12 +140,14 @@ def _attend(
     places: tl.tuple,
     out: Strided,
     statistics: Strided,
+    sinks: Strided,
     count: tl.tensor,
     slots: tl.tensor,
     scale: tl.tensor,
-    WINDOW: tl.constexpr,
+    REACH: tl.constexpr,
     SOFTCAP: tl.constexpr,
     GROUP: tl.constexpr,
+    PARTS: tl.constexpr,  # programs for each key head
     FEATURES: tl.constexpr,
     PADDED: tl.constexpr,
     ROWS: tl.constexpr,
@@ -126,9 +159,9 @@ def _attend(
     begin(OVERLAPS)
     run: tl.constexpr = ROWS // GROUP
     first = count - 1 - tl.program_id(0)  # in a prompt, the longest runs start first
-    key_head, split = tl.program_id(1), tl.program_id(2)
+    key_head, split = tl.program_id(1) // PARTS, tl.program_id(2)
     tokens = first + tl.arange(0, ROWS) // GROUP
-    heads = key_head * GROUP + tl.arange(0, ROWS) % GROUP
+    heads = tl.program_id(1) * GROUP + tl.arange(0, ROWS) % GROUP
     is_near = tokens < tl.minimum(count, (first // run + 1) * run)
     start = tl.load(at(places[0], (first,)))
     earlier_start = tl.load(at(places[0], (first - 1,)), first > 0)
@@ -137,29 +170,37 @@ def _attend(
     if (first % run != 0) & (earlier_start == start):
         return
     is_own = tokens < tl.min(tl.where(is_near & (starts == start), LAST, tokens))
-    sees = is_own & is_in_cache(start, positions, slots)
+    sees = is_own & is_in_cache(start, positions, slots, REACH[2])
     positions = tl.where(sees, positions, -1).to(tl.int32)
     low, end = 0, tl.max(positions) + 1
-    if WINDOW:
-        low = tl.maximum(0, tl.min(tl.where(sees, positions, end)) + 1 - WINDOW)
+    if REACH[0]:
+        low = tl.maximum(0, _first_seen(tl.min(tl.where(sees, positions, end)), REACH))
 
     depth, width = tl.arange(0, PADDED[0])[None, :], tl.arange(0, PADDED[1])[None, :]
     is_depth, is_width = depth < FEATURES[0], width < FEATURES[1]
     row = (tokens[:, None], heads[:, None])
     queries = tl.load(at(query, (row[0], row[1], depth)), is_own[:, None] & is_depth, 0.0)
+    query_ends = queries
+    if PADDED[2]:
+        rest = PADDED[0] + tl.arange(0, PADDED[2])[None, :]
+        is_rest = is_own[:, None] & (rest < FEATURES[0])
+        query_ends = tl.load(at(query, (row[0], row[1], rest)), is_rest, 0.0)
     own_first = low // KEYS + (split + SPLITS - low // KEYS % SPLITS) % SPLITS
-    rows, context = (queries, positions, scale), (caches, key_head, start, low, end, own_first)
+    rows = (queries, query_ends, positions, scale)
+    context = (caches, key_head, start, low, end, own_first)
     best, weight, total = _sweep(
-        rows, context, WINDOW, SOFTCAP, FEATURES, PADDED, KEYS, SPLITS, False
+        rows, context, REACH, SOFTCAP, FEATURES, PADDED, KEYS, SPLITS, False
     )
     # Looking for values that are not finite would slow every step, so that waits for a sign of one.
     if tl.max((total != total).to(tl.int32)) != 0:
         best, weight, total = _sweep(
-            rows, context, WINDOW, SOFTCAP, FEATURES, PADDED, KEYS, SPLITS, True
+            rows, context, REACH, SOFTCAP, FEATURES, PADDED, KEYS, SPLITS, True
         )
 
     mask = is_own[:, None] & is_width
     if SPLITS == 1:
+        if sinks is not None:
+            weight += tl.exp2(read(sinks, (heads,), is_own) * _LOG2_E - best)
         write(out, (row[0], row[1], width), total / weight[:, None], mask)
     else:
         write(out, (row[0], row[1], split, width), total, mask & (weight != 0)[:, None])
@@ -171,6 +212,7 @@ def _attend(
 def _join_splits(
     totals: Strided,
     statistics: Strided,
+    sinks: Strided,
     out: Strided,
     FEATURES: tl.constexpr,
     PADDED: tl.constexpr,
@@ -186,19 +228,23 @@ def _join_splits(
     decay = tl.exp2(best - tl.max(best))
     # A split that saw nothing wrote no total.
     total = tl.sum(tl.where(weight != 0, total * decay, 0.0), 0, keep_dims=True)
-    write(out, (token, head, width), total / tl.sum(weight * decay), width < FEATURES)
+    whole = tl.sum(weight * decay)
+    if sinks is not None:
+        whole += tl.exp2(tl.load(at(sinks, (head,))).to(tl.float32) * _LOG2_E - tl.max(best))
+    write(out, (token, head, width), total / whole, width < FEATURES)
 
 
 def attention(query: Tensor, key: Tensor, value: Tensor, scale: float, **rest: Any) -> Tensor:
-    """Either attention op, after `rope` of the query and the key if there are angles.
+    """An attention op, after `rope` of the query and the key if there are angles.
 
     A token whose slot is outside the cache writes nothing, and its result is NaN.
     """
-    (caches, places, seen), window = ops.slots_of(rest), rest.get("window", 0)
+    (caches, places, seen), sinks = ops.slots_of(rest), rest.get("sinks")
+    window, is_chunked, ring = (rest.get(name, 0) for name in Reach._fields)
     if rest.get("cos") is not None:
-        query = store_step((query, key, value), (rest["cos"], rest["sin"]), caches, places)
+        query = store_step((query, key, value), (rest["cos"], rest["sin"]), caches, places, ring)
     else:
-        store_step((key, key, value), (), caches, places)
+        store_step((key, key, value), (), caches, places, ring)
     (tokens, heads, depth), (key_heads, slots, width) = query.shape, caches[1].shape
     out = totals = query.new_empty((tokens, heads, width))
     if not out.numel():
@@ -207,14 +253,15 @@ def attention(query: Tensor, key: Tensor, value: Tensor, scale: float, **rest: A
     if tiling.splits > 1:
         totals = out.new_empty((tokens, heads, tiling.splits, width), dtype=torch.float32)
         statistics = totals.new_empty((tokens, heads, 2, tiling.splits))
-    padded = constants(power_of_two(depth, 16), power_of_two(width, 16))
+    padded = constants(*_padded(depth, width))
     launch(
         _attend,
-        (tokens, key_heads, tiling.splits),
-        *(query, caches, seen, totals, statistics, tokens, slots, scale),
-        WINDOW=window if window < LAST.value else 0,
+        (tokens, heads // tiling.group, tiling.splits),
+        *(query, caches, seen, totals, statistics, sinks, tokens, slots, scale),
+        REACH=constants(window if window < LAST.value else 0, is_chunked, ring),
         SOFTCAP=rest.get("softcap", 0.0),
-        GROUP=heads // key_heads,
+        GROUP=tiling.group,
+        PARTS=heads // key_heads // tiling.group,
         FEATURES=(depth, width),
         PADDED=padded,
         ROWS=tiling.rows,
@@ -225,5 +272,5 @@ def attention(query: Tensor, key: Tensor, value: Tensor, scale: float, **rest: A
     )
     if tiling.splits > 1:
         sizes = {"FEATURES": width, "PADDED": padded[1], "SPLITS": tiling.splits}
-        launch(_join_splits, (tokens, heads), totals, statistics, out, **sizes)
+        launch(_join_splits, (tokens, heads), totals, statistics, sinks, out, **sizes)
     return out

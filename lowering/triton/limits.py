@@ -8,7 +8,8 @@ from torch import Tensor
 from specfx.ir.formats import GROUP
 from specfx.ir.graph import static_int
 
-MAX_ROW, MAX_HEAD, MAX_GROUP, MAX_EXPERTS, MAX_TOP_K = 32768, 256, 128, 1024, 32
+MAX_ROW, MAX_HEAD, MAX_GROUP, MAX_EXPERTS, MAX_TOP_K = 32768, 512, 128, 1024, 32
+MAX_KEY, MAX_STATE_DEPTH = MAX_HEAD + 64, 256  # a latent has a rotary part too
 
 
 def _at_most(size: Any, most: int, what: str) -> str | None:
@@ -35,10 +36,14 @@ def rows(codes: Tensor, scales: Tensor, **_: Any) -> str | None:
 
 def attention(query: Tensor, key: Tensor, value: Tensor, **_: Any) -> str | None:
     return (
-        _at_most(key.shape[2], MAX_HEAD, "features in a head")
+        _at_most(key.shape[2], MAX_KEY, "features in a key")
         or _at_most(value.shape[2], MAX_HEAD, "features in a head")
         or _at_most(query.shape[1] // key.shape[1], MAX_GROUP, "query heads for each key head")
     )
+
+
+def recurrence(key: Tensor, **_: Any) -> str | None:
+    return _at_most(key.shape[2], MAX_STATE_DEPTH, "features in a key")
 
 
 def route(logits: Tensor, top_k: int, **_: Any) -> str | None:

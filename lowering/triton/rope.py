@@ -108,8 +108,16 @@ def _in_four_dims(x: Tensor) -> Tensor:
 
 
 @triton.jit
-def is_in_cache(start: tl.tensor, position: tl.tensor, slots: tl.tensor) -> tl.tensor:
-    return (start >= 0) & (position >= 0) & (position < slots - start)
+def is_in_cache(
+    start: tl.tensor, position: tl.tensor, slots: tl.tensor, RING: tl.constexpr
+) -> tl.tensor:
+    farthest = tl.minimum(position, RING - 1) if RING else position
+    return (start >= 0) & (position >= 0) & (farthest < slots - start)
+
+
+@triton.jit
+def slot_of(start: tl.tensor, position: tl.tensor, RING: tl.constexpr) -> tl.tensor:
+    return start + (position % RING if RING else position)
 
 
 @triton.jit
@@ -120,6 +128,7 @@ def _store_step(
     caches: tl.tuple,
     places: tl.tuple,
     slots: tl.tensor,
+    RING: tl.constexpr,
     SIZES: tl.constexpr,
     TURNED: tl.constexpr,
     HEADS: tl.constexpr,
@@ -139,7 +148,8 @@ def _store_step(
         is_query = (heads < SIZES[0][0]) & (columns < SIZES[0][1])
         query = _rotated(step[0], angles, (token, heads), columns, is_query, TURNED)
         write(rotated_query, (token, heads, columns), query, is_query)
-    slot, fits = (heads, start + position, columns), is_in_cache(start, position, slots)
+    slot = (heads, slot_of(start, position, RING), columns)
+    fits = is_in_cache(start, position, slots, RING)
     write(caches[0], slot, key, is_key & fits)
     write(caches[1], slot, value, is_value & fits)
 
@@ -149,6 +159,7 @@ def store_step(
     angles: tuple[Tensor, ...],
     caches: tuple[Tensor, Tensor],
     places: tuple[Tensor, Tensor],
+    ring: int,
 ) -> Tensor:
     """Write keys and values to their slots, and return the query.
 
@@ -163,6 +174,7 @@ def store_step(
         _store_step,
         (len(query), blocks(query.shape[1], heads)),
         *(step, by_head or None, rotated, caches, places, caches[0].shape[1]),
+        RING=ring,
         SIZES=tuple(tuple(each.shape[1:]) for each in step),
         TURNED=angles[0].shape[-1] if angles else 0,
         HEADS=heads,

@@ -39,7 +39,8 @@ def _normalised(x: Pattern, squared: Pattern, squared_by: Pattern) -> Pattern:
     square = Call(aten.pow.Tensor_Scalar, squared, 2) | squared * squared_by
     variance = Call(aten.mean.dim, square, [Name("dim")], True) + number("eps")
     quotient = Call(aten.div.Tensor, x, Call(aten.sqrt.default, variance))
-    return x * Call(aten.rsqrt.default, variance) | quotient
+    inverse = Call(aten.rsqrt.default, variance) | Call(aten.pow.Tensor_Scalar, variance, -0.5)
+    return x * inverse | quotient
 
 
 _wide, _weight = maybe_cast(tensor("x")), tensor("weight")

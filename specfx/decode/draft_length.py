@@ -44,6 +44,10 @@ class DraftLength(Protocol):
     why_off: str | None  # the reason, if the last choice was not to draft
     early_stop: EarlyStop | None  # may end the drafts short of the last choice
 
+    @property
+    def most(self) -> int:
+        """No choice is larger."""
+
     def choose(self, batch: BatchState) -> int: ...
 
     def record(self, batch: BatchState, outcome: Outcome) -> None: ...
@@ -54,6 +58,10 @@ class FixedLength:
     length: int
     why_off: str | None = None
     early_stop: EarlyStop | None = None
+
+    @property
+    def most(self) -> int:
+        return self.length
 
     def choose(self, batch: BatchState) -> int:
         return self.length
@@ -97,6 +105,7 @@ class AutoLength:
         self.early_stop: EarlyStop | None = None
         self._calibration = Calibration() if stops_early else None
         self._relative_cost, self._block = relative_cost, block
+        self.most = MAX_EARLY_STOP_LENGTH if stops_early else block or MAX_AUTO_LENGTH
         self._round = 0
         self._steps: dict[int, _Timing] = {}  # the target's, by the tokens in the step
         # Of one draft step, in plain steps. A ratio does not drift as times do.

@@ -14,7 +14,7 @@ from specfx.decode.draft_length import BatchState, DraftLength, Outcome
 from specfx.decode.drafters.base import Drafter, Proposal
 from specfx.decode.results import Stats
 from specfx.decode.sequence import SeqState
-from specfx.decode.steps.cache import KVCache
+from specfx.decode.steps.cache import MAX_DRAFT_TOKENS, BatchCache
 from specfx.decode.steps.runner import ModelRunner
 from specfx.errors import SpecfxError
 from specfx.ir.devices import upload
@@ -48,9 +48,11 @@ class Loop:
     _is_clipped: bool = False
 
     def run(self, sequences: list[SeqState]) -> Iterator[Progress]:
-        cache = self.target.new_cache([sequence.max_length for sequence in sequences])
+        capacities = [sequence.max_length for sequence in sequences]
+        drafts = min(self.length.most, MAX_DRAFT_TOKENS) if self.drafter else 0
+        cache = self.target.new_cache(capacities, drafts)
         if self.drafter:
-            self.drafter.start(sequences)
+            self.drafter.start(sequences, drafts)
         if active := [sequence for sequence in sequences if sequence.room]:
             yield self._prefill(cache, active)
         while active := [sequence for sequence in active if sequence.room]:
@@ -79,7 +81,7 @@ class Loop:
         return notes
 
     @torch.inference_mode()
-    def _prefill(self, cache: KVCache, active: list[SeqState]) -> Progress:
+    def _prefill(self, cache: BatchCache, active: list[SeqState]) -> Progress:
         started = self.clock()
         counts = [len(sequence.tokens) for sequence in active]
         tokens = upload([t for sequence in active for t in sequence.tokens], self.target.device)
@@ -92,7 +94,7 @@ class Loop:
         return progress
 
     @torch.inference_mode()
-    def _round(self, cache: KVCache, active: list[SeqState]) -> Progress:
+    def _round(self, cache: BatchCache, active: list[SeqState]) -> Progress:
         started = self.clock()
         backlog = self.drafter.backlog(active) if self.drafter else 0
         batch = BatchState(len(active), max(sequence.room for sequence in active), backlog)
@@ -101,7 +103,8 @@ class Loop:
 
         gained, states = self._verify(cache, active, proposal)
         progress = self._commit(active, gained, states)
-        cache.roll_back([s.row for s in active], [len(s.tokens) - 1 for s in active])
+        going_on = [sequence for sequence in active if sequence.room]
+        cache.roll_back([s.row for s in going_on], [len(s.tokens) - 1 for s in going_on])
 
         accepted = [len(tokens) - 1 for tokens in gained]
         outcome = Outcome(proposal.counts, accepted, drafted - started, self.clock() - drafted)
@@ -129,7 +132,7 @@ class Loop:
         return Proposal([0] * len(active), tokens)
 
     def _limit(self, drafter: Drafter, sequence: SeqState, length: int) -> int:
-        limit = min(length, sequence.room - 1)  # the target adds a token of its own
+        limit = min(length, MAX_DRAFT_TOKENS, sequence.room - 1)  # the target adds a token itself
         if drafter.block and limit > drafter.block:
             limit, self._is_clipped = drafter.block, True
         if limit and drafter.max_length is not None:
@@ -138,15 +141,15 @@ class Loop:
         return limit
 
     def _verify(
-        self, cache: KVCache, active: list[SeqState], proposal: Proposal
+        self, cache: BatchCache, active: list[SeqState], proposal: Proposal
     ) -> tuple[list[list[int]], list[Tensor] | None]:
         """Each sequence's accepted drafts and the target's next token, and their tapped states."""
         counts = [count + 1 for count in proposal.counts]
         last = upload([[sequence.tokens[-1]] for sequence in active], self.target.device)
         padded = torch.cat([last, proposal.tokens], dim=1)
         tokens = torch.cat([row[:count] for row, count in zip(padded, counts, strict=True)])
-        rows = [sequence.row for sequence in active]
-        step = self.target.run(cache, rows, counts, tokens, list(range(len(tokens))))
+        rows, keep = [sequence.row for sequence in active], list(range(len(tokens)))
+        step = self.target.run(cache, rows, counts, tokens, keep, drafts=proposal.counts)
         gained = self._accept(step.logits, active, proposal)
         if step.states is None:
             return gained, None

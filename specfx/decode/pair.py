@@ -177,6 +177,6 @@ class Pair:
         """As in a round that starts when the target has just chosen the last of `tokens`."""
         sequence = SeqState(0, tokens, len(tokens) + steps + 1)
         states = self.target.states_of(tokens[:-1])
-        drafter.start([sequence])
+        drafter.start([sequence], steps)
         drafter.observe([sequence], None if states is None else [states])
         return torch.cat(drafter.propose([sequence], [steps]).logits)[:steps]

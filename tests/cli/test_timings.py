@@ -17,6 +17,7 @@ from specfx.cli.check.speed import Rounds
 from specfx.decode.loop import Loop
 from specfx.decode.results import Stats
 from specfx.decode.spread import Figure
+from specfx.decode.steps.overrides import in_this_thread
 from specfx.decode.steps.runner import ModelRunner
 from tests.support.models import noisy_copy, random_prompt, tiny
 
@@ -116,7 +117,7 @@ def test_bench_gives_spreads_and_the_speed_without_the_prompt(run):
 
     @wraps(forward)
     def timed(model, *given, **keywords):  # transformers' own steps take two seconds
-        now[0] += 2 * ("specfx_attention" not in keywords)
+        now[0] += 2 * (in_this_thread.step is None)
         return forward(model, *given, **keywords)
 
     with fake_clock(lambda _: 1) as now, mock.patch.object(LlamaForCausalLM, "forward", timed):

@@ -40,12 +40,12 @@ def test_a_steps_allocations_do_not_depend_on_the_capacity(lowering):
     allocated = []
     for capacity in (16, 500_000):
         cache = runner.new_cache([capacity, capacity])
-        address = cache.keys[0].data_ptr()
+        address = cache.memory[0][0].data_ptr()
         runner.run(cache, [0, 1], [2, 3], torch.arange(5), keep=[4])
         with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as recording:
             runner.run(cache, [0, 1], [2, 3], torch.arange(5), keep=[4])
         allocated.append(sum(max(0, event.self_cpu_memory_usage) for event in recording.events()))
-        assert (cache.lengths.tolist(), cache.keys[0].data_ptr()) == ([4, 6], address)
+        assert (cache.lengths, cache.memory[0][0].data_ptr()) == ([4, 6], address)
     assert 0 < allocated[0] == allocated[1]
 
 
@@ -111,7 +111,7 @@ def test_a_length_of_zero_never_calls_or_compiles_the_drafter(new_reports):
 )
 def test_ngram_lookup(tokens, expected):
     drafter, sequence = NgramDrafter(), SeqState(0, [], 99)
-    drafter.start([sequence])
+    drafter.start([sequence], 8)
     for token in tokens:
         sequence.tokens.append(token)
         proposal = drafter.propose([sequence], [3])

@@ -2,12 +2,20 @@
 
 import pytest
 import torch
+from hypothesis import strategies as st
 
 from specfx.ir import ops
-from tests.support.attending import attention_cases, check_attention
+from tests.support.attending import attention_cases, check_attention, widened
 from tests.support.devices import quiet_interpreter
-from tests.support.operands import DTYPES, attention_inputs, block_inputs
-from tests.support.targets import NPU, TRITON, slow_in_triton, with_draws
+from tests.support.operands import (
+    DTYPES,
+    assert_near,
+    attention_inputs,
+    block_inputs,
+    dtypes,
+    random,
+)
+from tests.support.targets import INSTRUCTION_SETS, NPU, TRITON, slow_in_triton, with_draws
 
 pytestmark = quiet_interpreter
 
@@ -31,6 +39,59 @@ def test_block_attention(target, draw):
     sizes, (scale, *_) = draw(attention_cases(target))
     for capacity in capacities(target):
         check_attention(target, ops.block_attention, *block_inputs(*sizes, capacity), scale)
+
+
+on_kernels = pytest.mark.parametrize("target", [*INSTRUCTION_SETS, "triton"], indirect=True)
+
+
+@on_kernels
+@with_draws(cpu=30, triton=3)
+def test_sinks_and_chunks(target, draw):
+    sizes, scalars = draw(attention_cases(target))
+    inputs = attention_inputs(*sizes)
+    sinks = 3 * random([inputs[0].shape[1]], draw(dtypes)) if draw(st.booleans()) else None
+    check_attention(target, ops.cached_attention, *inputs, *scalars, sinks, draw(st.booleans()))
+
+
+@on_kernels
+@pytest.mark.parametrize("is_chunked", [False, True])
+def test_a_ring_gives_the_bits_of_a_whole_cache(target, is_chunked):
+    query, key, value, *caches, starts, positions = attention_inputs(torch.bfloat16, [(0, 30)])
+    rings = [torch.full_like(cache[:, :13], torch.nan) for cache in caches]
+    for own in torch.arange(30).split(5):
+        step, scalars = (query[own], key[own], value[own]), (0.25, 9, 0.0, None, is_chunked)
+        whole = target.kernel(
+            ops.cached_attention, *step, *caches, starts[own], positions[own], *scalars
+        )
+        ringed = target.kernel(ops.cached_attention, *step, *rings, 0 * own, own, *scalars, 13)
+        assert torch.equal(ringed, whole)
+
+
+@on_kernels
+@pytest.mark.parametrize(("heads", "depth", "width"), [(3, 12, 8), (32, 576, 512), (2, 512, 512)])
+def test_latents_and_wide_heads(target, heads, depth, width):
+    query, key, _, cache, _, *places = attention_inputs(
+        torch.bfloat16, [(20, 2), (0, 1)], 1, heads, depth
+    )
+    arguments = [query, key, cache, *places, width, depth**-0.5, 0, 0.0]
+    whole = widened([query, key, key[..., :width], cache, cache[..., :width], *places])
+    exact = ops.cached_attention(*whole, *arguments[-3:])
+    assert_near(ops.latent_attention(*widened(arguments)), exact)
+    assert_near(target.kernel(ops.latent_attention, *arguments), exact)
+
+
+@on_kernels
+@with_draws(ops.latent_attention, ops.head_linear, cpu=15, triton=2)
+def test_the_ops_of_latent_attention(target, draw):
+    (dtype, spans, _, heads, *_), scalars = draw(attention_cases(target))
+    query, key, _, cache, _, *places = attention_inputs(dtype, spans, 1, heads, 20)
+    arguments = [query, key, cache, *places, 16, *scalars]
+    exact = ops.latent_attention(*widened(arguments))
+    assert_near(target.kernel(ops.latent_attention, *arguments), exact)
+    weight = random([heads, 30, 20], dtype) / 4
+    for x, own in ((query, weight[:, 5:]), (query[..., :12], weight[:, :12].mT)):
+        exact = torch.einsum("thk,hnk->thn", x.double(), own.double())
+        assert_near(target.kernel(ops.head_linear, x, own), exact)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

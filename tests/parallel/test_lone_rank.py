@@ -226,7 +226,7 @@ def test_a_speculator_works_again_after_any_exception_at_any_point():
             speculator.generate([PROMPT], 8)
         assert speculator.generate([PROMPT], 8).tokens == right
 
-    no_memory = mock.patch("specfx.decode.steps.compiled_model.KVCache", side_effect=MemoryError)
+    no_memory = mock.patch("specfx.decode.steps.compiled_model.BatchCache", side_effect=MemoryError)
     with no_memory, pytest.raises(MemoryError):
         speculator.generate([PROMPT], 8)
     with no_memory if dist.get_rank() == 1 else nullcontext(), fails_with(MemoryError, on=1):
@@ -239,7 +239,7 @@ def test_a_speculator_works_again_after_any_exception_at_any_point():
 def test_an_interrupt_while_one_rank_compiles_ends_the_others_wait():
     speculator = specfx.Speculator(small(), mesh=dist.group.WORLD)
     interrupt = mock.patch(
-        "specfx.decode.steps.compiled_model.KVCache", side_effect=KeyboardInterrupt
+        "specfx.decode.steps.compiled_model.BatchCache", side_effect=KeyboardInterrupt
     )
     with interrupt if dist.get_rank() else nullcontext(), fails_with(KeyboardInterrupt, on=1):
         speculator.warm_up()

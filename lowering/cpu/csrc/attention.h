@@ -8,47 +8,62 @@
 
 namespace specfx {
 
-// Where each token of a step sits in the cache.
+// Where each token of a step sits in the cache. Operands 4 and 5, and the first scalar.
 struct Places {
   Tensor<int64_t> starts, positions;
+  int64_t ring;
+
+  explicit Places(const Task& task)
+      : starts(task.tensor<int64_t>(4)),
+        positions(task.tensor<int64_t>(5)),
+        ring(task.call.scalars[0] ? int64_t(task.call.scalars[0]) : INT64_MAX) {}
 
   int64_t start(int64_t token) const { return starts.data[token * starts.stride(-1)]; }
   int64_t position(int64_t token) const { return positions.data[token * positions.stride(-1)]; }
 
   void check(int64_t token, int64_t slots) const {
-    if (start(token) < 0 || position(token) < 0 || position(token) >= slots - start(token))
+    const int64_t farthest = std::min(position(token), ring - 1);
+    if (start(token) < 0 || farthest < 0 || farthest >= slots - start(token))
       throw std::out_of_range("slot");
+  }
+
+  // Calls body(position, slot, count) for the runs of slots that hold a token's `span` of
+  // positions.
+  template <class Body>
+  void for_slots(int64_t token, Range span, Body body) const {
+    for (int64_t at = span.begin, count; at < span.end; at += count)
+      body(at, start(token) + at % ring, count = std::min(span.end - at, ring - at % ring));
   }
 };
 
-// Operands: key, value, key cache, value cache, starts, positions.
+// Operands: key, value, key cache, value cache, starts, positions. Scalars: the ring.
 template <class T>
 void write_cache(const Task& task) {
-  const Places places{task.tensor<int64_t>(4), task.tensor<int64_t>(5)};
+  const Places places(task);
   const int64_t heads = task.tensor<T>(0).size(-2), slots = task.tensor<T>(2).size(-2);
   const Range mine = task.share(task.tensor<T>(0).rows());
   for (int64_t r = mine.begin; r < mine.end; ++r) {
-    const int64_t start = places.start(r / heads), position = places.position(r / heads);
     places.check(r / heads, slots);
+    const int64_t slot = places.start(r / heads) + places.position(r / heads) % places.ring;
     for (int i = 0; i < 2; ++i) {
       const auto fresh = task.tensor<T>(i), cache = task.tensor<T>(2 + i);
       const T* from = fresh.row(r);
-      T* to = cache.data + r % heads * cache.stride(-3) + (start + position) * cache.stride(-2);
+      T* to = cache.data + r % heads * cache.stride(-3) + slot * cache.stride(-2);
       for (int64_t d = 0; d < fresh.size(-1); d += kLanes)
         store(to + d, fresh.at(from, d), fresh.size(-1) - d);
     }
   }
 }
 
-// Turns `count` raw scores into unnormalised weights, in place, and returns their sum.
-// Overwrites up to a vector past the end.
-inline float exponentiate(float* scores, int64_t count, float scale, float softcap) {
+// Turns `count` raw scores into unnormalised weights, in place, and returns their sum with the
+// sink's. Overwrites up to a vector past the end.
+inline float exponentiate(float* scores, int64_t count, float scale, float softcap, float sink) {
   for (int64_t i = 0; i < count; i += kLanes) {
     const Vec score = load(scores + i) * scale;
     store(scores + i, softcap ? tanh(score / softcap) * softcap : score);
   }
   store(scores + count, splat(-INFINITY));
-  Vec highest = splat(-INFINITY), total{};
+  Vec highest = splat(sink), total{};
   for (int64_t i = 0; i < count; i += kLanes) highest = max(highest, load(scores + i));
   const float peak = reduce(highest, [](Vec a, Vec b) { return max(a, b); });
   for (int64_t i = 0; i < count; i += kLanes) {
@@ -56,29 +71,34 @@ inline float exponentiate(float* scores, int64_t count, float scale, float softc
     store(scores + i, weight);
     total += weight;
   }
-  return sum(total);
+  return sum(total) + exp(splat(sink - peak))[0];
 }
 
 // Queries that share one pass over a head's keys and values.
 constexpr int64_t kBlockQueries = 4 * kTileRows;
 
-// The queries of `tokens`, all of one sequence, that read cache head `head`.
+// The queries of `tokens`, all of one sequence, in a `part` of the heads that read cache head
+// `head`.
 template <class T>
-void attend_block(const Task& task, const Places& places, Range tokens, int64_t head) {
+void attend_block(const Task& task, const Places& places, Range tokens, int64_t head, Range part) {
   const auto out = task.tensor<T>(0), query = task.tensor<T>(1);
   const auto keys = task.tensor<T>(2), values = task.tensor<T>(3);
-  const float scale = task.call.scalars[0], softcap = task.call.scalars[2];
-  const int64_t window = task.call.scalars[1];
-  const int64_t heads = query.size(-2), group = heads / keys.size(-3);
+  const float scale = task.call.scalars[1], softcap = task.call.scalars[3];
+  const int64_t window = task.call.scalars[2];
+  const bool is_chunked = task.call.scalars[4];
+  const auto sinks = task.tensor<char>(6);
+  const int64_t heads = query.size(-2), group = part.end - part.begin;
   const int64_t depth = query.size(-1), width = out.size(-1),
                 rows = (tokens.end - tokens.begin) * group;
 
   const auto visible = [&](int64_t token) {
     const int64_t end = places.position(token) + 1;
-    return Range{window ? std::max<int64_t>(0, end - window) : 0, end};
+    if (!window) return Range{0, end};
+    return Range{is_chunked ? (end - 1) / window * window : std::max<int64_t>(0, end - window),
+                 end};
   };
   const auto row_index = [&](int64_t m) {
-    return (tokens.begin + m / group) * heads + head * group + m % group;
+    return (tokens.begin + m / group) * heads + part.begin + m % group;
   };
   Range seen = visible(tokens.begin), shared = seen;  // by any of the tokens, and by all
   for (int64_t token = tokens.begin; token < tokens.end; ++token) {
@@ -87,7 +107,7 @@ void attend_block(const Task& task, const Places& places, Range tokens, int64_t 
     shared = {std::max(shared.begin, own.begin), std::min(shared.end, own.end)};
   }
   shared.end = std::max(shared.begin, shared.end);
-  const int64_t slot = places.start(tokens.begin) + seen.begin, count = seen.end - seen.begin;
+  const int64_t count = seen.end - seen.begin;
   const int64_t scores_stride = round_up(count, kLanes) + kLanes,
                 mixed_stride = round_up(width, kLanes);
 
@@ -98,23 +118,28 @@ void attend_block(const Task& task, const Places& places, Range tokens, int64_t 
 
   pack_rows<T>(packed, rows, depth, query.stride(-1),
                [&](int64_t m) { return query.row(row_index(m)); });
-  times_transposed(scores, scores_stride, packed, rows,
-                   keys.data + head * keys.stride(-3) + slot * keys.stride(-2), keys.stride(-2),
-                   count, depth);
+  places.for_slots(tokens.begin, seen, [&](int64_t position, int64_t slot, int64_t length) {
+    times_transposed(scores + position - seen.begin, scores_stride, packed, rows,
+                     keys.data + keys.offset(head, slot), keys.stride(-2), length, depth);
+  });
   for (int64_t m = 0; m < rows; ++m) {
     const Range own = visible(tokens.begin + m / group);
     float* row = scores + m * scores_stride;
-    totals[m] = exponentiate(row + own.begin - seen.begin, own.end - own.begin, scale, softcap);
+    float sink[kLanes] = {-INFINITY};
+    if (sinks.data) task.gather(sink, 6, sinks.offset(0, 0, row_index(m) % heads), 1);
+    totals[m] =
+        exponentiate(row + own.begin - seen.begin, own.end - own.begin, scale, softcap, *sink);
   }
 
   // A weight of 0 would not hide a NaN, so a token meets no value that it does not see.
-  const T* first_value = values.data + head * values.stride(-3) + slot * values.stride(-2);
   const auto mix = [&](Range some, int64_t begin, int64_t end) {
-    if (begin >= end) return;
-    const int64_t m = (some.begin - tokens.begin) * group, skipped = begin - seen.begin;
-    add_times(mixed + m * mixed_stride, mixed_stride, scores + m * scores_stride + skipped,
-              scores_stride, (some.end - some.begin) * group,
-              first_value + skipped * values.stride(-2), values.stride(-2), width, end - begin);
+    const int64_t m = (some.begin - tokens.begin) * group;
+    places.for_slots(some.begin, {begin, end}, [&](int64_t position, int64_t slot, int64_t length) {
+      add_times(mixed + m * mixed_stride, mixed_stride,
+                scores + m * scores_stride + position - seen.begin, scores_stride,
+                (some.end - some.begin) * group, values.data + values.offset(head, slot),
+                values.stride(-2), width, length);
+    });
   };
   std::fill_n(mixed, rows * mixed_stride, 0.f);
   for (int64_t t = tokens.begin; t < tokens.end; ++t)
@@ -129,22 +154,28 @@ void attend_block(const Task& task, const Places& places, Range tokens, int64_t 
   }
 }
 
-// Operands: out, query, key cache, value cache, starts, positions. Scalars: scale, window, softcap.
+// Operands: out, query, key cache, value cache, starts, positions, sinks.
+// Scalars: ring, scale, window, softcap, whether the window is a chunk.
 template <class T>
 void attend(const Task& task) {
-  const Places places{task.tensor<int64_t>(4), task.tensor<int64_t>(5)};
+  const Places places(task);
   const int64_t tokens = places.positions.size(-1), cache_heads = task.tensor<T>(2).size(-3);
   const int64_t group = task.tensor<T>(1).size(-2) / cache_heads;
   const int64_t slots = task.tensor<T>(2).size(-2);
   for (int64_t token = 0; token < tokens; ++token) places.check(token, slots);
-  const int64_t block_tokens = std::max<int64_t>(1, kBlockQueries / group);
+  // With fewer cache heads than threads, as for latents, threads share a head's queries.
+  const int64_t part = ceil_div(group, ceil_div(task.threads, cache_heads));
+  const int64_t block_tokens = std::max<int64_t>(1, kBlockQueries / part);
   // Blocks differ in cost, so each thread takes a like share of every block's heads.
   int64_t turn = 0;
   for (int64_t begin = 0, end = 0; begin < tokens; begin = end) {
     while (end < tokens && end - begin < block_tokens && places.start(end) == places.start(begin))
       ++end;
     for (int64_t head = 0; head < cache_heads; ++head) {
-      if (turn++ % task.threads == task.thread) attend_block<T>(task, places, {begin, end}, head);
+      for (int64_t first = head * group, last = first + group; first < last; first += part) {
+        if (turn++ % task.threads == task.thread)
+          attend_block<T>(task, places, {begin, end}, head, {first, std::min(first + part, last)});
+      }
     }
   }
 }

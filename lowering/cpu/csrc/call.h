@@ -44,8 +44,16 @@ struct Tensor {
     return count;
   }
 
-  T* row(int64_t index) const {
-    T* at = data;
+  // Of an element, by its last three indices. A dimension of one element is broadcast.
+  int64_t offset(int64_t i, int64_t j, int64_t k = 0) const {
+    const auto along = [&](int dim, int64_t at) { return size(dim) == 1 ? 0 : at * stride(dim); };
+    return along(-3, i) + along(-2, j) + along(-1, k);
+  }
+
+  T* row(int64_t index) const { return data + row_offset(index); }
+
+  int64_t row_offset(int64_t index) const {
+    int64_t at = 0;
     for (int dim = -2; index; --dim) {
       at += index % size(dim) * stride(dim);
       index /= size(dim);
@@ -139,6 +147,28 @@ struct Task {
       default:
         return body(tensor<F16>(index));
     }
+  }
+
+  // The same operand's elements from the one at `offset` on, along `dim`, as whole vectors. A
+  // dimension of one element is broadcast.
+  __attribute__((noinline)) void gather(float* to, int index, int64_t offset, int64_t count,
+                                        int dim = -1) const {
+    with_tensor(index, [&](auto from) {
+      const int64_t stride = from.size(dim) == 1 ? 0 : from.stride(dim);
+      if (!stride)
+        return (void)std::fill_n(to, round_up(count, kLanes), load(from.data + offset, 1)[0]);
+      for (int64_t i = 0; i < count; i += kLanes)
+        store(to + i, load(from.data + offset + i * stride, count - i, stride));
+    });
+  }
+
+  // The way back, to neighbouring elements.
+  __attribute__((noinline)) void scatter(int index, int64_t offset, const float* from,
+                                         int64_t count) const {
+    with_tensor(index, [&](auto to) {
+      for (int64_t i = 0; i < count; i += kLanes)
+        store(to.data + offset + i, load(from + i), count - i);
+    });
   }
 
   // This thread's part of [0, count), cut at multiples of `grain`.

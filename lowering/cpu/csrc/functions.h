@@ -33,6 +33,20 @@ SPECFX_INLINE Vec tanh(Vec x) {
   return square < 0.09f ? series : 1.f - 2.f / (exp(x + x) + 1.f);
 }
 
+// log(1 + e^x) = max(x, 0) + log(1 + y) for y = e^-|x|, and that is 2 atanh(y / (2 + y)).
+SPECFX_INLINE Vec softplus(Vec x) {
+  const Vec y = exp(-max(x, -x)), z = y / (2.f + y);
+  const Vec series =
+      polynomial(z * z, {2.f / 15, 2.f / 13, 2.f / 11, 2.f / 9, 2.f / 7, 2.f / 5, 2.f / 3, 2.f});
+  return fma(z, series, max(x, Vec{}));
+}
+
+// It keeps a NaN.
+SPECFX_INLINE Vec clamp(Vec x, float least, float most) {
+  x = x < least ? splat(least) : x;
+  return x > most ? splat(most) : x;
+}
+
 // The normal distribution function, by Abramowitz and Stegun 7.1.26 (error below 1e-7).
 SPECFX_INLINE Vec normal_cdf(Vec x) {
   const Vec z = max(x, -x) * 0.70710678f, t = 1.f / fma(z, splat(0.3275911f), splat(1.f));

@@ -181,6 +181,21 @@ void project(const Task& task, Finish finish) {
       });
 }
 
+// Operands: out, x, weight. Threads split the heads.
+template <class T>
+void head_linear(const Task& task) {
+  const auto out = task.tensor<T>(0), x = task.tensor<T>(1);
+  const Range mine = task.share(x.size(-2));
+  for (int64_t head = mine.begin; head < mine.end; ++head) {
+    project_own_rows(
+        task.workspace, x, x.size(-3), [&](int64_t m) { return x.data + x.offset(m, head); },
+        {matrix_of<T>(task, 2, 0, head)}, {0, out.size(-1)},
+        [&](int64_t m, int64_t n, Vec* projected, int64_t count) {
+          store(out.data + out.offset(m, head, n), projected[0], count);
+        });
+  }
+}
+
 template <class T>
 SPECFX_INLINE Vec gated(Activation activation, const Vec* projected) {
   return round_to<T>(activate(activation, round_to<T>(projected[0]))) * round_to<T>(projected[1]);

@@ -8,43 +8,63 @@ namespace specfx {
 
 enum class Pointwise { SPECFX_POINTWISE };
 
+// a = kind(a, b), for `count` floats.
 template <class T>
-SPECFX_INLINE Vec apply(Pointwise kind, Vec a, Vec b) {
+void apply(Pointwise kind, float* a, const float* b, int64_t count, const double* constants) {
+  const auto each = [&](auto function) {
+    for (int64_t i = 0; i < count; i += kLanes) store(a + i, function(load(a + i), load(b + i)));
+  };
   switch (kind) {
+    case Pointwise::kCast:
+      return;
     case Pointwise::kAdd:
-      return a + b;
+      return each([](Vec x, Vec y) { return x + y; });
+    case Pointwise::kSub:
+      return each([](Vec x, Vec y) { return x - y; });
     case Pointwise::kMul:
-      return a * b;
+      return each([](Vec x, Vec y) { return x * y; });
     case Pointwise::kDiv:
-      return a / b;
-    case Pointwise::kSoftCap:
-      return round_to<T>(tanh(round_to<T>(a / b))) * b;
+      return each([](Vec x, Vec y) { return x / y; });
+    case Pointwise::kNeg:
+      return each([](Vec x, Vec) { return -x; });
+    case Pointwise::kSquare:
+      return each([](Vec x, Vec) { return x * x; });
+    case Pointwise::kClamp:
+      return each([&](Vec x, Vec) { return clamp(x, constants[0], constants[1]); });
+    case Pointwise::kExp:  // over all of a float's range, of which `exp` leaves out the ends
+      return each([](Vec x, Vec) { return max(x, -x) > 87.f ? exp(x / 2) * exp(x / 2) : exp(x); });
     case Pointwise::kSigmoid:
-      return 1.f / (1.f + exp(-a));
-    default:
-      return a;
+      return each([](Vec x, Vec) { return 1.f / (1.f + exp(-x)); });
+    case Pointwise::kTanh:
+      return each([](Vec x, Vec) { return tanh(x); });
+    case Pointwise::kSoftplus:
+      return each([](Vec x, Vec) { return softplus(x); });
+    case Pointwise::kActivation:
+      return each([&](Vec x, Vec) { return activate(Activation(int(constants[0])), x); });
+    case Pointwise::kSoftCap:
+      return each([](Vec x, Vec y) { return round_to<T>(tanh(round_to<T>(x / y))) * y; });
   }
 }
 
-// Operands: out, then one or two tensors expanded to it. Scalars: the kind, and a constant that
-// stands in for a second tensor.
+// Operands: out, whose rows may lie apart, then one or two tensors expanded to it. Scalars: the
+// kind, and its constants, of which the first stands in for a second tensor.
 template <class T>
 void pointwise(const Task& task) {
-  const auto out = task.tensor<T>(0), right = task.tensor<T>(2);
+  constexpr int64_t kPiece = 512;
+  const auto out = task.tensor<char>(0), left = task.tensor<char>(1), right = task.tensor<char>(2);
   const auto kind = static_cast<Pointwise>(int(task.call.scalars[0]));
-  const Vec constant = splat(task.call.scalars[1]);
-  const int64_t width = out.size(-1);
-  const Range mine = task.share(out.rows());
-  task.with_tensor(1, [&](auto left) {
-    for (int64_t r = mine.begin; r < mine.end; ++r) {
-      const auto* a = left.row(r);
-      const T* b = right.data ? right.row(r) : nullptr;
-      for (int64_t i = 0; i < width; i += kLanes) {
-        const Vec result = apply<T>(kind, left.at(a, i), b ? right.at(b, i) : constant);
-        store(out.data + r * width + i, result, width - i);
-      }
-    }
-  });
+  const int64_t width = out.size(-1), pieces = ceil_div(width, kPiece);
+  const Range mine = task.share(out.rows() * pieces);
+  float a[kPiece], b[kPiece];
+  std::fill_n(b, kPiece, task.call.scalars[1]);
+  for (int64_t piece = mine.begin; piece < mine.end; ++piece) {
+    const int64_t r = piece / pieces, first = piece % pieces * kPiece;
+    const int64_t count = std::min(kPiece, width - first);
+    task.gather(a, 1, left.row_offset(r) + first * left.stride(-1), count);
+    if (right.data) task.gather(b, 2, right.row_offset(r) + first * right.stride(-1), count);
+    apply<T>(kind, a, b, count, task.call.scalars + 1);
+    task.scatter(0, out.row_offset(r) + first, a, count);
+  }
 }
 
 template <class T>

@@ -7,6 +7,7 @@
 #include "experts.h"
 #include "linear.h"
 #include "pointwise.h"
+#include "recurrent.h"
 #include "routing.h"
 #include "rowwise.h"
 #include "sampling.h"

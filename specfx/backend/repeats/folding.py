@@ -14,7 +14,13 @@ from torch.fx.node import has_side_effect
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from specfx.backend import dynamo
-from specfx.backend.repeats.stretches import Stretch, layout_of, lone_writes, repeated_stretches
+from specfx.backend.repeats.stretches import (
+    Stretch,
+    caches_of,
+    layout_of,
+    lone_writes,
+    repeated_stretches,
+)
 from specfx.errors import SpecfxError
 from specfx.ir import ops
 from specfx.ir.editing import replace_results
@@ -22,7 +28,6 @@ from specfx.ir.graph import is_number, mutates, subgraph, value_of
 
 _PLACE = "specfx_place"  # of the node in a stretch that a traced node comes from
 _PROVENANCE = ("stack_trace", "nn_module_stack")
-_ONLY_READ = (F.scaled_dot_product_attention, ops.cached_attention)  # their first three arguments
 
 
 @dataclass(frozen=True)
@@ -116,7 +121,11 @@ def _as_written(node: Node) -> Graph:
 
 def _is_only_read(result: Node) -> bool:
     """A fold hides that its results share memory, which matters once one is written to."""
-    return all(user.target in _ONLY_READ and result in user.args[:3] for user in result.users)
+    return all(
+        user.target is F.scaled_dot_product_attention
+        or (user.target in ops.DEFINITIONS and result not in caches_of(user))
+        for user in result.users
+    )
 
 
 def _results(graph: Graph) -> list[Node]:

@@ -81,24 +81,29 @@ def repeated_stretches(graph: Graph) -> list[list[Stretch]]:
 
 
 def lone_writes(graph: Graph) -> list[Node]:
-    """The attention calls whose caches nothing else can see, so that their order cannot matter."""
+    """The calls of ops whose caches nothing else can see, so that no trace needs to follow them."""
     examples = {node: dynamo.example_of(node) for node in graph.find_nodes(op="placeholder")}
     tensors = {node: value for node, value in examples.items() if isinstance(value, Tensor)}
     if not all(map(_is_ordinary, tensors.values())) or any(map(_reshapes_in_place, graph.nodes)):
         return []
     memory = {node: StorageWeakRef(value.untyped_storage()) for node, value in tensors.items()}
     sharers = Counter(memory.values())
-    lone = {node for node in memory if sharers[memory[node]] == len(node.users) == 1}
+    writes = [node for node in graph.nodes if node.target in ops.DEFINITIONS and mutates(node)]
+    lone = {n for n in memory if sharers[memory[n]] == 1}
 
     def is_lone(call: Node) -> bool:
-        caches = operands_of(call, ops.DEFINITIONS[call.target].mutates)
-        operands = map(dynamo.example_of, call.all_input_nodes)
+        caches, operands = caches_of(call), map(dynamo.example_of, call.all_input_nodes)
         return all(cache in lone and call.args.count(cache) == 1 for cache in caches) and all(
             isinstance(value, Tensor) and _is_ordinary(value) for value in operands
         )
 
-    writes = (node for node in graph.nodes if node.target in ops.DEFINITIONS and mutates(node))
-    return [node for node in writes if node.users and not node.kwargs and is_lone(node)]
+    kept = {node for node in writes if node.users and not node.kwargs and is_lone(node)}
+    # Calls that share a cache keep their order among themselves, if all of them are kept.
+    return [n for n in writes if n in kept and all(c.users.keys() <= kept for c in caches_of(n))]
+
+
+def caches_of(call: Node) -> list[Node]:
+    return operands_of(call, ops.DEFINITIONS[call.target].mutates)
 
 
 def _reshapes_in_place(node: Node) -> bool:

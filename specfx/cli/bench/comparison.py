@@ -13,6 +13,7 @@ from specfx.cli.bench import decoding, steps
 from specfx.cli.bench.results import BenchResults
 from specfx.decode.packed.layers import has_packed_weights, widened_copy
 from specfx.decode.speculator import Speculator, current_pair
+from specfx.decode.steps.cache import bytes_for
 from specfx.errors import ArgumentError
 
 
@@ -42,7 +43,7 @@ def run_benchmark(
     memory = {
         "peak": _peak_resident_bytes(),  # before any peer has run
         "weights": sum(p.nbytes for p in {p for model in by_model for p in model.parameters()}),
-        "cache": longest * sum(layer.bytes_per_token for layer in layers),
+        "cache": bytes_for(layers, [longest]),
     }
     results = BenchResults(_describe_machine(pair.target.model), memory=memory)
 

@@ -73,13 +73,14 @@ def _finish(step: RunStep) -> None:
 
 def our_step(runner: ModelRunner, prompt: list[int], tokens: list[int]) -> RunStep:
     count = len(tokens)
-    cache = runner.new_cache([len(prompt) + count])
+    cache = runner.new_cache([len(prompt) + count], drafts=count)
     ids = upload(prompt, runner.device)
     runner.run(cache, [0], [len(prompt)], ids, keep=[0])
 
     def step() -> torch.Tensor:
         cache.roll_back([0], [len(prompt)])
-        return runner.run(cache, [0], [count], ids.new_tensor(tokens), list(range(count))).logits
+        own, keep = ids.new_tensor(tokens), list(range(count))
+        return runner.run(cache, [0], [count], own, keep, drafts=[count]).logits
 
     return step
 

@@ -34,8 +34,11 @@ class Drafter(ABC):
     stops_early: bool = False  # if it asks an `EarlyStop` after each token
 
     @abstractmethod
-    def start(self, sequences: list[SeqState]) -> None:
-        """Forget the last batch, and get ready for this one. Nothing costly happens yet."""
+    def start(self, sequences: list[SeqState], most_drafts: int) -> None:
+        """Forget the last batch, and get ready for this one. Nothing costly happens yet.
+
+        No limit that `propose` gets will be above `most_drafts`.
+        """
 
     @abstractmethod
     def propose(

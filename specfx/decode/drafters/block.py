@@ -11,9 +11,10 @@ from specfx.decode.drafters.base import Proposal
 from specfx.decode.drafters.cached import DrafterConfig, TappedDrafter
 from specfx.decode.drafters.networks import BlockHead
 from specfx.decode.sequence import SeqState
-from specfx.decode.steps.cache import KVCache
+from specfx.decode.steps.cache import BatchCache, Memory
 from specfx.decode.steps.compiled_model import CompiledModel
 from specfx.ir.devices import upload
+from specfx.ir.ops.recurrent import POSITION
 from specfx.options import Options
 
 
@@ -22,11 +23,16 @@ class BlockRunner(CompiledModel):
 
     def __init__(self, head: BlockHead, options: Options) -> None:
         super().__init__(head, options, partial(_try, head))
-        self.layers = head.layer_shapes()
+        self.layers = head.layer_states()
 
     @torch.inference_mode()
     def run(
-        self, cache: KVCache, rows: list[int], counts: list[int], states: Tensor, newest: list[int]
+        self,
+        cache: BatchCache,
+        rows: list[int],
+        counts: list[int],
+        states: Tensor,
+        newest: list[int],
     ) -> Tensor:
         """Append `counts[i]` of `states` to `rows[i]`, then a block that starts with `newest[i]`.
 
@@ -51,26 +57,24 @@ class BlockRunner(CompiledModel):
         context_starts: Tensor,
         context_positions: Tensor,
         *,
-        keys: list[Tensor],
-        values: list[Tensor],
+        memory: Memory,
     ) -> Any:
         context = states, context_starts, context_positions
-        logits = self.model(
-            tokens, offsets, keep, starts, positions, *context, keys=keys, values=values
-        )
+        logits = self.model(tokens, offsets, keep, starts, positions, *context, memory=memory)
         return (logits,)
 
 
 def _inputs(
     head: BlockHead,
-    cache: KVCache,
+    cache: BatchCache,
     rows: list[int],
     counts: list[int],
     states: Tensor,
     newest: list[int],
 ) -> list[Tensor]:
     size = head.block_size
-    context, block = cache.append(rows, counts), cache.append(rows, [size] * len(rows))
+    places = cache.append(rows, counts), cache.append(rows, [size] * len(rows))
+    context, block = ((each[:, -1], each[:, POSITION]) for each in places)
     tokens = [token for own in newest for token in (own, *[head.mask_token] * (size - 1))]
     offsets = [*range(size)] * len(rows)
     keep = [place for place, offset in enumerate(offsets) if offset >= head.first_draft]
@@ -79,17 +83,18 @@ def _inputs(
     return [ids, upload(offsets, block[0].device), kept, *block, states, *context]
 
 
-def _sample(head: BlockHead) -> tuple[KVCache, list[Tensor]]:
+def _sample(head: BlockHead) -> tuple[BatchCache, list[Tensor]]:
     counts = [2, 2 * head.block_size + 1]
-    cache = KVCache(head.layer_shapes(), [n + head.block_size for n in counts], head.device, [])
-    states = cache.keys[0].new_zeros((sum(counts), *head.tapped_shape))
+    capacities = [count + head.block_size for count in counts]
+    cache = BatchCache(head.layer_states(), capacities, 0, head.device, [])
+    states = cache.memory[0][0].new_zeros((sum(counts), *head.tapped_shape))
     return cache, _inputs(head, cache, [0, 1], counts, states, [0, 0])
 
 
 @torch.inference_mode()
 def _try(head: BlockHead) -> None:
     cache, inputs = _sample(head)
-    head(*inputs, keys=cache.keys, values=cache.values)
+    head(*inputs, memory=cache.memory)
 
 
 class BlockDrafter(TappedDrafter):

@@ -12,7 +12,7 @@ from specfx.decode.acceptance import RULES, Acceptance
 from specfx.decode.drafters.base import Drafter
 from specfx.decode.drafters.drafts import Drafts
 from specfx.decode.sequence import SeqState
-from specfx.decode.steps.cache import KVCache
+from specfx.decode.steps.cache import BatchCache
 from specfx.decode.steps.compiled_model import CompiledModel
 from specfx.decode.steps.taps import Tap
 from specfx.options import Options
@@ -41,13 +41,13 @@ class CachedDrafter(Drafter):
     def __init__(self, runners: Sequence[CompiledModel], config: DrafterConfig) -> None:
         self.max_length, self.relative_cost = config.max_length, config.relative_cost
         self._runners, self._config, self._device = runners, config, runners[0].device
-        self._caches: list[KVCache] = []
+        self._caches: list[BatchCache] = []
         self._read: list[int] = []  # how many of each row's tokens
 
-    def start(self, sequences: list[SeqState]) -> None:
+    def start(self, sequences: list[SeqState], most_drafts: int) -> None:
         self._caches.clear()  # first, so that the next can have their memory
         capacities = [min(s.max_length, self.max_length) + (self.block or 0) for s in sequences]
-        self._caches += [runner.new_cache(capacities) for runner in self._runners]
+        self._caches += [runner.new_cache(capacities, most_drafts) for runner in self._runners]
         self._read = [0] * len(sequences)
 
     def backlog(self, sequences: list[SeqState]) -> int:
@@ -78,9 +78,9 @@ class TappedDrafter(CachedDrafter):
     def runners_for(head: Any, options: Options) -> tuple[CompiledModel, ...]:
         """The compiled steps of one module. They share the cache that the first one makes."""
 
-    def start(self, sequences: list[SeqState]) -> None:
+    def start(self, sequences: list[SeqState], most_drafts: int) -> None:
         self._unread = [[] for _ in sequences]
-        super().start(sequences)
+        super().start(sequences, most_drafts)
 
     def observe(self, sequences: list[SeqState], states: list[Tensor] | None) -> None:
         for sequence, rows in zip(sequences, states or (), strict=True):

@@ -69,6 +69,7 @@ class ChainDrafter(TappedDrafter):
                 drafts.column(places, position - 1),
                 list(range(len(places))),
                 states,
+                drafts=[1] * len(places),
             )
             drafts.choose(step.logits, [(place, position) for place in places])
             states = step.states

@@ -31,7 +31,7 @@ class ModelDrafter(CachedDrafter):
                 logits = self._catch_up(drafting)
             else:
                 last = drafts.column(places, position - 1)
-                logits = self._read_tokens(drafting, [1] * len(places), last)
+                logits = self._read_tokens(drafting, [1] * len(places), last, are_drafts=True)
             drafts.choose(logits, [(place, position) for place in places])
             if drafts.are_enough(early_stop, places, position):
                 break
@@ -48,11 +48,14 @@ class ModelDrafter(CachedDrafter):
         tokens = upload([token for row in unread for token in row], self._device)
         return self._read_tokens(sequences, [len(row) for row in unread], tokens)
 
-    def _read_tokens(self, sequences: list[SeqState], counts: list[int], tokens: Tensor) -> Tensor:
+    def _read_tokens(
+        self, sequences: list[SeqState], counts: list[int], tokens: Tensor, are_drafts: bool = False
+    ) -> Tensor:
         """The logits after each sequence's last token."""
         rows = [sequence.row for sequence in sequences]
         for row, count in zip(rows, counts, strict=True):
             self._read[row] += count
         tokens = tokens.clamp(max=self._runner.spec.vocabulary - 1)
         last = [end - 1 for end in accumulate(counts)]
-        return self._runner.run(self._caches[0], rows, counts, tokens, keep=last).logits
+        drafts = counts if are_drafts else ()
+        return self._runner.run(self._caches[0], rows, counts, tokens, last, drafts=drafts).logits

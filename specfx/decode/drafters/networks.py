@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from transformers import AutoModel
 
-from specfx.decode.steps.cache import LayerShape
+from specfx.decode.steps.states import LayerState, Slots
 
 
 class HeadArgs(NamedTuple):
@@ -120,9 +120,9 @@ class BlockHead(Head):
     mask_token: int  # fills the block after its first token
     first_draft: int  # the first place in the block that gives a draft
 
-    def layer_shapes(self) -> list[LayerShape]:
+    def layer_states(self) -> list[LayerState]:
         width = self.config.head_dim
         return [
-            LayerShape(layer.self_attn.k_proj.out_features // width, width, width, self.dtype)
+            Slots(layer.self_attn.k_proj.out_features // width, (width, width), self.dtype)
             for layer in self.model.layers
         ]

@@ -36,7 +36,7 @@ class NgramDrafter(Drafter):
         self.max_length = max_length
         self._indexes: dict[int, _Index] = {}
 
-    def start(self, sequences: list[SeqState]) -> None:
+    def start(self, sequences: list[SeqState], most_drafts: int) -> None:
         self._indexes = {sequence.row: _Index() for sequence in sequences}
 
     def propose(

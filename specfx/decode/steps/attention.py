@@ -4,7 +4,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
@@ -12,10 +12,8 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 
 from specfx.decode.packed.layers import has_packed_weights
-from specfx.decode.steps.overrides import overridden
-from specfx.decode.steps.packed_cache import PackedCache
-from specfx.errors import SpecfxError
-from specfx.ir import ops
+from specfx.decode.steps.mixers import mixers_in, replaced
+from specfx.decode.steps.overrides import in_this_thread, overridden
 from specfx.parallel.layers import is_stacked_experts
 
 _NAME = "specfx"
@@ -31,90 +29,10 @@ class MaskRule:
     window: int | None
 
 
-class Attention(Protocol):
-    """Takes [1, heads, tokens, features] three times, and returns [1, tokens, heads, features]."""
-
-    def attend(
-        self, layer: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any, settings: Any
-    ) -> Tensor: ...
-
-
-@dataclass(frozen=True)
-class CachedAttention:
-    """One step's attention over a cache. `places` gives each layer index its cache and window."""
-
-    places: dict[int, tuple[int, int]]
-    keys: list[Tensor]
-    values: list[Tensor]
-    starts: Tensor
-    positions: Tensor
-
-    def attend(
-        self, layer: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any, settings: Any
-    ) -> Tensor:
-        index, window = self.places[layer.layer_idx]
-        scale = settings.get("scaling")
-        out: Tensor = ops.cached_attention(
-            *(tensor[0].transpose(0, 1) for tensor in (query, key, value)),
-            self.keys[index],
-            self.values[index],
-            self.starts,
-            self.positions,
-            query.shape[-1] ** -0.5 if scale is None else scale,
-            window,
-            settings.get("softcap") or 0.0,
-        )
-        return out[None]
-
-
-def call_packed(
-    model: nn.Module,
-    attention: Attention,
-    cache_keyword: str | None,
-    tokens: Tensor,
-    positions: Tensor,
-    keep: Tensor,
-    states: Tensor | None,
-    **replaced: Any,
-) -> Any:
-    """Run the tokens of several sequences as one row. Only `attention` knows which is whose.
-
-    `states` are for a head.
-    """
-    positions = positions.to(tokens.device, non_blocking=True)  # an NPU's are kept on the host
-    arguments = {
-        "input_ids": tokens[None],
-        "position_ids": positions[None],
-        # Without a mask, transformers would look for packed sequences itself.
-        "attention_mask": tokens.new_ones((1, tokens.shape[0])),
-        "use_cache": False,
-        "return_dict": True,
-        "specfx_attention": attention,
-        "logits_to_keep": keep,
-        "output_hidden_states": False,
-        "output_attentions": False,
-        "states": states,
-        **({cache_keyword: PackedCache(positions)} if cache_keyword else {}),
-        **replaced,
-    }
-    return model(**{name: value for name, value in arguments.items() if value is not None})
-
-
 def _attend(
-    module: nn.Module,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attention_mask: Any,
-    specfx_attention: Attention | None = None,
-    **settings: Any,
+    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **rest: Any
 ) -> tuple[Tensor, None]:
-    if specfx_attention is None:
-        raise SpecfxError(
-            f"{type(module).__name__} did not get specfx's cache: its model drops keyword "
-            "arguments on the way"
-        )
-    return specfx_attention.attend(module, query, key, value, attention_mask, settings), None
+    return in_this_thread.step.attend(module, query, key, value, attention_mask, rest), None
 
 
 def _mask(
@@ -124,12 +42,13 @@ def _mask(
 
 
 class AttentionPatch:
-    """Puts a model in eval mode with specfx's attention, for one step at a time."""
+    """Puts a model in eval mode with specfx's attention and recurrences, for one step at a time."""
 
     def __init__(self, model: PreTrainedModel) -> None:
         AttentionInterface.register(_NAME, _attend)
         AttentionMaskInterface.register(_NAME, _mask)
         self._modules = list(model.modules())
+        self._mixers = mixers_in(self._modules)
         self._config = model.get_decoder().config if model.config.sub_configs else model.config
         self._lock = _locks.setdefault(model, threading.RLock())
         self._has_experts = any(map(is_stacked_experts, self._modules))
@@ -151,7 +70,8 @@ class AttentionPatch:
     @contextmanager
     def for_a_step(self, traced: bool, attention: str | None = _NAME) -> Iterator[None]:
         """Another `attention` is one of transformers', and None is the model's own."""
-        with self._lock, overridden(self._config, attention, self._usable_experts(traced)):
+        experts = self._usable_experts(traced)
+        with self._lock, overridden(self._config, attention, experts), replaced(self._mixers):
             training = [module for module in self._modules if module.training]
             try:
                 for module in training:

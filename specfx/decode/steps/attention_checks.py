@@ -1,6 +1,7 @@
 """Whether what a layer asks of attention is what `cached_attention` computes."""
 
 import sys
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -8,16 +9,18 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from specfx.decode.steps.attention import MaskRule
+from specfx.decode.steps.step import scoring_of
 from specfx.errors import SpecfxError
 from specfx.ir import ops
+from specfx.ir.ops.attention import Reach
 
-_APPLIED = ("scaling", "softcap")
+_APPLIED = ("scaling", "softcap", "s_aux")
 # They pass by on their way elsewhere. The mask has the last word on the window.
 _HARMLESS = (
     *("position_ids", "cache_position", "logits_to_keep", "use_cache", "return_dict"),
     *("cache", "past_key_values", "sliding_window", "is_causal", "output_router_logits"),
 )
-_NOT_CAUSAL = "its attention is chunked or bidirectional, not causal or sliding-window"
+_NOT_CAUSAL = "its attention is not causal, within a sliding window or a chunk if it has one"
 
 
 def check_settings(settings: dict[str, Any]) -> None:
@@ -29,23 +32,25 @@ def check_settings(settings: dict[str, Any]) -> None:
         raise SpecfxError(_NOT_CAUSAL)
 
 
-def window_of(mask: Any, last_position: int) -> int:
-    """The window of a causal mask, or 0. Chunked masks have a size too, so try the rule."""
+def reach_of(layer: Any, mask: Any, last_position: int, device: torch.device) -> Reach:
+    """Windows and chunks are given by a size alike, so this tries the mask's rule."""
     if not isinstance(mask, MaskRule):
         raise SpecfxError("it builds its attention mask without transformers' mask interface")
-    reach = mask.window or last_position
+    size, window = mask.window or last_position, mask.window or 0
+    if device.type == "meta":  # where the rule for chunks, which reads a tensor, has no result
+        if window == getattr(getattr(layer, "config", None), "attention_chunk_size", None):
+            return Reach(window, is_chunked=True)
+        device = torch.device("cpu")
     powers = [1 << power for power in range(last_position.bit_length())]
-    near = [reach - 1, reach, reach + 1, 2 * reach, 2 * reach + 1]
-    points = torch.tensor([0, *powers, *near, last_position], device="cpu").clamp(min=0)
+    near = [size - 1, size, size + 1, 2 * size, 2 * size + 1]
+    points = torch.tensor([0, *powers, *near, last_position], device=device).clamp(min=0)
     queries, keys, zero = points[:, None], points[None, :], points.new_zeros(())
-    expected = (keys <= queries) & (queries - keys < (mask.window or torch.inf))
-    try:
-        is_causal = bool((mask.allows(zero, zero, queries, keys).cpu() == expected).all())
-    except (IndexError, RuntimeError):  # the rule reads tensors of its own
-        is_causal = False
-    if not is_causal:
-        raise SpecfxError(_NOT_CAUSAL)
-    return mask.window or 0
+    with suppress(IndexError, RuntimeError):  # a rule that reads other tensors of its own
+        allowed = mask.allows(zero, zero, queries, keys)
+        for reach in (Reach(window), Reach(window, is_chunked=True)):
+            if (allowed == (keys <= queries) & (keys >= reach.first_seen(queries))).all():
+                return reach
+    raise SpecfxError(_NOT_CAUSAL)
 
 
 def sources_of(module: nn.Module) -> list[Any]:
@@ -71,10 +76,11 @@ def check_definition(layer: Any, operands: tuple[Tensor, ...], settings: dict[st
         theirs = definition(layer, *(x.to(device) for x in (*given, mask)), **settings)[0]
     positions = torch.arange(tokens, device="cpu")
     keys, values = (x.transpose(0, 1).clone() for x in (key, value))
-    scale, softcap = settings.get("scaling") or query.shape[-1] ** -0.5, settings.get("softcap")
+    scale, softcap, sinks = scoring_of(query, settings)
+    scalars = scale, 0, softcap, None if sinks is None else sinks.cpu()
     with torch.autocast("cpu", enabled=False):
         ours = ops.cached_attention(
-            query, key, value, keys, values, 0 * positions, positions, scale, 0, softcap or 0.0
+            query, key, value, keys, values, 0 * positions, positions, *scalars
         )
     if (theirs[0].cpu() - ours).norm() > 1e-2 * ours.norm():
         raise SpecfxError("its own attention function is not plain softmax attention")

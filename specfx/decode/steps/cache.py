@@ -1,13 +1,14 @@
-"""A preallocated key/value cache. Rolling back is lowering a length."""
+"""The state of a batch in all of a model's layers. Rolling back is lowering a length."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
 from itertools import accumulate
 
 import torch
 from torch import Tensor
 
 from specfx.backend import dynamo
-from specfx.errors import ArgumentError
+from specfx.decode.steps.states import Blank, LayerState, Room, Slots
+from specfx.errors import ArgumentError, SpecfxError
 from specfx.ir.devices import upload
 from specfx.ir.ops import PAGE
 
@@ -15,77 +16,100 @@ from specfx.ir.ops import PAGE
 _SLOT_MULTIPLE = 1024
 # These devices' attention reads whole pages, and takes each sequence's length from the host.
 PAGED_DEVICES = ("npu",)
+# A ring has at least this many slots beyond its window, so no draft may be longer.
+MAX_DRAFT_TOKENS = 256
 
-Memory = tuple[list[Tensor], list[Tensor]]  # each layer's keys, and its values
-
-
-@dataclass(frozen=True)
-class LayerShape:
-    heads: int
-    key_features: int
-    value_features: int
-    dtype: torch.dtype
-
-    @property
-    def bytes_per_token(self) -> int:
-        return self.heads * (self.key_features + self.value_features) * self.dtype.itemsize
+Memory = list[list[Tensor]]  # each layer's tensors
 
 
-class KVCache:
-    """A batch's keys and values: [heads, slots, features] in each layer, a run of slots a row.
+def rings_of(layers: Sequence[LayerState]) -> list[int]:
+    """Each has a column of starts among a step's places, after those of the recurrent ops."""
+    return sorted({layer.ring for layer in layers if isinstance(layer, Slots)})
 
-    No kernel reads a slot past a row's length, so those are not cleared, or resident until used.
-    `starts` and `lengths` lie where attention reads them, which on a paged device is the host.
+
+def bytes_for(layers: Sequence[LayerState], capacities: list[int], drafts: int = 0) -> int:
+    slots = {ring: _starts(capacities, ring)[-1] for ring in rings_of(layers)}
+    room = Room(len(capacities), drafts, slots)
+    return sum(blank.nbytes for layer in layers for blank in layer.blanks(room))
+
+
+def _starts(capacities: list[int], ring: int) -> list[int]:
+    """Each row's first slot, and then the end of the last row."""
+    return [*accumulate((min(each, ring or each) for each in capacities), initial=0)]
+
+
+class BatchCache:
+    """It has room for `capacities[i]` tokens of row i, of which the last `drafts` may be undone.
+
     The last of `spare`, the memory of dead caches, is taken if it fits, and the rest is freed.
     """
 
     @torch.inference_mode()
     def __init__(
         self,
-        layers: list[LayerShape],
+        layers: Sequence[LayerState],
         capacities: list[int],
+        drafts: int,
         device: torch.device,
         spare: list[Memory],
     ) -> None:
         is_paged = device.type in PAGED_DEVICES
         if is_paged:  # so that no page holds tokens of two rows
             capacities = [capacity + -capacity % PAGE for capacity in capacities]
-        *starts, needed = accumulate(capacities, initial=0)
-        slots = (needed // _SLOT_MULTIPLE + 1) * _SLOT_MULTIPLE
+        self.starts = {ring: _starts(capacities, ring) for ring in rings_of(layers)}
+        self.lengths, self._settled = [0] * len(capacities), [0] * len(capacities)
+        self._drafts = drafts
+        self._undoes_any_token = all(layer.undoes_any_token for layer in layers)
+        self._places_device = torch.device("cpu") if is_paged else device
 
-        def allocate(layer: LayerShape, features: int) -> Tensor:
-            try:
-                tensor = torch.empty(layer.heads, slots, features, dtype=layer.dtype, device=device)
-            except RuntimeError as error:
-                size = needed * sum(each.bytes_per_token for each in layers) / 1e9
-                raise ArgumentError(
-                    f"there is no memory for a cache of {needed} tokens ({size:.1f} GB); "
-                    "lower max_new_tokens or max_batch_size"
-                ) from error
-            dynamo.mark_dynamic(tensor, [1])
-            return tensor
-
-        self.keys, self.values = (
-            spare[-1] if spare and spare[-1][0][0].shape[1] >= slots else ([], [])
-        )
+        slots = {
+            ring: (starts[-1] // _SLOT_MULTIPLE + 1) * _SLOT_MULTIPLE
+            for ring, starts in self.starts.items()
+        }
+        blanks = [layer.blanks(Room(len(capacities), drafts, slots)) for layer in layers]
+        self.memory = spare[-1] if spare and _fit(blanks, spare[-1]) else []
         spare.clear()
-        if not self.keys:
-            self.keys = [allocate(layer, layer.key_features) for layer in layers]
-            self.values = [allocate(layer, layer.value_features) for layer in layers]
-        self.starts = upload(starts, torch.device("cpu") if is_paged else device)
-        self.lengths = torch.zeros_like(self.starts)
+        try:
+            self.memory = self.memory or [[_allocate(b, device) for b in own] for own in blanks]
+        except RuntimeError as error:
+            size = bytes_for(layers, capacities, drafts) / 1e9
+            raise ArgumentError(
+                f"there is no memory for a cache of {sum(capacities)} tokens ({size:.1f} GB); "
+                "lower max_new_tokens or max_batch_size"
+            ) from error
 
-    @torch.inference_mode()
-    def append(self, rows: list[int], counts: list[int]) -> tuple[Tensor, Tensor]:
-        """Lengthen `rows`, and return each new token's row start and position."""
-        owners = [row for row, count in zip(rows, counts, strict=True) for _ in range(count)]
-        offsets = [offset for count in counts for offset in range(count)]
-        index, added = upload([owners, offsets], self.lengths.device)
-        positions = self.lengths[index] + added
-        self.lengths.index_add_(0, index, torch.ones_like(index))
-        return self.starts[index], positions
+    def append(self, rows: list[int], counts: list[int], drafts: Sequence[int] = ()) -> Tensor:
+        """Lengthen `rows`, and return each new token's places: the ops' own, then its row's starts.
 
-    @torch.inference_mode()
+        The last `drafts[i]` new tokens of `rows[i]` may be undone. Any other token settles all
+        before it.
+        """
+        places = []
+        for row, count, unsettled in zip(rows, counts, drafts or [0] * len(rows), strict=True):
+            first, base = self.lengths[row], self._settled[row]
+            end = self.lengths[row] = first + count
+            settled = self._settled[row] = end - unsettled if count > unsettled else base
+            if end - settled > self._drafts and not self._undoes_any_token:
+                raise SpecfxError(f"this cache has room for only {self._drafts} draft tokens")
+            starts = [each[row] for each in self.starts.values()]
+            places += (
+                (row, at, base if at == first else min(at, settled), settled, *starts)
+                for at in range(first, end)
+            )
+        return upload(places, self._places_device)
+
     def roll_back(self, rows: list[int], lengths: list[int]) -> None:
-        index, values = upload([rows, lengths], self.lengths.device)
-        self.lengths.index_copy_(0, index, values)
+        for row, length in zip(rows, lengths, strict=True):
+            if 0 < length < self._settled[row] and not self._undoes_any_token:
+                raise SpecfxError("a recurrent layer cannot undo a token that was not a draft")
+            self.lengths[row], self._settled[row] = length, min(length, self._settled[row])
+
+
+def _fit(blanks: list[list[Blank]], memory: Memory) -> bool:
+    return all(all(map(Blank.fits_in, *pair)) for pair in zip(blanks, memory, strict=True))
+
+
+def _allocate(blank: Blank, device: torch.device) -> Tensor:
+    tensor = torch.empty(blank.shape, dtype=blank.dtype, device=device)
+    dynamo.mark_dynamic(tensor, [*blank.dynamic])
+    return tensor

@@ -24,11 +24,12 @@ from specfx.decode.packed.layers import (
 )
 from specfx.decode.packed.rows import hold_by_rows
 from specfx.decode.steps.attention import AttentionPatch
-from specfx.decode.steps.cache import KVCache, LayerShape, Memory
+from specfx.decode.steps.cache import BatchCache, Memory
 from specfx.decode.steps.changes import Watch, code_of
 from specfx.decode.steps.probe import PROBE_TOKENS
 from specfx.decode.steps.replays import StepReplays
 from specfx.decode.steps.shortcuts import StepShortcuts
+from specfx.decode.steps.states import LayerState
 from specfx.ir.devices import GRAPH_NAMES
 from specfx.lowering import lowering_for
 from specfx.options import Options
@@ -41,7 +42,7 @@ _FOR_KERNELS = {"cpu": keep_logits_in_float32, "npu": hold_by_rows}
 class CompiledModel(ABC):
     """Compiles and launches a model's steps. `_tried` is the result of `trial`, an eager call."""
 
-    layers: list[LayerShape]
+    layers: list[LayerState]
 
     def __init__(self, model: Any, options: Options, trial: partial[Any]) -> None:
         self.model, self.device = model, model.device
@@ -72,7 +73,7 @@ class CompiledModel(ABC):
 
     @abstractmethod
     def _forward(self, *inputs: Any, **cache: Any) -> Any:
-        """What is compiled. The tokens come first, and the cache as `keys` and `values`."""
+        """What is compiled. The tokens come first, and the cache as `memory`."""
 
     @abstractmethod
     def _first_step(self) -> None:
@@ -104,14 +105,15 @@ class CompiledModel(ABC):
     def weight_bytes(self) -> int:
         return sum(parameter.nbytes for parameter in self.model.parameters())
 
-    def new_cache(self, capacities: list[int]) -> KVCache:
-        cache, self._watch = KVCache(self.layers, capacities, self.device, self._spare_memory), None
+    def new_cache(self, capacities: list[int], drafts: int = 0) -> BatchCache:
+        cache = BatchCache(self.layers, capacities, drafts, self.device, self._spare_memory)
+        self._watch = None
         self._compiled.check_again()
         if isinstance(self._replays, StepReplays):
             if self.watch and self.watch.ran_users_code():  # which may differ for any one size
                 self._replays.forget()
             # They hold addresses, so the next cache should have the same.
-            weakref.finalize(cache, self._spare_memory.append, (cache.keys, cache.values))
+            weakref.finalize(cache, self._spare_memory.append, cache.memory)
         return cache
 
     @torch.inference_mode()
@@ -136,12 +138,12 @@ class CompiledModel(ABC):
         weights = [(weight.shape, weight.dtype) for weight in self.model.parameters()]
         return type(self).__name__, config, weights, version("transformers")
 
-    def _launch(self, cache: KVCache, inputs: list[Tensor]) -> Any:
+    def _launch(self, cache: BatchCache, inputs: list[Tensor]) -> Any:
         # Copies, because Dynamo would guard on whether each one is a view.
         inputs, step = [tensor.clone() for tensor in inputs], partial(self._step, cache)
         return self._replays.run(step, inputs, cache) if self._replays else step(*inputs)
 
-    def _step(self, cache: KVCache, *inputs: Tensor) -> Any:
+    def _step(self, cache: BatchCache, *inputs: Tensor) -> Any:
         for tensor in inputs:
             dynamo.mark_dynamic(tensor, [0])
         patch = self._patch.for_a_step(self._compiled.is_traced)
@@ -153,5 +155,5 @@ class CompiledModel(ABC):
                 raise
         return self._step(cache, *inputs)  # eagerly
 
-    def _call(self, cache: KVCache, *inputs: Tensor) -> Any:
-        return self._compiled(*inputs, keys=cache.keys, values=cache.values)
+    def _call(self, cache: BatchCache, *inputs: Tensor) -> Any:
+        return self._compiled(*inputs, memory=cache.memory)

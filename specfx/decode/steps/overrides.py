@@ -15,16 +15,17 @@ class _Overrides(threading.local):
     def __init__(self) -> None:
         self.attention: str | None = None
         self.experts: str | None = None
+        self.step: Any = None  # while the model is in a packed call
 
 
-_in_this_thread = _Overrides()
+in_this_thread = _Overrides()
 _users = Counter[int]()  # by the id of a config
 _lock = threading.Lock()
 
 
 def is_overriding() -> bool:
     """Whether this thread is in a step, rather than calling the model for itself."""
-    return _in_this_thread.attention is not None
+    return in_this_thread.attention is not None
 
 
 @contextmanager
@@ -34,12 +35,12 @@ def overridden(config: Any, attention: str | None, experts: str | None) -> Itera
         if not _users[id(config)]:
             config.__class__ = _overridable(config.__class__)
         _users[id(config)] += 1
-    outer = _in_this_thread.attention, _in_this_thread.experts
+    outer = in_this_thread.attention, in_this_thread.experts
     try:
-        _in_this_thread.attention, _in_this_thread.experts = attention, experts
+        in_this_thread.attention, in_this_thread.experts = attention, experts
         yield
     finally:
-        _in_this_thread.attention, _in_this_thread.experts = outer
+        in_this_thread.attention, in_this_thread.experts = outer
         with _lock:
             _users[id(config)] -= 1
             if not _users[id(config)]:
@@ -50,10 +51,10 @@ def overridden(config: Any, attention: str | None, experts: str | None) -> Itera
 @cache
 def _overridable(base: Any) -> type:
     def attention(config: Any) -> Any:
-        return _in_this_thread.attention or config._attn_implementation_internal
+        return in_this_thread.attention or config._attn_implementation_internal
 
     def experts(config: Any) -> Any:
-        return _in_this_thread.experts or config._experts_implementation_internal
+        return in_this_thread.experts or config._experts_implementation_internal
 
     members = {
         "_attn_implementation": base._attn_implementation.getter(attention),

@@ -1,4 +1,4 @@
-"""The cache that a model is shown. The real one is behind the attention function."""
+"""The cache that a model is shown. The real one is behind the step."""
 
 import inspect
 from collections.abc import Collection, Iterator
@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from transformers import Cache, DynamicLayer
 
+from specfx.decode.steps.overrides import in_this_thread
 from specfx.errors import SpecfxError
 
 _KEYWORDS = ("cache", "past_key_values")  # transformers is renaming the one to the other
@@ -19,6 +20,12 @@ def cache_keyword(model: nn.Module) -> str | None:
     return next((name for names in signatures for name in _KEYWORDS if name in names), None)
 
 
+_OWN_STATE = (
+    "it keeps more in its cache than keys and values, or reads them outside attention, in a way "
+    "that specfx has no op for"
+)
+
+
 class _NoLayers:
     def __len__(self) -> int:
         return 0
@@ -27,13 +34,35 @@ class _NoLayers:
         return iter(())
 
     def __getitem__(self, index: int) -> Any:
-        raise SpecfxError(
-            "it keeps more in its cache than keys and values, or reads them outside attention"
-        )
+        raise SpecfxError(_OWN_STATE)
 
 
-class PackedCache(Cache):
-    """Passes keys and values through, and tells each token how many came before it.
+class _Stateless(Cache):
+    """Passes keys and values through, and shows recurrent layers the start of a sequence."""
+
+    def update(self, key_states: Tensor, value_states: Tensor, *_: Any, **__: Any) -> Any:
+        in_this_thread.step.cached = key_states, value_states
+        return key_states, value_states
+
+    def get_recurrent_state(self, *_: Any, **__: Any) -> None:
+        return None
+
+    def get_recurrent_states_to_keep(self, *_: Any, **__: Any) -> int:
+        return 0
+
+    def update_recurrent_state(self, recurrent_states: Any, *_: Any, **__: Any) -> Any:
+        """specfx's ops give a layer no state to hand in."""
+        if recurrent_states is not None:
+            raise SpecfxError("it has a recurrence of its own, which specfx has no op for")
+
+    def update_compressed_states(self, *_: Any, **__: Any) -> Any:
+        raise SpecfxError("it has a sparse indexer, which specfx has no op for")
+
+    get_compression_tail = update_compressed_states
+
+
+class PackedCache(_Stateless):
+    """Tells each token how many came before it.
 
     The probe refuses a model whose results depend on any other answer.
     """
@@ -41,9 +70,6 @@ class PackedCache(Cache):
     def __init__(self, positions: Tensor) -> None:
         self.layers: Any = _NoLayers()
         self._positions = positions
-
-    def update(self, key_states: Tensor, value_states: Tensor, *_: Any, **__: Any) -> Any:
-        return key_states, value_states
 
     def get_seq_length(self, layer_idx: int = 0) -> Any:
         """One for each token, so that `arange(tokens) + length` gives their true positions."""
@@ -57,13 +83,11 @@ class PackedCache(Cache):
         return query_length, 0
 
 
-class FilledCache(Cache):
+class FilledCache(_Stateless):
     """Answers as transformers' own would with `length` tokens of one sequence in `layers`."""
 
-    update = PackedCache.update
-
     def __init__(self, length: int, layers: Collection[int]) -> None:
-        super().__init__(layers=[DynamicLayer() for _ in range(max(layers) + 1)])
+        super().__init__(layers=[DynamicLayer() for _ in range(max(layers, default=0) + 1)])
         self._length, nothing = length, torch.empty(1, 1, length, 1, device="meta")
         for index in layers:
             layer: Any = self.layers[index]

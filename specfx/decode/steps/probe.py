@@ -1,10 +1,11 @@
 """Show that a model gives in a packed step what it gives in transformers' `generate`, or refuse it.
 
-The model runs with an attention function that lets no token see another. So all that it computes
-for a token must follow from that token and its position, however the call is made up.
+The model runs with attention and recurrent ops that let no token see another. So all that it
+computes for a token must follow from that token and its position, however the call is made up.
 """
 
 import inspect
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,18 +13,22 @@ import torch
 from torch import Tensor
 from transformers import DynamicCache, PreTrainedModel
 
-from specfx.decode.steps.attention import call_packed
 from specfx.decode.steps.attention_checks import (
     check_definition,
     check_settings,
+    reach_of,
     sources_of,
-    window_of,
 )
-from specfx.decode.steps.cache import LayerShape
 from specfx.decode.steps.context_length import context_of
+from specfx.decode.steps.latents import find_expansion, is_latent
+from specfx.decode.steps.mixers import check_mixers, mixers_in
 from specfx.decode.steps.narrowing import NarrowLinears
 from specfx.decode.steps.packed_cache import FilledCache, cache_keyword
+from specfx.decode.steps.states import STATES, LayerState, Slots
+from specfx.decode.steps.step import Calling, Step, Use, call_packed, tokens_first
 from specfx.errors import ArgumentError, RankError, SpecfxError, summarise
+from specfx.ir import ops
+from specfx.ir.report import Declined
 
 PROBE_TOKENS = 2  # in the packed call
 
@@ -34,82 +39,121 @@ _ROLLBACK = "cannot be rolled back when a draft is rejected"
 _OWN_ATTENTION = f"no layer of it uses transformers' attention interface, so its state {_ROLLBACK}"
 
 
+_EXPANDS = Declined(
+    "latent_attention",
+    "the cache holds every head's keys and values, since no plain linear layer makes them",
+)
+
+
 @dataclass(frozen=True)
 class ModelSpec:
-    layers: list[LayerShape]
-    places: dict[int, tuple[int, int]]  # by the model's layer index: cache index and window
+    layers: list[LayerState]
+    uses: list[Use]
     vocabulary: int
     selects_logits: bool
-    cache_keyword: str | None
+    calling: Calling
     context: tuple[int, str]  # the most tokens in a sequence, and words for that limit
+    declined: tuple[Declined, ...]
 
 
-def probe(model: PreTrainedModel, fed: tuple[int, ...] | None) -> ModelSpec:
+def probe(model: PreTrainedModel, fed: tuple[int, ...] | None, slack: int | None) -> ModelSpec:
     """Raises, naming the model and the cause, if speculation could change its output.
 
-    `fed` is the shape of the state that a head takes with each token.
+    `fed` is the shape of the state that a head takes with each token. A layer with a window gets a
+    ring of `slack` more slots, unless that is None.
     """
     try:
-        _check_config(model.config)
-        return _Probe(model, fed).run()
+        if model.config.is_encoder_decoder:
+            raise SpecfxError("it is an encoder-decoder model")
+        return _Probe(model, fed, slack).run()
     except RankError:
         raise
     except SpecfxError as error:
         raise ArgumentError(f"{type(model).__name__} is not supported: {error}") from None
 
 
-def _check_config(config: Any) -> None:
-    if config.is_encoder_decoder:
-        raise SpecfxError("it is an encoder-decoder model")
-    kinds = set(getattr(config.get_text_config(), "layer_types", None) or ())
-    if stateful := sorted(
-        k for k in kinds if any(s in k for s in ("mamba", "linear", "conv", "hybrid"))
-    ):
-        raise SpecfxError(f"the state of its {' and '.join(stateful)} layers {_ROLLBACK}")
-
-
 @dataclass
-class _Recorder:
-    """Stands in for attention. `seen` has its inputs and then the logits, with tokens first."""
+class _Recorder(Step):
+    """`seen` has the inputs of each call that it stands in for and then the logits, by token."""
 
     seen: list[Tensor] = field(default_factory=list)
 
     def attend(
         self, layer: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any, settings: Any
     ) -> Tensor:
-        self.seen += [tensor[0].transpose(0, 1).clone() for tensor in (query, key, value)]
+        self.seen += [tokens_first(tensor).clone() for tensor in (query, key, value)]
         heads = value.repeat_interleave(query.shape[1] // value.shape[1], dim=1)
         return heads.transpose(1, 2).contiguous()
+
+    def advance(self, op: Any, by_token: Sequence[Tensor], others: Sequence[Any]) -> Tensor:
+        self.seen += [tensor.clone() for tensor in by_token]
+        return by_token[0].clone(memory_format=torch.contiguous_format)
 
 
 @dataclass
 class _Inspector(_Recorder):
-    """Also checks each layer, and notes the cache that it needs."""
+    """Also checks each call, and notes the state that it needs."""
 
     last_position: int = 0
-    layers: list[LayerShape] = field(default_factory=list)
-    places: dict[int, tuple[int, int]] = field(default_factory=dict)
+    slack: int | None = None
+    layers: list[LayerState] = field(default_factory=list)
+    uses: list[Use] = field(default_factory=list)
+    windows: dict[int, int] = field(default_factory=dict)  # by the model's own index of a layer
+    declined: set[Declined] = field(default_factory=set)
+    _attended: list[tuple[Tensor, Tensor, Use]] = field(default_factory=list)
 
     def attend(
         self, layer: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any, settings: Any
     ) -> Tensor:
-        index = getattr(layer, "layer_idx", None)
-        if index is None or index in self.places:
-            raise SpecfxError("its attention calls do not each have a `layer_idx` of their own")
         check_settings(settings)
         if not query.shape[2] == key.shape[2] == PROBE_TOKENS or len(query) != 1:
             raise SpecfxError("its attention does not have one query and one key for each token")
-        self.places[index] = len(self.layers), window_of(mask, self.last_position)
+        window, is_chunked, _ = reach_of(layer, mask, self.last_position, query.device)
         check_definition(layer, (query, key, value), settings)
-        self.layers.append(LayerShape(key.shape[1], key.shape[3], value.shape[3], key.dtype))
+        if isinstance(index := getattr(layer, "layer_idx", None), int) and index >= 0:
+            self.windows[index] = window
+        ring = window + self.slack if window and self.slack else 0
+        use = Use(len(self.layers), window, is_chunked, ring if ring <= self.last_position else 0)
+        self.uses.append(self._shared(key, value, use) or self._own(layer, key, value, use))
+        self._attended.append((key, value, self.uses[-1]))
+        self.cached = None
         return super().attend(layer, query, key, value, mask, settings)
+
+    def _shared(self, key: Tensor, value: Tensor, use: Use) -> Use | None:
+        """A layer that attends to an earlier one's very keys and values needs no slots."""
+        alike = (own for k, v, own in self._attended if k is key and v is value)
+        return next((own for own in alike if own == use._replace(layer=own.layer)), None)
+
+    def _own(self, layer: Any, key: Tensor, value: Tensor, use: Use) -> Use:
+        if is_latent(self.cached, key):
+            if expansion := find_expansion(layer, self.cached, key, value):
+                features = sum(each.shape[3] for each in self.cached)
+                self.layers.append(Slots(1, (features,), key.dtype, use.ring))
+                return use._replace(expansion=expansion)
+            self.declined.add(_EXPANDS)
+        self.layers.append(Slots(key.shape[1], (key.shape[3], value.shape[3]), key.dtype, use.ring))
+        return use
+
+    def advance(self, op: Any, by_token: Sequence[Tensor], others: Sequence[Any]) -> Tensor:
+        definition = ops.DEFINITIONS[op]
+        if any(len(tensor) != PROBE_TOKENS for tensor in by_token):
+            raise SpecfxError(f"its {definition.name} does not run along its tokens")
+        self.uses.append(Use(len(self.layers)))
+        given = zip(definition.formals, (*by_token, *others), strict=False)
+        self.layers.append(STATES[op](**dict(given)))
+        return super().advance(op, by_token, others)
 
 
 class _Probe:
-    def __init__(self, model: PreTrainedModel, fed: tuple[int, ...] | None) -> None:
-        self._model, self._fed, self._keyword = model, fed, cache_keyword(model)
+    def __init__(
+        self, model: PreTrainedModel, fed: tuple[int, ...] | None, slack: int | None
+    ) -> None:
+        check_mixers(mixers := mixers_in(model.modules()))
+        self._model, self._fed = model, fed
+        self._calling = Calling(cache_keyword(model), takes_a_mask=not mixers)
         self._context = context_of(model.config)
-        self._packed = _Inspector(last_position=max(min(self._context[0], _FARTHEST) - 1, 1))
+        last_position = max(min(self._context[0], _FARTHEST) - 1, 1)
+        self._packed = _Inspector(last_position=last_position, slack=slack)
         embedding: Any = model.get_input_embeddings()
         self._vocabulary = getattr(embedding, "num_embeddings", None) or len(embedding.weight)
 
@@ -122,20 +166,21 @@ class _Probe:
             self._compare(0, self._as_generate_would([1, 3], last), _SAME_KERNELS)
             self._compare(1, self._as_generate_would([2, 4], 1), _SAME_KERNELS)
             self._compare(0, self._as_generate_would([3], last), _OTHER_KERNELS)
-        context = min([self._context, *_windows_of_the_cache(self._model.config, packed.places)])
-        selects = self._selects_logits
+        context = min([self._context, *_windows_of_the_cache(self._model.config, packed.windows)])
+        logits = self._vocabulary, self._selects_logits
         return ModelSpec(
-            packed.layers, packed.places, self._vocabulary, selects, self._keyword, context
+            packed.layers, packed.uses, *logits, self._calling, context, tuple(packed.declined)
         )
 
     def _as_generate_would(self, tokens: list[int], last: int) -> _Recorder:
         """A step of one sequence, whose last token is at the position `last`."""
         model, recorder, first = self._model, _Recorder(), last + 1 - len(tokens)
         given: dict[str, Any] = {}
-        if self._keyword:
-            one = torch.ones((), dtype=torch.int64, device=model.device)
-            given[self._keyword] = FilledCache(first, self._packed.places)
-            given |= {"use_cache": True, "attention_mask": one.expand(1, last + 1)}
+        if keyword := self._calling.cache_keyword:
+            given |= {keyword: FilledCache(first, self._packed.windows), "use_cache": True}
+            if self._calling.takes_a_mask:
+                one = torch.ones((), dtype=torch.int64, device=model.device)
+                given["attention_mask"] = one.expand(1, last + 1)
             takes_positions = "position_ids" in inspect.signature(model.forward).parameters
             if self._fed is None and not takes_positions:
                 given["position_ids"] = None
@@ -151,8 +196,8 @@ class _Probe:
             gap = (ours - theirs).norm() if ours.shape == theirs.shape else torch.inf
             if gap > max(4 * eps, tolerance) * theirs.norm():
                 raise SpecfxError(
-                    "it passes state between tokens outside attention (a recurrence, a "
-                    f"convolution, or positions of its own), which {_ROLLBACK}"
+                    "it passes state between tokens in a way that specfx has no op for (a "
+                    f"recurrence, a convolution or positions of its own), which {_ROLLBACK}"
                 )
             # Coarse rounding grows from layer to layer, and may pick other experts.
             if gap > (0 if eps > _SAME_KERNELS else _SAME_KERNELS * theirs.norm()):
@@ -168,11 +213,12 @@ class _Probe:
         try:
             with NarrowLinears():
                 inputs = tokens, positions, keep, states
-                out = call_packed(model, recorder, self._keyword, *inputs, **given)
+                out = call_packed(model, recorder, self._calling, *inputs, **given)
         except (SpecfxError, MemoryError, torch.OutOfMemoryError):
             raise
         except Exception as error:
-            if not any(hasattr(each, "ALL_ATTENTION_FUNCTIONS") for each in sources_of(model)):
+            attends = any(hasattr(each, "ALL_ATTENTION_FUNCTIONS") for each in sources_of(model))
+            if not (attends or recorder.seen):
                 raise SpecfxError(_OWN_ATTENTION) from error
             cause = summarise(error)
             raise SpecfxError(
@@ -182,12 +228,12 @@ class _Probe:
         recorder.seen.append(out.logits[0])
 
 
-def _windows_of_the_cache(config: Any, places: dict[int, tuple[int, int]]) -> list[tuple[int, str]]:
+def _windows_of_the_cache(config: Any, windows: dict[int, int]) -> list[tuple[int, str]]:
     """Past a window that only transformers' cache applies, a prompt and a step see other keys."""
     layers = DynamicCache(config=config).layers
     return [
         (kept, f"{kept} tokens (then transformers' cache drops keys that the model's mask allows)")
-        for index, (_, window) in places.items()
+        for index, window in windows.items()
         if index < len(layers) and (kept := getattr(layers[index], "sliding_window", None))
         if not 0 < window <= kept
     ]

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from specfx.backend.replay import Recordings
 from specfx.backend.reporter import Reporter
-from specfx.decode.steps.cache import KVCache
+from specfx.decode.steps.cache import BatchCache
 from specfx.ir.devices import MAX_REPLAYED_TOKENS
 
 
@@ -21,13 +21,13 @@ class StepReplays:
 
     def __init__(self, reporter: Reporter) -> None:
         self._reporter, self._recordings = reporter, Recordings(reporter.decline_loudly)
-        self._cache: Callable[[], KVCache | None] = lambda: None
+        self._cache: Callable[[], BatchCache | None] = lambda: None
         self._addresses: Any = None
 
     def forget(self) -> None:
         self._cache, self._addresses = lambda: None, None
 
-    def run(self, call: Callable[..., Any], inputs: Sequence[Tensor], cache: KVCache) -> Any:
+    def run(self, call: Callable[..., Any], inputs: Sequence[Tensor], cache: BatchCache) -> Any:
         key, device = tuple(map(len, inputs)), inputs[0].device
         is_first = self._cache() is not cache
         if not is_first and (replayed := self._recordings.replay(key, inputs, device)):

@@ -1,6 +1,7 @@
 """Run an unmodified transformers model over a cache."""
 
 from bisect import bisect_left
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -8,10 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from specfx.decode.steps.attention import CachedAttention, call_packed
-from specfx.decode.steps.cache import KVCache
+from specfx.decode.steps import cache as caches
+from specfx.decode.steps.cache import BatchCache, Memory, rings_of
 from specfx.decode.steps.compiled_model import CompiledModel
 from specfx.decode.steps.probe import ModelSpec, probe
+from specfx.decode.steps.step import CachedStep, call_packed
 from specfx.decode.steps.taps import Tap, Taps
 from specfx.ir.devices import GRAPH_NAMES, upload
 from specfx.options import Options
@@ -43,29 +45,37 @@ class ModelRunner(CompiledModel):
         fed: tuple[int, ...] | None = None,
     ) -> None:
         self._taps, self._fed = Taps(model, taps), fed
-        super().__init__(model, options, partial(probe, model, fed))
-        self.spec: ModelSpec = self._tried
-        self.layers = self.spec.layers
-        has_long_steps = self.device.type in GRAPH_NAMES or sharding_group(model)
+        has_long_steps = model.device.type in GRAPH_NAMES or sharding_group(model)
         self._step_tokens = MAX_LONG_STEP_TOKENS if has_long_steps else MAX_STEP_TOKENS
+        # A step writes all its keys before it reads any.
+        slack = max(self._step_tokens, caches.MAX_DRAFT_TOKENS)
+        has_rings = model.device.type not in caches.PAGED_DEVICES
+        super().__init__(model, options, partial(probe, model, fed, slack if has_rings else None))
+        self.spec: ModelSpec = self._tried
+        self.layers, self._rings = self.spec.layers, rings_of(self.spec.layers)
+        self.reporter.unreported += self.spec.declined
 
     @torch.inference_mode()
     def run(
         self,
-        cache: KVCache,
+        cache: BatchCache,
         rows: list[int],
         counts: list[int],
         tokens: Tensor,
         keep: list[int],
         states: Tensor | None = None,
+        drafts: Sequence[int] = (),
     ) -> StepOutput:
-        """Append `counts[i]` of `tokens` to `rows[i]`. `keep` lists whose logits are wanted."""
-        starts, positions = cache.append(rows, counts)
+        """Append `counts[i]` of `tokens` to `rows[i]`, of which the last `drafts[i]` may be undone.
+
+        `keep` lists the tokens whose logits are wanted.
+        """
+        places = cache.append(rows, counts, drafts)
         logits, tapped = [], []
         for begin in range(0, len(tokens), self._step_tokens):
             end = begin + self._step_tokens
             kept = [i - begin for i in keep[bisect_left(keep, begin) : bisect_left(keep, end)]]
-            inputs = [each[begin:end] for each in (tokens, starts, positions)]
+            inputs = [each[begin:end] for each in (tokens, places)]
             fed = [] if states is None else [states[begin:end]]
             piece, own = self._launch(cache, [*inputs, upload(kept or [0], self.device), *fed])
             logits.append(piece[: len(kept)])
@@ -78,7 +88,7 @@ class ModelRunner(CompiledModel):
         return self.run(self.new_cache(counts), [0], counts, ids, [0]).states
 
     def _first_step(self) -> None:
-        cache = self.new_cache([3, 2])
+        cache = self.new_cache([3, 2], drafts=3)
         tokens, dtype = upload([0] * 5, self.device), self.model.dtype
         states = None if self._fed is None else tokens.new_zeros((5, *self._fed), dtype=dtype)
         self.run(cache, [0, 1], [3, 2], tokens, [1, 2, 4], states)
@@ -86,24 +96,22 @@ class ModelRunner(CompiledModel):
     def _key(self) -> tuple[Any, ...]:
         return *super()._key(), self._taps.taps, self._fed
 
-    def _call(self, cache: KVCache, *inputs: Tensor) -> Any:
+    def _call(self, cache: BatchCache, *inputs: Tensor) -> Any:
         with self._taps.attached():
             return super()._call(cache, *inputs)
 
     def _forward(
         self,
         tokens: Tensor,
-        starts: Tensor,
-        positions: Tensor,
+        places: Tensor,
         keep: Tensor,
         states: Tensor | None = None,
         *,
-        keys: list[Tensor],
-        values: list[Tensor],
+        memory: Memory,
     ) -> tuple[Tensor, Tensor | None]:
-        attention = CachedAttention(self.spec.places, keys, values, starts, positions)
-        keyword = self.spec.cache_keyword
-        out = call_packed(self.model, attention, keyword, tokens, positions, keep, states)
+        step = CachedStep(self.spec.uses, self._rings, memory, places)
+        out = call_packed(self.model, step, self.spec.calling, tokens, step.positions, keep, states)
+        step.finish()
         return self._results(out, keep)
 
     def _results(self, out: Any, keep: Tensor) -> tuple[Tensor, Tensor | None]:

@@ -2,13 +2,14 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 from weakref import WeakKeyDictionary
 
 from torch import Tensor
 
 from specfx.backend.reporter import GraphCall, Reporter
-from specfx.decode.steps.cache import KVCache
+from specfx.decode.steps.cache import BatchCache
 from specfx.ir.report import Report
 
 _MAX_SHORTCUTS = 256
@@ -57,14 +58,14 @@ class StepShortcuts:
 
     def __init__(self, reporter: Reporter) -> None:
         self._reporter = reporter
-        self._by_cache = WeakKeyDictionary[KVCache, dict[tuple[int, ...], _Shortcut]]()
+        self._by_cache = WeakKeyDictionary[BatchCache, dict[tuple[int, ...], _Shortcut]]()
 
     def forget(self) -> None:
         self._by_cache.clear()
 
-    def run(self, call: Callable[..., Any], inputs: Sequence[Tensor], cache: KVCache) -> Any:
+    def run(self, call: Callable[..., Any], inputs: Sequence[Tensor], cache: BatchCache) -> Any:
         shortcuts, sizes = self._by_cache.setdefault(cache, {}), tuple(map(len, inputs))
-        tensors = [*inputs, *cache.keys, *cache.values]
+        tensors = [*inputs, *chain.from_iterable(cache.memory)]
         if shortcut := shortcuts.get(sizes):
             shortcut.report.replays["replayed"] += 1
             return shortcut(tensors)

@@ -3,14 +3,16 @@
 from collections.abc import Mapping
 from functools import partial
 from itertools import groupby
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from specfx.ir.ops.definition import (
+    DTYPES,
     INDEX,
     MISFIT,
+    Op,
     OpDef,
     accumulation_dtype,
     define,
@@ -21,6 +23,23 @@ from specfx.ir.ops.definition import (
 CACHES = ("key_cache", "value_cache")
 PLACES = ("starts", "positions", "first_slots", "reaches")
 PAGE = 128  # the slots in a page of a cache, for a kernel that reads it by pages
+
+
+class Reach(NamedTuple):
+    """Which of its sequence's tokens a query sees, and where those lie. 0 sets no limit."""
+
+    window: int = 0
+    is_chunked: bool = False
+    ring: int = 0
+
+    def first_seen(self, position: Any) -> Any:
+        """It may be negative."""
+        if not self.window:
+            return 0 * position
+        return position - (position % self.window if self.is_chunked else self.window - 1)
+
+    def slot(self, start: Any, position: Any) -> Any:
+        return start + (position % self.ring if self.ring else position)
 
 
 def _cached_attention(
@@ -34,17 +53,55 @@ def _cached_attention(
     scale: float,
     window: int,
     softcap: float,
+    sinks: Tensor | None = None,
+    is_chunked: bool = False,
+    ring: int = 0,
 ) -> Tensor:
     """Write each token's key and value to the cache, then attend causally within its sequence.
 
     Query, key and value are [tokens, heads, features], with the tokens of all sequences packed
     together. The caches are [kv heads, slots, features]. Token `t` has slot
     `starts[t] + positions[t]` and sees the slots from `starts[t]` to its own, or the last `window`
-    of them. A `window` or `softcap` of 0 is none. What a slot holds, even a NaN, has no effect on
-    a token that does not see it. `starts` and `positions` may lie on the host.
+    of them. If it `is_chunked`, a window starts at each multiple of its size. With a `ring`, a
+    sequence has that many slots and goes round them. A `window`, `softcap` or `ring` of 0 is none.
+    `sinks` gives each head one more score, which has no value.
+
+    What a slot holds, even a NaN, has no effect on a token that does not see it. `starts` and
+    `positions` may lie on the host.
     """
-    _write(key, value, key_cache, value_cache, starts + positions)
-    return _attend(query, key_cache, value_cache, starts, positions, scale, window, softcap)
+    reach, caches = Reach(window, is_chunked, ring), (key_cache, value_cache)
+    _write(key, value, *caches, reach.slot(starts, positions))
+    return _attend(query, *caches, starts, positions, scale, reach, softcap, sinks)
+
+
+def _latent_attention(
+    query: Tensor,
+    key: Tensor,
+    cache: Tensor,
+    starts: Tensor,
+    positions: Tensor,
+    width: int,
+    scale: float,
+    window: int,
+    softcap: float,
+    sinks: Tensor | None = None,
+    is_chunked: bool = False,
+    ring: int = 0,
+) -> Tensor:
+    """As `cached_attention`, where a key's first `width` features are also its value."""
+    scalars = scale, window, softcap, sinks, is_chunked, ring
+    operands = key, key[..., :width], cache, cache[..., :width], starts, positions
+    return _cached_attention(query, *operands, *scalars)
+
+
+def with_values(function: Op) -> Op:
+    """Make what takes the operands of `cached_attention` by name take `latent_attention`'s."""
+
+    def call(*given: Any, key: Tensor, cache: Tensor, width: int, **rest: Any) -> Any:
+        caches = {"key_cache": cache, "value_cache": cache[..., :width]}
+        return function(*given, key=key, value=key[..., :width], **caches, **rest)
+
+    return call
 
 
 def _block_attention(
@@ -64,7 +121,7 @@ def _block_attention(
     Query `q` sees the slots from `first_slots[q]` to `first_slots[q] + reaches[q]`.
     """
     _write(key, value, key_cache, value_cache, starts + positions)
-    return _attend(query, key_cache, value_cache, first_slots, reaches, scale, 0, 0.0)
+    return _attend(query, key_cache, value_cache, first_slots, reaches, scale, Reach())
 
 
 def _write(
@@ -82,8 +139,9 @@ def _attend(
     starts: Tensor,
     positions: Tensor,
     scale: float,
-    window: int,
-    softcap: float,
+    reach: Reach,
+    softcap: float = 0.0,
+    sinks: Tensor | None = None,
 ) -> Tensor:
     wide = accumulation_dtype(query.dtype)
     grouped = query.to(wide).unflatten(1, (key_cache.shape[0], -1))
@@ -94,16 +152,22 @@ def _attend(
         own = [position for _, position in run]
         tokens = slice(done, done + len(own))
         done = tokens.stop
-        first, end = max(0, min(own) + 1 - window) if window else 0, max(own) + 1
-        keys = key_cache[:, start + first : start + end].to(wide)
-        values = value_cache[:, start + first : start + end].to(wide)
+        first, end = max(0, reach.first_seen(min(own))), max(own) + 1
+        seen = torch.arange(first, end, device=query.device)
+        wraps = 0 < reach.ring < end
+        slots = reach.slot(start, seen) if wraps else slice(start + first, start + end)
+        keys, values = key_cache[:, slots].to(wide), value_cache[:, slots].to(wide)
 
         scores = torch.einsum("thgd,hsd->hgts", grouped[tokens], keys) * scale
         if softcap:
             scores = torch.tanh(scores / softcap) * softcap
-        age = positions[tokens, None] - torch.arange(first, end, device=query.device)
-        hidden = (age < 0) | (age >= window) if window else age < 0
-        weights = scores.masked_fill(hidden, -torch.inf).softmax(-1)
+        last = positions[tokens, None]
+        hidden = (seen > last) | (seen < reach.first_seen(last))
+        scores = scores.masked_fill(hidden, -torch.inf)
+        if sinks is not None:
+            column = sinks.to(wide).view(*scores.shape[:2], 1, 1).expand(*scores.shape[:3], 1)
+            scores = torch.cat([scores, column], -1)
+        weights = scores.softmax(-1)[..., : len(seen)]
         out[tokens] = _mix(weights, values, hidden).flatten(1, 2)
     return out
 
@@ -138,6 +202,7 @@ def _check(
         misfit(value_cache, cache_heads, slots, value.shape[-1]),
         *(misfit(rest[name], tokens) for name in ("starts", "positions")),
         *(misfit(rest.get(name), queries) for name in ("first_slots", "reaches")),
+        misfit(rest.get("sinks"), heads),
         heads % cache_heads != 0,
     )
 
@@ -148,7 +213,18 @@ def slots_of(operands: Mapping[str, Any]) -> tuple[Any, ...]:
     return tuple((operands[a], operands[b]) for a, b in (CACHES, PLACES[:2], seen))
 
 
+_DTYPES = {**dict.fromkeys(PLACES, INDEX), "sinks": DTYPES}
 cached_attention, block_attention = (
-    define(OpDef(each, _fake, _check, dict.fromkeys(PLACES, INDEX), mutates=CACHES, waits=True))
+    define(OpDef(each, _fake, _check, _DTYPES, mutates=CACHES, waits=True))
     for each in (_cached_attention, _block_attention)
+)
+latent_attention = define(
+    OpDef(
+        _latent_attention,
+        lambda query, width, **_: query.new_empty((*query.shape[:-1], width)),
+        with_values(_check),
+        _DTYPES,
+        mutates=("cache",),
+        waits=True,
+    )
 )

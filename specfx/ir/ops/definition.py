@@ -48,8 +48,14 @@ class OpDef:
     def formals(self) -> list[str]:
         return list(inspect.signature(self.reference).parameters)
 
+    @cached_property
+    def _defaults(self) -> list[Any]:
+        formals = inspect.signature(self.reference).parameters.values()
+        return [formal.default for formal in formals if formal.default is not formal.empty]
+
     def named(self, arguments: Sequence[Any]) -> dict[str, Any]:
-        return dict(zip(self.formals, arguments, strict=True))
+        left_off = self._defaults[len(self._defaults) + len(arguments) - len(self.formals) :]
+        return dict(zip(self.formals, (*arguments, *left_off), strict=True))
 
     def refusal(self, operands: Mapping[str, Any], device: str) -> str | None:
         """Why no kernel takes these operands, or None."""

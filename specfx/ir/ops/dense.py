@@ -1,7 +1,8 @@
-"""The ops that read a matrix: a linear layer, a gated MLP's hidden layer, and an embedding."""
+"""The ops that read a matrix: linear layers, a gated MLP's hidden layer, and an embedding."""
 
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -23,6 +24,25 @@ def _check_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> str | None:
 
 
 linear = define(OpDef(_linear, _fake_linear, _check_linear, rows=("x",), weights=("weight",)))
+
+
+def _head_linear(x: Tensor, weight: Tensor) -> Tensor:
+    """A layer for each head: x is [tokens, heads, inputs], and weight [heads, outputs, inputs]."""
+    return torch.bmm(x.transpose(0, 1), weight.mT).transpose(0, 1).contiguous()
+
+
+def _check_head_linear(x: Tensor, weight: Tensor) -> str | None:
+    is_misfit = x.ndim != 3 or misfit(weight, x.shape[1], weight.shape[1], x.shape[2])
+    return MISFIT if is_misfit else None
+
+
+head_linear = define(
+    OpDef(
+        _head_linear,
+        lambda x, weight: x.new_empty((*x.shape[:-1], weight.shape[1])),
+        _check_head_linear,
+    )
+)
 
 
 def _gated_mlp(

@@ -8,6 +8,7 @@ import re
 import subprocess
 import sys
 import tempfile
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -15,6 +16,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+from specfx.ir import ops
 from specfx.ir.formats import FORMATS
 from specfx.ir.packing import Packed, Rows
 from specfx.lowering.triton import (
@@ -24,6 +26,7 @@ from specfx.lowering.triton import (
     launching,
     linear,
     norm,
+    recurrent,
     rope,
     routing,
     rows,
@@ -81,6 +84,27 @@ def with_layer_norms(tokens):
     rope.rope(empty(tokens, 32, 128), *[empty(tokens, 1, 32)] * 2, 64, False)
     rows.activation(x, "gelu", False)
     rows.soft_cap(rows.scale(x, 0.0625, False), 30.0)
+
+
+def with_other_states():
+    """Qwen3.5's delta rule, Nemotron-H's and Mamba's scans, and the widest kinds of attention."""
+    places, floats = empty(5, 4, dtype=torch.int64), partial(empty, dtype=torch.float32)
+    recurrent.short_conv(empty(5, 6144), empty(6144, 4), None, 1, True, empty(2, 9, 6144), places)
+
+    def recur(heads, depth, width, gates, **own):
+        state = floats(2, heads, depth, width), floats(2, 9, heads, depth + width + gates)
+        x, key, gate = empty(5, heads, width), empty(5, 1, depth), floats(5, heads, gates)
+        recurrent.recurrence(x, key, key, gate, *state, places=places, **own)
+
+    recur(32, 128, 128, 1, beta=empty(5, 32), normalises=True)
+    for heads, depth, width, gates in ((64, 128, 64, 1), (1, 16, 5120, 5120)):
+        rates, each = floats(heads, depth if gates > 1 else 1, gates), floats(heads, gates)
+        recur(heads, depth, width, gates, gate_bias=each, log_rates=rates, skip=each, most=1.0)
+    for heads, depth, reach in ((128, 576, {}), (8, 512, {"window": 128, "ring": 2176})):
+        key, cache, starts = empty(5, 1, depth), empty(1, 8192, depth), places[:, 0]
+        given = {"starts": starts, "positions": starts, "sinks": empty(heads), **reach}
+        attend = ops.with_values(attention.attention)
+        attend(empty(5, heads, depth), key=key, cache=cache, width=512, scale=0.1, **given)
 
 
 def packed(format, *shape):
@@ -142,6 +166,7 @@ def main(name):
         qwen(tokens)
         with_layer_norms(tokens)
     with_packed_weights()
+    with_other_states()
     sampler(5, 128_256)
     sampler(200, 151_936)
     needs = [

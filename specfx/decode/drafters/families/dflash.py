@@ -102,8 +102,7 @@ class DFlashHead(BlockHead):
         context_starts: Tensor,
         context_positions: Tensor,
         *,
-        keys: list[Tensor],
-        values: list[Tensor],
+        memory: list[list[Tensor]],
     ) -> Tensor:
         """States and tokens each have their rows' starts and their positions in the cache.
 
@@ -126,8 +125,7 @@ class DFlashHead(BlockHead):
                 self._rotate(query, own_angles),
                 self._rotate(key, angles),
                 scaled(attention.v_proj(both), self._block.value_scale).unflatten(1, by_head),
-                keys[index],
-                values[index],
+                *memory[index],
                 *places,
                 *reaches[self._masks[index]],
                 attention.scaling,
