@@ -1,9 +1,10 @@
 """Kernel calls as the bytes that csrc/call.h describes. C++ gets its tables from here."""
 
 import struct
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -12,7 +13,7 @@ from specfx.ir.formats import FORMATS, WeightFormat
 from specfx.ir.ops.samplers import LOGITS_DTYPES
 
 MAX_DIMS, MAX_OPERANDS, MAX_SCALARS = 5, 11, 6
-ACTIVATIONS, SCORINGS = list(ops.ACTIVATIONS), list(ops.SCORINGS)
+ACTIVATIONS, GATINGS, SCORINGS = list(ops.ACTIVATIONS), list(ops.GATINGS), list(ops.SCORINGS)
 POINTWISE = (
     *("cast", "add", "sub", "mul", "div", "neg", "square", "clamp"),
     *("exp", "sigmoid", "tanh", "softplus", "activation", "soft_cap"),
@@ -30,8 +31,8 @@ FUNCTIONS = (
 FOREIGN = (ops.widen_rows, ops.widen_int4pack)  # the weights that csrc/foreign.h reads
 
 _HEADER = struct.Struct(f"=q{MAX_SCALARS}d")
-_OPERAND = struct.Struct(f"={3 + 2 * MAX_DIMS}q")
-_ABSENT = _OPERAND.pack(-1, 0, 0, *[1] * 2 * MAX_DIMS)
+_PLACE, _LAYOUT = struct.Struct("=2q"), struct.Struct(f"={1 + 2 * MAX_DIMS}q")  # of an operand
+_ABSENT = _PLACE.pack(-1, 0) + _LAYOUT.pack(0, *[1] * 2 * MAX_DIMS)
 
 
 class Status(IntEnum):
@@ -74,6 +75,7 @@ def definitions(packed: bool) -> list[str]:
         "DTYPES": enumerators(LOGITS_DTYPES),
         "STATUSES": enumerators(Status.__members__),
         "ACTIVATIONS": enumerators(ACTIVATIONS),
+        "GATINGS": enumerators(GATINGS),
         "SCORINGS": enumerators(SCORINGS),
         "POINTWISE": enumerators(POINTWISE),
     }
@@ -89,20 +91,34 @@ _FORMAT_TYPES = [*dict.fromkeys(map(_format_type, FORMATS.values()))]  # a famil
 FORMAT_PLACES = {name: _FORMAT_TYPES.index(_format_type(each)) for name, each in FORMATS.items()}
 
 
-def encode(call: Call, locate: Callable[[Tensor], tuple[int, int]]) -> bytes:
-    """`locate` gives a tensor's storage as the index of a base address and bytes from there."""
+class Encoded(NamedTuple):
+    """A call's bytes, but for the places of its operands, which lie in numbered buffers."""
+
+    pieces: list[bytes]  # before each place, and after the last
+    buffers: list[int]
+    offsets: list[int]
+
+    def at(self, places: Mapping[int, tuple[int, int]], buffers: Sequence[int]) -> bytes:
+        """`places[buffers[number]]` is the index of a base address, and bytes from there."""
+        parts = [self.pieces[0]]
+        for number, own, piece in zip(self.buffers, self.offsets, self.pieces[1:], strict=True):
+            base, offset = places[buffers[number]]
+            parts += _PLACE.pack(base, offset + own), piece
+        return b"".join(parts)
+
+
+def encode(call: Call, number_of: Callable[[Tensor], int]) -> Encoded:
     scalars = [*call.scalars, *[0.0] * (MAX_SCALARS - len(call.scalars))]
-    parts = [_HEADER.pack(FUNCTIONS.index(call.function), *scalars)]
-    for operand in call.operands:
+    encoded = Encoded([_HEADER.pack(FUNCTIONS.index(call.function), *scalars)], [], [])
+    for operand in [*call.operands, *[None] * (MAX_OPERANDS - len(call.operands))]:
         if operand is None:
-            parts.append(_ABSENT)
+            encoded.pieces[-1] += _ABSENT
             continue
-        base, offset = locate(operand)
-        offset += int(operand.storage_offset()) * operand.element_size()
         padding = [1] * (MAX_DIMS - operand.ndim)
         # Any stride is valid for a size of 1. The kernels expect the one that looks contiguous.
         strides = [s if n > 1 else 1 for n, s in zip(operand.shape, operand.stride(), strict=True)]
-        layout = *padding, *operand.shape, *padding, *strides
         dtype = LOGITS_DTYPES.index(operand.dtype) if operand.is_floating_point() else -1
-        parts.append(_OPERAND.pack(base, offset, dtype, *layout))
-    return b"".join(parts) + _ABSENT * (MAX_OPERANDS - len(call.operands))
+        encoded.pieces.append(_LAYOUT.pack(dtype, *padding, *operand.shape, *padding, *strides))
+        encoded.buffers.append(number_of(operand))
+        encoded.offsets.append(int(operand.storage_offset()) * operand.element_size())
+    return encoded

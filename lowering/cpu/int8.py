@@ -12,9 +12,9 @@ from torch import Tensor
 from torch.fx import Node
 
 from specfx.ir import ops
-from specfx.ir.formats import FORMATS, GROUP
+from specfx.ir.formats import GROUP
 from specfx.ir.graph import base_of, name_of, operands_of, source_line, static_int, value_of
-from specfx.ir.packing import Packed, rounded
+from specfx.ir.packing import rounded
 from specfx.ir.report import Declined, StageRecord
 from specfx.lowering.memory import extent_of
 
@@ -67,20 +67,6 @@ class Weight(NamedTuple):
     def rounded(self, tensors: Sequence[Tensor]) -> Tensor:
         matrix = self.within(tensors)
         return rounded(matrix, FORMAT, matrix.dtype).data
-
-
-class Planner:
-    """Finds the copies that a plan needs. `stand_ins` has a meta tensor for each."""
-
-    def __init__(self, inputs: Sequence[Tensor]) -> None:
-        self._sources = {tensor.untyped_storage(): place for place, tensor in enumerate(inputs)}
-        self.stand_ins: dict[Weight, Tensor] = {}
-
-    def copy_of(self, matrix: Tensor) -> Packed:
-        source = self._sources[matrix.untyped_storage()]
-        weight = Weight(source, matrix.shape, matrix.stride(), int(matrix.storage_offset()))
-        room = matrix.new_empty(FORMATS[FORMAT].shape_for(*matrix.shape), dtype=torch.uint8)
-        return Packed(self.stand_ins.setdefault(weight, room), FORMAT, len(matrix), matrix.dtype)
 
 
 class Copies:

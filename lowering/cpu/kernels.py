@@ -16,7 +16,7 @@ from specfx.ir.ops.attention import Reach
 from specfx.ir.ops.recurrent import NORM_EPS
 from specfx.lowering.base import Kernel
 from specfx.lowering.cpu import packed
-from specfx.lowering.cpu.abi import ACTIVATIONS, MAX_DIMS, POINTWISE, SCORINGS, Call
+from specfx.lowering.cpu.abi import ACTIVATIONS, GATINGS, MAX_DIMS, POINTWISE, SCORINGS, Call
 
 _STRIDED = "weights must be contiguous along their rows, or along their columns"
 
@@ -115,10 +115,11 @@ def _experts(
 ) -> list[Call]:
     (held, features, width), first = down.shape, rest["first_expert"]
     hidden, results = x.new_empty((ids.numel(), width)), x.new_empty((ids.numel(), features))
-    activation = ACTIVATIONS.index(rest["activation"])
+    kinds = ACTIVATIONS.index(rest["activation"]), GATINGS.index(rest["gating"])
+    scalars = first, *kinds, rest["limit"], rest["sharpness"]
     return [
-        Call("experts_up", hidden, [x, ids, gate_up], [first, activation]),
-        Call("experts_down", results, [hidden, ids, down], [first]),
+        Call("experts_up", hidden, [x, ids, gate_up, rest["gate_up_bias"]], scalars),
+        Call("experts_down", results, [hidden, ids, down, rest["down_bias"]], [first]),
         Call("mix_experts", out, [results, ids, weights], [first, held]),
     ]
 

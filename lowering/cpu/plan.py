@@ -1,9 +1,10 @@
 """Turn a segment and its real input sizes into a flat list of kernel calls on fixed offsets."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence, Set
 from dataclasses import dataclass
-from typing import Any
+from math import prod
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,13 +13,16 @@ from torch.fx.node import map_arg
 
 from specfx.errors import ArgumentError
 from specfx.ir import ops
-from specfx.lowering.cpu import abi, glue, int8, packed
-from specfx.lowering.cpu.kernels import KERNELS
+from specfx.ir.formats import FORMATS
+from specfx.ir.graph import operands_of
+from specfx.lowering.cpu import abi, int8
+from specfx.lowering.cpu.templates import Refusal, Strided, Template, Widened, template_for
 from specfx.lowering.memory import Bounds
 
 _ALIGNMENT = 64
 
-Refusal = Callable[[Any, Sequence[Any]], str | None]  # of an op and its arguments
+Value = tuple[Any, list[int]]  # a form, and the buffer of each tensor in it
+Bound = tuple[abi.Encoded, list[int]]  # a template's call, and the buffer for each of its numbers
 
 
 @dataclass(frozen=True)
@@ -27,96 +31,113 @@ class Plan:
 
     calls: bytes
     num_calls: int
-    outputs: list[tuple[torch.Size, torch.dtype]]
+    outputs: list[tuple[Sequence[int], torch.dtype]]
     arena_bytes: int
     rounded: tuple[int8.Weight, ...]
     bounds: Bounds
 
 
-def make_plan(
-    segment: Graph, tensors: Sequence[Tensor], numbers: Sequence[int], refusal: Refusal
-) -> Plan:
-    if not all(tensor.is_cpu for tensor in tensors):
-        raise ArgumentError("a tensor was moved off the CPU after its model was compiled")
-    # Meta tensors do the bookkeeping: PyTorch works out each view, and a storage names a buffer.
-    inputs = [
-        torch.empty_strided(t.shape, t.stride(), dtype=t.dtype, device="meta") for t in tensors
-    ]
-    rounding = int8.Planner(inputs)
-    calls, outputs = _trace(segment, [*inputs, *numbers], rounding, refusal)
-    bases = [*inputs, *outputs, *rounding.stand_ins.values()]
-    places = {_buffer(tensor): (base, 0) for base, tensor in enumerate(bases)}
-    offsets, arena_bytes = _lay_out_arena(calls, set(places))
-    places.update({buffer: (len(bases), offset) for buffer, offset in offsets.items()})
-    return Plan(
-        b"".join(abi.encode(call, lambda tensor: places[_buffer(tensor)]) for call in calls),
-        len(calls),
-        [(output.shape, output.dtype) for output in outputs],
-        arena_bytes,
-        tuple(rounding.stand_ins),
-        Bounds(tensors),
+class _Step(NamedTuple):
+    node: Node
+    kind: int  # the same for nodes that differ only in their sources
+    sources: list[Node]
+    rounded: list[int]  # the places among those of the weights that are read as int8
+
+
+class Planner:
+    def __init__(self, segment: Graph, refusal: Refusal) -> None:
+        self._inputs, self._refusal = segment.find_nodes(op="placeholder"), refusal
+        self._results = segment.output_node().all_input_nodes
+        kinds: dict[Any, int] = {}
+        self._steps = [_step_of(n, kinds) for n in segment.nodes if n.op == "call_function"]
+
+    def __call__(self, tensors: Sequence[Tensor], numbers: Sequence[int]) -> Plan:
+        if not all(tensor.is_cpu for tensor in tensors):
+            raise ArgumentError("a tensor was moved off the CPU after its model was compiled")
+        given: list[Value] = [
+            (Strided(t.shape, t.stride(), 0, t.dtype), [at]) for at, t in enumerate(tensors)
+        ]
+        values = dict(zip(self._inputs, [*given, *((n, []) for n in numbers)], strict=True))
+        sizes, copies = [0] * len(tensors), dict[int8.Weight, int]()
+        calls = self._trace(values, sizes, copies)
+
+        outputs = [values[node] for node in self._results]
+        bases = [*range(len(tensors)), *(buffer for _, (buffer,) in outputs), *copies.values()]
+        places = {buffer: (base, 0) for base, buffer in enumerate(bases)}
+        offsets, arena_bytes = _lay_out_arena(calls, sizes, set(places))
+        places.update({buffer: (len(bases), offset) for buffer, offset in offsets.items()})
+        return Plan(
+            b"".join(call.at(places, buffers) for call, buffers in calls),
+            len(calls),
+            [(form.shape, form.dtype) for form, _ in outputs],
+            arena_bytes,
+            tuple(copies),
+            Bounds(tensors),
+        )
+
+    def _trace(
+        self, values: dict[Node, Value], sizes: list[int], copies: dict[int8.Weight, int]
+    ) -> list[Bound]:
+        """Adds each node's value, the size of each new buffer, and the buffer of each copy."""
+        templates: dict[tuple[Any, ...], Template] = {}
+        calls: list[Bound] = []
+        for node, kind, sources, rounded in self._steps:
+            operands = [values[source] for source in sources]
+            for place in rounded:
+                operands[place] = _copy_of(operands[place], sizes, copies)
+            forms = [form for form, _ in operands]
+            if (template := templates.get(key := (kind, *forms))) is None:
+                template = templates[key] = template_for(node, forms, self._refusal)
+            buffers = [buffer for _, own in operands for buffer in own]
+            buffers += range(len(sizes), len(sizes) + len(template.sizes))
+            sizes += template.sizes
+            values[node] = template.form, [buffers[number] for number in template.buffers]
+            calls += [(call, buffers) for call in template.calls]
+        return calls
+
+
+def _step_of(node: Node, kinds: dict[Any, int]) -> _Step:
+    sources: list[Node] = []
+    constants = repr(map_arg((node.args, node.kwargs), lambda each: sources.append(each) or ...))
+    names = ops.DEFINITIONS[node.target].weights if int8.is_marked(node) else ()
+    # The first source is the rows, even if it is a weight too.
+    rounded = (
+        [at for at, each in enumerate(sources) if at and each in operands_of(node, names)]
+        if names
+        else []
     )
+    return _Step(node, kinds.setdefault((node.target, constants), len(kinds)), sources, rounded)
 
 
-def _buffer(tensor: Tensor) -> torch.UntypedStorage:
-    return tensor.untyped_storage()
-
-
-def _trace(
-    segment: Graph, inputs: list[Any], rounding: int8.Planner, refusal: Refusal
-) -> tuple[list[abi.Call], list[Tensor]]:
-    values: dict[Node, Any] = dict(zip(segment.find_nodes(op="placeholder"), inputs, strict=True))
-    calls: list[abi.Call] = []
-    packing = packed.Planner()
-    for node in segment.nodes:
-        if node.op != "call_function":
-            continue
-        arguments, keywords = map_arg((node.args, node.kwargs), values.__getitem__)
-        if node.target in glue.OPS:
-            values[node], own = glue.plan(node.target, arguments, keywords)
-            calls += (call for call in own if call.first.numel())
-            continue
-        definition = ops.DEFINITIONS.get(node.target)
-        if definition and (reason := refusal(node.target, arguments)):
-            raise ArgumentError(f"{definition.name} cannot take these inputs: {reason}")
-        if node.target in ops.WIDENINGS:
-            values[node] = packing.widened(node.target, *arguments)
-            continue
-        if definition is None:
-            values[node] = node.target(*arguments, **keywords)
-        else:
-            operands = definition.named(arguments)
-            values[node] = definition.fake(**operands)  # the dispatcher would take longer
-            for name in definition.weights if int8.is_marked(node) else ():
-                operands[name] = packing.widened(ops.widen, *rounding.copy_of(operands[name]))
-            own = KERNELS[node.target].emit(values[node], **operands)
-            calls += (packing(call) for call in own if call.first.numel())
-    return calls, [values[node] for node in segment.output_node().all_input_nodes]
+def _copy_of(matrix: Value, sizes: list[int], copies: dict[int8.Weight, int]) -> Value:
+    (shape, strides, offset, dtype), (source,) = matrix
+    if (weight := int8.Weight(source, shape, strides, offset)) not in copies:
+        copies[weight] = len(sizes)
+        sizes.append(0)
+    room = FORMATS[int8.FORMAT].shape_for(*shape)
+    data = Strided(room, tuple(prod(room[dim + 1 :]) for dim in range(len(room))), 0, torch.uint8)
+    return Widened(ops.widen, (data, int8.FORMAT, shape[0], dtype)), [copies[weight]]
 
 
 def _lay_out_arena(
-    calls: list[abi.Call], external: set[torch.UntypedStorage]
-) -> tuple[dict[torch.UntypedStorage, int], int]:
+    calls: list[Bound], sizes: list[int], external: Set[int]
+) -> tuple[dict[int, int], int]:
     """Give each intermediate buffer an offset, reusing dead ones of its size: layers repeat."""
-    used = [
-        dict.fromkeys(_buffer(operand) for operand in call.operands if operand is not None)
-        for call in calls
-    ]
+    used = [{buffers[number] for number in call.buffers} - external for call, buffers in calls]
     last_use = {buffer: step for step, buffers in enumerate(used) for buffer in buffers}
-    offsets: dict[torch.UntypedStorage, int] = {}
+    offsets: dict[int, int] = {}
     free: defaultdict[int, list[int]] = defaultdict(list)
     total = 0
     for step, buffers in enumerate(used):
-        inner = [buffer for buffer in buffers if buffer not in external]
-        for buffer in inner:
+        for buffer in buffers:
             if buffer in offsets:
                 continue
-            if free[buffer.nbytes()]:
-                offsets[buffer] = free[buffer.nbytes()].pop()
+            if free[sizes[buffer]]:
+                offsets[buffer] = free[sizes[buffer]].pop()
             else:
                 offsets[buffer] = total
-                total += -(-buffer.nbytes() // _ALIGNMENT) * _ALIGNMENT
-        for buffer in inner:
+                total += -(-sizes[buffer] // _ALIGNMENT) * _ALIGNMENT
+        for buffer in buffers:
             if last_use[buffer] == step:
-                free[buffer.nbytes()].append(offsets[buffer])
+                free[sizes[buffer]].append(offsets[buffer])
     return offsets, total

@@ -3,6 +3,7 @@
 from array import array
 from collections.abc import Callable, Sequence
 from ctypes import c_void_p
+from functools import cached_property
 from operator import attrgetter
 from typing import Any
 
@@ -15,8 +16,9 @@ from specfx.ir.sampling import RANGES, out_of_range
 from specfx.lowering.cpu.abi import Status
 from specfx.lowering.cpu.build import load_library
 from specfx.lowering.cpu.int8 import Copies
-from specfx.lowering.cpu.plan import Plan, Refusal, make_plan
+from specfx.lowering.cpu.plan import Plan, Planner
 from specfx.lowering.cpu.signatures import same_kind_as
+from specfx.lowering.cpu.templates import Refusal
 
 _MAX_PLANS = 64
 
@@ -64,6 +66,10 @@ class Program:
             raise out_of_range(list(RANGES)[status - Status.BAD_SETTING])
         return outputs
 
+    @cached_property
+    def _planner(self) -> Planner:
+        return Planner(self.graph, self._refusal)
+
     def _plan_for(self, tensors: Sequence[Tensor], numbers: Sequence[int]) -> Plan:
         # Weights too: Dynamo's guards can miss `weight.data = ...`, and some hosts drop guards.
         hint = (*numbers, tensors[0].shape)
@@ -75,6 +81,6 @@ class Program:
             self._latest.clear()
         key = (*numbers, *map(_shape_and_kind, tensors), *map(Tensor.stride, tensors))
         if (plan := self._plans.get(key)) is None:
-            plan = self._plans[key] = make_plan(self.graph, tensors, numbers, self._refusal)
+            plan = self._plans[key] = self._planner(tensors, numbers)
         self._latest[hint] = same_kind_as(tensors), plan
         return plan

@@ -105,7 +105,11 @@ def route(logits: Tensor, top_k: int, groups: int, top_groups: int, **rest: Any)
     )
 
 
-def experts(x: Tensor, ids: Tensor, down: Tensor, activation: str, **_: Any) -> str | None:
+def experts(x: Tensor, ids: Tensor, down: Tensor, activation: str, **rest: Any) -> str | None:
+    if rest["gating"] != "halves" or any(
+        rest[f"{n}_bias"] is not None for n in ("gate_up", "down")
+    ):
+        return "the kernels take gated experts without biases or clamps"
     return (
         swiglu(activation)
         or outside(down.shape[0], range(1, 1025), "experts on a rank")

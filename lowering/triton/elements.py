@@ -76,6 +76,8 @@ def activated(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
         x *= 0.5 + 0.5 * tl.erf(x * 0.7071067811865476)
     elif ACTIVATION == "gelu_tanh":  # (1 + tanh(y)) / 2 is sigmoid(2y)
         x *= tl.sigmoid(1.5957691216057308 * (x + 0.044715 * x * x * x))
+    elif ACTIVATION == "relu2":
+        x = tl.where(x < 0, 0.0, x * x)
     else:
         tl.static_assert(ACTIVATION == "relu")
         x = tl.where(x < 0, 0.0, x)

@@ -3,15 +3,26 @@
 A choice is a token's row times top-k, plus its place. Rows are read from where they lie.
 """
 
+from typing import Any
+
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from specfx.ir.formats import PANEL
-from specfx.lowering.triton.elements import Strided, at, begin, gated, read, rounded, write
+from specfx.lowering.triton.elements import (
+    Strided,
+    activated,
+    at,
+    begin,
+    gated,
+    read,
+    rounded,
+    write,
+)
 from specfx.lowering.triton.formats import Format, Weight, bytes_of, format_of
-from specfx.lowering.triton.launching import blocks, chip_of, launch, power_of_two
+from specfx.lowering.triton.launching import blocks, chip_of, constants, launch, power_of_two
 from specfx.lowering.triton.matmul import Tiling, products
 
 _MIX_TILE = 512
@@ -83,23 +94,38 @@ def _permute(
 
 
 @triton.jit
+def _clamped(
+    pairs: tl.tensor, like: Strided, LIMIT: tl.constexpr, SHARPNESS: tl.constexpr
+) -> tl.tensor:
+    gate, up = tl.split(tl.reshape(rounded(pairs, like), [pairs.shape[0], pairs.shape[1] // 2, 2]))
+    gate = rounded(tl.minimum(gate, LIMIT, tl.PropagateNan.ALL), like)
+    up = rounded(tl.clamp(up, -LIMIT, LIMIT, tl.PropagateNan.ALL), like)
+    opening = rounded(tl.sigmoid(rounded(gate * SHARPNESS, like)), like)
+    return rounded(up + 1, like) * rounded(gate * opening, like)
+
+
+@triton.jit
 def _multiply(
     x: Strided,
     weights: Strided,
     FORMAT: Format,
+    bias: Strided,
     order: Strided,
     owners: Strided,
     out: Strided,
     width: tl.tensor,
     depth: tl.tensor,
     CHOICES_PER_ROW: tl.constexpr,
-    ACTIVATION: tl.constexpr,
+    GATING: tl.constexpr,
     ROWS: tl.constexpr,
     FEATURES: tl.constexpr,
     DEPTH: tl.constexpr,
     OVERLAPS: tl.constexpr,
 ) -> None:
-    """A row of `out` for each choice. With an activation, the weights are gate, then up."""
+    """A row of `out` for each choice. GATING is a gating, an activation, a limit, a sharpness.
+
+    `width` counts the features of one product, of which "halves" takes two.
+    """
     begin(OVERLAPS)
     strips = (width + FEATURES - 1) // FEATURES
     tile, strip = tl.program_id(0) // strips, tl.program_id(0) % strips
@@ -110,18 +136,30 @@ def _multiply(
     features = strip * FEATURES + tl.arange(0, FEATURES)[None, :]
     rows, is_row, is_feature = choices // CHOICES_PER_ROW, choices >= 0, features < width
     own = (at(weights, (expert,)), weights[2], weights[3])
-    if ACTIVATION is None:
+    if GATING[0] == "halves":
+        half = width if FORMAT is None else width // _PANEL
+        second = (at(weights, (expert, half)), weights[2], weights[3])
+        total, up = products(
+            x, rows, is_row, own, second, FORMAT, FORMAT, features, is_feature, 0, depth, DEPTH
+        )
+        if bias is not None:
+            up += read(bias, (expert, width + features), is_feature)
+    else:
         total, _ = products(
             x, rows, is_row, own, None, FORMAT, None, features, is_feature, 0, depth, DEPTH
         )
+    if bias is not None:
+        total += read(bias, (expert, features), is_feature)
+    if GATING[0] == "clamped":
+        pairs = strip * (FEATURES // 2) + tl.arange(0, FEATURES // 2)[None, :]
+        hidden = _clamped(total, out, GATING[2], GATING[3])
+        write(out, (choices, pairs), hidden, is_row & (2 * pairs < width))
     else:
-        half = width if FORMAT is None else width // _PANEL
-        second = (at(weights, (expert, half)), weights[2], weights[3])
-        gate, up = products(
-            x, rows, is_row, own, second, FORMAT, FORMAT, features, is_feature, 0, depth, DEPTH
-        )
-        total = gated(gate, up, out, ACTIVATION)
-    write(out, (choices, features), total, is_row & is_feature)
+        if GATING[0] == "halves":
+            total = gated(total, up, out, GATING[1])
+        elif GATING[0] == "none":
+            total = activated(rounded(total, out), GATING[1])
+        write(out, (choices, features), total, is_row & is_feature)
 
 
 @triton.jit(do_not_specialize=["first", "held"])
@@ -160,6 +198,11 @@ def moe_experts(
     activation: str,
     first_expert: int,
     num_experts: int,
+    gate_up_bias: Tensor | None = None,
+    down_bias: Tensor | None = None,
+    gating: str = "halves",
+    limit: float = 0.0,
+    sharpness: float = 1.0,
 ) -> Tensor:
     (tokens, top_k), (held, features, hidden), count = ids.shape, down.shape, ids.numel()
     if not (count and held):
@@ -170,16 +213,30 @@ def moe_experts(
     sizes = {"EXPERTS": power_of_two(held, 64), "ROWS": rows, "SCAN": 128 if count <= 256 else 1024}
     launch(_permute, (held,), ids, order, owners, count, first_expert, held, room, top_k, **sizes)
 
-    def multiply(x: Tensor, stacked: Weight, width: int, per_row: int, gate: str | None) -> Tensor:
-        out, depth, halves = x.new_empty((count, width)), x.shape[1], 2 if gate else 1
+    def multiply(x: Tensor, stacked: Weight, bias: Any, per_row: int, kind: str) -> Tensor:
+        out, depth = x.new_empty((count, hidden if kind else features)), x.shape[1]
+        halves = 2 if kind == "halves" else 1
+        width, how = stacked.shape[1] // halves, constants(kind, activation, limit, sharpness)
         tiling = tiling_for(count, num_experts, halves)
         tiling = tiling.fitted(chip_of(x.device), depth, x.itemsize, halves)
         tiling = tiling.widening(halves) if (format := format_of(stacked)) else tiling
-        operands = x, bytes_of(stacked), format, order, owners, out, width, depth, per_row, gate
+        operands = (
+            x,
+            bytes_of(stacked),
+            format,
+            bias,
+            order,
+            owners,
+            out,
+            width,
+            depth,
+            per_row,
+            how,
+        )
         launch(_multiply, (room * blocks(width, tiling.features),), *operands, **tiling.settings())
         return out
 
-    results = multiply(multiply(x, gate_up, hidden, top_k, activation), down, features, 1, None)
+    results = multiply(multiply(x, gate_up, gate_up_bias, top_k, gating), down, down_bias, 1, "")
     out = x.new_empty((tokens, features))
     grid = tokens, blocks(features, _MIX_TILE)
     operands = results, weights, ids, out, features, first_expert, held, top_k

@@ -49,7 +49,7 @@ def _strided(argument: Any) -> Any:
     return (argument, *argument.stride()) if isinstance(argument, Tensor) else argument
 
 
-def constants(*numbers: int | str) -> tuple[Any, ...]:
+def constants(*numbers: float | str) -> tuple[Any, ...]:
     """A tuple whose members a kernel can use as sizes."""
     return tuple(map(triton.language.constexpr, numbers))
 

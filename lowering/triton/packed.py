@@ -8,7 +8,7 @@ from torch.fx.node import map_arg
 from torch.utils._pytree import tree_leaves
 
 from specfx.ir import ops
-from specfx.ir.graph import name_of, source_line
+from specfx.ir.graph import arguments_of, name_of, source_line
 from specfx.ir.report import Declined, StageRecord
 from specfx.lowering.packed import READS, obstacle, widenings_in
 
@@ -34,7 +34,8 @@ def pass_bytes(graph: Graph, widenings: Set[Node], twins: Mapping[Any, ops.Op]) 
         packed = [each.args for each in own if each.target is ops.widen]
         factors = [x for each in own if each.target is ops.widen_rows for x in each.args[1:3]]
         rest = [each[1] for each in packed], [each[2] for each in packed], factors, own[0].args[-1]
-        operands = map_arg(reader.args, lambda node: node.args[0] if node in widenings else node)
+        given = tuple(arguments_of(reader).values())  # with any defaults
+        operands = map_arg(given, lambda node: node.args[0] if node in widenings else node)
         reader.target, reader.args = twins[reader.target], (*operands, *rest)
     for widen in widenings:
         graph.erase_node(widen)

@@ -24,7 +24,8 @@ def holds_its_share(layer: Node, group: Group) -> bool:
 def partial_result(layer: Node, typing: Typing) -> Layout | None:
     """Some experts, or some hidden features of each, give all tokens one term of their sum."""
     x, down = map(typing.of, operands_of(layer, ("x", "down")))
-    return PARTIAL if x == REPLICATED and down.kind is Kind.VARYING and down.dim in (0, 2) else None
+    dims = (0, 2) if arguments_of(layer)["down_bias"] is None else (0,)  # or each adds that again
+    return PARTIAL if x == REPLICATED and down.kind is Kind.VARYING and down.dim in dims else None
 
 
 def dispatch(node: Node, _: Node, typing: Typing) -> Layout:

@@ -40,6 +40,7 @@ RULES: dict[str, Rule] = {
     "moe_experts": experts.moe_experts,
     "moe_route": routing.moe_route,
     "activation": mlp.activation,
+    "softplus": mlp.softplus,
     "soft_cap": scalings.soft_cap,
     "scale": scalings.scale,
     "a sampler's twin": filters.plain_sampler,

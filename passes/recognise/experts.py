@@ -1,5 +1,6 @@
 """A mixture's experts: grouped matmuls over sorted rows, or a batched matmul for each choice."""
 
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -16,7 +17,9 @@ from specfx.ir.patterns import (
     Item,
     Name,
     Pattern,
+    last_of_two,
     maybe_cast,
+    number,
     rule,
     tensor,
     view,
@@ -24,12 +27,12 @@ from specfx.ir.patterns import (
 from specfx.ir.shapes import Features, features_of, have_shapes, is_contiguous, same_shape, width_of
 from specfx.passes.locality import before_reshapes
 from specfx.passes.mixtures import GROUPED_MATMULS
-from specfx.passes.recognise.mlp import GATED, activation_in
+from specfx.passes.recognise.mlp import ACTIVATED, GATED, activation_in
 
 TELLTALE = Call(GROUPED_MATMULS, tensor("rows"), tensor("matrices"), tensor("offsets"))
 REQUIREMENTS = (
-    "the op is a weighted sum of gated MLPs without biases, whose gate and up projections are "
-    "the halves of one stacked weight"
+    "the op is a weighted sum of MLPs, whose gate and up projections, if they have both, are the "
+    "halves of one stacked weight or its even and odd features, clamped as GPT-OSS does"
 )
 
 _x, _ids, _hidden = tensor("x"), tensor("ids"), tensor("hidden")
@@ -63,8 +66,12 @@ def _masked(rows: Pattern) -> Pattern:
     return Call(aten.masked_fill.Scalar, rows, _is_absent, 0) | rows
 
 
+def _biased(product: Pattern, name: str, ids: Pattern) -> Pattern:
+    return product + _rows_at(tensor(f"{name}_bias"), ids) | product
+
+
 def _grouped(rows: Pattern, name: str) -> Pattern:
-    return _masked(Call(GROUPED_MATMULS, rows, tensor(name), _offsets))
+    return _masked(_biased(Call(GROUPED_MATMULS, rows, tensor(name), _offsets), name, _sorted_ids))
 
 
 def _unsorted(rows: Pattern) -> Pattern:
@@ -84,7 +91,13 @@ _repeated_x = view(Call(aten.clone.default, _copies, torch.contiguous_format), "
 
 def _batched(rows: Pattern, name: str) -> Pattern:
     product = Call(aten.bmm.default, _rows_at(tensor(name), _ids), _column(rows))
-    return Call(aten.squeeze.dim, product, -1)
+    row = Call(aten.unsqueeze.default, rows, 1)
+    transposed = Call(
+        aten.bmm.default, row, _rows_at(tensor(name), _ids).named(f"{name}_by_inputs")
+    )
+    return _biased(
+        Call(aten.squeeze.dim, product, -1) | Call(aten.squeeze.dim, transposed, 1), name, _ids
+    )
 
 
 _batched_results = _batched(_hidden, "down")
@@ -114,15 +127,24 @@ _BATCHED_PROJECTION = _batched(_repeated_x, "gate_up")
 @rule(_SORTED | _BATCHED)
 def moe_experts(node: Node, outer: Bindings) -> Node | None:
     projection = _SORTED_PROJECTION if "sort" in outer else _BATCHED_PROJECTION
-    for activation, projected in _gatings(outer["hidden"]):
+    for gating, projected in _gatings(outer["hidden"]):
         for found in projection.match(projected, outer):
             if _is_mixture(node, found):
-                return _as_op(node, found, activation)
+                return _as_op(node, found, *gating)
     return None
 
 
-def _gatings(hidden: Node) -> Iterator[tuple[str, Node]]:
-    """An activation, and the value whose first half it gates the second with."""
+_even, _odd = (
+    Call(aten.slice.Tensor, tensor("pairs"), last_of_two("pairs"), at, sys.maxsize, 2)
+    for at in (0, 1)
+)
+_gate = Call(aten.clamp.default, _even, None, number("limit"))
+_up = Call(aten.clamp.default, _odd, number("least"), number("limit"))
+_CLAMPED = (_up + 1) * (_gate * Call(aten.sigmoid.default, _gate * number("sharpness")))
+
+
+def _gatings(hidden: Node) -> Iterator[tuple[tuple[Any, ...], Node]]:
+    """An activation with a gating and its numbers, and the projection that they are applied to."""
     for found in GATED.matches(hidden):
         gate, up = features_of(found["gate"]), features_of(found["up"])
         if (
@@ -130,7 +152,13 @@ def _gatings(hidden: Node) -> Iterator[tuple[str, Node]]:
             and (gate.start, 2 * gate.stop) == (0, width_of(gate.base))
             and up == Features(gate.base, gate.stop, 2 * gate.stop)
         ):
-            yield activation_in(found), gate.base
+            yield (activation_in(found), "halves"), gate.base
+    for found in ACTIVATED.matches(hidden):
+        yield (activation_in(found), "none"), found["gate"]
+    for found in _CLAMPED.matches(hidden):
+        if found["least"] == -found["limit"] < 0 and (width_of(found["pairs"]) or 1) % 2 == 0:
+            numbers = float(found["limit"]), float(found["sharpness"])
+            yield ("silu", "clamped", *numbers), found["pairs"]
 
 
 def _is_mixture(node: Node, found: Bindings) -> bool:
@@ -148,13 +176,19 @@ def _is_mixture(node: Node, found: Bindings) -> bool:
         have_shapes(found, ids=flat, flat_weights=flat, weights=[tokens, top_k])
         and same_shape([by_token.shape[0], gate_up.shape[0]], [tokens, experts])
         and value_of(node).dtype == x.dtype == gate_up.dtype == down.dtype
+        and all(value_of(bias).dtype == x.dtype for bias in _biases(found) if bias)
+        and all(same_shape(value_of(bias).shape[:-1], [experts]) for bias in _biases(found) if bias)
         and ids.dtype == torch.int64
         and is_contiguous(node)
         and holds(found, experts, top_k)
     )
 
 
-def _as_op(node: Node, found: Bindings, activation: str) -> Node:
+def _biases(found: Bindings) -> list[Node | None]:
+    return [found.get(f"{name}_bias") for name in ("gate_up", "down")]
+
+
+def _as_op(node: Node, found: Bindings, activation: str, *gating: Any) -> Node:
     shape = value_of(found["by_token"]).shape[:2]
 
     def by_token(choices: Node) -> Node:
@@ -163,14 +197,19 @@ def _as_op(node: Node, found: Bindings, activation: str) -> Node:
             return source
         return insert(node, aten.reshape.default, choices, [-1, static_int(shape[1])])
 
-    def as_stored(matrices: Node) -> Any:
-        if "sort" not in found:  # only a grouped matmul takes them transposed
+    def as_stored(name: str) -> Any:
+        matrices = found[name]
+        if "sort" not in found and f"{name}_by_inputs" not in found:
             return matrices
         for transposed in Call(aten.transpose.int, tensor("stored"), -2, -1).matches(matrices):
             return transposed["stored"]
         return insert(node, aten.transpose.int, matrices, -2, -1)
 
     choices = map(by_token, (found.get("weights") or found["flat_weights"], found["ids"]))
-    stacked = map(as_stored, (found["gate_up"], found["down"]))
+    stacked = map(as_stored, ("gate_up", "down"))
     experts = static_int(value_of(found["down"]).shape[0])
-    return insert(node, ops.moe_experts, found["x"], *choices, *stacked, activation, 0, experts)
+    operands = found["x"], *choices, *stacked, activation, 0, experts
+    is_plain = gating == ("halves",) and not any(_biases(found))
+    return insert(
+        node, ops.moe_experts, *operands, *(() if is_plain else (*_biases(found), *gating))
+    )

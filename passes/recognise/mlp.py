@@ -2,6 +2,7 @@
 
 import math
 
+import torch
 from torch.fx import Node
 
 from specfx.ir import ops
@@ -15,15 +16,16 @@ _gate, _up = tensor("gate"), tensor("up")
 _cubic = _gate + 0.044715 * Call(aten.pow.Tensor_Scalar, _gate, 3)
 _spelled_out = 0.5 * _gate * (1.0 + Call(aten.tanh.default, math.sqrt(2 / math.pi) * _cubic))
 
-_ACTIVATED = (
+ACTIVATED = (
     Call(aten.silu.default, _gate).named("silu")
     | Call(aten.gelu.default, _gate).named("gelu")
     | (Call(aten.gelu.default, _gate, "tanh") | _spelled_out.named("spelled_out")).named(
         "gelu_tanh"
     )
     | Call(aten.relu.default, _gate).named("relu")
+    | Call(aten.pow.Tensor_Scalar, Call(aten.relu.default, _gate), 2).named("relu2")
 )
-GATED = (_ACTIVATED | (_gate * Call(aten.sigmoid.default, _gate)).named("silu")) * _up
+GATED = (ACTIVATED | (_gate * Call(aten.sigmoid.default, _gate)).named("silu")) * _up
 
 TELLTALE = Call((aten.silu.default, aten.gelu.default), _gate) * Name(
     "up", lambda up: getattr(up, "target", None) is ops.linear
@@ -49,13 +51,23 @@ def gated_mlp(node: Node, found: Bindings) -> Node | None:
     return insert(node, ops.gated_mlp, arguments_of(gate)["x"], *layers, activation_in(found))
 
 
-@rule(_ACTIVATED)
+@rule(ACTIVATED)
 def activation(node: Node, found: Bindings) -> Node | None:
     """Only between two projections. Elsewhere a kernel would save no launch and join no segment."""
     x, is_hidden = found["gate"], ops.linear in (user.target for user in node.users)
     if is_hidden and x.target is ops.linear and is_contiguous(node):
         return insert(node, ops.activation, x, activation_in(found), "spelled_out" in found)
     return None
+
+
+_logarithm = Call(aten.log.default, 1.0 + Call(aten.exp.default, _gate))
+
+
+@rule(Call(aten.where.self, Call(aten.gt.Scalar, _gate, 20), _gate, _logarithm))
+def softplus(node: Node, found: Bindings) -> Node | None:
+    """As Kimi's gates spell it out."""
+    is_alike = value_of(found["gate"]).dtype == torch.float32 and is_contiguous(found["gate"])
+    return insert(node, aten.softplus.default, found["gate"]) if is_alike else None
 
 
 def _same_value(left: Node, right: Node) -> bool:

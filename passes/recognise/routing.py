@@ -107,6 +107,12 @@ def _groups(found: Bindings) -> int | None:
     return static_int(value_of(found["grouped"]).shape[1]) if "grouped" in found else 1
 
 
+def _rounds_once(node: Node, found: Bindings) -> bool:
+    """A softmax of 16 bits works in float32 too, and nothing here follows it or is cast."""
+    is_narrow = value_of(node).dtype.itemsize == 2 and found["wide"] is found["logits"]
+    return is_narrow and node is found.get("chosen_softmax")
+
+
 def _is_routing(node: Node, found: Bindings) -> bool:
     logits, wide, bias = value_of([found.get(name) for name in ("logits", "wide", "bias")])
     experts, groups = width_of(found["logits"]), _groups(found)
@@ -116,7 +122,7 @@ def _is_routing(node: Node, found: Bindings) -> bool:
     by_group = [logits.shape[0], groups, experts // groups]
     return (
         have_shapes(found, bias=[experts], grouped=by_group, spread=logits.shape)
-        and wide.dtype == torch.float32
+        and (wide.dtype == torch.float32 or _rounds_once(node, found))
         and (bias is None or bias.dtype == wide.dtype)
         and value_of(node).dtype.is_floating_point
         and is_contiguous(node)

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from specfx.parallel.edits import Edit, columns, holds_only, inputs_of, outputs_of, rows
+from specfx.parallel.edits import Cut, Edit, columns, holds_only, inputs_of, outputs_of, rows
 from specfx.parallel.layers import OwnFeatures
 from specfx.parallel.replication import plan_key
 from specfx.parallel.shares import Place
@@ -27,10 +27,13 @@ def _separate_attention(attention: Any, place: Place, out: str = "o_proj") -> It
     """Its keys may serve as its values, or both may be an earlier layer's, as in Gemma 4."""
     (heads, shared), last = place.heads, getattr(attention, out)
     own = [layer for name in ("k_proj", "v_proj") if (layer := getattr(attention, name, None))]
-    widths = {outputs_of(attention.q_proj) / heads, *(outputs_of(k) / shared for k in own[:1])}
-    if widths != {width := getattr(attention, "head_dim", 0)}:  # it has heads of its own
-        return
-    yield columns(attention.q_proj, place.query_share(width))
+    width = getattr(attention, "head_dim", 0)
+    queries = outputs_of(attention.q_proj) / heads  # each may come with a gate for its result
+    if queries not in (width, 2 * width) or any(outputs_of(k) != shared * width for k in own[:1]):
+        return  # it has heads of its own
+    yield columns(attention.q_proj, place.query_share(int(queries)))
+    if getattr(attention, "sinks", None) is not None:
+        yield Edit(attention, {"sinks": Cut(0, (place.query_share(1),))})
     for layer in own:
         yield columns(layer, place.key_share(outputs_of(layer) // shared))
     yield rows(last, place.query_share(inputs_of(last) // heads))
@@ -103,17 +106,18 @@ ATTENTION: dict[tuple[str, ...], AttentionPlan] = {
     ("q_proj", "k_proj", "o_proj"): _separate_attention,
     ("q_proj", "o_proj"): _separate_attention,
     ("q_proj", "k_proj", "v_proj", "dense"): partial(_separate_attention, out="dense"),
+    ("q_proj", "k_proj", "v_proj", "out_proj"): partial(_separate_attention, out="out_proj"),
     ("qkv_proj", "o_proj"): _phi3_attention,
     ("c_attn", "c_proj"): _gpt2_attention,
     ("query_key_value", "dense"): _neox_attention,
 }
 _LATENT = ("kv_a_proj_with_mqa", "kv_b_proj", "o_proj")
 _BESIDE_LATENT = ("q_proj", "q_a_proj", "q_b_proj", "q_a_layernorm", "kv_a_layernorm")
-_NORMS = ("q_norm", "k_norm")
+_NORMS = ("q_norm", "k_norm", "q_layernorm", "k_layernorm")
 
 # transformers' own plan says where a model's code counts its heads from the tensors. These have
 # no such plan, and are tested instead.
-_KNOWN_WITHOUT_PLAN = ("gpt2", "phi3")
+_KNOWN_WITHOUT_PLAN = ("gpt2", "gpt_oss", "phi3")
 
 
 def _is_vouched_for(config: Any, name: str) -> bool:
@@ -130,7 +134,7 @@ def attention_plan(block: Any, path: str, config: Any) -> AttentionPlan | None:
         is_deepseeks = all(hasattr(block, name) for name in _BESIDE_LATENT)
         return _latent_attention if is_deepseeks else None
     for names, plan in ATTENTION.items():
-        if holds_only(block, names, _NORMS):
+        if holds_only(block, names, (*_NORMS, "sinks") if "q_proj" in names else _NORMS):
             norms = (w for name, w in block.named_parameters() if name.startswith(_NORMS))
             if any(weight.shape != (block.head_dim,) for weight in norms):
                 return _normed_across_heads if config.model_type == "olmoe" else None

@@ -35,7 +35,7 @@ def find_leak(model: Any, edits: list[Edit]) -> str | None:
             own.register_forward_pre_hook(partial(_read, name, edit.cuts["weight"]))
         elif any(weight.ndim > 1 for weight in module.parameters(recurse=False)):
             own.register_forward_pre_hook(partial(_read, name, None))
-        if edit and edit.role is None:
+        if edit and edit.role is None and not isinstance(module, nn.Conv1d):
             own.register_forward_hook(partial(_hide_others, edit.cuts["weight"]))
     without_weights = _WithoutWeights()  # type: ignore[no-untyped-call]
     try:

@@ -36,10 +36,11 @@ class Summed(nn.Module):
 class SpreadExperts(nn.Module):
     """Holds some of a mixture's experts. `num_experts` still counts those of all ranks."""
 
-    gate_up_proj: Tensor
-    down_proj: Tensor
     group_name: str
     activation: str
+    gating: tuple[Any, ...]  # the last operands of `moe_experts`
+    is_transposed: bool
+    has_bias: bool
     first_expert: int
     num_experts: int
 
@@ -47,15 +48,21 @@ class SpreadExperts(nn.Module):
         if not torch.compiler.is_dynamo_compiling() and _is_unchecked(self.group_name):
             inputs = {"hidden states": hidden_states, "experts": top_k_index}
             return _run_jointly(self, inputs | {"weights of experts": top_k_weights})
+        name = "up_proj" if self.gating[0] == "none" else "gate_up_proj"
+        stacks = [getattr(self, each) for each in (name, "down_proj")]
+        biases = [
+            getattr(self, f"{n}_bias") if self.has_bias else None for n in (name, "down_proj")
+        ]
         partial = ops.moe_experts(
-            hidden_states.to(self.down_proj.dtype),
+            hidden_states.to(stacks[0].dtype),
             top_k_weights,
             top_k_index,
-            self.gate_up_proj,
-            self.down_proj,
+            *(each.transpose(-2, -1) if self.is_transposed else each for each in stacks),
             self.activation,
             self.first_expert,
             self.num_experts,
+            *biases,
+            *self.gating,
         )
         total: Tensor = collectives.all_reduce(partial, self.group_name)
         return total.to(hidden_states.dtype)

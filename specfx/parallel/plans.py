@@ -1,6 +1,7 @@
 """Which part of each weight a rank holds. Making a plan changes nothing."""
 
 from collections.abc import Iterator
+from itertools import product
 from typing import Any
 
 import torch
@@ -9,11 +10,12 @@ from torch import nn
 from specfx.errors import ArgumentError
 from specfx.ir.comm.expert_exchange import experts_of
 from specfx.ir.comm.transport import rows_per_rank
-from specfx.ir.ops import ACTIVATIONS
+from specfx.ir.ops import ACTIVATIONS, GATINGS
 from specfx.parallel.attention_plans import attention_plan
 from specfx.parallel.edits import Cut, Edit, columns, holds_only, inputs_of, outputs_of, rows
 from specfx.parallel.isolation import find_leak
 from specfx.parallel.layers import GatheredHead, SpreadExperts, VocabularySlice, is_stacked_experts
+from specfx.parallel.mixer_plans import mixer_plan
 from specfx.parallel.separable import is_separable
 from specfx.parallel.shares import Place, check_heads, heads_divide
 
@@ -21,6 +23,7 @@ MLPS = (
     ("gate_proj", "up_proj", "down_proj"),
     ("gate_up_proj", "down_proj"),
     ("up_proj", "down_proj"),
+    ("w1", "w3", "w2"),
     ("fc1", "fc2"),
     ("c_fc", "c_proj"),
     ("dense_h_to_4h", "dense_4h_to_h"),
@@ -41,24 +44,35 @@ def _mlp(mlp: Any, place: Place, names: tuple[str, ...]) -> Iterator[Edit]:
 
 def _experts(block: Any, place: Place) -> Iterator[Edit]:
     """Stacked experts, in transformers' usual form."""
+    names = ["gate_up_proj" if getattr(block, "has_gate", True) else "up_proj", "down_proj"]
+    biases = [f"{name}_bias" for name in names] if getattr(block, "has_bias", None) else []
     weights = {name: weight.ndim for name, weight in block.named_parameters()}
     if (
-        weights == {"gate_up_proj": 3, "down_proj": 3}
-        and not getattr(block, "is_transposed", True)
+        weights == dict.fromkeys(names, 3) | dict.fromkeys(biases, 2)
+        and hasattr(block, "is_transposed")
         and not getattr(block, "has_post_expert_norm", False)
-        and getattr(block._apply_gate, "__name__", None) == "_default_apply_gate"
-        and (activation := _name_of_activation(block.act_fn))
+        and (hidden_layer := _hidden_layer_of(block))
     ):
-        count = len(block.down_proj)
+        count, (activation, *gating) = len(block.down_proj), hidden_layer
         share = experts_of(place.rank, place.size, count)
-        attributes = {"activation": activation, "first_expert": share.start, "num_experts": count}
+        attributes = {"activation": activation, "gating": (*gating,), "has_bias": bool(biases)}
+        attributes |= {"first_expert": share.start, "num_experts": count}
         yield Edit(block, dict.fromkeys(weights, Cut(0, (share,))), attributes, SpreadExperts)
 
 
-def _name_of_activation(function: Any) -> str | None:
-    x = torch.linspace(-40, 40, 801, dtype=torch.float64, device="cpu")
-    actual = function(x.clone())
-    return next((n for n, known in ACTIVATIONS.items() if torch.allclose(actual, known(x))), None)
+def _hidden_layer_of(block: Any) -> tuple[Any, ...] | None:
+    """The activation, the gating and its numbers for which `moe_experts` does as the block does."""
+    x = 40 * torch.arange(802, dtype=torch.float64, device="cpu").sin() ** 3
+    if not getattr(block, "has_gate", True):
+        actual, gatings = block.act_fn(x.clone()), [("none",)]
+    else:
+        numbers = [getattr(block, name, None) for name in ("limit", "alpha")]
+        clamped = [("clamped", *map(float, numbers))] if all(numbers) else []
+        actual, gatings = block._apply_gate(x.clone()), [("halves",), *clamped]
+    for (gating, *numbers), (name, function) in product(gatings, ACTIVATIONS.items()):
+        if torch.allclose(actual, GATINGS[gating](x, function, *numbers)):
+            return name, gating, *numbers
+    return None
 
 
 def _vocabulary(model: Any, place: Place) -> Iterator[Edit]:
@@ -82,7 +96,8 @@ def _vocabulary(model: Any, place: Place) -> Iterator[Edit]:
 def plan_for(model: Any, rank: int, size: int) -> list[Edit]:
     """What has no rule stays whole, if it can be shown to read nothing that is sliced."""
     name, config = type(model).__name__, model.config.get_text_config()
-    check_heads(config, size, name)
+    if not any(map(mixer_plan, model.modules())) or hasattr(config, "num_attention_heads"):
+        check_heads(config, size, name)
     edits = _edits(model, Place(rank, size, config))
     # By the last rank's part on every rank, so that all come to one verdict. A head is made of
     # one family's own layers, and takes more than tokens.
@@ -94,12 +109,14 @@ def plan_for(model: Any, rank: int, size: int) -> list[Edit]:
 
 
 def _edits(model: Any, place: Place) -> list[Edit]:
-    attention: list[Edit] = []
+    attention: list[Edit] = []  # and the recurrent layers that stand in its place
     others = list(_vocabulary(model, place))
     for path, block in model.named_modules():
         if plan := attention_plan(block, path, place.config):
             own = place.in_layer(getattr(block, "layer_idx", None))
             attention += plan(block, own) if heads_divide(own.config, own.size) else ()
+        if mixer := mixer_plan(block):
+            attention += mixer(block, place)
         if is_stacked_experts(block):
             others += _experts(block, place)
         for names in MLPS:

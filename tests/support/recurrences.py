@@ -18,6 +18,7 @@ class Layer(NamedTuple):
     by_token: list  # of a whole text
     others: list
 
+    @torch.inference_mode()
     def new_cache(self, rows):
         given = zip(ops.DEFINITIONS[self.op].formals, (*self.by_token, *self.others), strict=False)
         cache = BatchCache(

@@ -72,37 +72,82 @@ void for_my_experts(const Task& task, const Choices& choices, int64_t features, 
   }
 }
 
-// Operands: a hidden row for each choice, x, ids, gate_up. Scalars: first expert, activation.
+enum class Gating { SPECFX_GATINGS };
+
+// Operand 4 may have a bias for each expert.
+template <class T>
+SPECFX_INLINE Vec biased(const Task& task, Vec projected, int64_t expert, int64_t feature) {
+  const auto bias = task.tensor<T>(4);
+  return bias.data ? projected + bias.at(bias.row(expert), feature) : projected;
+}
+
+// Gates and ups take turns among the lanes, and the even lanes get the results.
+template <class T>
+SPECFX_INLINE Vec clamped_pairs(Vec pairs, float limit, float sharpness) {
+  const Vec ups = mix<0, 1>(pairs, pairs, std::make_index_sequence<kLanes>());
+  const Vec gate = round_to<T>(clamp(pairs, -INFINITY, limit));
+  const Vec opening = round_to<T>(1.f / (1.f + exp(-round_to<T>(gate * sharpness))));
+  return round_to<T>(round_to<T>(clamp(ups, -limit, limit)) + 1.f) * round_to<T>(gate * opening);
+}
+
+// One projection of a row of operand 1 for each choice, by the expert's weight.
+// Calls emit(choice, feature, projected, count).
+template <class T, class W, class Emit>
+void project_choices(const Task& task, int64_t width, int64_t choices_in_row, Emit emit) {
+  const auto x = task.tensor<T>(1);
+  const Choices choices = choices_of<W>(task);
+  for_my_experts(task, choices, width, [&](int64_t e, int64_t* own, int64_t rows, Range features) {
+    project_own_rows(
+        task.workspace, x, rows, [&](int64_t m) { return x.row(own[m] / choices_in_row); },
+        {matrix_of<W>(task, 3, 0, e)}, features,
+        [&](int64_t m, int64_t n, Vec* projected, int64_t count) {
+          emit(own[m], n, biased<T>(task, projected[0], e, n), count);
+        });
+  });
+}
+
+// Operands: a hidden row for each choice, x, ids, gate_up, its bias.
+// Scalars: first expert, activation, gating, limit, sharpness.
 template <class T, class W = T>
 void experts_up(const Task& task) {
   const auto hidden = task.tensor<T>(0), x = task.tensor<T>(1);
   const Choices choices = choices_of<W>(task);
-  const auto activation = static_cast<Activation>(int(task.call.scalars[1]));
+  const double* scalars = task.call.scalars;
+  const auto activation = static_cast<Activation>(int(scalars[1]));
+  const auto gating = static_cast<Gating>(int(scalars[2]));
   const int64_t width = hidden.size(-1);
+  if (gating != Gating::kHalves) {
+    const auto emit = [&](int64_t choice, int64_t n, Vec projected, int64_t count) {
+      T *row = hidden.data + choice * width, lanes[kLanes];
+      if (gating == Gating::kNone)
+        return store(row + n, activate(activation, round_to<T>(projected)), count);
+      store(lanes, clamped_pairs<T>(round_to<T>(projected), scalars[3], scalars[4]));
+      for (int64_t i = 0; i < std::min<int64_t>(count, kLanes); i += 2) row[(n + i) / 2] = lanes[i];
+    };
+    return project_choices<T, W>(task, gating == Gating::kNone ? width : 2 * width, choices.top_k(),
+                                 emit);
+  }
   for_my_experts(task, choices, width, [&](int64_t e, int64_t* own, int64_t rows, Range features) {
     project_own_rows(
         task.workspace, x, rows, [&](int64_t m) { return x.row(own[m] / choices.top_k()); },
         {matrix_of<W>(task, 3, 0, e), matrix_of<W>(task, 3, 0, e, width)}, features,
         [&](int64_t m, int64_t n, Vec* projected, int64_t count) {
+          for (int i = 0; i < 2; ++i)
+            projected[i] = biased<T>(task, projected[i], e, i * width + n);
           store(hidden.data + own[m] * width + n, gated<T>(activation, projected), count);
         });
   });
 }
 
-// Operands: a result for each choice, its hidden row, ids, down. Scalars: first expert.
+// Operands: a result for each choice, its hidden row, ids, down, its bias. Scalars: first expert.
 template <class T, class W = T>
 void experts_down(const Task& task) {
-  const auto results = task.tensor<T>(0), hidden = task.tensor<T>(1);
-  const Choices choices = choices_of<W>(task);
+  const auto results = task.tensor<T>(0);
   const int64_t width = results.size(-1);
-  for_my_experts(task, choices, width, [&](int64_t e, int64_t* own, int64_t rows, Range features) {
-    project_own_rows(
-        task.workspace, hidden, rows, [&](int64_t m) { return hidden.row(own[m]); },
-        {matrix_of<W>(task, 3, 0, e)}, features,
-        [&](int64_t m, int64_t n, Vec* projected, int64_t count) {
-          store(results.data + own[m] * width + n, projected[0], count);
-        });
-  });
+  project_choices<T, W>(task, width, 1,
+                        [&](int64_t choice, int64_t n, Vec projected, int64_t count) {
+                          store(results.data + choice * width + n, projected, count);
+                        });
 }
 
 template <class T>

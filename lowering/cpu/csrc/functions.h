@@ -66,6 +66,8 @@ SPECFX_INLINE Vec activate(Activation kind, Vec x) {
       return x * normal_cdf(x);
     case Activation::kGeluTanh:
       return x / (1.f + exp(-1.59576912f * (x + 0.044715f * x * x * x)));
+    case Activation::kRelu2:
+      return x < 0.f ? Vec{} : x * x;
     default:
       return x < 0.f ? Vec{} : x;
   }

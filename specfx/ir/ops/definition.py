@@ -1,6 +1,7 @@
 """All that the passes and the lowerings know of an op, stated once."""
 
 import inspect
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -95,6 +96,8 @@ def twin_of(op: Any, name: str, function: Op, *further: str, fake: Op | None = N
     So does `fake`, if the results are not as those of `op` on the same operands.
     """
     own, _, results = str(op._schema).partition("(")[2].rpartition(") -> ")
+    if not all("=" in each for each in further):  # which may not follow a default
+        own = re.sub(r"=[^,]*", "", own)
     schema, count = f"({', '.join([own, *further])}) -> {results}", len(op._schema.arguments)
     formals = [formal.name for formal in torch._C.parse_schema(name + schema).arguments]
 

@@ -74,6 +74,24 @@ moe_route = define(
 )
 
 
+def _clamped(projected: Tensor, _: Any, limit: float, sharpness: float) -> Tensor:
+    gate, up = projected[..., ::2].clamp(max=limit), projected[..., 1::2].clamp(-limit, limit)
+    return (up + 1) * (gate * torch.sigmoid(gate * sharpness))
+
+
+def _halves(projected: Tensor, activation: Callable[[Tensor], Tensor], *_: float) -> Tensor:
+    gate, up = projected.chunk(2, -1)
+    return activation(gate) * up
+
+
+# How an expert's hidden layer follows from its first projection. "clamped" is GPT-OSS's.
+GATINGS: dict[str, Callable[..., Tensor]] = {
+    "halves": _halves,
+    "none": lambda projected, activation, *_: activation(projected),
+    "clamped": _clamped,
+}
+
+
 def _moe_experts(
     x: Tensor,
     weights: Tensor,
@@ -83,21 +101,27 @@ def _moe_experts(
     activation: str,
     first_expert: int,
     num_experts: int,
+    gate_up_bias: Tensor | None = None,
+    down_bias: Tensor | None = None,
+    gating: str = "halves",
+    limit: float = 0.0,
+    sharpness: float = 1.0,
 ) -> Tensor:
-    """The weighted sum of the gated MLPs that `ids` names for each row of `x`.
+    """The weighted sum of the MLPs that `ids` names for each row of `x`.
 
     `gate_up` is [experts, 2 * hidden, features] and `down` is [experts, features, hidden]. They
     hold the experts from `first_expert` on, of `num_experts` on all ranks. Any other id adds
-    nothing, and its row of `x` is not read for it.
+    nothing, and its row of `x` is not read for it. Without a `gating`, `gate_up` is half as long.
     """
     places = ids - first_expert
     is_held = (places >= 0) & (places < len(down))
     results = x.new_zeros((*ids.shape, down.shape[1]))
     for expert in places[is_held].unique().tolist():
         rows, slots = (places == expert).nonzero(as_tuple=True)
-        gate, up = F.linear(x[rows], gate_up[expert]).chunk(2, -1)
-        hidden = ACTIVATIONS[activation](gate) * up
-        results[rows, slots] = F.linear(hidden, down[expert]).to(x.dtype)
+        biases = [None if each is None else each[expert] for each in (gate_up_bias, down_bias)]
+        projected = F.linear(x[rows], gate_up[expert], biases[0])
+        hidden = GATINGS[gating](projected, ACTIVATIONS[activation], limit, sharpness)
+        results[rows, slots] = F.linear(hidden, down[expert], biases[1]).to(x.dtype)
     return (results * weights.where(is_held, 0)[..., None]).sum(1).to(x.dtype)
 
 
@@ -106,9 +130,16 @@ def _check_experts(
 ) -> str | None:
     if (x.ndim, ids.ndim, down.ndim) != (2, 2, 3):
         return MISFIT
-    (tokens, depth), top_k, (experts, _, hidden) = x.shape, ids.shape[1], down.shape
-    faults = [misfit(table, tokens, top_k) for table in (ids, weights)]
-    reason = misfit_if(*faults, misfit(gate_up, experts, 2 * hidden, depth))
+    if rest["gating"] not in GATINGS:
+        return f"no {rest['gating']}"
+    (tokens, depth), top_k, (experts, features, hidden) = x.shape, ids.shape[1], down.shape
+    width = hidden if rest["gating"] == "none" else 2 * hidden
+    reason = misfit_if(
+        *(misfit(table, tokens, top_k) for table in (ids, weights)),
+        misfit(gate_up, experts, width, depth),
+        misfit(rest["gate_up_bias"], experts, width)
+        or misfit(rest["down_bias"], experts, features),
+    )
     return reason or check_activation(rest["activation"])
 
 
