@@ -1,8 +1,8 @@
 """What a target provides: a table of kernels, and the traits that the pipeline asks about."""
 
-from collections.abc import Callable, Mapping, Sequence, Set
+from collections.abc import Callable, Container, Mapping, Sequence, Set
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 import torch
 from torch import Tensor
@@ -14,6 +14,7 @@ from specfx.ir.comm.groups import Group
 from specfx.ir.graph import count_ops, name_of, source_line, value_of
 from specfx.ir.report import Declined, StageRecord
 from specfx.ir.sampling import TopK
+from specfx.lowering.packed import obstacle
 
 
 class Unavailable(SpecfxError):
@@ -38,6 +39,10 @@ class Lowering:
     title: ClassVar[str] = "kernels"  # in messages
     top_k: ClassVar[TopK] = "per row"
     reads_int8: ClassVar[bool] = False
+    # For each widening that has no kernel of its own, the ops whose kernels read its operands.
+    readers: ClassVar[Mapping[Any, Container[Any]]] = {}
+    # What its kernels want of a model's packed weights.
+    holding: ClassVar[Literal["as loaded", "with float32 logits", "by rows"]] = "as loaded"
 
     def kernels(self, device: torch.device) -> Mapping[Any, Kernel]:
         """An op that is missing here is declined, and runs its reference."""
@@ -74,7 +79,11 @@ class Lowering:
         return ops.DEFINITIONS[op].refusal(operands, device.type) or kernel.limit(**operands)
 
     def _refusal_of(self, node: Node, device: torch.device) -> str | None:
-        return self.refusal(node.target, value_of(node.args), device)
+        def alone(node: Node) -> str | None:
+            return self.refusal(node.target, value_of(node.args), device)
+
+        readers = self.readers.get(node.target)
+        return alone(node) or (obstacle(node, readers, alone) if readers else None)
 
     def _accepted(self, graph: Graph, device: torch.device, record: StageRecord) -> list[Node]:
         """The nodes that get a kernel. `record` counts them, and has a reason for each other op."""

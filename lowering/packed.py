@@ -6,7 +6,8 @@ from typing import Any
 from torch.fx import Graph, Node
 
 from specfx.ir import ops
-from specfx.ir.graph import operands_of, tensors_among
+from specfx.ir.formats import GROUP
+from specfx.ir.graph import operands_of, static_int, tensors_among
 
 # The operands that each op's kernel can read packed. It takes all of them so, or none.
 READS: dict[Any, tuple[str, ...]] = {
@@ -15,6 +16,12 @@ READS: dict[Any, tuple[str, ...]] = {
     ops.embedding: ("weight",),
     ops.moe_experts: ("gate_up", "down"),
 }
+
+
+def limit_groups(depth: Any, groups: Any) -> str | None:
+    """Of a weight with so many scales for each feature."""
+    is_whole = static_int(depth) and static_int(groups) and depth % (groups * GROUP) == 0
+    return None if is_whole else f"the kernel needs a multiple of {GROUP} inputs for each scale"
 
 
 def widenings_in(graph: Graph) -> list[Node]:

@@ -19,13 +19,14 @@ from specfx.lowering.cpu.abi import MAX_DIMS
 from specfx.lowering.cpu.kernels import KERNELS
 from specfx.lowering.cpu.program import Program
 from specfx.lowering.cpu.segments import fuse_segments
-from specfx.lowering.packed import move_to_users, obstacle
+from specfx.lowering.packed import move_to_users
 
 _CPU, _META = torch.device("cpu"), torch.device("meta")
 
 
 class CpuLowering(Lowering):
     name, title, reads_int8 = "cpu", "CPU kernels", True
+    readers, holding = packed.READERS, "with float32 logits"
 
     def kernels(self, device: torch.device) -> Mapping[Any, Kernel]:
         return KERNELS
@@ -40,11 +41,6 @@ class CpuLowering(Lowering):
         if any(isinstance(each, Tensor) and each.ndim > MAX_DIMS for each in arguments):
             return f"the kernel takes 1 to {MAX_DIMS} dimensions"
         return super().refusal(op, arguments, device)
-
-    def _refusal_of(self, node: Node, device: torch.device) -> str | None:
-        alone = partial(super()._refusal_of, device=device)
-        readers = packed.READERS.get(node.target)
-        return alone(node) or (obstacle(node, readers, alone) if readers else None)
 
     def lower(
         self, graph: Graph, moe_comm: str | None = None, int8_weights: Set[Node] | None = None

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from specfx.ir import ops
-from specfx.ir.formats import GROUP, PANEL
+from specfx.ir.formats import PANEL
 from specfx.ir.graph import static_int
 from specfx.lowering.cpu.abi import FOREIGN, FORMAT_PLACES, MAX_OPERANDS, MAX_SCALARS, Call
-from specfx.lowering.packed import READS
+from specfx.lowering.packed import READS, limit_groups
 
 _PROJECTIONS = (ops.linear, ops.gated_mlp)
 READERS: dict[Any, Container[Any]] = {
@@ -27,9 +27,9 @@ def _is_dense(matrix: Tensor) -> bool:
 
 
 def _limit_groups(codes: Tensor, depth: Any, groups: Any) -> str | None:
-    if not (static_int(depth) and static_int(groups) and depth % (groups * GROUP) == 0):
-        return f"the kernel needs a multiple of {GROUP} inputs for each scale"
-    return None if _is_dense(codes) else "the codes must be contiguous"
+    return limit_groups(depth, groups) or (
+        None if _is_dense(codes) else "the codes must be contiguous"
+    )
 
 
 def _limit_rows(codes: Tensor, scales: Tensor, **_: Any) -> str | None:

@@ -1,7 +1,7 @@
 """The Ascend lowering: each op becomes calls of `torch.ops.npu`, among ATen's."""
 
 from collections.abc import Mapping, Sequence, Set
-from functools import partial
+from types import MappingProxyType
 from typing import Any, ClassVar
 
 import torch
@@ -19,7 +19,7 @@ from specfx.lowering.npu import exchanges, limits, quantised, vendor
 from specfx.lowering.npu.chips import ASSUMED, CHIPS, Chip
 from specfx.lowering.npu.kernels import KERNELS, SAMPLERS
 from specfx.lowering.npu.rewrite import Rewrite
-from specfx.lowering.packed import move_to_users, obstacle
+from specfx.lowering.packed import move_to_users
 
 _NO_CHIP = Declined(
     "asking the chip", f"there is none, so an {ASSUMED.name} is assumed; npu_chip names another"
@@ -29,6 +29,8 @@ _NO_CHIP = Declined(
 class NpuLowering(Lowering):
     name, title = "npu", "NPU kernels"
     top_k: ClassVar[TopK] = "fixed"
+    readers = MappingProxyType({ops.widen_rows: quantised.READERS})
+    holding = "by rows"
 
     @property
     def chip(self) -> Chip:
@@ -48,9 +50,7 @@ class NpuLowering(Lowering):
     def _refusal_of(self, node: Node, device: torch.device) -> str | None:
         if node.target in SAMPLERS and limits.fixed_top_k(node) is None:
             return "the kernel has a limit on top-k, which is not known before the call"
-        alone = partial(super()._refusal_of, device=device)
-        is_rows = node.target is ops.widen_rows
-        return alone(node) or (obstacle(node, quantised.READERS, alone) if is_rows else None)
+        return super()._refusal_of(node, device)
 
     def environment(self, device: torch.device) -> object:
         vendor.require_ops(device)

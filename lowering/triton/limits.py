@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from specfx.ir.formats import GROUP
 from specfx.ir.graph import static_int
+from specfx.lowering.packed import limit_groups
 
 MAX_ROW, MAX_HEAD, MAX_GROUP, MAX_EXPERTS, MAX_TOP_K = 32768, 512, 128, 1024, 32
 MAX_KEY, MAX_STATE_DEPTH = MAX_HEAD + 64, 256  # a latent has a rotary part too
@@ -27,11 +27,9 @@ def packed(packed: Tensor, **_: Any) -> str | None:
 
 
 def rows(codes: Tensor, scales: Tensor, **_: Any) -> str | None:
-    depth, groups = static_int(codes.shape[-1]), static_int(scales.shape[-1])
     if codes.dtype != torch.int8 or codes.ndim != 2:
         return "the kernel takes one matrix, with a byte for each code"
-    is_whole = depth and groups and depth % (groups * GROUP) == 0
-    return None if is_whole else f"the kernel needs a multiple of {GROUP} inputs for each scale"
+    return limit_groups(codes.shape[-1], scales.shape[-1])
 
 
 def attention(query: Tensor, key: Tensor, value: Tensor, **_: Any) -> str | None:

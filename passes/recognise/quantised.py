@@ -49,7 +49,7 @@ def _transposed(matrix: Pattern) -> Pattern:
 
 
 _scales, _codes = tensor("scales"), _int8("codes")
-_integers = (Cast(_transposed(_codes)) | _transposed(Cast(_codes))).named("matrix")
+_integers = Cast(_transposed(_codes)) | _transposed(Cast(_codes))
 _SCALED_AFTER = _Reshaped(_times(_integers)).named("sums") * (
     _Reshaped(maybe_cast(_scales)).named("factors")
 )

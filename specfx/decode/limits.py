@@ -9,6 +9,7 @@ MAX_PROMPTS = 1 << 18  # in one call or file
 MAX_PROMPT_CHARACTERS = 1 << 23  # a million tokens of prose have half as many
 MAX_PROMPT_TOKENS = 1 << 21
 MAX_SEQUENCE_TOKENS = 1 << 24
+MAX_DRAFT_TOKENS = 64
 MAX_VALUES = 1 << 17  # in one chat, with its tools
 MAX_NESTING = 64
 

@@ -14,7 +14,7 @@ from specfx.decode.draft_length import BatchState, DraftLength, Outcome
 from specfx.decode.drafters.base import Drafter, Proposal
 from specfx.decode.results import Stats
 from specfx.decode.sequence import SeqState
-from specfx.decode.steps.cache import MAX_DRAFT_TOKENS, BatchCache
+from specfx.decode.steps.cache import BatchCache
 from specfx.decode.steps.runner import ModelRunner
 from specfx.errors import SpecfxError
 from specfx.ir.devices import upload
@@ -49,7 +49,7 @@ class Loop:
 
     def run(self, sequences: list[SeqState]) -> Iterator[Progress]:
         capacities = [sequence.max_length for sequence in sequences]
-        drafts = min(self.length.most, MAX_DRAFT_TOKENS) if self.drafter else 0
+        drafts = self.length.most if self.drafter else 0
         cache = self.target.new_cache(capacities, drafts)
         if self.drafter:
             self.drafter.start(sequences, drafts)
@@ -132,7 +132,7 @@ class Loop:
         return Proposal([0] * len(active), tokens)
 
     def _limit(self, drafter: Drafter, sequence: SeqState, length: int) -> int:
-        limit = min(length, MAX_DRAFT_TOKENS, sequence.room - 1)  # the target adds a token itself
+        limit = min(length, sequence.room - 1)  # the target adds a token of its own
         if drafter.block and limit > drafter.block:
             limit, self._is_clipped = drafter.block, True
         if limit and drafter.max_length is not None:

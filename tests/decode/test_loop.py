@@ -118,6 +118,17 @@ def test_ngram_lookup(tokens, expected):
     assert (proposal.counts, proposal.tokens.tolist()) == ([len(expected)], [expected])
 
 
+@pytest.mark.parametrize(("matched", "drafted"), [(2, 3), (3, 5), (11, 21), (40, 64)])
+def test_an_ngram_draft_grows_with_its_match(matched, drafted):
+    """A later match that is one token shorter loses, and another request's text is not searched."""
+    text, end = [*range(100, 300)], [*range(150 - matched, 150)]
+    own, other = SeqState(0, [*text, *end[1:][-30:], 0, 1, *end], 999), SeqState(1, [7, *end], 999)
+    drafter = NgramDrafter()
+    drafter.start([own, other], 64)
+    proposal = drafter.propose([own, other], [64, 64])
+    assert (proposal.counts, proposal.tokens[0].tolist()) == ([drafted, 0], text[50:][:drafted])
+
+
 def test_a_drafter_gets_the_tapped_states_of_the_kept_tokens(new_reports):
     target, seen = tiny(), {0: [], 1: []}
 

@@ -9,6 +9,7 @@ import pytest
 import safetensors.torch
 import torch
 import torch.distributed as dist
+from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 import specfx
 from specfx.decode.loading.checkpoints import Checkpoint, Loading
@@ -21,6 +22,7 @@ from specfx.parallel.edits import Cut, cut_from
 from tests.support import STORED
 from tests.support import quantised_files as files
 from tests.support.cluster import on_ranks
+from tests.support.families import tiny_model
 from tests.support.packed import assert_near, assert_stays_packed
 
 pytestmark = pytest.mark.usefixtures("no_grad")
@@ -182,3 +184,32 @@ def test_awqs_scales_of_activations_are_not_passed_over(tmp_path):
     edited(tmp_path, {"model.layers.0.mlp.act.scales": torch.ones(512)})
     with pytest.raises(NeedsWholeLoad, match=r"mlp\.act\.scales"):
         QuantisedWeights(str(tmp_path), settings_of({"quant_method": "awq"}))
+
+
+def write_gpt_oss(folder):
+    """Random blocks in OpenAI's layout, and the model that transformers makes of them."""
+    model = tiny_model("gpt_oss", num_hidden_layers=2, layer_types=["full_attention"] * 2)
+    tensors = {name: each.clone() for name, each in model.state_dict().items()}
+    for name in [name for name in tensors if name.endswith(("gate_up_proj", "down_proj"))]:
+        experts, inputs, features = tensors.pop(name).shape
+        scales = torch.randint(121, 124, (experts, features, inputs // 32), dtype=torch.uint8)
+        blocks = torch.randint(256, (*scales.shape, 16), dtype=torch.uint8)
+        tensors |= {f"{name}_blocks": blocks, f"{name}_scales": scales}
+        model.get_parameter(name).copy_(convert_moe_packed_tensors(blocks, scales))
+    config = model.config.to_dict() | {"quantization_config": {"quant_method": "mxfp4"}}
+    (folder / "config.json").write_text(json.dumps(config))
+    files.save(tensors, folder)
+    return model
+
+
+def test_gpt_oss_keeps_its_experts_in_mxfp4(tmp_path, new_reports):
+    expected = write_gpt_oss(tmp_path)
+    assert_same_weights(loaded(tmp_path), expected)
+    for eager in (False, True):
+        assert_near(specfx.Speculator(tmp_path, eager=eager), expected)
+    assert_stays_packed(new_reports()[0])
+    edited(tmp_path, {"model.layers.1.mlp.experts.down_proj_scales": None})
+    with pytest.raises(
+        specfx.ArgumentError, match=r"layers\.1\.mlp\.experts\.down_proj_blocks and"
+    ):
+        loaded(tmp_path)

@@ -17,7 +17,7 @@ from tests.support.operands import (
     routings,
     weight_layouts,
 )
-from tests.support.targets import CPU, NPU, TRITON, slow_in_triton, with_draws
+from tests.support.targets import CPU, INSTRUCTION_SETS, NPU, TRITON, slow_in_triton, with_draws
 
 pytestmark = quiet_interpreter
 flags = st.booleans()
@@ -114,3 +114,29 @@ def test_idle_experts_and_rows_without_one_play_no_part(target):
 
 def test_nor_do_they_in_the_reference():
     check_idle_experts(lambda op, *arguments: op(*arguments))
+
+
+@pytest.mark.parametrize("target", [*INSTRUCTION_SETS, "triton"], indirect=True)
+@with_draws(cpu=8, triton=1)
+def test_experts_with_biases_and_other_gatings(target, draw):
+    for gating in ops.GATINGS:
+        check_gating(target, draw, gating)
+
+
+def check_gating(target, draw, gating):
+    dtype, width = draw(dtypes), draw(st.sampled_from([21, 1, 64]))
+    sizes = (
+        draw(st.integers(2, 20)),
+        2,
+        3,
+        40,
+        width,
+        draw(st.sampled_from(["dense", "transposed"])),
+    )
+    x, weights, ids, gate_up, down = expert_inputs(dtype, *sizes, spare=1)
+    gate_up = gate_up[:, :width] if gating == "none" else gate_up
+    biases = [random(each.shape[:2], dtype) / 2 for each in (gate_up, down)]
+    arguments = x, weights, ids, gate_up, down, "relu2", 0, 4, *biases, gating, 1.5, 1.702
+    exact = exactly(ops.moe_experts, *arguments)
+    error = target.kernel(ops.moe_experts, *arguments) - exact
+    assert error.norm() <= (2 * torch.finfo(dtype).eps + 1e-6) * exact.norm()

@@ -1,5 +1,6 @@
-"""Draft by lookup: propose what followed the sequence's last few tokens the last time."""
+"""Draft by lookup: propose what followed the longest earlier match of a sequence's end."""
 
+from collections import defaultdict
 from itertools import cycle, islice
 
 import torch
@@ -8,27 +9,35 @@ from specfx.decode.confidence import EarlyStop
 from specfx.decode.drafters.base import Drafter, Proposal
 from specfx.decode.sequence import SeqState
 
-_MATCH_LENGTHS = (4, 3, 2)
+# A match is sought among the latest places that end in the same two, four or eight tokens.
+_KEY_LENGTHS, _CANDIDATES = (8, 4, 2), 16
+_LONGEST_MATCH = 33  # whose draft is as long as any can be
 
 
 class _Index:
-    """Where each n-gram of one growing sequence last ended."""
+    """Where the n-grams of one growing sequence have ended. No other sequence's text enters it."""
 
     def __init__(self) -> None:
-        self._ends: dict[tuple[int, ...], int] = {}
+        self._ends = defaultdict[tuple[int, ...], list[int]](list)
         self._indexed = 0
 
     def continuation(self, tokens: list[int], limit: int) -> list[int]:
+        """A longer match is likelier to go on, so it gets a longer draft."""
         for end in range(self._indexed, len(tokens)):
-            self._ends.update(
-                (tuple(tokens[end - n : end]), end) for n in _MATCH_LENGTHS if n <= end
-            )
+            for length in (each for each in _KEY_LENGTHS if each <= end):
+                self._ends[tuple(tokens[end - length : end])].append(end)
         self._indexed = len(tokens)
-        for n in _MATCH_LENGTHS:
-            if (found := self._ends.get(tuple(tokens[-n:]))) is not None:
-                # A match close to the end is a repetition, which is taken to go on.
-                return list(islice(cycle(tokens[found : found + limit]), limit))
-        return []
+        keys = (tuple(tokens[-length:]) for length in _KEY_LENGTHS)
+        if not (ends := next(filter(None, map(self._ends.get, keys)), None)):
+            return []
+        length, found = max((_match_length(tokens, end), end) for end in ends[-_CANDIDATES:])
+        # A match close to the end is a repetition, which is taken to go on.
+        return list(islice(cycle(tokens[found : found + limit]), min(limit, 2 * length - 1)))
+
+
+def _match_length(tokens: list[int], end: int) -> int:
+    most = min(end, _LONGEST_MATCH)
+    return next((back for back in range(most) if tokens[end - 1 - back] != tokens[-1 - back]), most)
 
 
 class NgramDrafter(Drafter):

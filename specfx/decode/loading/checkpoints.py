@@ -14,7 +14,6 @@ from typing import Any
 import torch
 from transformers import (
     AutoConfig,
-    AutoModelForCausalLM,
     AutoTokenizer,
     GenerationConfig,
     PreTrainedModel,
@@ -22,9 +21,11 @@ from transformers import (
 from transformers.utils.hub import cached_file
 
 from specfx.backend.compiled import unwrapped
+from specfx.decode.loading.adapters import without_peft_wrapper
 from specfx.decode.loading.config_limits import check_config_file
 from specfx.decode.loading.packing import Formats, formats_for
 from specfx.decode.loading.slices import (
+    auto_class_for,
     load_slices,
     match_weights,
     quantisation_of,
@@ -117,7 +118,7 @@ class Checkpoint:
 
     def __init__(self, source: Any, role: str, loading: Loading) -> None:
         self._role, self.loading = role, loading
-        source = unwrapped(source)
+        source = without_peft_wrapper(unwrapped(source))
         self._model = source if isinstance(source, PreTrainedModel) else None
         self._was_given = self._model is not None
         if self._model is not None:
@@ -234,7 +235,7 @@ class Checkpoint:
             if Path(self.name, "generation_config.json").is_file():
                 # Loading the model would pass over a damaged one, and lose its stop tokens.
                 GenerationConfig.from_pretrained(self.name)
-            loaded: Any = AutoModelForCausalLM.from_pretrained(
+            loaded: Any = auto_class_for(self.config).from_pretrained(
                 self.name,
                 dtype=self.loading.dtype or "auto",
                 attn_implementation="eager",  # a config could name one that is fetched as code

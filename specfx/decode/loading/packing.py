@@ -22,6 +22,8 @@ from specfx.parallel.plans import CannotShard
 Formats = Mapping[Tensor, Sequence[WeightFormat]]  # those that may hold each weight
 
 _ROUTER = re.compile(r"(^|\.)(gate|router)(\.|$)")  # small, and its errors change the experts
+# Latent attention multiplies by each head's part of it, and by that part's transpose.
+_EXPANSION = "kv_b_proj.weight"
 _PAIRS = ("gate_proj.weight", "up_proj.weight"), ("gate_up_proj", "down_proj")
 _MOST_LEFT = 0.05  # of the weights, before it is worth a warning
 
@@ -57,7 +59,8 @@ def _decline_loudly(model: nn.Module, reason: str) -> None:
 class Packer:
     """Packs weights as they are read. The model gets them at the end, when it has been sharded."""
 
-    def __init__(self, stored: StoredWeights, roundings: Formats) -> None:
+    def __init__(self, model: nn.Module, stored: StoredWeights, roundings: Formats) -> None:
+        self._transposed = _transposed_stacks(model)
         self._stored, self._roundings = stored, roundings
         self._packed: dict[Tensor, Packed] = {}
         self._orders: dict[Tensor, Tensor] = {}
@@ -69,6 +72,8 @@ class Packer:
         """False for a weight that stays plain. `read` gives this rank's part of such a one."""
         name, as_stored = source.keys[0], self._stored.formats_of(source)
         narrow_type = self._stored.narrow_type_of(source)
+        if name.endswith(_EXPANSION):
+            return False
         if not (candidates := as_stored or self._roundings.get(like)):
             if narrow_type:
                 self._widened[narrow_type].append(name)
@@ -86,7 +91,9 @@ class Packer:
                     "divide over the ranks; use one rank, or a checkpoint without that"
                 )
             self._orders[like] = order
-        features = (cut.shape_of(like.shape) if cut else like.shape)[-2]
+        features = (cut.shape_of(like.shape) if cut else like.shape)[
+            -1 if like in self._transposed else -2
+        ]
         data = self._stored.packed(source, format, cut)
         self._packed[like] = Packed(data, format.name, features, like.dtype)
         return True
@@ -128,13 +135,20 @@ class Packer:
 
 def pack_weightless(model: nn.Module, formats: Formats) -> None:
     """Give a model on the meta device, sharded or not, the packed weights that it would have."""
-    weights: dict[Tensor, Packed] = {}
+    weights, transposed = dict[Tensor, Packed](), _transposed_stacks(model)
     for name, weight in model.named_parameters():
-        if candidates := formats.get(weight):
-            format = _fitting(candidates, name, [range(weight.shape[-1])])
-            data = weight.new_empty(format.shape_for(*weight.shape), dtype=torch.uint8)
-            weights[weight] = Packed(data, format.name, weight.shape[-2], weight.dtype)
+        if (candidates := formats.get(weight)) and not name.endswith(_EXPANSION):
+            shape = (weight.mT if weight in transposed else weight).shape
+            format = _fitting(candidates, name, [range(shape[-1])])
+            data = weight.new_empty(format.shape_for(*shape), dtype=torch.uint8)
+            weights[weight] = Packed(data, format.name, shape[-2], weight.dtype)
     hold_packed(model, weights)
+
+
+def _transposed_stacks(model: nn.Module) -> set[Tensor]:
+    """The experts that a model has as [experts, inputs, features]. They are packed as usual."""
+    modules = (each for each in model.modules() if getattr(each, "is_transposed", False))
+    return {weight for module in modules for weight in module.parameters() if weight.ndim == 3}
 
 
 def _fitting(formats: Sequence[WeightFormat], name: str, inputs: Sequence[range]) -> WeightFormat:

@@ -11,14 +11,28 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import AutoModelForCausalLM, GenerationConfig, PreTrainedModel
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    GenerationConfig,
+    PreTrainedModel,
+)
 from transformers.initialization import no_init_weights
 from transformers.utils.loading_report import LoadStateDictInfo, log_state_dict_report
 
 from specfx.decode.loading.packing import Formats, Packer, formats_for
+from specfx.decode.loading.quantised.blocks import BlockWeights
 from specfx.decode.loading.quantised.settings import settings_of
 from specfx.decode.loading.quantised.weights import QuantisedWeights
-from specfx.decode.loading.stored_weights import NeedsWholeLoad, Source, StoredWeights, file_of
+from specfx.decode.loading.stored_weights import (
+    NeedsWholeLoad,
+    Source,
+    StoredWeights,
+    file_of,
+    kept_experts,
+)
 from specfx.errors import ArgumentError
 from specfx.ir.comm.groups import Group
 from specfx.parallel.digests import digest_of, digest_of_parts
@@ -58,13 +72,25 @@ def stored_weights(name: str, config: Any) -> StoredWeights:
     if getattr(config, "transformers_weights", None) or file_of(name, "adapter_config.json"):
         raise NeedsWholeLoad("it names further files of weights")
     stated = quantisation_of(name, config)
-    return QuantisedWeights(name, settings_of(stated)) if stated else StoredWeights(name)
+    if not stated:
+        return StoredWeights(name)
+    settings = settings_of(stated)
+    return (BlockWeights if settings.method == "mxfp4" else QuantisedWeights)(name, settings)
+
+
+def auto_class_for(config: Any) -> Any:
+    """transformers loads some multimodal models only with their wrappers, which decode text too."""
+    kind = type(config)
+    is_text = (
+        kind in MODEL_FOR_CAUSAL_LM_MAPPING or kind not in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    )
+    return AutoModelForCausalLM if is_text else AutoModelForImageTextToText
 
 
 def unfilled_model(config: Any, dtype: torch.dtype, trust_remote_code: bool) -> PreTrainedModel:
     """Memory that is never written to is never resident, so the whole model costs nothing."""
     with no_init_weights():
-        model: PreTrainedModel = AutoModelForCausalLM.from_config(
+        model: PreTrainedModel = auto_class_for(config).from_config(
             config,
             dtype=dtype,
             attn_implementation="eager",  # a config could name one that is fetched as code
@@ -88,7 +114,7 @@ def fill(
 
     The weights in `formats` are rounded to those.
     """
-    packer = Packer(stored, formats or {})
+    packer = Packer(model, stored, formats or {})
 
     def fetch(parameter: Tensor, cut: Cut | None) -> Tensor:
         if cut and parameter.is_meta:
@@ -135,7 +161,7 @@ def _stack(
     stored: StoredWeights, source: Source, like: Tensor, cut: Cut | None, dtype: torch.dtype
 ) -> Tensor:
     """Only the experts that this rank keeps are read."""
-    kept = [e for span in cut.ranges for e in span] if cut else range(len(like))
+    kept = kept_experts(len(like), cut)
     stacked = like.new_empty((len(kept), *like.shape[1:]), dtype=dtype)
     for own, expert in zip(stacked, kept, strict=True):
         for index, part in enumerate(own.chunk(source.parts), expert * source.parts):

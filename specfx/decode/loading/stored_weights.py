@@ -21,6 +21,11 @@ FLOATS = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF1
 # How published checkpoints spell a part of a name that transformers has since changed.
 _OLDER_SPELLINGS = (
     ("lm_head.weight", "embed_out.weight"),  # GPT-NeoX
+    ("model.", "model.language_model."),  # the decoder of Qwen3.5's wrapper, loaded alone
+    ("model.", "language_model.model."),  # and of Llama 4's
+    ("model.language_model.", "language_model.model."),  # Mistral 3, Gemma 3
+    ("lm_head.", "language_model.lm_head."),
+    ("model.", "backbone."),  # Nemotron-H
     (".mlp.", ".block_sparse_moe."),  # Mixtral
     ("_moe.experts.gate_up_proj", "_moe.input_linear.weight"),  # GraniteMoE
     ("_moe.experts.down_proj", "_moe.output_linear.weight"),
@@ -29,6 +34,7 @@ _OLDER_SPELLINGS = (
 # The projections that each expert's part of a stacked weight is joined from.
 _PER_EXPERT = {
     "gate_up_proj": (("gate_proj", "up_proj"), ("w1", "w3")),
+    "up_proj": (("up_proj",),),
     "down_proj": (("down_proj",), ("w2",)),
 }
 
@@ -47,6 +53,13 @@ class Source:
 
     keys: Sequence[str]  # in the order of the weight's elements
     parts: int = 0  # the keys that each expert has
+
+    def shape_of_a_key(self, whole: Sequence[int]) -> list[int]:
+        return [whole[1] // self.parts, *whole[2:]] if self.parts else list(whole)
+
+
+def kept_experts(count: int, cut: Cut | None) -> Sequence[int]:
+    return [expert for span in cut.ranges for expert in span] if cut else range(count)
 
 
 class StoredWeights:
@@ -113,7 +126,7 @@ class StoredWeights:
         return name
 
     def misfit(self, source: Source, shape: Sequence[int]) -> str | None:
-        shape = [shape[1] // source.parts, *shape[2:]] if source.parts else list(shape)
+        shape = source.shape_of_a_key(shape)
         wrong = next((key for key in source.keys if self.shapes[key] != shape), None)
         return wrong and f"the tensor {wrong} is {self.shapes[wrong]}, and should be {shape}"
 

@@ -90,9 +90,11 @@ def _bytes_of(module: nn.Module, name: str) -> Any:
 
 def _weight(module: nn.Module, name: str) -> Any:
     data, packing = _bytes_of(module, name), getattr(module, f"{name}_packing")
+    is_transposed = data.ndim == 4 and getattr(module, "is_transposed", False)  # as in GPT-OSS
     if torch.compiler.is_dynamo_compiling():
-        return ops.widen(data, *packing)
-    return LazyWeight(Packed(data.detach(), *packing))
+        weight = ops.widen(data, *packing)
+        return weight.transpose(-2, -1) if is_transposed else weight
+    return LazyWeight(Packed(data.detach(), *packing), is_transposed)
 
 
 @cache
@@ -132,13 +134,20 @@ class LazyWeight(Tensor):
     """A packed weight in eager code. It has its shape and dtype, and is widened only when read."""
 
     packed: Packed
+    is_transposed: bool
 
-    def __new__(cls, packed: Packed) -> "LazyWeight":
+    def __new__(cls, packed: Packed, is_transposed: bool = False) -> "LazyWeight":
+        *stack, features, depth = packed.shape
+        shape = (*stack, depth, features) if is_transposed else packed.shape
         lazy = Tensor._make_wrapper_subclass(
-            cls, packed.shape, dtype=packed.dtype, device=packed.data.device
+            cls, shape, dtype=packed.dtype, device=packed.data.device
         )
-        lazy.packed = packed
+        lazy.packed, lazy.is_transposed = packed, is_transposed
         return lazy
+
+    def widened(self) -> Tensor:
+        weight: Tensor = ops.widen(*self.packed)
+        return weight.mT.contiguous() if self.is_transposed else weight
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -151,12 +160,12 @@ class LazyWeight(Tensor):
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         if func._schema.is_mutable and isinstance(args[0], cls):
             raise SpecfxError("a packed weight cannot be changed")
-        args, kwargs = tree_map_only(cls, lambda w: ops.widen(*w.packed), (args, kwargs or {}))
+        args, kwargs = tree_map_only(cls, cls.widened, (args, kwargs or {}))
         return func(*args, **kwargs)
 
 
 def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor | None:
-    if not isinstance(weight, LazyWeight) or weight.is_meta:
+    if not isinstance(weight, LazyWeight) or weight.is_meta or weight.is_transposed:
         return None
     data, format, features, dtype = weight.packed
     rows = PANEL * max(1, _ELEMENTS_AT_ONCE // (PANEL * weight.shape[1]))
@@ -182,7 +191,7 @@ def _expert(weight: Tensor, index: Any) -> Tensor | None:
     is_one = isinstance(index, int) or (isinstance(index, Tensor) and index.ndim == 0)
     if not (isinstance(weight, LazyWeight) and weight.ndim == 3 and is_one):
         return None
-    return LazyWeight(weight.packed._replace(data=weight.packed.data[index]))
+    return LazyWeight(weight.packed._replace(data=weight.packed.data[index]), weight.is_transposed)
 
 
 # These need no more than a part of a weight at a time.

@@ -16,8 +16,6 @@ from specfx.ir.ops import PAGE
 _SLOT_MULTIPLE = 1024
 # These devices' attention reads whole pages, and takes each sequence's length from the host.
 PAGED_DEVICES = ("npu",)
-# A ring has at least this many slots beyond its window, so no draft may be longer.
-MAX_DRAFT_TOKENS = 256
 
 Memory = list[list[Tensor]]  # each layer's tensors
 

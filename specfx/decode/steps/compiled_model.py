@@ -35,8 +35,7 @@ from specfx.lowering import lowering_for
 from specfx.options import Options
 from specfx.parallel.replication import sharding_group
 
-# How each lowering's kernels want a model's packed weights held.
-_FOR_KERNELS = {"cpu": keep_logits_in_float32, "npu": hold_by_rows}
+_HOLDINGS = {"with float32 logits": keep_logits_in_float32, "by rows": hold_by_rows}
 
 
 class CompiledModel(ABC):
@@ -48,7 +47,7 @@ class CompiledModel(ABC):
         self.model, self.device = model, model.device
         self._lowering = lowering_for(options.lowering, self.device)
         if has_packed_weights(model) and not options.eager:
-            _FOR_KERNELS.get(self._lowering.name, lambda _: None)(model)
+            _HOLDINGS.get(self._lowering.holding, lambda _: None)(model)
         self._patch = AttentionPatch(model)
         # The loop gives every rank the same inputs, but for the cache.
         inputs = argument_names(self._forward)

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from specfx.decode.limits import MAX_DRAFT_TOKENS
 from specfx.decode.steps import cache as caches
 from specfx.decode.steps.cache import BatchCache, Memory, rings_of
 from specfx.decode.steps.compiled_model import CompiledModel
@@ -47,8 +48,8 @@ class ModelRunner(CompiledModel):
         self._taps, self._fed = Taps(model, taps), fed
         has_long_steps = model.device.type in GRAPH_NAMES or sharding_group(model)
         self._step_tokens = MAX_LONG_STEP_TOKENS if has_long_steps else MAX_STEP_TOKENS
-        # A step writes all its keys before it reads any.
-        slack = max(self._step_tokens, caches.MAX_DRAFT_TOKENS)
+        # A step writes all its keys before it reads any, and drafts are undone after several steps.
+        slack = max(self._step_tokens, MAX_DRAFT_TOKENS)
         has_rings = model.device.type not in caches.PAGED_DEVICES
         super().__init__(model, options, partial(probe, model, fed, slack if has_rings else None))
         self.spec: ModelSpec = self._tried

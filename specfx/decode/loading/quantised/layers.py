@@ -184,7 +184,7 @@ def _awq(layer: Layer) -> Coded:
     return Coded("int4", layer.shape, codes, [scales, zeros])
 
 
-def _fp4(layer: Layer) -> Coded:
+def fp4(layer: Layer) -> Coded:
     """NVFP4 has a scale for the whole: compressed-tensors divides by it, ModelOpt multiplies."""
     part = "weight_packed" if "weight_packed" in layer.shapes else "weight"
     read = layer.reader(part, (layer.shape[0], _blocks(layer.shape[1], 2)))
@@ -205,7 +205,7 @@ class Layout(NamedTuple):
 
 
 _OF_INTEGERS = "weight_scale", "weight_zero_point", "weight_g_idx"
-_FP4 = Layout(_fp4, ("weight_scale", "weight_global_scale", "weight_scale_2"))
+_FP4 = Layout(fp4, ("weight_scale", "weight_global_scale", "weight_scale_2"))
 _TRANSPOSED = {
     "gptq": Layout(_gptq, ("scales", "qzeros", "g_idx")),
     "awq": Layout(_awq, ("scales", "qzeros")),

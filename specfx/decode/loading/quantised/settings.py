@@ -77,7 +77,7 @@ _OBSTACLES: dict[str, Callable[[_Stated], Iterator[str]]] = {
     "compressed-tensors": _compressed_tensors,
     "gptq": _gptq,
     "awq": _awq,
-    **dict.fromkeys(("fp8", "fbgemm_fp8", "modelopt"), lambda _: iter(())),
+    **dict.fromkeys(("fp8", "fbgemm_fp8", "modelopt", "mxfp4"), lambda _: iter(())),
 }
 
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from specfx.decode.loading.quantised.coded import Coded
 from specfx.decode.loading.quantised.layers import Layer, Layout, layout_of
 from specfx.decode.loading.quantised.settings import Settings
-from specfx.decode.loading.stored_weights import NeedsWholeLoad, Source, StoredWeights
+from specfx.decode.loading.stored_weights import NeedsWholeLoad, Source, StoredWeights, kept_experts
 from specfx.ir.formats import WeightFormat
 from specfx.ir.packing import packed
 from specfx.parallel.edits import Cut
@@ -52,7 +52,7 @@ class QuantisedWeights(StoredWeights):
         return key in self._layers or super().is_float(key)
 
     def misfit(self, source: Source, shape: Sequence[int]) -> str | None:
-        own = [shape[1] // source.parts, *shape[2:]] if source.parts else list(shape)
+        own = source.shape_of_a_key(shape)
         for key in (key for key in source.keys if key in self._layers):
             (layout, shapes), name = self._layers[key], key.removesuffix(".weight")
             if unknown := shapes.keys() - {*layout.others}:
@@ -85,14 +85,14 @@ class QuantisedWeights(StoredWeights):
             kept = [
                 cut.ranges if cut and cut.dim == d else s for d, s in enumerate((features, inputs))
             ]
-            return _packed(matrices, format, *kept)
+            return packed_parts(matrices, format, *kept)
         count = source.parts
-        experts = [e for span in cut.ranges for e in span] if cut else range(len(matrices) // count)
+        experts = kept_experts(len(matrices) // count, cut)
         own = (matrices[e * count : (e + 1) * count] for e in experts)
-        return torch.stack([_packed(each, format, features, inputs) for each in own])
+        return torch.stack([packed_parts(each, format, features, inputs) for each in own])
 
 
-def _packed(
+def packed_parts(
     matrices: list[Coded], format: WeightFormat, features: Sequence[range], inputs: Sequence[range]
 ) -> Tensor:
     """Those parts of the matrices, one below the other."""

@@ -1,0 +1,59 @@
+"""The folder of a PEFT adapter, which names the model that it is for."""
+
+import os
+from importlib.util import find_spec
+from typing import Any
+
+from transformers import PreTrainedModel
+
+from specfx.decode.loading.adapters import check_adapter, without_peft_wrapper
+from specfx.decode.loading.checkpoints import Checkpoint, Loading, explained
+from specfx.errors import ArgumentError
+from specfx.ir.comm.groups import Group
+from specfx.parallel.sharding import shard_over
+
+CONFIG = "adapter_config.json"
+
+
+class AdapterCheckpoint(Checkpoint):
+    """In all but its weights, and a tokenizer that it may bring, it is its base model."""
+
+    def __init__(self, source: Any, role: str, loading: Loading) -> None:
+        self._adapter = os.path.expanduser(source)
+        self._subject = f"the {role} adapter {self._adapter!r}"
+        with explained(self._subject):
+            if find_spec("peft") is None:
+                raise ArgumentError("that needs the peft package")
+            if loading.weights != "stored":
+                raise ArgumentError("specfx cannot round the weights under an adapter")
+            import peft
+
+            self._settings = config = peft.PeftConfig.from_pretrained(self._adapter)
+            check_adapter(config)
+            if not config.base_model_name_or_path:
+                raise ArgumentError(f"its {CONFIG} names no base model")
+            super().__init__(config.base_model_name_or_path, role, loading)
+
+    def tokenizer(self) -> Any:
+        base, self.name = self.name, self._adapter
+        try:
+            own = super().tokenizer()
+        finally:
+            self.name = base
+        return super().tokenizer() if own is None else own
+
+    def _load_weights(self, group: Group | None) -> PreTrainedModel:
+        import peft
+
+        self._check_weights_can_be_there()
+        base = self._load_whole()
+        with explained(self._subject):
+            wrapped = peft.get_peft_model(base, self._settings)
+            # PEFT would only warn, and leave those layers without their adapter.
+            outcome = wrapped.load_adapter(self._adapter, "default")
+            if faulty := [*outcome.missing_keys, *outcome.unexpected_keys]:
+                raise ArgumentError(f"it does not fit its base model at {faulty[0]}")
+        model: PreTrainedModel = without_peft_wrapper(wrapped)
+        if group:
+            shard_over(model, group)
+        return model
