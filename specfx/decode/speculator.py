@@ -18,6 +18,7 @@ from specfx.decode.answer import Answer, conclude
 from specfx.decode.drafters.binding import Wiring
 from specfx.decode.drafters.head_files.checkpoint import HeadCheckpoint
 from specfx.decode.drafters.opening import open_drafter
+from specfx.decode.limits import MAX_DRAFT_TOKENS
 from specfx.decode.loading.checkpoints import Checkpoint, check_same_tokens, parse_loading
 from specfx.decode.loading.opening import open_checkpoint
 from specfx.decode.loop import Loop
@@ -33,8 +34,6 @@ from specfx.options import split_options, warn_of_unused_drafter
 from specfx.parallel.communicator import communicator_for
 from specfx.parallel.meshes import device_of, group_name
 from specfx.parallel.replication import sharding_group
-
-MAX_DRAFT_TOKENS = 64
 
 
 class Speculator:
