@@ -49,8 +49,29 @@ class EarlyStop:
             self._confidences.setdefault(place, []).append(confidence)
             self._reach[place] = self._reach.get(place, 1.0) * self.calibration.chance(confidence)
         reach = sum(self._reach[place] for place in places) / self.rows
-        now, *later = self.prices[len(self._confidences[places[0]]) :]
-        gains = accumulate(reach * self.rate**more for more in range(1, len(later) + 1))
+        return self._pays(len(self._confidences[places[0]]), reach * self.rate)
+
+    def wants_next(self, places: Sequence[int], confidences: Sequence[float]) -> bool:
+        """Called before each draft token, by a drafter that knows its chance beforehand.
+
+        A first token is always wanted, or a drafter that has lost credit could never regain it.
+        """
+        reaches = {
+            place: self._reach.get(place, 1.0) * self.calibration.chance(confidence)
+            for place, confidence in zip(places, confidences, strict=True)
+        }
+        drafted, reach = len(self._confidences.get(places[0], ())), sum(reaches.values())
+        if drafted and not self._pays(drafted, reach / self.rows):
+            return False
+        self._reach |= reaches
+        for place, confidence in zip(places, confidences, strict=True):
+            self._confidences.setdefault(place, []).append(confidence)
+        return True
+
+    def _pays(self, drafted: int, gain: float) -> bool:
+        """Whether some longer draft does, if its next token is expected to gain so much."""
+        now, *later = self.prices[drafted:]
+        gains = accumulate(gain * self.rate**more for more in range(len(later)))
         return any(gain > price - now for gain, price in zip(gains, later, strict=True))
 
     def learn(self, accepted: Sequence[int]) -> None:

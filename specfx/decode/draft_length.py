@@ -105,7 +105,7 @@ class AutoLength:
         self.early_stop: EarlyStop | None = None
         self._calibration = Calibration() if stops_early else None
         self._relative_cost, self._block = relative_cost, block
-        self.most = MAX_EARLY_STOP_LENGTH if stops_early else block or MAX_AUTO_LENGTH
+        self.most = block or (MAX_EARLY_STOP_LENGTH if stops_early else MAX_AUTO_LENGTH)
         self._round = 0
         self._steps: dict[int, _Timing] = {}  # the target's, by the tokens in the step
         # Of one draft step, in plain steps. A ratio does not drift as times do.
@@ -137,7 +137,7 @@ class AutoLength:
         if speed_up(best) >= WORTHWHILE:
             if self._calibration is None:
                 return best
-            most = min(MAX_EARLY_STOP_LENGTH, 2 * longest)
+            most = min(self.most, 2 * longest)
             speed = speed_up(best, catch_up=0) / plain
             # A longer step is never quicker, whatever the noise says.
             prices = accumulate((seconds(length) * speed for length in range(most + 1)), max)

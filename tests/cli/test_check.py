@@ -92,7 +92,7 @@ def test_a_kernel_that_is_wrong_for_one_token_count_is_named(count):
 
 
 def test_a_fault_in_the_cache_shows_against_eager_mode():
-    with mock.patch("specfx.decode.steps.probe.window_of", return_value=3):
+    with mock.patch("specfx.decode.steps.probe.reach_of", return_value=(3, False, 0)):
         faults = faults_of(check(tiny("mistral", num_hidden_layers=1)))
     assert "from eager mode's" in faults["target: traced"]
 

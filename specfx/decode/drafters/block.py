@@ -33,15 +33,12 @@ class BlockRunner(CompiledModel):
         counts: list[int],
         states: Tensor,
         newest: list[int],
-    ) -> Tensor:
+    ) -> tuple[Tensor, ...]:
         """Append `counts[i]` of `states` to `rows[i]`, then a block that starts with `newest[i]`.
 
-        Returns the logits of every draft of every block.
+        Returns the head's results for every draft of every block, with the logits first.
         """
-        logits: Tensor = self._launch(
-            cache, _inputs(self.model, cache, rows, counts, states, newest)
-        )[0]
-        return logits
+        return tuple(self._launch(cache, _inputs(self.model, cache, rows, counts, states, newest)))
 
     def _first_step(self) -> None:
         self._launch(*_sample(self.model))
@@ -60,8 +57,7 @@ class BlockRunner(CompiledModel):
         memory: Memory,
     ) -> Any:
         context = states, context_starts, context_positions
-        logits = self.model(tokens, offsets, keep, starts, positions, *context, memory=memory)
-        return (logits,)
+        return self.model(tokens, offsets, keep, starts, positions, *context, memory=memory)
 
 
 def _inputs(
@@ -106,19 +102,14 @@ class BlockDrafter(TappedDrafter):
         self.block: int = self._runner.model.block_size - self._runner.model.first_draft
 
     @staticmethod
-    def runners_for(head: BlockHead, options: Options) -> tuple[BlockRunner]:
+    def runners_for(head: BlockHead, options: Options) -> tuple[CompiledModel, ...]:
         return (BlockRunner(head, options),)
 
     def propose(
         self, sequences: list[SeqState], limits: list[int], early_stop: EarlyStop | None = None
     ) -> Proposal:
         places = [place for place, limit in enumerate(limits) if limit]
-        drafting = [sequences[place] for place in places]
-        rows, counts = [s.row for s in drafting], list(map(self._count_unread, drafting))
-        self._caches[0].roll_back(rows, [self._read[row] for row in rows])
-        newest = [sequence.tokens[-1] for sequence in drafting]
-        logits = self._runner.run(self._caches[0], rows, counts, self._take(drafting), newest)
-
+        (logits,) = self._run_block([sequences[place] for place in places])
         cells = [(place, position) for place in places for position in range(limits[place])]
         if len(cells) < len(logits):
             blocks = zip(places, logits.split(self.block), strict=True)
@@ -126,3 +117,9 @@ class BlockDrafter(TappedDrafter):
         drafts = self._new_drafts(sequences, max(limits))
         drafts.choose(logits, cells)
         return drafts.proposal(limits)
+
+    def _run_block(self, drafting: list[SeqState]) -> tuple[Tensor, ...]:
+        rows, counts = [s.row for s in drafting], list(map(self._count_unread, drafting))
+        self._caches[0].roll_back(rows, [self._read[row] for row in rows])
+        newest = [sequence.tokens[-1] for sequence in drafting]
+        return self._runner.run(self._caches[0], rows, counts, self._take(drafting), newest)

@@ -11,11 +11,11 @@ from specfx.errors import ArgumentError
 
 # Some of these resemble a supported format, and would run with hardly a draft accepted.
 _UNSUPPORTED = re.compile(
-    r"medusa|mlp_?speculator|dspark|dspine|dflash_?(2|laguna)|lilicorr|(?<!e)xpress|p_?eagle"
+    r"medusa|mlp_?speculator|gemma\d_?dspark|dspine|dflash_?laguna|lilicorr|(?<!e)xpress|p_?eagle"
     r"|(gemma\d_?(unified)?|glimmer)_?assistant",
     re.I,
 )
-_SUPPORTED = "specfx runs EAGLE, EAGLE-3, MTP and DFlash heads"
+_SUPPORTED = "specfx runs EAGLE, EAGLE-3, MTP, DFlash, DFlash2 and DSpark heads"
 _SPECULATORS_KEY = "speculators_model_type"
 
 

@@ -37,9 +37,13 @@ class Head(nn.Module):
         self.model: Any = AutoModel.from_config(config, dtype=dtype, attn_implementation="eager")
         self.config, self.dtype = self.model.config, dtype
         self.tapped_shape: tuple[int, ...] = args.taps, args.target_features
+        if hasattr(self.model, "norm_f"):  # Nemotron-H's names
+            self.model.embed_tokens, self.model.norm = self.model.embeddings, self.model.norm_f
+            self.model.embeddings, self.model.norm_f = None, nn.Identity()
         # The next step may need the state before the final norm.
         self.norm: Any = self.model.norm
         self._norm_class, self.model.norm = type(self.norm), nn.Identity()
+        self.draft_vocabulary = args.draft_vocabulary
         self.lm_head = self.new_linear(config.hidden_size, args.draft_vocabulary)
         self.register_buffer("target_ids", None, persistent=False)
 
@@ -66,11 +70,14 @@ class Head(nn.Module):
         return nn.Linear(inputs, outputs, bias, dtype=self.dtype)
 
     def new_norm(self, features: int) -> Any:
-        return self._norm_class(features, eps=self.config.rms_norm_eps).to(self.dtype)
+        eps = getattr(self.config, "rms_norm_eps", None) or self.config.layer_norm_epsilon
+        return self._norm_class(features, eps=eps).to(self.dtype)
 
     def logits(self, states: Tensor) -> Tensor:
         """Over the target's vocabulary. A token that the head lacks is never drafted."""
-        own = self.adjusted(self.lm_head(states))
+        return self.in_target_ids(self.adjusted(self.lm_head(states)))
+
+    def in_target_ids(self, own: Tensor) -> Tensor:
         if self.target_ids is None:
             return own
         whole = own.new_full((*own.shape[:-1], self.config.vocab_size), -torch.inf)
@@ -126,3 +133,24 @@ class BlockHead(Head):
             Slots(layer.self_attn.k_proj.out_features // width, (width, width), self.dtype)
             for layer in self.model.layers
         ]
+
+
+class Walk(NamedTuple):
+    """What a `WalkingHead` gives for one place in each row's block."""
+
+    logits: Tensor  # over the target's vocabulary
+    memory: Tensor  # for the next place
+    confidence: Tensor | None = None  # the chance that this place's draft is accepted
+
+
+class WalkingHead(BlockHead):
+    """After its one step, it corrects each place's logits by the token that was drafted before.
+
+    So its step gives two tensors: the logits of its own output head, and the states behind them.
+    """
+
+    memory_features = 1
+    is_confident = False  # whether it gives a confidence
+
+    def walk(self, previous: Tensor, logits: Tensor, states: Tensor, memory: Tensor) -> Walk:
+        raise NotImplementedError

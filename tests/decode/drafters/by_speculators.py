@@ -13,6 +13,8 @@ import transformers
 from speculators import SpeculatorModel
 from speculators.config import SpeculatorsConfig, VerifierConfig
 from speculators.models.dflash import DFlashDraftModel, DFlashSpeculatorConfig
+from speculators.models.dflash2 import DFlash2DraftModel, DFlash2SpeculatorConfig
+from speculators.models.dspark import DSparkDraftModel, DSparkSpeculatorConfig
 from speculators.models.eagle3 import Eagle3DraftModel, Eagle3SpeculatorConfig
 from speculators.models.mtp import MTPDraftModel, MTPSpeculatorConfig
 from speculators.proposals.greedy import GreedyTokenProposalConfig
@@ -20,6 +22,7 @@ from speculators.proposals.greedy import GreedyTokenProposalConfig
 PROMPT, STEPS = [5, 81, 17, 17, 60, 2, 44, 93, 8], 3
 _EAGLE3 = {"eagle_aux_hidden_state_layer_ids": [0, 1, 2]}
 _DFLASH = {"aux_hidden_state_layer_ids": [1, 2], "block_size": 5, "mask_token_id": 7}
+_DSPARK = _DFLASH | {"markov_rank": 8}
 _SLIDING = {"layer_types": ["sliding_attention", "full_attention"], "num_hidden_layers": 2}
 _SLIDING |= {"sliding_window": 3, "use_sliding_window": True}
 CASES = {  # the kind, its settings, and those of its layers
@@ -35,6 +38,12 @@ CASES = {  # the kind, its settings, and those of its layers
     "dflash anchor": ("dflash", _DFLASH | {"sample_from_anchor": True}, {}),
     "dflash sliding": ("dflash", _DFLASH, _SLIDING),
     "dflash sliding both ways": ("dflash", _DFLASH | {"sliding_window_non_causal": True}, _SLIDING),
+    "dspark": ("dspark", _DSPARK, {}),
+    "dspark reduced": ("dspark", _DSPARK | {"draft_vocab_size": 33}, {}),
+    "dspark gated": ("dspark", _DSPARK | {"markov_head_type": "gated"}, {}),
+    "dspark rnn": ("dspark", _DSPARK | {"markov_head_type": "rnn"}, {}),
+    "dspark bonus": ("dspark", _DSPARK | {"sample_from_anchor": False}, {}),
+    "dflash2": ("dflash2", _DFLASH | {"selector_rank": 8, "conv_kernel_size": 3}, _SLIDING),
     "mtp": ("mtp", {}, {}),
     "mtp moe": (
         "mtp",
@@ -52,6 +61,8 @@ CASES = {  # the kind, its settings, and those of its layers
 CLASSES = {
     "eagle3": (Eagle3SpeculatorConfig, Eagle3DraftModel),
     "dflash": (DFlashSpeculatorConfig, DFlashDraftModel),
+    "dflash2": (DFlash2SpeculatorConfig, DFlash2DraftModel),
+    "dspark": (DSparkSpeculatorConfig, DSparkDraftModel),
     "mtp": (MTPSpeculatorConfig, MTPDraftModel),
 }
 
@@ -110,15 +121,41 @@ def by_eagle3(head, states):
     return logits[:1] if head.uses_sliding_window_attn else logits
 
 
-def by_dflash(head, states):
-    """The last token is the only anchor."""
+def block_of(head, states):
+    """The states and the logits of each draft. The last token is the only anchor."""
     extra = head.block_size
     tapped = padded(torch.cat([states[tap] for tap in head.target_layer_ids], -1), extra + 1)
     ids = torch.tensor([PROMPT + [0] * extra])
     is_anchor = (torch.arange(ids.shape[1]) == len(PROMPT) - 1)[None]
     last, documents = padded(states[-2], extra + 1), torch.zeros_like(ids)
-    logits = head._backbone_forward(tapped, ids, is_anchor, last, documents, max_anchors=1)[1][0]
-    return in_target_ids(head, logits[not head.config.sample_from_anchor :][:STEPS])
+    both = head._backbone_forward(tapped, ids, is_anchor, last, documents, max_anchors=1)[:2]
+    return [each[:, not head.config.sample_from_anchor :][:, :STEPS] for each in both]
+
+
+def by_dflash(head, states):
+    return in_target_ids(head, block_of(head, states)[1][0])
+
+
+def by_dspark(head, states):
+    """Its Markov head takes a whole block, so it runs again with every draft it has made."""
+    (hidden, logits), previous = block_of(head, states), PROMPT[-1:]
+    for count in range(1, STEPS + 1):
+        ids = torch.tensor([previous[:count]])
+        bias = head.markov_head.block_bias(prev_token_ids=ids, hidden_states=hidden[:, :count])
+        own = in_target_ids(head, (logits[:, :count] + bias)[0])
+        previous.append(int(own[-1].argmax()))
+    features = torch.cat([hidden, head.markov_head.prev_embeddings(ids)], -1)
+    head.confidences = head.confidence_head(features)[0].sigmoid()
+    return own
+
+
+def by_dflash2(head, states):
+    (hidden, logits), previous, rows = block_of(head, states), torch.tensor(PROMPT[-1:]), []
+    for place in range(STEPS):
+        ids, scores = head.candidate_selector.select(logits[:, place], hidden[:, place], previous)
+        rows.append(torch.full_like(logits[:, place], -torch.inf).scatter(1, ids, scores))
+        previous = rows[-1].argmax(-1)
+    return torch.cat(rows)
 
 
 def by_mtp(head, states):
@@ -138,17 +175,18 @@ def main(folder):
     target, last = transformers.AutoModelForCausalLM.from_pretrained(folder / "target"), []
     target.model.norm.register_forward_pre_hook(lambda _, inputs: last.append(inputs[0]))
     *inner, final = target(torch.tensor([PROMPT[:-1]]), output_hidden_states=True).hidden_states
-    states, logits = [*inner, *last, final], {}
+    states, logits, confidences = [*inner, *last, final], {}, {}
     for name, (kind, *settings) in CASES.items():
         head = new_head(target, kind, *copy.deepcopy(settings))
         head.save_pretrained(folder / name)
-        logits[name] = {"eagle3": by_eagle3, "dflash": by_dflash, "mtp": by_mtp}[kind](head, states)
+        logits[name] = globals()[f"by_{kind}"](head, states)
+        confidences[name] = getattr(head, "confidences", None)
 
     config = Eagle3SpeculatorConfig.from_pretrained(folder / "distilled")
     config.transformer_layer_config._attn_implementation = "eager"
     ours = SpeculatorModel.from_pretrained(folder / "distilled", config=config)
     logits["distilled"] = by_eagle3(ours.eval(), states)
-    torch.save((PROMPT, logits), folder / "logits.pt")
+    torch.save((PROMPT, logits, confidences), folder / "logits.pt")
 
 
 if __name__ == "__main__":

@@ -240,7 +240,12 @@ FAULTS = [  # the head, changes to its tensors and to its config, and the error
     (DFlash, {}, {"dflash_config": {"target_layer_ids": [0, 1]}}, "has no mask_token_id"),
     (DFlash, {}, {"dflash_config": {"mask_token_id": 97}}, "97, is not in the vocabulary"),
     (DFlash, {}, {"num_target_layers": 36}, "a target of 36 layers, not 2"),
-    (DFlash, {}, {"architectures": ["DFlash2DraftModel"]}, "DFlash2 drafters are not supported"),
+    (
+        DFlash,
+        {},
+        {"architectures": ["Gemma4DSparkModel"]},
+        "Gemma4DSpark drafters are not supported",
+    ),
     (Eagle3, {}, {"speculators_model_type": "peagle"}, "peagle drafters in the speculators layout"),
     (Eagle1, {}, {"medusa_num_heads": 4}, "Medusa drafters are not supported"),
 ]

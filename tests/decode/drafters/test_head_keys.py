@@ -180,3 +180,16 @@ REFUSED = [  # the head, keys for its layers, and the error
 def test_a_key_is_refused_by_name(make, keys, message, tmp_path):
     with pytest.raises(specfx.ArgumentError, match=message):
         load(make().changed(**keys), tmp_path)
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"num_hidden_layers": 40},  # EAGLE3-Vicuna's
+        {"rope_scaling": {"type": "mrope", "mrope_section": [2, 2, 2]}},
+    ],
+)
+def test_a_targets_keys_in_an_eagle3_config_change_nothing(keys, tmp_path):
+    head = Eagle3()
+    head.config |= keys
+    assert_drafts_as(load(head, tmp_path), head)

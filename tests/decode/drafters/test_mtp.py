@@ -5,11 +5,13 @@ import re
 
 import pytest
 import torch
+from torch.func import functional_call
 from transformers import AutoModelForCausalLM
 from transformers.cache_utils import MtpCache
 from transformers.modeling_layers import MtpModel
 
 import specfx
+from tests.support.families import tiny_model
 from tests.support.heads import (
     WIDTH,
     Stored,
@@ -19,7 +21,7 @@ from tests.support.heads import (
     scales,
     states_of,
 )
-from tests.support.models import MIXTURES, random_prompt, tiny
+from tests.support.models import MIXTURES, plain_decoding, random_prompt, tiny
 
 pytestmark = pytest.mark.usefixtures("no_grad")
 
@@ -37,6 +39,8 @@ _EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 24}
 _WINDOWS = {**_HEADS, "sliding_window": 4, "layer_types": [SLIDING, FULL]}
 _SPARSE, _DENSE = {"mlp_layer_types": ["sparse"]}, {"mlp_layer_types": ["dense"]}
 _GLM = {**_HEADS, **_EXPERTS, "n_routed_experts": 4, "first_k_dense_replace": 1}
+_HYBRID = {**_HEADS, "layer_types": ["linear_attention", FULL], "head_dim": 32}
+_HYBRID |= {f"linear_{name}_head_dim": 8 for name in ("key", "value")}
 FAMILIES = {  # the names of a module's parts, the target's sizes, and what differs in a module
     "deepseek_v3": (_DEEPSEEK, {"first_k_dense_replace": 1}, {"first_k_dense_replace": 0}),
     "glm4_moe": (_DEEPSEEK, _GLM, {"first_k_dense_replace": 0}),
@@ -56,6 +60,8 @@ FAMILIES = {  # the names of a module's parts, the target's sizes, and what diff
         {"layer_types": [FULL], **_DENSE},
     ),
     "exaone4": (_QWEN, _WINDOWS, {"layer_types": [FULL]}),
+    "qwen3_5_text": (_QWEN, _HYBRID, {"layer_types": [FULL]}),
+    "qwen3_next": (_QWEN, {**_HYBRID, **_EXPERTS, "num_experts": 4}, {"layer_types": [FULL]}),
     "qwen2": (_QWEN, {}, {}),
     "llama": (_DEEPSEEK, {}, {}),
 }
@@ -178,3 +184,72 @@ def test_several_modules_in_qwens_layout_share_their_ends_and_each_has_its_atten
 def test_what_cannot_be_wired_is_refused_by_name(family, keys, message, tmp_path):
     with pytest.raises(specfx.ArgumentError, match=message):
         specfx.Speculator(checkpoint(tmp_path, family, **keys).save(tmp_path), "mtp", eager=True)
+
+
+def by_hand(trunk, norm, weights, target, is_state_first=False):
+    """The first draft's logits. `weights` are of the two norms and of the projection."""
+    states = target.get_decoder()(torch.tensor([PROMPT[:-1]])).last_hidden_state[0]
+    inputs = target.get_input_embeddings()(torch.tensor(PROMPT[1:])), states
+    both = [functional_call(norm, {"weight": w}, x) for w, x in zip(weights, inputs, strict=False)]
+    joined = torch.cat(both[::-1] if is_state_first else both, -1) @ weights[2].T
+    hidden = trunk(inputs_embeds=joined[None], use_cache=False).last_hidden_state
+    return target.lm_head(hidden[0, -1:]).double()
+
+
+@pytest.mark.parametrize("family", ["qwen3_5_text", "qwen3_next"])
+def test_a_hybrid_drafts_with_its_own_module_of_full_attention(family, tmp_path):
+    stored = checkpoint(tmp_path, family)
+    donor, target = (
+        AutoModelForCausalLM.from_pretrained(tmp_path / each) for each in ("donor", "")
+    )
+    *weights, donor.model.norm.weight.data = (stored.tensors[f"{n}.weight"] for n in _QWEN[:4])
+    assert_drafts(stored, tmp_path, by_hand(donor.model, donor.model.norm, weights, target))
+    tokens = specfx.Speculator(tmp_path, "mtp", 2, eager=True).generate([PROMPT], 6).tokens
+    assert tokens == [plain_decoding(target, PROMPT, 6)]
+
+
+def with_module(target, donor, folder, names, rename):
+    """`names` are of the two norms and the projection, and `rename` gives the donor's tensors'."""
+    donor.save_pretrained(folder)
+    tensors = {new: t for name, t in read_tensors(folder).items() if (new := rename(name))}
+    width = donor.config.hidden_size
+    weights = torch.rand(width) + 0.5, torch.rand(width) + 0.5, matrix(width, 2 * width)
+    target.save_pretrained(folder)
+    tensors |= read_tensors(folder) | {
+        f"{n}.weight": w for n, w in zip(names, weights, strict=True)
+    }
+    config = json.loads((folder / "config.json").read_text()) | {"num_nextn_predict_layers": 1}
+    return Stored(config, tensors, ("final",)), weights
+
+
+def test_mimos_module_takes_the_state_first(tmp_path):
+    target, donor = (
+        tiny("qwen2", use_sliding_window=False),
+        tiny("qwen2", seed=1, num_hidden_layers=1),
+    )
+    start = "model.mtp_layers.0."
+
+    def rename(name):
+        name = name.replace("model.layers.0.", start).replace(
+            "model.norm", f"{start}final_layernorm"
+        )
+        return name.startswith(start) and name
+
+    names = [start + name for name in ("token_layernorm", "hidden_layernorm", "input_proj")]
+    stored, weights = with_module(target, donor, tmp_path, names, rename)
+    assert_drafts(stored, tmp_path, by_hand(donor.model, donor.model.norm, weights, target, True))
+
+
+def test_nemotrons_module_is_attention_and_then_experts(tmp_path):
+    target = tiny_model("nemotron_h")
+    donor = tiny_model("nemotron_h", layer_types=[FULL, "moe"], layers_block_type=[FULL, "moe"])
+
+    def rename(name):
+        name = re.sub(r"^\w+\.layers", "mtp.layers", name)
+        name = re.sub(r"^\w+\.norm_f", "mtp.layers.1.final_layernorm", name)
+        return name.startswith("mtp.") and name
+
+    names = [f"mtp.layers.0.{name}" for name in ("enorm", "hnorm", "eh_proj")]
+    stored, weights = with_module(target, donor, tmp_path, names, rename)
+    trunk = donor.get_decoder()
+    assert_drafts(stored, tmp_path, by_hand(trunk, trunk.norm_f, weights, target))

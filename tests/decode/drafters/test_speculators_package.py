@@ -3,12 +3,14 @@
 import os
 import subprocess
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
 from eagle3 import Head
 
 import specfx
+from specfx.decode.drafters import walk
 from tests.support import ROOT
 from tests.support.heads import assert_same_logits
 from tests.support.models import tiny
@@ -31,10 +33,14 @@ def test_three_steps_equal_its_own_and_it_reads_the_examples_head(tmp_path):
     )
     assert done.returncode == 0, done.stderr
 
-    prompt, theirs = torch.load(tmp_path / "logits.pt")
-    assert len(theirs) == 15
+    prompt, theirs, confidences = torch.load(tmp_path / "logits.pt")
+    assert len(theirs) == 21
     for name, logits in theirs.items():
         speculator = specfx.Speculator(target, tmp_path / name, eager=True)
         assert speculator.wiring.layout == "speculators"
         assert logits[logits.isfinite()].std() > 0.5, name
-        assert_same_logits(speculator.draft_logits(prompt, len(logits)), logits.double())
+        walks = []
+        with mock.patch.object(walk, "Walk", lambda *each, to=walks: to.append(each) or each):
+            assert_same_logits(speculator.draft_logits(prompt, len(logits)), logits.double())
+        if (expected := confidences.get(name)) is not None:
+            torch.testing.assert_close(torch.cat([each[2] for each in walks]), expected)

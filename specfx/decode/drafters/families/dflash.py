@@ -1,8 +1,8 @@
 """DFlash: a block of mask tokens attends to itself and to the target's states, in one step."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -103,7 +103,7 @@ class DFlashHead(BlockHead):
         context_positions: Tensor,
         *,
         memory: list[list[Tensor]],
-    ) -> Tensor:
+    ) -> tuple[Tensor, ...]:
         """States and tokens each have their rows' starts and their positions in the cache.
 
         `offsets` are the tokens' places in their blocks.
@@ -117,7 +117,8 @@ class DFlashHead(BlockHead):
             for mask in dict.fromkeys(self._masks)
         }
         for index, layer in enumerate(self.model.layers):
-            attention, normed = layer.self_attn, layer.input_layernorm(hidden)
+            attention = layer.self_attn
+            normed, finish = self.enter(layer, "attention", layer.input_layernorm(hidden))
             both, by_head = torch.cat([context, normed]), (-1, attention.head_dim)
             query = attention.q_norm(attention.q_proj(normed).unflatten(1, by_head))
             key = attention.k_norm(attention.k_proj(both).unflatten(1, by_head))
@@ -130,9 +131,17 @@ class DFlashHead(BlockHead):
                 *reaches[self._masks[index]],
                 attention.scaling,
             )
-            hidden = hidden + attention.o_proj(attended.flatten(1))
-            hidden = hidden + layer.mlp(layer.post_attention_layernorm(hidden))
-        return self.logits(self.norm(hidden)[keep])
+            hidden = hidden + finish(attention.o_proj(attended.flatten(1)))
+            normed, finish = self.enter(layer, "mlp", layer.post_attention_layernorm(hidden))
+            hidden = hidden + finish(layer.mlp(normed))
+        return self.results(self.norm(hidden)[keep])
+
+    def enter(self, layer: Any, part: str, normed: Tensor) -> tuple[Tensor, Callable[..., Tensor]]:
+        """The input of a layer's "attention" or "mlp", and what is done to that part's result."""
+        return normed, lambda result: result
+
+    def results(self, states: Tensor) -> tuple[Tensor, ...]:
+        return (self.logits(states),)
 
     def adjusted(self, logits: Tensor) -> Tensor:
         logits, cap = super().adjusted(logits), self._block.logit_cap
@@ -171,7 +180,17 @@ class DFlashHead(BlockHead):
         return starts + first, last - first
 
 
+class Variant(NamedTuple):
+    """A family that builds on DFlash. `arguments` reads the further ones of its network."""
+
+    family: Family
+    arguments: Callable[[HeadMetadata, Settings, Any], Mapping[str, Any]] = lambda *_: {}
+    samples_from_anchor: bool = False  # this and the next unless its config says otherwise
+    slides_both_ways: bool = False
+
+
 def _dflash(
+    variant: Variant,
     found: HeadMetadata,
     format: str,
     config: Any,
@@ -194,16 +213,20 @@ def _dflash(
     )
     if block.mask_token >= config.vocab_size:
         raise ArgumentError(f"its {mask_key}, {block.mask_token}, is not in the vocabulary")
-    flags["sample_from_anchor"] = own.flag("sample_from_anchor")
+    flags["sample_from_anchor"] = own.flag("sample_from_anchor", variant.samples_from_anchor)
     flags["is_neox_style"] = own.flag("is_neox_style", True)
     # z-lab trains on the output of the target's embedding, and speculators on its table.
     flags["scale_embedding"] = (
         is_original and block.target_embedding_scale != 1 and "input_embedding_scale" not in own
     )
-    arguments, scale = {"block": block}, _logit_scale(own)
-    return found.spec(
-        DFLASH, format, config, taps=taps, flags=flags, arguments=arguments, logit_scale=scale
-    )
+    arguments = {"block": block, **variant.arguments(found, own, config)}
+    fields = {
+        "taps": taps,
+        "flags": flags,
+        "arguments": arguments,
+        "logit_scale": _logit_scale(own),
+    }
+    return found.spec(variant.family, format, config, ties=True, **fields)
 
 
 def _embedding_scale(target: Any) -> float:
@@ -220,12 +243,12 @@ def _logit_scale(own: Settings) -> float:
     return min(scales, default=1.0)
 
 
-def _read_zlab(found: HeadMetadata) -> HeadSpec:
+def read_zlab(found: HeadMetadata, variant: Variant) -> HeadSpec:
     top, nested = found.settings, found.settings.section("dflash_config")
     # Where several levels have a key, the one that vLLM reads decides.
     own = top | top.section("eagle_config") | nested
     own |= top.only(*_BESIDE_THE_LAYERS)
-    from_anchor = own.flag("sample_from_anchor")
+    from_anchor = own.flag("sample_from_anchor", variant.samples_from_anchor)
     if top.flag("sample_from_anchor", from_anchor) != from_anchor:
         raise ArgumentError("its config's sample_from_anchor differs from that in dflash_config")
     layers = own.integer("num_target_layers", found.target_layers)
@@ -238,6 +261,7 @@ def _read_zlab(found: HeadMetadata) -> HeadSpec:
     config = qwen3_layers(top, 0 if own.flag("use_swa") else first_sliding)
     causal = own.first_of("is_causal", "causal")
     return _dflash(
+        variant,
         found,
         "z-lab",
         config,
@@ -249,31 +273,35 @@ def _read_zlab(found: HeadMetadata) -> HeadSpec:
     )
 
 
-def _read_speculators(found: HeadMetadata) -> HeadSpec:
+def read_speculators(found: HeadMetadata, variant: Variant) -> HeadSpec:
     layers = found.settings.section("transformer_layer_config", required=True)
     # speculators builds Qwen3's layers whatever family its config names.
     config, flag = qwen3_layers(layers), "sliding_window_non_causal"
     own = layers.only(*_BESIDE_THE_LAYERS, *unsupported.DFLASH) | found.settings
     spec = _dflash(
+        variant,
         found,
         "speculators",
         config,
         own,
         own.integers("aux_hidden_state_layer_ids"),
         is_causal=own.flag("is_causal"),
-        sliding_window_non_causal=not own.flag("is_causal", not own.flag(flag)),
+        sliding_window_non_causal=not own.flag(
+            "is_causal", not own.flag(flag, variant.slides_both_ways)
+        ),
     )
     is_open = SLIDING in config.layer_types and "is_causal" not in own
+    is_open &= not variant.slides_both_ways
     return found.noting_default(spec, flag) if is_open else spec
 
 
 DFLASH: Family = Family(
     name="dflash",
     detect=lambda found: "dflash_config" in found.settings or found.has("hidden_norm."),
-    read=_read_zlab,
+    read=lambda found: read_zlab(found, Variant(DFLASH)),
     network=DFlashHead,
     contract=Contract(needs_replica=True),
     drafter=BlockDrafter,
     hints=Hints(("dflash",), ("dflash_config",), ("hidden_norm.weight",)),
-    read_speculators=_read_speculators,
+    read_speculators=lambda found: read_speculators(found, Variant(DFLASH)),
 )

@@ -182,7 +182,9 @@ def _read_specforge_eagle3(found: HeadMetadata) -> HeadSpec:
     # Where both levels have a key, the one that vLLM reads decides.
     own = nested.only(*_FLAGS, "logit_scale") | found.settings
     own |= nested.only("use_aux_hidden_state", "norm_before_fc")
-    config = _layers(found.settings, "llama")
+    # EAGLE3-Vicuna's config counts its target's layers.
+    is_one = found.has("midlayer.") and not found.has("layers.")
+    config = _layers(found.settings | Settings({"num_hidden_layers": 1} if is_one else {}), "llama")
     return _eagle3(found, "SpecForge", config, own, _stores_head_norms(found))
 
 

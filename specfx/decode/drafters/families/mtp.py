@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from specfx.decode.drafters.chain import ChainDrafter
-from specfx.decode.drafters.families.mtp_layers import module_configs
+from specfx.decode.drafters.families.mtp_layers import module_configs, nemotron_module_config
 from specfx.decode.drafters.family import Contract, Family, Hints
 from specfx.decode.drafters.head_files import unsupported
 from specfx.decode.drafters.head_files.layers import FULL
@@ -149,12 +149,35 @@ def _read_speculators(found: HeadMetadata) -> HeadSpec:
     return _mtp(found, "speculators", layers, "", _SPECULATORS, ["mtp_layers.0."])
 
 
+def _read_mimo(found: HeadMetadata) -> HeadSpec:
+    """Its layers are Qwen2's, though its own class is not in transformers."""
+    layers = found.settings | Settings({"model_type": "qwen2", "mtp_hidden_states_first": True})
+    starts = [f"model.mtp_layers.{index}." for index in range(_module_count(layers, 1))]
+    names = _SPECULATORS | {"model.embed_tokens.": "{}embed_tokens.", "lm_head.": "{}lm_head."}
+    return _mtp(found, "MiMo", layers, r"model\.mtp_layers\.", names, starts)
+
+
+def _read_nemotron(found: HeadMetadata) -> HeadSpec:
+    """Its one module is several blocks, each of them only attention or only an MLP."""
+    config = nemotron_module_config(found.settings)
+    first, last = (f"mtp.layers.{index}." for index in (0, config.num_hidden_layers - 1))
+    names = {own: theirs.format(first) for own, theirs in _DEEPSEEK.items() if own != _BLOCK}
+    names |= {"model.layers.": "mtp.layers.", "norm.": f"{last}final_layernorm."}
+    flags = {"norm_output": True, "mtp_hidden_states_first": False}
+    rest = flags, {"always_rotates": False}, config.vocab_size, config.hidden_size
+    return HeadSpec(MTP, "Nemotron", [ModuleSpec(config, names)], (FINAL,), *rest, scope=r"mtp\.")
+
+
 def _detect(found: HeadMetadata) -> bool:
-    starts = "model.mtp_block.", "mtp."
+    starts = "model.mtp_block.", "model.mtp_layers.", "mtp."
     return any(_DEEPSEEK_MODULE.fullmatch(key) or key.startswith(starts) for key in found.keys)
 
 
 def _read(found: HeadMetadata) -> HeadSpec:
+    if found.settings.text("model_type") == "nemotron_h":
+        return _read_nemotron(found)
+    if any(key.startswith("model.mtp_layers.") for key in found.keys):
+        return _read_mimo(found)
     if any(map(_DEEPSEEK_MODULE.fullmatch, found.keys)):
         return _read_deepseek(found)
     if any(key.startswith("model.mtp_block.") for key in found.keys):

@@ -3,7 +3,7 @@
 from typing import Any
 
 from specfx.decode.drafters.head_files.layers import FULL, SLIDING, check_attention, layer_config
-from specfx.decode.drafters.head_files.settings import MAX_WINDOW, Settings
+from specfx.decode.drafters.head_files.settings import MAX_LAYERS, MAX_WINDOW, Settings, check_count
 from specfx.errors import ArgumentError
 
 # Unless the config says otherwise, module `i` attends as the target's layer `i` does.
@@ -29,6 +29,16 @@ def module_configs(layers: Settings, are_moe: list[bool]) -> list[Any]:
         layer_config(layers, family, **common | _window(layers, whole, kind, i) | _mlp(mlp))
         for i, (kind, mlp) in enumerate(zip(kinds, mlps, strict=True))
     ]
+
+
+def nemotron_module_config(layers: Settings) -> Any:
+    if layers.integer("num_nextn_predict_layers", 1, least=0) > 1:
+        raise ArgumentError("specfx reads only one MTP module of a Nemotron-H")
+    kinds = layer_config(layers, "nemotron_h").mtp_layers_block_type
+    check_count(len(kinds), "layers", MAX_LAYERS)
+    counting = ("hybrid_override_pattern", "num_hidden_layers", "layer_types")
+    others = layers.only(*(key for key in layers.values if key not in counting))
+    return layer_config(others, "nemotron_h", layers_block_type=kinds)
 
 
 def _each(key: str, values: list[Any], count: int) -> list[Any]:

@@ -11,6 +11,7 @@ from specfx.errors import ArgumentError
 
 FULL, SLIDING = "full_attention", "sliding_attention"
 
+_ROPE_KEYS = ("rope_parameters", "rope_scaling")
 _NOT_FOR_LAYERS = ("auto_map", "attn_implementation", "quantization_config", "is_causal")
 
 
@@ -34,6 +35,7 @@ def qwen3_layers(settings: Settings, first_sliding: int | None = None) -> Any:
         changes["sliding_window"] = settings.integer("sliding_window", most=MAX_WINDOW)
     if settings.first_of("rope_theta", "rotary_emb_base") == "rotary_emb_base":
         changes["rope_theta"] = settings.positive("rotary_emb_base")
+    changes |= {key: _for_text(settings.section(key)) for key in _ROPE_KEYS if key in settings}
     unsupported.refuse(settings, unsupported.LAYERS)
     config = layer_config(settings, "qwen3", **changes)
     rope = Settings(config.rope_parameters)
@@ -41,6 +43,12 @@ def qwen3_layers(settings: Settings, first_sliding: int | None = None) -> Any:
     if rope.integer("rope_dim", config.head_dim) != config.head_dim:
         unsupported.refuse(rope, {"rope_dim": unsupported.ROPE["partial_rotary_factor"]})
     return config
+
+
+def _for_text(rope: Settings) -> dict[str, Any]:
+    """Multimodal RoPE has three positions for a token. In text they are equal, as in plain RoPE."""
+    own = {key: value for key, value in rope.values.items() if not key.startswith("mrope_")}
+    return own | {key: "default" for key in ("type", "rope_type") if own.get(key) == "mrope"}
 
 
 def check_attention(kinds: list[str], key: str) -> None:
@@ -52,7 +60,7 @@ def layer_config(settings: Settings, family: str, **changes: Any) -> Any:
     if family not in CONFIG_MAPPING:
         raise ArgumentError(f"its layers are of the family {family!r}, which transformers lacks")
     # transformers checks none of these, and a bad one makes every draft NaN.
-    for section in (settings, *map(settings.section, ("rope_parameters", "rope_scaling"))):
+    for section in (settings, *map(settings.section, _ROPE_KEYS)):
         for key in section.values.keys() & {"rope_theta", "rms_norm_eps", "factor"}:
             section.positive(key)
     fields = {

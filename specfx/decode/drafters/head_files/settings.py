@@ -12,6 +12,7 @@ from specfx.errors import ArgumentError
 MAX_LAYERS = 64  # and the most MTP modules
 MAX_TAPS = 256
 MAX_BLOCK = 128
+MAX_RANK = 1 << 14
 MAX_WINDOW = 1 << 30
 
 _REQUIRED: Any = object()
