@@ -282,14 +282,16 @@ with torch.no_grad():
     assert "= rms_norm(" in stage.read_text()
 
 
+_ONE_LIGHTNING_LAYER = {"layer_types": ["full_attention", "linear_attention"], "head_dim": 12}
+
+
 @pytest.mark.parametrize(
     ("family", "settings", "flags", "cause"),
     [
-        ("gpt_oss", {"num_local_experts": 4}, ["--tp", 2], "its attention takes `s_aux`"),
-        ("gpt_oss", {"num_local_experts": 4}, ["--tp", 3], "its attention takes `s_aux`"),
-        ("llama4_text", {"intermediate_size_mlp": 72}, ["--tp", 2], "attention is chunked"),
+        ("llama", {"is_causal": False}, ["--tp", 2], "its attention is bidirectional"),
+        ("llama", {"is_causal": False}, ["--tp", 3], "its attention is bidirectional"),
         ("jetmoe", {"kv_channels": 8}, ["--tp", 2], "cannot be traced without weights"),
-        ("lfm2", {"layer_types": ["full_attention", "conv"]}, ["--layers", 1], "its conv layers"),
+        ("minimax", _ONE_LIGHTNING_LAYER, ["--layers", 1], "is not supported"),
     ],
 )
 def test_a_refusal_gives_the_cause_that_would_hold_without_the_flags(

@@ -10,6 +10,7 @@ import torch
 import transformers
 
 import specfx
+from tests.support.families import tiny_model
 from tests.support.models import byte_tokenizer, tiny
 
 
@@ -261,23 +262,12 @@ def t5():
     return transformers.T5ForConditionalGeneration(config)
 
 
-_EXPERTS = {
-    "num_local_experts": 2,
-    "num_experts_per_tok": 1,
-    "num_key_value_heads": 2,
-    "head_dim": 12,
-}
 UNSUPPORTED = {
-    "MambaForCausalLM .* cannot be rolled back": lambda: tiny("mamba", state_size=4),
-    "Lfm2ForCausalLM .* conv layers cannot be rolled back": lambda: tiny(
-        "lfm2", num_key_value_heads=2, layer_types=["conv", "full_attention"]
-    ),
+    "RwkvForCausalLM .* cannot be rolled back": lambda: tiny("rwkv"),
+    "MiniMaxForCausalLM is not supported": lambda: tiny_model("minimax"),
+    "DeepseekV32ForCausalLM .* sparse indexer": lambda: tiny_model("deepseek_v32"),
     "LlamaForCausalLM .* passes state between tokens": with_token_shift,
     "BloomForCausalLM is not supported": lambda: tiny("bloom"),
-    "GptOssForCausalLM .* takes `s_aux`": lambda: tiny("gpt_oss", **_EXPERTS),
-    "Llama4ForCausalLM .* chunked": lambda: tiny(
-        "llama4_text", attention_chunk_size=8, intermediate_size_mlp=16, **_EXPERTS
-    ),
     "LlamaForCausalLM .* bidirectional": lambda: tiny(is_causal=False),
     "T5ForConditionalGeneration .* encoder-decoder": t5,
 }

@@ -113,7 +113,7 @@ class Trials:
             SeqState(row, prompt + answer[:1], len(prompt) + len(answer) + depth)
             for row, (prompt, answer) in enumerate(self._texts)
         ]
-        drafter.start(active, 1)
+        drafter.start(active, depth)
         drafter.observe(active, [states[s.row][: len(s.tokens) - 1] for s in active if states])
         accepted, drafted, wanted = [], [], []
         while active := [s for s in active if len(s.tokens) + depth <= len(wholes[s.row])]:

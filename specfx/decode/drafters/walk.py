@@ -1,4 +1,4 @@
-"""Draft a block in one step, then choose its tokens from left to right, as DSpark and DFlash2 do."""
+"""Draft a block in one step, then choose its tokens in turn, as DSpark and DFlash2 do."""
 
 from functools import partial
 from typing import Any

@@ -20,7 +20,7 @@ _HARMLESS = (
     *("position_ids", "cache_position", "logits_to_keep", "use_cache", "return_dict"),
     *("cache", "past_key_values", "sliding_window", "is_causal", "output_router_logits"),
 )
-_NOT_CAUSAL = "its attention is not causal, within a sliding window or a chunk if it has one"
+_NOT_CAUSAL = "its attention is bidirectional, or has a mask that is no causal window or chunk"
 
 
 def check_settings(settings: dict[str, Any]) -> None:

@@ -35,6 +35,7 @@ PROBE_TOKENS = 2  # in the packed call
 # Calls of one size round alike, but for experts. Another size may take TF32 or integer kernels.
 _SAME_KERNELS, _OTHER_KERNELS = 1e-4, 3e-2
 _FARTHEST = 1 << 24  # float32 tells no positions apart beyond it
+_RECURRENT_MASK = "create_recurrent_attention_mask"  # called even if no layer needs it
 _ROLLBACK = "cannot be rolled back when a draft is rejected"
 _OWN_ATTENTION = f"no layer of it uses transformers' attention interface, so its state {_ROLLBACK}"
 
@@ -150,7 +151,8 @@ class _Probe:
     ) -> None:
         check_mixers(mixers := mixers_in(model.modules()))
         self._model, self._fed = model, fed
-        self._calling = Calling(cache_keyword(model), takes_a_mask=not mixers)
+        is_hybrid = any(hasattr(each, _RECURRENT_MASK) for each in sources_of(model))
+        self._calling = Calling(cache_keyword(model), takes_a_mask=not (mixers or is_hybrid))
         self._context = context_of(model.config)
         last_position = max(min(self._context[0], _FARTHEST) - 1, 1)
         self._packed = _Inspector(last_position=last_position, slack=slack)

@@ -1,4 +1,4 @@
-"""DFlash2: DFlash, with convolutions along its block and a choice among each place's best tokens."""
+"""DFlash2: DFlash, with convolutions along its block and a choice among the best tokens."""
 
 from collections.abc import Callable
 from dataclasses import replace
