@@ -61,6 +61,10 @@ class Lowering:
         """From which token count each way to the experts runs, if the target has its own rule."""
         return None
 
+    def takes_in(self, graph: Graph) -> Set[Node]:
+        """The ATen ops that it will run along with its kernels, and so without a launch."""
+        return frozenset()
+
     def lower(
         self, graph: Graph, moe_comm: str | None = None, int8_weights: Set[Node] | None = None
     ) -> StageRecord:

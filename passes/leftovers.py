@@ -39,13 +39,19 @@ _PRODUCT = re.compile(r"mm(_|$)|^convolution")
 _PARTIAL_WRITE = re.compile("scatter|index_(copy|put|add)|auto_functionalized")
 
 
-def name_leftovers(graph: Graph, weights: Set[int], earlier: Iterable[StageRecord]) -> StageRecord:
-    """`weights` are places among the inputs. What an `earlier` stage declined is named already."""
+def name_leftovers(
+    graph: Graph, weights: Set[int], earlier: Iterable[StageRecord], taken_in: Set[Node]
+) -> StageRecord:
+    """`weights` are places among the inputs. What an `earlier` stage declined is named already.
+
+    An op that is `taken_in` by the lowering has no launch of its own.
+    """
     known = {each.source for record in earlier for each in record.declined} - {None}
     stored = _stored_tensors(graph, weights)
     by_module = defaultdict(list)
     for node in _work_on_activations(graph, stored):
-        by_module[tuple(module_paths(node)[-1:])].append(node)
+        if node not in taken_in or _cost_of(node, stored):
+            by_module[tuple(module_paths(node)[-1:])].append(node)
     found = (each for nodes in by_module.values() for each in _costly(nodes, stored, known))
     return StageRecord("leftovers", declined=list(found))
 

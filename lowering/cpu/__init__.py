@@ -42,20 +42,25 @@ class CpuLowering(Lowering):
             return f"the kernel takes 1 to {MAX_DIMS} dimensions"
         return super().refusal(op, arguments, device)
 
+    def takes_in(self, graph: Graph) -> Set[Node]:
+        device = _device_of(graph)
+        return glue.between({*self._accepted(graph, device, StageRecord(self.name))}, device.type)
+
     def lower(
         self, graph: Graph, moe_comm: str | None = None, int8_weights: Set[Node] | None = None
     ) -> StageRecord:
         record = StageRecord(self.name)
         unfuse(graph)  # sending is work for the same cores, so there is nothing to overlap
         move_to_users(graph)  # so that no segment ends between the two
-        device = _META if main_device(graph) == _META else _CPU  # the former is only inspected
+        device = _device_of(graph)
         accepted = self._accepted(graph, device, record)
         if int8_weights is not None:
             int8.mark(accepted, int8_weights, record)
         if accepted:
-            members = {*accepted, *glue.between(set(accepted), device.type)}
             reads_packed = any(n.target in ops.WIDENINGS or int8.is_marked(n) for n in accepted)
-            fuse_segments(graph, members, self._programs(device, reads_packed))
+            programs = self._programs(device, reads_packed)
+            small = map(glue.in_row_order, sorted(glue.between(set(accepted), device.type)))
+            fuse_segments(graph, {*accepted, *small}, programs)
         return record
 
     def run(self, op: Any, *arguments: Any) -> Tensor:
@@ -73,6 +78,10 @@ class CpuLowering(Lowering):
         return partial(
             Program, refusal=partial(self.refusal, device=_META), packed=packed, is_run=is_run
         )
+
+
+def _device_of(graph: Graph) -> torch.device:
+    return _META if main_device(graph) == _META else _CPU  # the former is only inspected
 
 
 @lru_cache(maxsize=64)

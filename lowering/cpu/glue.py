@@ -32,7 +32,6 @@ def between(kernels: Set[Node], device: str) -> set[Node]:
     """The nodes that a kernel can run, on a path of such from one of `kernels` to another.
 
     After a write to a cache nothing may run ahead of a segment, so there any path to a kernel does.
-    Those whose results are not row-major are replaced with ones that are.
     """
 
     def joins(node: Node) -> bool:
@@ -45,7 +44,7 @@ def between(kernels: Set[Node], device: str) -> set[Node]:
         return node in reached or (first_write is not None and node > first_write and joins(node))
 
     leading = reachable(kernels, lambda node: filter(is_inside, node.all_input_nodes))
-    return {*map(_in_row_order, sorted(node for node in leading if node.target in OPS))}
+    return {node for node in leading if node.target in OPS}
 
 
 def _fits(node: Node, device: str) -> bool:
@@ -73,7 +72,7 @@ def _picks_rows(node: Node, device: str) -> bool:
     )
 
 
-def _in_row_order(node: Node) -> Node:
+def in_row_order(node: Node) -> Node:
     """The same op on permuted operands, whose result is permuted back."""
     if is_row_major(value_of(node)):
         return node

@@ -30,6 +30,7 @@ RULES: dict[str, Rule] = {
     "linear": linear.linear,
     "needless copy": copies.needless_copy,
     "copy after a collective": copies.copy_after_collective,
+    "transposed twice": copies.transposed_twice,
     "embedding": embedding.embedding,
     "layer_norm": norm.layer_norm,
     "rms_norm": norm.rms_norm,

@@ -1,4 +1,4 @@
-"""Copies that would stand between two ops: dropout's in eval mode, and an in-place sum's."""
+"""Copies and views that would stand between two ops, such as dropout's in eval mode."""
 
 from torch.fx import Node
 
@@ -26,3 +26,10 @@ def copy_after_collective(node: Node, found: Bindings) -> Node | None:
     is_fresh = result.target is collectives.wait and len(result.users) == 1
     is_alike = is_fresh and same_type(node, result) and is_contiguous(node)
     return result if is_alike and is_contiguous(result) else None
+
+
+@rule(Call(aten.transpose.int, Call(aten.transpose.int, tensor("source"), -2, -1), -2, -1))
+def transposed_twice(node: Node, found: Bindings) -> Node | None:
+    """A packed weight that its model wants transposed, and that a kernel wants as it is stored."""
+    source: Node = found["source"]
+    return source if all(user.target in ops.DEFINITIONS for user in node.users) else None

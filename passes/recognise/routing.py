@@ -43,7 +43,7 @@ def _top(scores: Pattern, count: Pattern | int, name: str, dim: Pattern | int) -
 _any_top = Call(aten.topk.default, *map(Name, ("scores", "top_k", "dim", "largest", "sorted")))
 TELLTALE = Item(_any_top, 1) & Name("ids", _reaches_experts)
 REQUIREMENTS = (
-    "the op takes the top k of a softmax or a sigmoid, or a softmax of the top k, in float32"
+    "the op takes the top k of a softmax or a sigmoid in float32, or a softmax of the top k"
 )
 
 _logits = maybe_cast(tensor("logits")).named("wide")

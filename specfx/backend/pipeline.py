@@ -144,7 +144,8 @@ def _verify(unit: Unit) -> Outcome:
 
 
 def _leftovers(unit: Unit) -> Outcome:
-    return name_leftovers(unit.graph, unit.weights, unit.records.values()), []
+    taken_in = unit.lowering.takes_in(unit.graph)
+    return name_leftovers(unit.graph, unit.weights, unit.records.values(), taken_in), []
 
 
 def _lower(unit: Unit) -> Outcome:

@@ -49,6 +49,22 @@ def _delta_net(mixer: Any, place: Place) -> Iterator[Edit]:
     yield _own_share(mixer, place, "num_k_heads", "num_v_heads", "key_dim", "value_dim", "conv_dim")
 
 
+def _delta_attention(mixer: Any, place: Place) -> Iterator[Edit]:
+    """Kimi's. Both of its gates have a low rank, and their first halves stay whole."""
+    if mixer.num_heads % place.size:
+        return
+    gate, width = mixer.forget_gate, mixer.qkv_dim
+    gates = gate.f_b_proj, mixer.g_b_proj, mixer.b_proj
+    yield from _evenly(place, mixer.q_proj, mixer.k_proj, mixer.v_proj, *gates, mixer.o_proj)
+    yield _channels(mixer.conv1d, _parts(place, width, width, width))
+    cuts = {
+        "dt_bias": Cut(0, (place.share(width),)),
+        "A_log": Cut(2, (place.share(gate.num_heads),)),
+    }
+    yield Edit(gate, cuts, {})
+    yield _own_share(mixer, place, "num_heads", "qkv_dim", "conv_dim")
+
+
 def _mamba2(mixer: Any, place: Place) -> Iterator[Edit]:
     """Its norm spans a group of heads, so a rank takes whole groups."""
     width, shared = mixer.intermediate_size, mixer.n_groups * mixer.ssm_state_size
@@ -85,11 +101,13 @@ def _gated_convolution(mixer: Any, place: Place) -> Iterator[Edit]:
 MixerPlan = Callable[[Any, Place], Iterator[Edit]]
 
 _DELTA = ("conv1d", "dt_bias", "A_log", "norm", "out_proj")
+_KIMI = ("conv1d", "forget_gate", "b_proj", "g_a_proj", "g_b_proj", "o_norm", "o_proj")
 _MAMBA = ("in_proj", "conv1d", "x_proj", "dt_proj", "A_log", "D", "out_proj")
 # By all the submodules and weights that a block holds.
 MIXERS: dict[tuple[str, ...], MixerPlan] = {
     ("in_proj_qkv", "in_proj_z", "in_proj_b", "in_proj_a", *_DELTA): _delta_net,
     ("in_proj_qkvz", "in_proj_ba", *_DELTA): _delta_net,
+    ("q_proj", "k_proj", "v_proj", *_KIMI): _delta_attention,
     ("in_proj", "conv1d", "dt_bias", "A_log", "D", "norm", "out_proj"): _mamba2,
     _MAMBA: _mamba,
     (*_MAMBA, "dt_layernorm", "b_layernorm", "c_layernorm"): _mamba,
@@ -99,7 +117,7 @@ _BY_NAMES = {frozenset(names): plan for names, plan in MIXERS.items()}
 
 
 def mixer_plan(block: nn.Module) -> MixerPlan | None:
-    if not hasattr(block, "out_proj"):
+    if not (hasattr(block, "conv1d") or hasattr(block, "conv")):
         return None
     tensors = (*block.named_parameters(), *block.named_buffers())
     layers = (child for name, child in block.named_children() if "proj" in name)

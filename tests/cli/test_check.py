@@ -20,6 +20,7 @@ from specfx.lowering.cpu import kernels
 from specfx.passes.recognise import RULES
 from tests.support.checks import check, faults_of
 from tests.support.cluster import on_ranks
+from tests.support.families import tiny_model
 from tests.support.models import (
     FAMILIES,
     MIXTURES,
@@ -28,6 +29,8 @@ from tests.support.models import (
     sweep_of,
     tiny,
 )
+
+_HYBRID = ["linear_attention", "full_attention"]
 
 
 @pytest.mark.parametrize("family", sweep_of([*FAMILIES, *MIXTURES], "llama"))
@@ -39,6 +42,22 @@ def test_a_right_model_passes_every_stage(family):
         *(f"target: {s}" for s in stages),
         "tokens",
     ]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("is_wrong", [False, True])
+def test_a_recurrent_state_is_put_back_before_each_stage_runs(is_wrong):
+    right = kernels.KERNELS[ops.delta_rule]
+
+    def emit(out, x, query, key, *rest):
+        return right.emit(out, x, key, query, *rest)
+
+    model = tiny_model("qwen3_5_text", num_hidden_layers=2, layer_types=_HYBRID)
+    planted = {ops.delta_rule: replace(right, emit=emit)} if is_wrong else {}
+    with mock.patch.dict(kernels.KERNELS, planted):
+        faults = faults_of(check(model, "ngram"))
+    assert list(faults) == (["target: lower", "tokens"] if is_wrong else [])
+    assert not is_wrong or faults["target: lower"].startswith("delta_rule in layer 0")
 
 
 def test_the_sample_prompts_are_cut_to_a_short_context():

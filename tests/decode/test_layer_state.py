@@ -20,6 +20,7 @@ from specfx.decode.steps import runner as runners
 from specfx.decode.steps.cache import bytes_for
 from specfx.decode.steps.mixers import mixers_in
 from specfx.decode.steps.runner import ModelRunner
+from specfx.decode.steps.states import Slots
 from specfx.options import parse_options
 from tests.support.cluster import on_ranks
 from tests.support.families import CASES, PROMPTS, assert_decodes_right, tiny_model
@@ -125,6 +126,9 @@ def test_a_hybrid_drafter_that_equals_its_target_is_always_accepted_after_any_re
 )
 def test_a_seed_gives_one_text_with_any_drafter_in_bfloat16(case, new_reports):
     model = model_of(case).bfloat16()
+    for name, module in model.named_modules():
+        if name.endswith("mixer.gate"):  # which Nemotron-H loads in float32
+            module.float()
     speculator = specfx.Speculator(model, noisy_copy(model), 3, draft_eager=True)
     drafted = speculator.generate(PROMPTS, 24, temperature=1.0, seed=1)
     speculator.num_draft_tokens = 0
@@ -139,11 +143,13 @@ def test_a_seed_gives_one_text_with_any_drafter_in_bfloat16(case, new_reports):
 def test_each_kind_of_state_is_sliced_over_two_ranks(case):
     assert_decodes_right(*CASES[case], dist.group.WORLD, eager=True)
     model = model_of(case)
-    whole = bytes_for(ModelRunner(model, EAGER).layers, [64])
-    if case != "kimi_linear":
-        specfx.shard(model, dist.group.WORLD)
-        share = 1 if KINDS[case] == "latent_attention" else 2
-        assert bytes_for(ModelRunner(model, EAGER).layers, [64]) == whole / share
+    whole = ModelRunner(model, EAGER).layers
+    specfx.shard(model, dist.group.WORLD)
+    for before, after in zip(whole, ModelRunner(model, EAGER).layers, strict=True):
+        share = bytes_for([after], [64]) / bytes_for([before], [64])
+        is_latent = isinstance(before, Slots) and len(before.features) == 1
+        # In Mamba, each rank logs the one key that all channels read.
+        assert share == 1 if is_latent else share == 0.5 or (case == "jamba" and share < 0.55)
 
 
 def cache_bytes(model_type, capacity, drafts=0, **settings):
@@ -184,6 +190,20 @@ def test_a_hook_on_the_expansion_of_latents_is_followed_and_reported(new_reports
     spec = speculator._pair.target.spec
     assert [use.expansion for use in spec.uses] == ["", *["kv_b_proj"] * 3]
     assert [each.what for each in spec.declined] == ["latent_attention"]
+
+
+@pytest.mark.parametrize("eager", [True, pytest.param(False, marks=pytest.mark.slow)])
+def test_a_hook_that_comes_later_is_followed_too_or_ends_the_answer(eager):
+    model = model_of("deepseek_v3")
+    speculator = specfx.Speculator(model, eager=eager)
+    layers = [layer.self_attn.kv_b_proj for layer in model.model.layers]
+    speculator.generate(PROMPTS[:1], 2)
+    layers[0].register_forward_hook(lambda *given: -given[2])
+    assert speculator.generate(PROMPTS[:1], 6).tokens == [plain_decoding(model, PROMPTS[0], 6)]
+    with pytest.raises(specfx.SpecfxError, match="add it between answers"):
+        speculator.generate(
+            PROMPTS[:1], 6, on_chunk=lambda _: layers[1].register_forward_hook(lambda *_: None)
+        )
 
 
 def test_a_token_that_was_no_draft_cannot_be_undone():

@@ -1,6 +1,6 @@
 """Models that come inside something else: a multimodal wrapper, or PEFT's."""
 
-import warnings
+import json
 
 import pytest
 import safetensors.torch
@@ -8,9 +8,9 @@ import torch
 import transformers
 
 import specfx
+from specfx.decode.loading.slices import load_slices
 from tests.support.families import PROMPTS, tiny_config
 from tests.support.models import perturbed, plain_decoding, tiny
-from tests.support.packed import assert_near
 
 pytestmark = pytest.mark.usefixtures("no_grad")
 _SECTIONS = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [4, 2, 2]}
@@ -29,10 +29,8 @@ def test_a_multimodal_checkpoint_loads_by_name_and_decodes_text(model_type, tmp_
             specfx.Speculator(source, "ngram", 2, eager=True).generate(PROMPTS, 6).tokens
             == expected
         )
-    # specfx's own loader finds the weights too.
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "specfx cannot round")
-        assert_near(specfx.Speculator(tmp_path, weights="q8_0", eager=True), model)
+    sliced = load_slices(str(tmp_path), config, None, None, False, "stored")
+    assert specfx.Speculator(sliced, eager=True).generate(PROMPTS, 6).tokens == expected
 
 
 @pytest.fixture
@@ -65,6 +63,13 @@ def test_an_adapter_that_lacks_a_weight_is_refused(adapted):
     _, *others = safetensors.torch.load_file(path).items()
     safetensors.torch.save_file(dict(others), path)
     with pytest.raises(specfx.ArgumentError, match=r"does not fit its base model at .*down_proj"):
+        specfx.Speculator(adapted[1])
+
+
+def test_an_adapter_for_another_revision_of_its_base_is_refused(adapted):
+    path = adapted[1] / "adapter_config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"revision": "step-100"}))
+    with pytest.raises(specfx.ArgumentError, match="revision 'step-100'"):
         specfx.Speculator(adapted[1])
 
 

@@ -44,8 +44,10 @@ def optional_vector(draw, width, dtype):
 
 
 def test_every_op_has_a_kernel(target):
-    """But for the packings that only another target's tensors have."""
-    foreign = {"cpu": set(), "triton": {ops.widen_int4pack}, "npu": {ops.widen_int4pack, ops.widen}}
+    """But for the packings that only another target's tensors have, and an NPU's layer states."""
+    states = {ops.short_conv, ops.delta_rule, ops.selective_scan, ops.latent_attention}
+    foreign = {"cpu": set(), "triton": {ops.widen_int4pack}}
+    foreign["npu"] = {ops.widen_int4pack, ops.widen, *states}
     kernels = target.lowering.kernels(torch.device(target.device))
     assert ops.DEFINITIONS.keys() - kernels.keys() == foreign[target.lowering.name]
 
@@ -160,7 +162,7 @@ def test_activations_over_their_whole_range(target, function):
     x = torch.cat([torch.linspace(-100, 100, 4001), extremes])
     actual, exact = target.kernel(ops.activation, x, function, False), ops.ACTIVATIONS[function]
     # An NPU's is ATen's own.
-    expected = exact(x).double() if target is NPU else exact(x.double())
+    expected = exact(x if target is NPU else x.double()).float().double()  # a square overflows
     torch.testing.assert_close(actual.double(), expected, rtol=1e-6, atol=1e-6, equal_nan=True)
 
 

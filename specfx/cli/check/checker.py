@@ -100,7 +100,8 @@ class Checker:
         calls, tracing = self._usual_calls(), []
         own = calls.pop(target)
         for at in dict.fromkeys(self._ranks.broadcast(correctness.suspects(texts, eager))):
-            own += (again := correctness.read_again(target, *texts[at]))
+            again = correctness.read_again(target, *texts[at])
+            own += again[-2:]  # of a long prompt, the last piece will do
             tracing += correctness.check_tracing(target, again, eager[at])
         found = list(correctness.check_stages("target", target, own, tracing, self._ranks))
         if failure:

@@ -63,7 +63,7 @@ def read_again(runner: ModelRunner, prompt: list[int], answer: list[int]) -> lis
             if tokens:
                 keep = [*range(first, len(tokens))]
                 runner.run(cache, [0], [len(tokens)], upload(tokens, runner.device), keep)
-    return calls[-2:]  # of a long prompt, the last piece will do
+    return calls
 
 
 def check_tracing(
@@ -71,7 +71,8 @@ def check_tracing(
 ) -> list[Difference]:
     """The graph as it was traced, with specfx's cache and packing, against eager mode."""
     logits = []
-    for call in calls:
+    # The cache still holds all earlier tokens, unless a layer keeps only its latest state.
+    for call in calls[-2:] if all(each.keeps_every_token for each in runner.layers) else calls:
         graph = _compilation_of(call, runner).stages.kept[0].graph
         assert graph is not None
         logits.append(

@@ -7,6 +7,7 @@ stops at a difference, since the other ranks would wait in the next collective.
 import math
 import operator
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -25,6 +26,7 @@ from specfx.ir.graph import (
     aten,
     base_of,
     copy_of,
+    inputs_of,
     is_plain_view,
     is_uninitialised,
     layers_of,
@@ -33,6 +35,7 @@ from specfx.ir.graph import (
     reachable,
     source_line,
     value_of,
+    written_by,
 )
 from specfx.ir.layouts import Kind
 from specfx.ir.stages import STANDS_FOR, Compilation, Stage
@@ -125,8 +128,10 @@ def differences(
     """In the order of the stages, and of the ops in each. `dtype` is the model's."""
     values: dict[Stage | None, Values] = {None: {}}
     plain, noises = None, list[float]()
+    restore = _saved(_written_inputs(compilation.stages.kept[0], inputs))
     for stage in (each for each in compilation.stages.kept if each.graph is not None):
         earlier = values[stage.follows]
+        restore()
         if stage.function is None:
             follower = _Follower(stage, earlier, compilation)
             follower.run(*inputs)
@@ -140,7 +145,8 @@ def differences(
             output, expected = next(each for each in earlier.items() if each[0].op == "output")
             if plain is None:
                 module = GraphModule(output.graph.owning_module or {}, copy_of(output.graph))
-                noises = _noises(partial(module, *inputs), expected, compilation, dtype)
+                noises = _noises(partial(module, *inputs), restore, expected, compilation, dtype)
+            restore()
             results = stage.function(*inputs)
             yield from _of_results(stage.title, results, expected, noises, compilation)
             if plain is not None:
@@ -149,12 +155,35 @@ def differences(
             plain = results if plain is None else plain
 
 
+def _written_inputs(traced: Stage, inputs: Sequence[Any]) -> list[Tensor]:
+    assert traced.graph is not None
+    copies = traced.graph.find_nodes(op="call_function", target=aten.copy_.default)
+    written = {copy.args[0] for copy in copies}
+    return [x for node, x in zip(inputs_of(traced.graph), inputs, strict=True) if node in written]
+
+
+def _saved(states: list[Tensor]) -> Callable[[], None]:
+    """What puts their values back. A run moves a recurrent state on, and all must start alike."""
+    copies = [state.clone() for state in states]
+
+    def restore() -> None:
+        for state, copy in zip(states, copies, strict=True):
+            state.copy_(copy)
+
+    return restore
+
+
 def _noises(
-    run: Callable[[], Any], expected: Any, compilation: Compilation, dtype: torch.dtype
+    run: Callable[[], Any],
+    restore: Callable[[], None],
+    expected: Any,
+    compilation: Compilation,
+    dtype: torch.dtype,
 ) -> list[float]:
     """For each result of `run`, how far the roundings that the model allows move it."""
     by_mode = []
     for mode in filter(None, (Widened(dtype), rounding_of(compilation.report))):
+        restore()
         with mode:
             results = dynamo.tensors_in(run())
         by_mode.append(map(distances.noise, dynamo.tensors_in(expected), results))
@@ -180,6 +209,7 @@ def _kernel_errors(
             continue
         graph, sources = _alone(node)
         operands = [values[each] for each in sources]
+        restore = _saved([values[each] for each in written_by(node)])
         rounded = set(graph.find_nodes(op="placeholder")) if reads_int8 else None
         lowering = lowering_for(
             compilation.report.lowering, main_device(node.graph), compilation.npu_chip
@@ -191,20 +221,23 @@ def _kernel_errors(
         size, noise = max(map(distances.worst, actual, expected)), 0.0
         if size > distances.bound_for_one_op(dtype) and node.target is not ops.moe_route:
             own = replace(compilation.report, kernels=dict(record.changed))
-            noise = _sensitivity(node, operands, expected, rounding_of(own))
+            noise = _sensitivity(node, operands, restore, expected, rounding_of(own))
         yield node, (size, noise)
 
 
 def _sensitivity(
-    node: Node, operands: list[Any], expected: list[Tensor], rounding: InIntegers | None
+    node: Node,
+    operands: list[Any],
+    restore: Callable[[], None],
+    expected: list[Tensor],
+    rounding: InIntegers | None,
 ) -> float:
     """How far an op's reference moves when its operands are rounded as a kernel may round them."""
-    reference = GraphModule({}, _alone(node)[0])
-    if rounding:
-        with rounding:
-            moved = [reference(*operands)]
-    else:  # one near tie may decide it, so one draw says little
-        moved = [reference(*jittered(operands, seed)) for seed in range(_DRAWS)]
+    reference, moved = GraphModule({}, _alone(node)[0]), []
+    for seed in range(1 if rounding else _DRAWS):  # one near tie may decide a jittered draw
+        restore()
+        with rounding or nullcontext():
+            moved.append(reference(*(operands if rounding else jittered(operands, seed))))
     sizes = (size for results in moved for size in map(distances.worst, results, expected))
     return max(filter(math.isfinite, sizes), default=0.0)
 

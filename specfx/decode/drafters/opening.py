@@ -109,10 +109,16 @@ def _read(found: HeadMetadata, is_targets: bool, needs_mtp: bool) -> HeadSpec | 
 def _read_config(name: str) -> Settings | None:
     try:
         path = Path(name if os.path.isfile(name) else file_of(name, "config.json") or "")
-        values = json.loads(path.read_bytes()) if path.stat().st_size <= MAX_CONFIG_BYTES else None
-    except (OSError, ValueError, RecursionError):
+        is_small = path.stat().st_size <= MAX_CONFIG_BYTES
+        values = json.loads(path.read_bytes(), object_hook=_untagged) if is_small else None
+    except (OSError, TypeError, ValueError, RecursionError):
         return None
     return Settings(values) if isinstance(values, dict) else None
+
+
+def _untagged(values: dict[str, Any]) -> Any:
+    """transformers saves an infinity as an object."""
+    return float(values["__float__"]) if values.keys() == {"__float__"} else values
 
 
 def _is_same(name: str, other: str) -> bool:

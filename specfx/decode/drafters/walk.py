@@ -33,9 +33,10 @@ class WalkRunner(CompiledModel):
         self.run(self.new_cache([]), *_sample(self.model))
 
     def _forward(
-        self, previous: Tensor, logits: Tensor, states: Tensor, carried: Tensor, *, memory: Memory
+        self, tokens: Tensor, logits: Tensor, states: Tensor, carried: Tensor, *, memory: Memory
     ) -> Any:
-        return tuple(self.model.walk(previous, logits, states, carried))
+        own, carried, confidence = self.model.walk(tokens, logits, states, carried)
+        return own, carried.clone(), confidence  # a replayed step cannot return its own input
 
 
 def _sample(head: WalkingHead) -> list[Tensor]:

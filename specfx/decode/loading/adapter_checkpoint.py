@@ -8,6 +8,7 @@ from transformers import PreTrainedModel
 
 from specfx.decode.loading.adapters import check_adapter, without_peft_wrapper
 from specfx.decode.loading.checkpoints import Checkpoint, Loading, explained
+from specfx.decode.loading.slices import quantisation_of
 from specfx.errors import ArgumentError
 from specfx.ir.comm.groups import Group
 from specfx.parallel.sharding import shard_over
@@ -32,6 +33,11 @@ class AdapterCheckpoint(Checkpoint):
             check_adapter(config)
             if not config.base_model_name_or_path:
                 raise ArgumentError(f"its {CONFIG} names no base model")
+            if config.revision not in (None, "main"):
+                raise ArgumentError(
+                    f"it is for revision {config.revision!r} of its base model; load both with "
+                    "PEFT, and pass the model"
+                )
             super().__init__(config.base_model_name_or_path, role, loading)
 
     def tokenizer(self) -> Any:
@@ -46,7 +52,9 @@ class AdapterCheckpoint(Checkpoint):
         import peft
 
         self._check_weights_can_be_there()
-        base = self._load_whole()
+        with self._explained("model"):
+            quantisation = quantisation_of(self.name, self.config)
+        base = self._load_unpacked(quantisation, "PEFT cannot adapt weights that specfx has packed")
         with explained(self._subject):
             wrapped = peft.get_peft_model(base, self._settings)
             # PEFT would only warn, and leave those layers without their adapter.

@@ -219,15 +219,19 @@ class Checkpoint:
                 reason = str(cause)
         if weights != "stored":
             raise self._error("model", f"specfx cannot round its weights, since {reason}")
+        model = self._load_unpacked(quantisation, reason)
+        if group:
+            shard_over(model, group)
+            message = f"each rank loaded all of {self.name!r} before it kept its part"
+            warnings.warn(f"{message}, since {reason}", SpecfxWarning, stacklevel=2)
+        return model
+
+    def _load_unpacked(self, quantisation: Any, reason: str) -> PreTrainedModel:
         if quantisation and quantisation.get("quant_method") in (None, "modelopt"):
             raise self._error("model", reason)  # transformers would pass over its scales
         model = self._load_whole()
         if quantisation:
             note_declined(model, Declined(PACKING, f"transformers loaded them, since {reason}"))
-        if group:
-            shard_over(model, group)
-            message = f"each rank loaded all of {self.name!r} before it kept its part"
-            warnings.warn(f"{message}, since {reason}", SpecfxWarning, stacklevel=2)
         return model
 
     def _load_whole(self) -> PreTrainedModel:

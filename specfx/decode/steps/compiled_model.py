@@ -107,6 +107,8 @@ class CompiledModel(ABC):
     def new_cache(self, capacities: list[int], drafts: int = 0) -> BatchCache:
         cache = BatchCache(self.layers, capacities, drafts, self.device, self._spare_memory)
         self._watch = None
+        if not self._compiled.is_traced:  # so nothing has watched for new modules
+            self._patch = AttentionPatch(self.model)
         self._compiled.check_again()
         if isinstance(self._replays, StepReplays):
             if self.watch and self.watch.ran_users_code():  # which may differ for any one size

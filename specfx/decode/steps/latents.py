@@ -4,6 +4,7 @@ A head's key is a linear function of that latent, joined to a rotary part that a
 is its value. The two functions can move to the query and to the result, and then no key is made.
 """
 
+from collections.abc import Set
 from typing import Any
 
 import torch
@@ -33,6 +34,19 @@ def find_expansion(layer: nn.Module, cached: Any, key: Tensor, value: Tensor) ->
             if key.is_meta or torch.equal(torch.cat(pairs, -1), torch.cat([key, value], -1)):
                 return name
     return ""
+
+
+class Expansions:
+    """The layers whose weights a step reads in place of calling them."""
+
+    def __init__(self, model: nn.Module, names: Set[str]) -> None:
+        children = ((m, *each) for m in model.modules() for each in m.named_children())
+        self._places = [
+            (m, name) for m, name, child in children if name in names and _is_plain(child)
+        ]
+
+    def have_changed(self) -> bool:
+        return not all(_is_plain(getattr(layer, name)) for layer, name in self._places)
 
 
 def _is_plain(layer: Any) -> bool:

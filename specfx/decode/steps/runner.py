@@ -13,9 +13,11 @@ from specfx.decode.limits import MAX_DRAFT_TOKENS
 from specfx.decode.steps import cache as caches
 from specfx.decode.steps.cache import BatchCache, Memory, rings_of
 from specfx.decode.steps.compiled_model import CompiledModel
+from specfx.decode.steps.latents import Expansions
 from specfx.decode.steps.probe import ModelSpec, probe
 from specfx.decode.steps.step import CachedStep, call_packed
 from specfx.decode.steps.taps import Tap, Taps
+from specfx.errors import SpecfxError
 from specfx.ir.devices import GRAPH_NAMES, upload
 from specfx.options import Options
 from specfx.parallel.replication import sharding_group
@@ -54,7 +56,11 @@ class ModelRunner(CompiledModel):
         super().__init__(model, options, partial(probe, model, fed, slack if has_rings else None))
         self.spec: ModelSpec = self._tried
         self.layers, self._rings = self.spec.layers, rings_of(self.spec.layers)
+        self._expansions = Expansions(model, {use.expansion for use in self.spec.uses})
         self.reporter.unreported += self.spec.declined
+
+    def is_stale(self) -> bool:
+        return super().is_stale() or self._expansions.have_changed()
 
     @torch.inference_mode()
     def run(
@@ -98,6 +104,11 @@ class ModelRunner(CompiledModel):
         return *super()._key(), self._taps.taps, self._fed
 
     def _call(self, cache: BatchCache, *inputs: Tensor) -> Any:
+        if self._expansions.have_changed():
+            raise SpecfxError(
+                "a layer that expands latents into keys and values got a hook or a wrapper during "
+                "an answer, whose cache holds only the latents; add it between answers"
+            )
         with self._taps.attached():
             return super()._call(cache, *inputs)
 

@@ -41,6 +41,10 @@ class LayerState(ABC):
 
     undoes_any_token: ClassVar[bool] = True  # or only those that it was told are drafts
 
+    @property
+    def keeps_every_token(self) -> bool:
+        return False
+
     @abstractmethod
     def blanks(self, room: Room) -> list[Blank]:
         """The tensors that the layer's op takes, in its order."""
@@ -57,6 +61,10 @@ class Slots(LayerState):
     features: tuple[int, ...]
     dtype: torch.dtype
     ring: int = 0
+
+    @property
+    def keeps_every_token(self) -> bool:
+        return not self.ring
 
     def blanks(self, room: Room) -> list[Blank]:
         slots = room.slots[self.ring]

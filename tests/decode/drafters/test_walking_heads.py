@@ -6,6 +6,7 @@ import torch
 import specfx
 from specfx.decode.confidence import Calibration, EarlyStop
 from specfx.decode.sequence import SeqState
+from tests.support.checks import check
 from tests.support.heads import WIDTH, DFlash, assert_same_logits, matrix
 from tests.support.models import VOCAB, plain_decoding, random_prompt, tiny
 
@@ -73,3 +74,11 @@ def test_dsparks_confidence_ends_its_draft(confidence, drafted, tmp_path):
         pair.drafter.observe([sequence], [pair.target.states_of(PROMPTS[0][:-1])])
         early_stop = EarlyStop(Calibration(), 0.6, [1.0, 1.4, 1.8, 2.2], 1)
         assert pair.drafter.propose([sequence], [3], early_stop).counts == [drafted]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("make", [dspark, dflash2])
+def test_check_compares_the_walk_too(make, tmp_path):
+    results = check(tiny(), make().save(tmp_path))
+    assert not [each for each in results.correctness if each.verdict == "fault"]
+    assert "drafter graph 2: lower" in [each.topic for each in results.correctness]

@@ -92,7 +92,7 @@ def test_a_gates_activations_over_their_whole_range(activation):
     x = torch.cat([torch.linspace(-100, 100, 4001), extremes])[:, None]
     one, zero = torch.ones(1, 1), torch.zeros(1, 1)
     actual = kernel(ops.gated_mlp, x, one, None, zero, one[0], activation)
-    exact = ops.ACTIVATIONS[activation](x.double())
+    exact = ops.ACTIVATIONS[activation](x.double()).float().double()  # a square overflows
     torch.testing.assert_close(actual.double(), exact, rtol=1e-6, atol=1e-6, equal_nan=True)
 
 

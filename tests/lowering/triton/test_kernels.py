@@ -63,7 +63,7 @@ def test_a_gates_activations_over_their_whole_range(activation):
     extremes = torch.tensor([-1e30, -200, 200, 1e30, torch.nan])
     x = torch.cat([torch.linspace(-100, 100, 4001), extremes])
     actual = on_gpu(linear.activate_in_place, x.clone(), torch.ones_like(x), activation)
-    exact = ops.ACTIVATIONS[activation](x.double())
+    exact = ops.ACTIVATIONS[activation](x.double()).float().double()  # a square overflows
     torch.testing.assert_close(actual.double(), exact, rtol=1e-6, atol=1e-6, equal_nan=True)
 
 
