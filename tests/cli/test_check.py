@@ -49,8 +49,8 @@ def test_a_right_model_passes_every_stage(family):
 def test_a_recurrent_state_is_put_back_before_each_stage_runs(is_wrong):
     right = kernels.KERNELS[ops.delta_rule]
 
-    def emit(out, x, query, key, *rest):
-        return right.emit(out, x, key, query, *rest)
+    def emit(out, query, key, **rest):
+        return right.emit(out, query=key, key=query, **rest)
 
     model = tiny_model("qwen3_5_text", num_hidden_layers=2, layer_types=_HYBRID)
     planted = {ops.delta_rule: replace(right, emit=emit)} if is_wrong else {}
