@@ -61,7 +61,7 @@ class Planner:
         sizes, copies = [0] * len(tensors), dict[int8.Weight, int]()
         calls = self._trace(values, sizes, copies)
 
-        outputs = [values[node] for node in self._results]
+        outputs: list[Any] = [values[node] for node in self._results]
         bases = [*range(len(tensors)), *(buffer for _, (buffer,) in outputs), *copies.values()]
         places = {buffer: (base, 0) for base, buffer in enumerate(bases)}
         offsets, arena_bytes = _lay_out_arena(calls, sizes, set(places))
@@ -98,7 +98,8 @@ class Planner:
 
 def _step_of(node: Node, kinds: dict[Any, int]) -> _Step:
     sources: list[Node] = []
-    constants = repr(map_arg((node.args, node.kwargs), lambda each: sources.append(each) or ...))
+    map_arg((node.args, node.kwargs), sources.append)
+    constants = repr(map_arg((node.args, node.kwargs), lambda _: "a source"))
     names = ops.DEFINITIONS[node.target].weights if int8.is_marked(node) else ()
     # The first source is the rows, even if it is a weight too.
     rounded = (

@@ -89,7 +89,11 @@ KERNELS: dict[Any, Kernel] = dict(
         _twin(ops.widen_rows, formats.widen_rows, limits.rows),
         (ops.cached_attention, Kernel(rotary_attention, limits.attention)),
         _twin(ops.block_attention, attention.attention, limits.attention),
-        _twin(ops.latent_attention, *map(ops.with_values, (attention.attention, limits.attention))),
+        _twin(
+            ops.latent_attention,
+            ops.with_values(attention.attention),
+            ops.with_values(limits.attention),
+        ),
         _twin(ops.head_linear, ops.DEFINITIONS[ops.head_linear].reference),  # the vendor's BLAS
         _twin(ops.short_conv, recurrent.short_conv),
         _twin(ops.delta_rule, recurrent.recurrence, limits.recurrence),

@@ -63,10 +63,11 @@ def _experts(block: Any, place: Place) -> Iterator[Edit]:
 def _hidden_layer_of(block: Any) -> tuple[Any, ...] | None:
     """The activation, the gating and its numbers for which `moe_experts` does as the block does."""
     x = 40 * torch.arange(802, dtype=torch.float64, device="cpu").sin() ** 3
+    gatings: list[tuple[Any, ...]]
     if not getattr(block, "has_gate", True):
         actual, gatings = block.act_fn(x.clone()), [("none",)]
     else:
-        numbers = [getattr(block, name, None) for name in ("limit", "alpha")]
+        numbers = [getattr(block, name, 0) for name in ("limit", "alpha")]
         clamped = [("clamped", *map(float, numbers))] if all(numbers) else []
         actual, gatings = block._apply_gate(x.clone()), [("halves",), *clamped]
     for (gating, *numbers), (name, function) in product(gatings, ACTIVATIONS.items()):

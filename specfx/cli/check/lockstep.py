@@ -159,6 +159,7 @@ def _written_inputs(traced: Stage, inputs: Sequence[Any]) -> list[Tensor]:
     assert traced.graph is not None
     copies = traced.graph.find_nodes(op="call_function", target=aten.copy_.default)
     written = {copy.args[0] for copy in copies}
+    written.update(base_of(each) for node in traced.graph.nodes for each in written_by(node))
     return [x for node, x in zip(inputs_of(traced.graph), inputs, strict=True) if node in written]
 
 

@@ -82,7 +82,7 @@ class BatchCache:
         The last `drafts[i]` new tokens of `rows[i]` may be undone. Any other token settles all
         before it.
         """
-        places = []
+        places: list[tuple[int, ...]] = []
         for row, count, unsettled in zip(rows, counts, drafts or [0] * len(rows), strict=True):
             first, base = self.lengths[row], self._settled[row]
             end = self.lengths[row] = first + count

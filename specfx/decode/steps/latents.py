@@ -27,6 +27,7 @@ def find_expansion(layer: nn.Module, cached: Any, key: Tensor, value: Tensor) ->
     latent, rotary = cached
     heads, own = key.shape[1], key.shape[3] - rotary.shape[3]
     shape = heads * (own + value.shape[3]), latent.shape[3]
+    child: Any
     for name, child in layer.named_children():
         if _is_plain(child) and child.weight.shape == shape and child.weight.dtype == key.dtype:
             made = F.linear(latent, child.weight).view(1, key.shape[2], heads, -1).transpose(1, 2)

@@ -113,6 +113,7 @@ def mixers_in(modules: Iterable[nn.Module]) -> list[Any]:
 
 def check_mixers(mixers: Iterable[Any]) -> None:
     """A function of one of those names that takes a further argument may compute something else."""
+    kind: Any
     for kind in dict.fromkeys(map(type, mixers)):
         name = kind.kernel_layer_name
         theirs, ours = (inspect.signature(f).parameters for f in (kind.forward, STAND_INS[name]))

@@ -55,8 +55,9 @@ class CachedStep(Step):
         scale, softcap, sinks = scoring_of(query, settings)
         scalars = scale, use.window, softcap, sinks, use.is_chunked, use.ring
         if use.expansion:
-            weight, latents = getattr(layer, use.expansion).weight, map(tokens_first, self.cached)
-            return attend_to_latents(query, weight, *latents, state, scalars)[None]
+            latent, rotary = map(tokens_first, self.cached)
+            weight = getattr(layer, use.expansion).weight
+            return attend_to_latents(query, weight, latent, rotary, state, scalars)[None]
         operands = query, tokens_first(key), tokens_first(value)
         out: Tensor = ops.cached_attention(*operands, *state, *scalars)
         return out[None]

@@ -61,8 +61,8 @@ class _Selector(nn.Module):
         self.hidden_projection = nn.Linear(config.hidden_size, rank, bias=False, dtype=dtype)
 
     def forward(self, previous: Tensor, states: Tensor, candidates: Tensor) -> Tensor:
-        context = torch.embedding(self.predecessor_codebook, previous)
-        context = context * self.hidden_projection(states)
+        projected: Tensor = self.hidden_projection(states)
+        context = torch.embedding(self.predecessor_codebook, previous) * projected
         return (torch.embedding(self.successor_codebook, candidates) * context[:, None]).sum(-1)
 
 
