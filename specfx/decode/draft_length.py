@@ -2,6 +2,7 @@
 
 import math
 from collections import deque
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 from statistics import median_low
@@ -38,6 +39,7 @@ class Outcome:
     accepted: list[int]
     draft_seconds: float
     verify_seconds: float
+    is_looked_up: bool = False  # then it says nothing about the drafter
 
 
 class DraftLength(Protocol):
@@ -49,6 +51,12 @@ class DraftLength(Protocol):
         """No choice is larger."""
 
     def choose(self, batch: BatchState) -> int: ...
+
+    def reconsider(self, batch: BatchState, chances: Sequence[float]) -> int:
+        """How much to take of a draft that is free, in place of the last choice. 0 keeps that.
+
+        `chances[n]` is the share of the rows that would keep more than n of its tokens.
+        """
 
     def record(self, batch: BatchState, outcome: Outcome) -> None: ...
 
@@ -65,6 +73,9 @@ class FixedLength:
 
     def choose(self, batch: BatchState) -> int:
         return self.length
+
+    def reconsider(self, batch: BatchState, chances: Sequence[float]) -> int:
+        return 0
 
     def record(self, batch: BatchState, outcome: Outcome) -> None:
         pass
@@ -113,6 +124,7 @@ class AutoLength:
         self._draft_cost = _Timing(math.inf, guesses=(relative_cost, relative_cost))
         self._accepted, self._tried = 1.4, 2.0  # hopeful, and soon outweighed
         self._allowance = 0.0  # in seconds
+        self._speed_up = 1.0  # that the last choice is expected to give
 
     def choose(self, batch: BatchState) -> int:
         self.why_off = self.early_stop = None
@@ -134,7 +146,8 @@ class AutoLength:
         # Step times are taken to be flat beyond those measured, so go only a little beyond.
         longest = min(self._block or MAX_AUTO_LENGTH, max(times) // batch.rows + 1)
         best = max(range(1, longest + 1), key=speed_up)
-        if speed_up(best) >= WORTHWHILE:
+        self._speed_up = max(1.0, speed_up(best))
+        if self._speed_up >= WORTHWHILE:
             if self._calibration is None:
                 return best
             most = min(self.most, 2 * longest)
@@ -155,12 +168,25 @@ class AutoLength:
             self.why_off += f", too little to repay reading {batch.backlog} tokens first"
         return 0
 
+    def reconsider(self, batch: BatchState, chances: Sequence[float]) -> int:
+        times = self._step_times()
+        if (plain := times.get(batch.rows)) is None:
+            return 0
+        speed_ups = {
+            length: (1 + gain) * plain / max(plain, _interpolate(times, batch.rows * (length + 1)))
+            for length, gain in enumerate(accumulate(chances[: 2 * max(times) // batch.rows]), 1)
+        }
+        best = max(speed_ups, key=speed_ups.__getitem__)
+        return best if speed_ups[best] >= WORTHWHILE * self._speed_up else 0
+
     def record(self, batch: BatchState, outcome: Outcome) -> None:
         self._round += 1
         tokens = batch.rows + sum(outcome.drafted)
         self._steps.setdefault(tokens, _Timing(_STALE_AFTER)).add(
             outcome.verify_seconds, self._round
         )
+        if outcome.is_looked_up:
+            return
         spent = outcome.draft_seconds + outcome.verify_seconds
         self._allowance += _TRIAL_SHARE * spent
         plain = self._step_times().get(batch.rows, outcome.verify_seconds)

@@ -12,6 +12,7 @@ from specfx.decode.acceptance import Acceptance, Match
 from specfx.decode.choices import Choices, Slot
 from specfx.decode.draft_length import BatchState, DraftLength, Outcome
 from specfx.decode.drafters.base import Drafter, Proposal
+from specfx.decode.drafters.ngram import Lookup
 from specfx.decode.results import Stats
 from specfx.decode.sequence import SeqState
 from specfx.decode.steps.cache import BatchCache
@@ -42,6 +43,9 @@ class Loop:
     ranks: Communicator = field(default_factory=Communicator)
     acceptance: Acceptance = field(default_factory=Match)
     clock: Callable[[], float] = perf_counter
+    lookup: Lookup | None = None  # may go ahead of the drafter
+    _first_drafts: int = 0  # of the drafter's own
+    _first_accepted: int = 0
     _rounds_off: int = 0
     _why_off: str = ""
     _outgrown: bool = False
@@ -51,8 +55,9 @@ class Loop:
         capacities = [sequence.max_length for sequence in sequences]
         drafts = self.length.most if self.drafter else 0
         cache = self.target.new_cache(capacities, drafts)
-        if self.drafter:
-            self.drafter.start(sequences, drafts)
+        for drafter in filter(None, (self.drafter, self.lookup)):
+            drafter.start(sequences, drafts)
+            drafter.see(cache)
         if active := [sequence for sequence in sequences if sequence.room]:
             yield self._prefill(cache, active)
         while active := [sequence for sequence in active if sequence.room]:
@@ -70,8 +75,8 @@ class Loop:
             )
         if self.drafter and self._is_clipped:
             notes.append(f"the drafter's block holds {self.drafter.block} draft tokens")
-        if self.drafter and self.drafter.taps and self.stats.num_drafts >= _ENOUGH_DRAFTS:
-            accepted, drafts = self.stats.num_accepted_by_position[0], self.stats.num_drafts
+        if self.drafter and self.drafter.taps and self._first_drafts >= _ENOUGH_DRAFTS:
+            accepted, drafts = self._first_accepted, self._first_drafts
             if accepted < COLLAPSED * drafts:
                 notes.append(
                     f"acceptance has collapsed: {accepted} of {drafts} first drafts. Check the "
@@ -98,7 +103,9 @@ class Loop:
         started = self.clock()
         backlog = self.drafter.backlog(active) if self.drafter else 0
         batch = BatchState(len(active), max(sequence.room for sequence in active), backlog)
-        proposal = self._propose(active, self.length.choose(batch))
+        length = self.length.choose(batch)
+        looked_up = self._look_up(active, batch)
+        proposal = looked_up or self._propose(active, length)
         drafted = self.clock()
 
         gained, states = self._verify(cache, active, proposal)
@@ -107,11 +114,25 @@ class Loop:
         cache.roll_back([s.row for s in going_on], [len(s.tokens) - 1 for s in going_on])
 
         accepted = [len(tokens) - 1 for tokens in gained]
-        outcome = Outcome(proposal.counts, accepted, drafted - started, self.clock() - drafted)
+        seconds = drafted - started, self.clock() - drafted
+        outcome = Outcome(proposal.counts, accepted, *seconds, looked_up is not None)
         self.length.record(batch, outcome)
+        if self.lookup:
+            self.lookup.learn()
         self._count(outcome)
         self.stats.decode_seconds += self.clock() - started
         return progress
+
+    def _look_up(self, active: list[SeqState], batch: BatchState) -> Proposal | None:
+        """A copy of earlier text, where that is a better bet than the drafter's round."""
+        if not (self.lookup and (chances := self.lookup.chances(active, self.length.most))):
+            return None
+        # All ranks have the same text, but not the same times.
+        (length,) = self.ranks.all_reduce_min([self.length.reconsider(batch, chances)])
+        if not length:
+            return None
+        own = self.lookup.propose(active, [min(length, s.room - 1) for s in active])
+        return replace(own, tokens=own.tokens.to(self.target.device, non_blocking=True))
 
     def _propose(self, active: list[SeqState], length: int) -> Proposal:
         """The same proposal on every rank, or none on any: a sharded drafter needs them all."""
@@ -193,6 +214,10 @@ class Loop:
         by_position += [0] * (max(outcome.drafted) - len(by_position))
         for position in range(max(outcome.accepted)):
             by_position[position] += sum(count > position for count in outcome.accepted)
+        if outcome.is_looked_up:
+            return
+        self._first_drafts += sum(map(bool, outcome.drafted))
+        self._first_accepted += sum(map(bool, outcome.accepted))
         if self.length.why_off:
             self._rounds_off += 1
             self._why_off = self.length.why_off

@@ -18,7 +18,7 @@ from specfx.decode.drafters.cached import DrafterConfig
 from specfx.decode.drafters.family import Contract
 from specfx.decode.drafters.head_files.checkpoint import HeadCheckpoint
 from specfx.decode.drafters.model import ModelDrafter
-from specfx.decode.drafters.ngram import NgramDrafter
+from specfx.decode.drafters.ngram import Lookup, NgramDrafter
 from specfx.decode.loading.checkpoints import Checkpoint
 from specfx.decode.loop import Loop
 from specfx.decode.placement import Placement
@@ -77,6 +77,7 @@ class Pair:
         elif draft:
             self.drafter = NgramDrafter(config.draft_max_len)
         self._auto = self._auto_length(self.drafter) if self.drafter else AutoLength(0)
+        self._lookup = None if self.draft_model is None else Lookup()
 
     def _auto_length(self, drafter: Drafter) -> AutoLength:
         # Elsewhere each verdict would wait for the device, or for the other ranks.
@@ -114,7 +115,8 @@ class Pair:
         guesses = tuple(spec.guesses.values())
         self.wiring = Wiring(family.name, spec.format, spec.taps, spec.flags, guesses, (*bindings,))
 
-        modules = [self._probed(partial(family.drafter.runners_for, h), options) for h in heads]
+        runners_for = family.drafter.runners_for
+        modules = [self._probed(partial(runners_for, h, self.target), options) for h in heads]
         self.runners += dict.fromkeys(chain.from_iterable(modules))
         weights = heads[0].named_parameters(remove_duplicate=False)
         bytes_read = sum(weight.nbytes for name, weight in weights if "embed_tokens" not in name)
@@ -167,7 +169,10 @@ class Pair:
         count = num_draft_tokens if self._drafts(num_draft_tokens) else 0
         length: DraftLength = self._auto if count == "auto" else FixedLength(count)
         drafter, acceptance = self.drafter if count else None, self.config.acceptance
-        return Loop(self.target, drafter, length, ranks=self.ranks, acceptance=acceptance)
+        lookup = self._lookup if count == "auto" else None
+        return Loop(
+            self.target, drafter, length, ranks=self.ranks, acceptance=acceptance, lookup=lookup
+        )
 
     def _drafts(self, num_draft_tokens: int | Literal["auto"]) -> bool:
         return not self.ranks.any(self.drafter is None or num_draft_tokens == 0)
@@ -176,7 +181,9 @@ class Pair:
     def draft_logits(self, drafter: Drafter, tokens: list[int], steps: int) -> Tensor:
         """As in a round that starts when the target has just chosen the last of `tokens`."""
         sequence = SeqState(0, tokens, len(tokens) + steps + 1)
-        states = self.target.states_of(tokens[:-1])
+        cache = self.target.new_cache([len(tokens)])
+        states = self.target.read_on(cache, {0: tokens[:-1]})
         drafter.start([sequence], steps)
+        drafter.see(cache)
         drafter.observe([sequence], None if states is None else [states])
         return torch.cat(drafter.propose([sequence], [steps]).logits)[:steps]

@@ -8,6 +8,7 @@ import pytest
 from specfx.decode.draft_length import AutoLength, BatchState, FixedLength, Outcome
 from specfx.decode.drafters.cached import DrafterConfig
 from specfx.decode.drafters.model import ModelDrafter
+from specfx.decode.drafters.ngram import Lookup
 from specfx.decode.loop import Loop
 from specfx.decode.sequence import SeqState
 from specfx.decode.steps.runner import ModelRunner
@@ -122,3 +123,53 @@ def test_the_loop_backs_off_and_says_why(seed, cost, why):
     (note,) = loop.notes()
     assert note.startswith("speculation was off in")
     assert why in note
+
+
+@pytest.mark.parametrize(
+    ("world", "chance", "is_taken"),
+    [
+        (World(0.5, 0.1), 0.9, True),
+        (World(0.9, 0.05), 0.5, False),
+        (World(0, 0.1), 0.5, True),
+        (World(0, 0.1, 0.9), 0.5, False),
+    ],
+    ids=["better than the drafter", "worse", "no drafts pay", "too costly to verify"],
+)
+def test_a_free_draft_is_taken_where_it_is_the_better_bet(world, chance, is_taken):
+    policy, batch = AutoLength(world.draft_cost), BatchState(1, 99, 0)
+    world.speed(policy, 60)
+    policy.choose(batch)
+    assert bool(policy.reconsider(batch, [chance**length for length in range(1, 9)])) == is_taken
+
+
+def test_lookup_goes_ahead_of_a_drafter_where_the_text_repeats():
+    target, now, prompt = tiny(), [0.0], random_prompt(6)
+    # Its answer goes round eleven tokens, whatever it reads.
+    target.lm_head.register_forward_hook(lambda _, __, logits: 0 * logits)
+    runners = [ModelRunner(m, parse_options({"eager": True})) for m in (target, tiny(seed=7))]
+
+    def in_a_cycle(_, __, given, out):
+        following = given["position_ids"][:, given["logits_to_keep"]] % 11
+        out.logits.scatter_(-1, following[..., None], 1.0)
+        now[0] += 1
+
+    target.register_forward_hook(in_a_cycle, with_kwargs=True)
+    speeds = []
+    for lookup in (None, Lookup()):
+        drafter = ModelDrafter(runners[1], DrafterConfig(256, VOCAB, 0.2))
+        loop = Loop(runners[0], drafter, AutoLength(0.2), clock=lambda: now[0], lookup=lookup)
+        list(loop.run([sequence := SeqState(0, [*prompt], 106)]))
+        assert sequence.tokens[6:] == [position % 11 for position in range(5, 105)]
+        speeds.append(loop.stats.tokens_per_second)
+    assert speeds[0] < 1.3 < 3 < speeds[1]
+
+
+def test_lookup_learns_without_being_tried():
+    """The pair (1, 2) is never followed by the same token twice."""
+    lookup, sequence, chances = Lookup(), SeqState(0, [1, 2, 3, 1, 2], 999), []
+    lookup.start([sequence], 8)
+    for token in range(10, 40):
+        chances.append(lookup.chances([sequence], 8)[0])
+        sequence.extend([token, 1, 2])
+        lookup.learn()
+    assert chances[-1] < 0.1 < 0.3 < chances[0]

@@ -103,10 +103,12 @@ class Trials:
                 return None
             own.borrow(theirs)
         columns = [self._all_taps.index(tap) for tap in setting.taps]
-        return self._follow(pair.drafter, [states[:, columns] for states in self._states])
+        return self._follow(
+            pair.target, pair.drafter, [states[:, columns] for states in self._states]
+        )
 
     @torch.inference_mode()
-    def _follow(self, drafter: Drafter, states: list[Tensor]) -> Score | None:
+    def _follow(self, target: ModelRunner, drafter: Drafter, states: list[Tensor]) -> Score | None:
         depth = min(_DEPTH, drafter.block or _DEPTH)
         wholes = [(prompt + answer)[: drafter.max_length] for prompt, answer in self._texts]
         active = [
@@ -114,9 +116,12 @@ class Trials:
             for row, (prompt, answer) in enumerate(self._texts)
         ]
         drafter.start(active, depth)
+        drafter.see(cache := target.new_cache([sequence.max_length for sequence in active]))
         drafter.observe(active, [states[s.row][: len(s.tokens) - 1] for s in active if states])
         accepted, drafted, wanted = [], [], []
         while active := [s for s in active if len(s.tokens) + depth <= len(wholes[s.row])]:
+            if drafter.reads_targets_cache:
+                target.read_on(cache, {s.row: s.tokens[:-1] for s in active})
             proposal = drafter.propose(active, [depth] * len(active))
             for sequence, own in zip(active, proposal.tokens.tolist(), strict=True):
                 right = wholes[sequence.row][len(sequence.tokens) :][:depth]

@@ -76,9 +76,9 @@ class Inspection:
             placement = place(target, draft, group, self.draft_tp)
 
         taps = draft.spec.taps if isinstance(draft, HeadOutline) else ()
-        dtype = self._trace_model(target, target_options, placement, taps)
+        runner = self._trace_model(target, target_options, placement, taps)
         if isinstance(draft, HeadOutline):
-            self._trace_head(draft, dtype, draft_options, placement)
+            self._trace_head(draft, runner, draft_options, placement)
         elif draft:
             self._trace_model(draft, draft_options, placement)
 
@@ -119,7 +119,7 @@ class Inspection:
         placement: Placement,
         taps: tuple[Tap, ...] = (),
     ) -> Any:
-        """Returns its dtype."""
+        """Returns its runner."""
         who = "target" if options.role == "target" else "drafter"
         self.progress(f"Tracing the {who}")
         if isinstance(source, ExampleCall):
@@ -141,8 +141,8 @@ class Inspection:
         elif placement.target:
             shard_over(model, placement.target)
         pack_weightless(model, formats or {})
-        self._warm_up(ModelRunner(model, options, within))
-        return model.dtype
+        self._warm_up(runner := ModelRunner(model, options, within))
+        return runner
 
     def _trace_call(self, example: ExampleCall, options: Options) -> None:
         call = CompiledCall(example.function, options, owner=example.function)
@@ -157,15 +157,15 @@ class Inspection:
                 raise CompileError(f"the call failed ({summarise(error)}){hint}") from error
 
     def _trace_head(
-        self, outline: HeadOutline, dtype: torch.dtype, options: Options, placement: Placement
+        self, outline: HeadOutline, target: ModelRunner, options: Options, placement: Placement
     ) -> None:
         self.progress("Tracing the drafter")
-        (head,) = placement.load_drafter(partial(outline.load, dtype))
+        (head,) = placement.load_drafter(partial(outline.load, target.model.dtype))
         if placement.target and not sharding_group(head):
             self.notes.append(
                 "The head is whole, and is traced as if it borrowed no sharded weight."
             )
-        for runner in dict.fromkeys(outline.spec.family.drafter.runners_for(head, options)):
+        for runner in dict.fromkeys(outline.spec.family.drafter.runners_for(head, target, options)):
             self._warm_up(runner)
 
     def _warm_up(self, runner: CompiledModel) -> None:

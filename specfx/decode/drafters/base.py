@@ -7,6 +7,7 @@ from torch import Tensor
 
 from specfx.decode.confidence import EarlyStop
 from specfx.decode.sequence import SeqState
+from specfx.decode.steps.cache import BatchCache
 from specfx.decode.steps.taps import Tap
 
 
@@ -32,6 +33,7 @@ class Drafter(ABC):
     max_length: int | None = None  # longer sequences get no drafts
     block: int | None = None  # if it drafts this many tokens in one step, and no more
     stops_early: bool = False  # if it asks an `EarlyStop` after each token
+    reads_targets_cache: bool = False  # if it needs the cache that `see` shows it
 
     @abstractmethod
     def start(self, sequences: list[SeqState], most_drafts: int) -> None:
@@ -45,6 +47,9 @@ class Drafter(ABC):
         self, sequences: list[SeqState], limits: list[int], early_stop: EarlyStop | None = None
     ) -> Proposal:
         """Guess up to `limits[i]` next tokens of each sequence. Rounds may have been skipped."""
+
+    def see(self, cache: BatchCache) -> None:  # noqa: B027
+        """Called after `start`, with the target's cache for this batch."""
 
     def observe(self, sequences: list[SeqState], states: list[Tensor] | None) -> None:  # noqa: B027
         """Called after each target step, once the sequences have grown.

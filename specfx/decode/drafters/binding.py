@@ -39,7 +39,7 @@ class Binding:
 class Wiring:
     """How a head is connected to its target. `guesses` says what its checkpoint left open."""
 
-    kind: str  # its family: "eagle", "eagle3", "mtp" or "dflash"
+    kind: str  # its family, such as "eagle3" or "mtp"
     layout: str  # its checkpoint's format
     taps: tuple[Tap, ...]
     flags: Mapping[str, bool]

@@ -13,6 +13,7 @@ from specfx.decode.drafters.networks import BlockHead
 from specfx.decode.sequence import SeqState
 from specfx.decode.steps.cache import BatchCache, Memory
 from specfx.decode.steps.compiled_model import CompiledModel
+from specfx.decode.steps.runner import ModelRunner
 from specfx.ir.devices import upload
 from specfx.ir.ops.recurrent import POSITION
 from specfx.options import Options
@@ -102,7 +103,9 @@ class BlockDrafter(TappedDrafter):
         self.block: int = self._runner.model.block_size - self._runner.model.first_draft
 
     @staticmethod
-    def runners_for(head: BlockHead, options: Options) -> tuple[CompiledModel, ...]:
+    def runners_for(
+        head: BlockHead, target: ModelRunner, options: Options
+    ) -> tuple[CompiledModel, ...]:
         return (BlockRunner(head, options),)
 
     def propose(

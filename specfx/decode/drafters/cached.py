@@ -14,6 +14,7 @@ from specfx.decode.drafters.drafts import Drafts
 from specfx.decode.sequence import SeqState
 from specfx.decode.steps.cache import BatchCache
 from specfx.decode.steps.compiled_model import CompiledModel
+from specfx.decode.steps.runner import ModelRunner
 from specfx.decode.steps.taps import Tap
 from specfx.options import Options
 
@@ -75,7 +76,7 @@ class TappedDrafter(CachedDrafter):
 
     @staticmethod
     @abstractmethod
-    def runners_for(head: Any, options: Options) -> tuple[CompiledModel, ...]:
+    def runners_for(head: Any, target: ModelRunner, options: Options) -> tuple[CompiledModel, ...]:
         """The compiled steps of one module. They share the cache that the first one makes."""
 
     def start(self, sequences: list[SeqState], most_drafts: int) -> None:

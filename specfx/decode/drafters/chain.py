@@ -41,7 +41,9 @@ class ChainDrafter(TappedDrafter):
         self.stops_early = len(modules) == 1  # several heads all draft while they catch up
 
     @staticmethod
-    def runners_for(head: ChainHead, options: Options) -> tuple[HeadRunner, HeadRunner]:
+    def runners_for(
+        head: ChainHead, target: ModelRunner, options: Options
+    ) -> tuple[HeadRunner, HeadRunner]:
         """One reads the target's states, and one follows on from the head's own."""
         reader = HeadRunner(head, options, fed=head.tapped_shape)
         is_alike = head.own_shape == head.tapped_shape

@@ -12,10 +12,12 @@ from specfx.errors import ArgumentError
 # Some of these resemble a supported format, and would run with hardly a draft accepted.
 _UNSUPPORTED = re.compile(
     r"medusa|mlp_?speculator|gemma\d_?dspark|dspine|dflash_?laguna|lilicorr|(?<!e)xpress|p_?eagle"
-    r"|(gemma\d_?(unified)?|glimmer)_?assistant",
+    r"|glimmer_?assistant",
     re.I,
 )
-_SUPPORTED = "specfx runs EAGLE, EAGLE-3, MTP, DFlash, DFlash2 and DSpark heads"
+_SUPPORTED = (
+    "specfx runs EAGLE, EAGLE-3, MTP, DFlash, DFlash2 and DSpark heads, and Gemma's assistants"
+)
 _SPECULATORS_KEY = "speculators_model_type"
 
 

@@ -56,6 +56,9 @@ class Head(nn.Module):
         """The buffers that a checkpoint keeps outside its files of weights, by name."""
         return {}
 
+    def check_loaded(self) -> None:
+        """Raises if the stored values make no sense."""
+
     @property
     def device(self) -> torch.device:
         return next(self.parameters()).device

@@ -14,6 +14,7 @@ from specfx.decode.drafters.networks import Walk, WalkingHead
 from specfx.decode.sequence import SeqState
 from specfx.decode.steps.cache import BatchCache, Memory
 from specfx.decode.steps.compiled_model import CompiledModel
+from specfx.decode.steps.runner import ModelRunner
 from specfx.ir.devices import upload
 from specfx.options import Options
 
@@ -56,7 +57,7 @@ class WalkingDrafter(BlockDrafter):
         self.stops_early = self._walker.model.is_confident
 
     @staticmethod
-    def runners_for(head: Any, options: Options) -> tuple[CompiledModel, ...]:
+    def runners_for(head: Any, target: ModelRunner, options: Options) -> tuple[CompiledModel, ...]:
         return BlockRunner(head, options), WalkRunner(head, options)
 
     def propose(

@@ -96,6 +96,12 @@ class BatchCache:
             )
         return upload(places, self._places_device)
 
+    def places_of_last(self, rows: list[int]) -> Tensor:
+        """As `append` gave them, for a step that only attends."""
+        last = [(row, *[self.lengths[row] - 1] * 3) for row in rows]
+        places = [(*own, *(starts[own[0]] for starts in self.starts.values())) for own in last]
+        return upload(places, self._places_device)
+
     def roll_back(self, rows: list[int], lengths: list[int]) -> None:
         for row, length in zip(rows, lengths, strict=True):
             if 0 < length < self._settled[row] and not self._undoes_any_token:

@@ -1,7 +1,7 @@
 """Run an unmodified transformers model over a cache."""
 
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -91,8 +91,13 @@ class ModelRunner(CompiledModel):
 
     def states_of(self, tokens: list[int]) -> Tensor | None:
         """The tapped states of one text, read from its start."""
-        counts, ids = [len(tokens)], upload(tokens, self.device)
-        return self.run(self.new_cache(counts), [0], counts, ids, [0]).states
+        return self.read_on(self.new_cache([len(tokens)]), {0: tokens})
+
+    def read_on(self, cache: BatchCache, texts: Mapping[int, list[int]]) -> Tensor | None:
+        """Bring each row to the end of its text, and return the new tokens' tapped states."""
+        unread = [text[cache.lengths[row] :] for row, text in texts.items()]
+        ids = upload([token for own in unread for token in own], self.device)
+        return self.run(cache, [*texts], [*map(len, unread)], ids, [0]).states
 
     def _first_step(self) -> None:
         cache = self.new_cache([3, 2], drafts=3)

@@ -12,6 +12,7 @@ from specfx.decode.steps.overrides import in_this_thread
 from specfx.decode.steps.packed_cache import PackedCache
 from specfx.errors import SpecfxError
 from specfx.ir import ops
+from specfx.ir.ops.attention import Reach
 from specfx.ir.ops.recurrent import PLACE_COLUMNS, POSITION
 
 
@@ -66,6 +67,12 @@ class CachedStep(Step):
         out: Tensor = op(*by_token, *others, *self._memory[self._next_use().layer], self._places)
         return out
 
+    def stored(self, use: Use) -> tuple[Tensor, ...]:
+        """What a layer's cache holds for the step's tokens, in the shape that `attend` takes."""
+        slots = Reach(ring=use.ring).slot(self._starts[use.ring], self.positions)
+        caches = self._memory[use.layer]
+        return tuple(cache.index_select(1, slots.to(cache.device))[None] for cache in caches)
+
     def finish(self) -> None:
         if self._calls != len(self._uses):
             raise SpecfxError(_OTHER_LAYERS)
@@ -105,7 +112,7 @@ def call_packed(
     calling: Calling,
     tokens: Tensor,
     positions: Tensor,
-    keep: Tensor,
+    keep: Tensor | None,
     states: Tensor | None,
     **replaced: Any,
 ) -> Any:

@@ -10,6 +10,7 @@ from specfx.decode.drafters.head_files.spec import HeadSpec
 from specfx.decode.drafters.networks import Head
 from specfx.decode.loading.checkpoints import explained
 from specfx.decode.loading.slices import fill, keep_in_float32
+from specfx.decode.loading.stored_weights import StoredWeights
 from specfx.ir.comm.groups import Group
 from specfx.parallel.sharding import shard_over
 
@@ -34,7 +35,7 @@ class HeadOutline:
 class HeadCheckpoint(HeadOutline):
     """A head with its weights. Making one checks that they fit."""
 
-    def __init__(self, name: str, spec: HeadSpec, stored: weights.HeadWeights) -> None:
+    def __init__(self, name: str, spec: HeadSpec, stored: StoredWeights) -> None:
         super().__init__(name, spec)
         self._stored = stored
         with torch.device("meta"):  # so that a config cannot ask for more memory than the file has
@@ -66,6 +67,7 @@ class HeadCheckpoint(HeadOutline):
         unread = {tensors[name]: source for name, source in sources.items()}
         # A head's first projection is meant to stay whole, since its input is.
         fill(head, self._stored, unread, group, warns=False)
+        head.check_loaded()
         head.target_ids = self._target_ids
         for name, tensor in self._extras.items():
             setattr(head, name, tensor.to(dtype, copy=True))

@@ -12,7 +12,13 @@ from specfx.decode.drafters.head_files.spec import HeadSpec, NameMap, stored_nam
 from specfx.decode.drafters.networks import Head
 from specfx.decode.loading.quantised.settings import settings_of
 from specfx.decode.loading.quantised.weights import QuantisedWeights
-from specfx.decode.loading.stored_weights import FLOATS, NeedsWholeLoad, Source, file_of
+from specfx.decode.loading.stored_weights import (
+    FLOATS,
+    NeedsWholeLoad,
+    Source,
+    StoredWeights,
+    file_of,
+)
 from specfx.errors import ArgumentError
 
 BORROWABLE = ("model.embed_tokens.weight", "lm_head.weight")
@@ -69,7 +75,7 @@ def _named_tensors(path: str) -> dict[str, Tensor]:
     return tensors
 
 
-def sources_of(head: Head, name_map: NameMap, stored: HeadWeights) -> dict[str, Source]:
+def sources_of(head: Head, name_map: NameMap, stored: StoredWeights) -> dict[str, Source]:
     """Where each of the head's tensors is stored. Only those it can borrow may be left out."""
     sources: dict[str, Source] = {}
     for name, tensor in head.state_dict().items():
@@ -83,13 +89,14 @@ def sources_of(head: Head, name_map: NameMap, stored: HeadWeights) -> dict[str, 
             taps = head.tapped_shape[0]
             is_by_taps = name.startswith("fc.") and taps > 1
             raise ArgumentError(f"{misfit} for {taps} taps" if is_by_taps else misfit)
-        if odd := next((each for each in source.keys if not stored.is_float(each)), None):
+        odd = next((each for each in source.keys if not stored.is_float(each)), None)
+        if odd and tensor.is_floating_point():
             raise ArgumentError(f"the tensor {odd} is quantised in a way that specfx does not read")
         sources[name] = source
     return sources
 
 
-def check_all_used(spec: HeadSpec, stored: HeadWeights, sources: list[Source]) -> None:
+def check_all_used(spec: HeadSpec, stored: StoredWeights, sources: list[Source]) -> None:
     used = {key for source in sources for key in source.keys}
     if unused := sorted(
         key
@@ -103,7 +110,7 @@ def check_all_used(spec: HeadSpec, stored: HeadWeights, sources: list[Source]) -
         )
 
 
-def target_ids(spec: HeadSpec, stored: HeadWeights) -> Tensor | None:
+def target_ids(spec: HeadSpec, stored: StoredWeights) -> Tensor | None:
     """The target's id of each row of the output head, or None where the two are the same."""
     own, whole = spec.draft_vocabulary, spec.config.vocab_size
     d2t, t2d = (next(iter(stored.keys_for([key, f"model.{key}"])), None) for key in ("d2t", "t2d"))
