@@ -18,6 +18,7 @@ from specfx.decode.drafters.head_files.settings import Settings
 from specfx.decode.drafters.head_files.spec import HeadSpec
 from specfx.decode.loading.checkpoints import Checkpoint, explained
 from specfx.decode.loading.config_limits import MAX_CONFIG_BYTES
+from specfx.decode.loading.opening import names_gguf
 from specfx.decode.loading.stored_weights import StoredWeights, file_of
 from specfx.errors import ArgumentError
 
@@ -47,6 +48,8 @@ def _open_head(source: Any, target: Checkpoint, taps: Any, flags: Any) -> HeadOu
         raise ArgumentError('draft="mtp" needs a target that was loaded from a checkpoint')
     name = target.name if needs_mtp else os.path.expanduser(source)
     with explained(f"the drafter {name!r}"):
+        if names_gguf(name):
+            return _open_in_gguf(name, target, taps, flags, needs_mtp)
         if (settings := _read_config(name)) is None:
             if needs_mtp:
                 raise ArgumentError("its config.json cannot be read")
@@ -74,6 +77,24 @@ def _open_head(source: Any, target: Checkpoint, taps: Any, flags: Any) -> HeadOu
         if (stored := _weights(name, settings, is_declared)) and (spec := spec_of(stored.shapes)):
             return HeadCheckpoint(name, spec, stored)
         return None
+
+
+def _open_in_gguf(
+    name: str, target: Checkpoint, taps: Any, flags: Any, needs_mtp: bool
+) -> HeadOutline | None:
+    """The target's own file drafts with its MTP modules, and so does one that holds only those."""
+    from specfx.decode.drafters.head_files.gguf import GgufMtp  # others need not wait
+
+    file, config = GgufMtp(name), target.config.get_text_config()
+    if needs_mtp and not file.has_modules:
+        raise ArgumentError("it has no MTP module; if a file of its own holds one, name that file")
+    if not file.has_modules or (file.has_a_model and not _is_same(name, target.name)):
+        return None
+    spec, stored = file.read(config)
+    spec = spec.overridden(taps, {} if flags is None else flags)
+    spec.check_against(config)
+    is_weightless = target.loading.is_weightless
+    return HeadOutline(name, spec) if is_weightless else HeadCheckpoint(name, spec, stored)
 
 
 def _is_worth_a_look(name: str, settings: Settings) -> bool:

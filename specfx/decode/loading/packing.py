@@ -87,8 +87,9 @@ class Packer:
         if (order := self._stored.order_of(source)) is not None:
             if along_inputs:
                 raise CannotShard(
-                    f"{name} groups its inputs out of order (desc_act), so its groups do not "
-                    "divide over the ranks; use one rank, or a checkpoint without that"
+                    f"{name} groups its inputs out of order, as desc_act and GGUF's K types of "
+                    "Qwen3.5 do, so its groups do not divide over the ranks; use one rank, or a "
+                    "checkpoint without that"
                 )
             self._orders[like] = order
         features = (cut.shape_of(like.shape) if cut else like.shape)[

@@ -8,7 +8,8 @@ from transformers import PreTrainedModel
 from specfx.decode.loading.checkpoints import Checkpoint
 from specfx.decode.loading.gguf.configs import config_of
 from specfx.decode.loading.gguf.files import GgufFiles
-from specfx.decode.loading.gguf.weights import ROPE_DIVISORS, GgufWeights, widened
+from specfx.decode.loading.gguf.names import ROPE_DIVISORS, Tensors
+from specfx.decode.loading.gguf.weights import GgufWeights, widened
 from specfx.decode.loading.packing import formats_for
 from specfx.decode.loading.slices import fill, match_weights, unfilled_model
 from specfx.decode.loading.stored_weights import StoredWeights
@@ -34,13 +35,16 @@ class GgufCheckpoint(Checkpoint):
             return config_of(self._files)
 
     def _stored_at_hand(self, model: PreTrainedModel) -> StoredWeights:
-        return GgufWeights(self._files, model)
+        tensors = Tensors(self._files, self.config)
+        wanted = {name: (w.shape, tensors.take_for(name)) for name, w in model.named_parameters()}
+        tensors.check_all_taken(type(model).__name__, of_mtp=False)
+        return GgufWeights(self._files, self.config, wanted)
 
     def _load_weights(self, group: Group | None) -> PreTrainedModel:
         files, weightless = self._files, self._build_weightless()
         with self._explained("model"):
             # Without memory first, since the metadata may describe more than the file holds.
-            stored = GgufWeights(files, weightless)
+            stored = self._stored_at_hand(weightless)
             model = unfilled_model(self.config, self.loading.dtype or torch.bfloat16, False)
             formats = formats_for(model, self.loading.weights)
             fill(model, stored, match_weights(model, stored), group, formats=formats)

@@ -6,19 +6,21 @@ from typing import Any, NamedTuple
 from transformers import AutoConfig
 
 from specfx.decode.loading.config_limits import check_sizes
+from specfx.decode.loading.gguf.conversions import DELTA_NET, GEMMA, INTERLEAVED, Conversion
 from specfx.decode.loading.gguf.files import GgufFiles
 from specfx.errors import ArgumentError
+
+_PLAIN = Conversion()
 
 
 class Architecture(NamedTuple):
     model_type: str
-    # Whether llama.cpp's converter reorders queries and keys so that RoPE's pairs are neighbours.
-    interleaves: bool = False
+    conversion: Conversion = _PLAIN
     keys: Mapping[str, str] = {}  # beyond the common ones, each with the config's name for it
     # Completes the config's values with what llama.cpp knows of the family and no file states.
     complete: Callable[[dict[str, Any]], Mapping[str, Any]] = lambda _: {}
-    norms_add_one: bool = False  # whether the converter adds the 1 that the model's code adds
     stems: Mapping[str, tuple[str, ...]] = {}  # of tensors, where the package's table is ambiguous
+    optional: tuple[str, ...] = ()  # among the keys
 
 
 _COMMON = {
@@ -51,9 +53,23 @@ _QWEN_EXPERTS = {
 _EXPERTS = _TOP_K | {"expert_count": "num_local_experts"}
 _WINDOW = {"attention.sliding_window": "sliding_window"}
 _SOFT_CAPS = {name: name for name in ("attn_logit_softcapping", "final_logit_softcapping")}
-_GEMMA_NORMS = {
-    "post_attention_layernorm.weight": ("post_attention_norm",),
-    "pre_feedforward_layernorm.weight": ("ffn_norm",),
+_POST_NORM = {"post_attention_layernorm.weight": ("post_attention_norm.weight",)}
+_GEMMA_NORMS = _POST_NORM | {"pre_feedforward_layernorm.weight": ("ffn_norm.weight",)}
+_DELTA_NET = {
+    "ssm.conv_kernel": "linear_conv_kernel_dim",
+    "ssm.state_size": "linear_key_head_dim",
+    "ssm.group_count": "linear_num_key_heads",
+    "ssm.time_step_rank": "linear_num_value_heads",
+    "ssm.inner_size": "value_features",
+    "full_attention_interval": "full_attention_interval",
+    "attention.recurrent_layers": "recurrent_layers",
+    "nextn_predict_layers": "mtp_num_hidden_layers",
+    "rope.dimension_count": "rotary_features",
+    "rope.dimension_sections": "mrope_section",
+}
+_DELTA_NET_STEMS = _POST_NORM | {
+    "linear_attn.A_log": ("ssm_a",),
+    "linear_attn.dt_bias": ("ssm_dt.bias",),
 }
 
 
@@ -70,22 +86,55 @@ def _gemma3(values: dict[str, Any]) -> dict[str, Any]:
     return _gemma2(values, 62) | {"rope_parameters": by_kind}
 
 
-_MIXTRAL = Architecture("mixtral", True, _EXPERTS)  # a file calls it llama, with experts
+def _qwen35(values: dict[str, Any]) -> dict[str, Any]:
+    """A file counts its MTP modules among its layers."""
+    count = values["num_hidden_layers"] - values.get("mtp_num_hidden_layers", 0)
+    interval = values.pop("full_attention_interval")
+    usual = [(index + 1) % interval for index in range(count)]
+    are_recurrent = values.pop("recurrent_layers", usual)[:count]
+    rope = {
+        "partial_rotary_factor": values.pop("rotary_features") / values["head_dim"],
+        "mrope_section": values.pop("mrope_section")[:3],
+    }
+    return {
+        "num_hidden_layers": count,
+        "layer_types": ["linear_attention" if each else "full_attention" for each in are_recurrent],
+        "linear_value_head_dim": values.pop("value_features") // values["linear_num_value_heads"],
+        "rope_parameters": values["rope_parameters"] | rope,
+    }
+
+
+_QWEN35 = Architecture(
+    "qwen3_5_text",
+    DELTA_NET,
+    _DELTA_NET,
+    _qwen35,
+    _DELTA_NET_STEMS,
+    ("attention.recurrent_layers", "nextn_predict_layers"),
+)
+_SHARED_EXPERT = {"expert_shared_feed_forward_length": "shared_expert_intermediate_size"}
+_MIXTRAL = Architecture("mixtral", INTERLEAVED, _EXPERTS)  # a file calls it llama, with experts
 ARCHITECTURES = {
-    "llama": Architecture("llama", interleaves=True),
+    "llama": Architecture("llama", INTERLEAVED),
     "qwen2": Architecture("qwen2"),
     "qwen3": Architecture("qwen3"),
     "qwen3moe": Architecture(
-        "qwen3_moe", False, _QWEN_EXPERTS | _TOP_K, lambda _: {"norm_topk_prob": True}
+        "qwen3_moe", _PLAIN, _QWEN_EXPERTS | _TOP_K, lambda _: {"norm_topk_prob": True}
     ),
-    "granite": Architecture("granite", True, _GRANITE),
-    "granitemoe": Architecture("granitemoe", True, _GRANITE | _EXPERTS),
-    "gemma2": Architecture("gemma2", False, _WINDOW | _SOFT_CAPS, _gemma2, True, _GEMMA_NORMS),
+    "qwen35": _QWEN35,
+    "qwen35moe": _QWEN35._replace(
+        model_type="qwen3_5_moe_text",
+        keys=_DELTA_NET | _QWEN_EXPERTS | _TOP_K | _SHARED_EXPERT,
+        optional=(*_QWEN35.optional, "feed_forward_length"),
+    ),
+    "granite": Architecture("granite", INTERLEAVED, _GRANITE),
+    "granitemoe": Architecture("granitemoe", INTERLEAVED, _GRANITE | _EXPERTS),
+    "gemma2": Architecture("gemma2", GEMMA, _WINDOW | _SOFT_CAPS, _gemma2, _GEMMA_NORMS),
     "gemma3": Architecture(
         "gemma3_text",
+        GEMMA,
         keys=_WINDOW | {"rope.freq_base_swa": "local_rope_theta"},
         complete=_gemma3,
-        norms_add_one=True,
         stems=_GEMMA_NORMS,
     ),
 }
@@ -114,7 +163,8 @@ def config_of(files: GgufFiles) -> Any:
     architecture, prefix = architecture_of(files), files.metadata["general.architecture"] + "."
     stated = {k.removeprefix(prefix): v for k, v in files.metadata.items() if k.startswith(prefix)}
     names = {**_COMMON, **architecture.keys}
-    if lacking := [key for key in names if key not in stated and key not in _OPTIONAL]:
+    optional = *_OPTIONAL, *architecture.optional
+    if lacking := [key for key in names if key not in stated and key not in optional]:
         raise ArgumentError(f"its metadata has no {prefix}{lacking[0]}")
     if "token_embd.weight" not in files.tensors:
         raise ArgumentError("it has no tensor token_embd.weight")
@@ -136,7 +186,7 @@ def config_of(files: GgufFiles) -> Any:
         if key not in _IMPLIED or not _IMPLIED[key](value, values["head_dim"]):
             raise ArgumentError(f"specfx cannot apply its {prefix}{key}, which is {value!r:.40}")
     check_sizes(values)
-    values |= architecture.complete(values)
+    values.update(architecture.complete(values))
     return AutoConfig.for_model(architecture.model_type, **values)
 
 

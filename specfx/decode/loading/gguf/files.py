@@ -3,7 +3,7 @@
 import math
 import re
 import struct
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +29,16 @@ class StoredTensor:
     def blocks_shape(self) -> tuple[int, ...]:
         inputs, size = GGML_QUANT_SIZES[self.kind]
         return *self.shape[:-1], self.shape[-1] // inputs, size
+
+    @property
+    def stem(self) -> str:
+        return self.name.removesuffix(".weight").removesuffix(".bias").rpartition(".")[2]
+
+    def part(self, stem: str, rows: slice) -> "StoredTensor":
+        """Some of its rows, as a tensor with another stem."""
+        kept, row_bytes = range(self.shape[0])[rows], math.prod(self.blocks_shape[1:])
+        name, shape = self.name.replace(self.stem, stem), (len(kept), *self.shape[1:])
+        return replace(self, name=name, shape=shape, offset=self.offset + kept.start * row_bytes)
 
     def mapped(self) -> Any:
         """Its bytes. The file is mapped anew each time, so that pages once read can go."""
