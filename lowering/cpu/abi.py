@@ -22,7 +22,7 @@ POINTWISE = (
 FUNCTIONS = (
     *("linear", "head_linear", "gated_mlp", "pointwise"),
     *("rms_norm", "add_rms_norm", "layer_norm", "add_layer_norm", "rope", "interleaved_rope"),
-    *("activation", "embedding", "write_cache", "attend"),
+    *("activation", "embedding", "write_cache", "attend", "top_keys"),
     *("short_conv", "delta_rule", "selective_scan"),
     *("route", "experts_up", "experts_down", "mix_experts", "filter_logits", "sample"),
     *("linear_packed", "gated_mlp_packed", "embedding_packed"),

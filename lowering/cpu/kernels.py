@@ -80,9 +80,18 @@ def _attention(out: Tensor, query: Tensor, key: Tensor, value: Tensor, **rest: A
     caches, places, seen = ops.slots_of(rest)
     window, is_chunked, ring = (rest.get(name, 0) for name in Reach._fields)
     scalars = ring, rest["scale"], window, rest.get("softcap", 0.0), is_chunked
+    optional = map(rest.get, ("sinks", "slopes", "chosen"))
     return [
         Call("write_cache", key, [value, *caches, *places], [ring]),
-        Call("attend", out, [query, *caches, *seen, rest.get("sinks")], scalars),
+        Call("attend", out, [query, *caches, *seen, *optional], scalars),
+    ]
+
+
+def _top_keys(out: Tensor, query: Tensor, key: Tensor, cache: Tensor, **rest: Any) -> list[Call]:
+    places = rest["starts"], rest["positions"]
+    return [
+        Call("write_cache", key, [key, cache, cache, *places], [0]),
+        Call("top_keys", query, [out, rest["weights"], cache, *places], [0]),
     ]
 
 
@@ -151,6 +160,7 @@ KERNELS: dict[Any, Kernel] = {
     ops.cached_attention: Kernel(_attention, _limit_attention),
     ops.block_attention: Kernel(_attention, _limit_attention),
     ops.latent_attention: Kernel(ops.with_values(_attention), ops.with_values(_limit_attention)),
+    ops.top_keys: Kernel(_top_keys, lambda cache, **_: _limit_state(cache)),
     ops.short_conv: Kernel(_in_order("short_conv"), lambda history, **_: _limit_state(history)),
     ops.delta_rule: _recurrence("delta_rule", NORM_EPS),
     ops.selective_scan: _recurrence("selective_scan"),

@@ -78,6 +78,8 @@ def attention(
 ) -> str | None:
     if rest.get("sinks") is not None or rest.get("is_chunked") or rest.get("ring"):
         return "specfx does not give the vendor's kernel sinks, chunks or rings"
+    if rest.get("slopes") is not None or rest.get("chosen") is not None:
+        return "specfx does not give the vendor's kernel slopes or chosen keys"
     if softcap:
         return "the kernel has no soft cap"
     if static_int(key.shape[2]) != static_int(value.shape[2]):

@@ -77,6 +77,8 @@ def _first_seen(positions: tl.tensor, REACH: tl.constexpr) -> tl.tensor:
 def _sweep(
     rows: tl.tuple,
     context: tl.tuple,
+    slopes: Strided,
+    chosen: Strided,
     REACH: tl.constexpr,
     SOFTCAP: tl.constexpr,
     FEATURES: tl.constexpr,
@@ -90,7 +92,7 @@ def _sweep(
     A weight of 0 does not hide a NaN or an infinity. So a wary sweep takes those out of a value,
     and makes its score NaN, which the mask does hide.
     """
-    queries, query_ends, positions, scale = rows
+    queries, query_ends, positions, scale, heads, token = rows
     caches, key_head, start, low, end, first_block = context
     ROWS: tl.constexpr = queries.shape[0]
     depth, width = tl.arange(0, PADDED[0])[None, :], tl.arange(0, PADDED[1])[None, :]
@@ -100,10 +102,11 @@ def _sweep(
     stages: tl.constexpr = 1 if IS_WARY else None
     for block in tl.range(first_block, tl.cdiv(end, KEYS), SPLITS, num_stages=stages):
         seen = block * KEYS + tl.arange(0, KEYS)
-        slot, is_filled = (
-            slot_of(start, seen[:, None], REACH[2]),
-            ((seen >= low) & (seen < end))[:, None],
-        )
+        is_there = (seen >= low) & (seen < end)
+        if chosen is not None:
+            seen = tl.load(at(chosen, (token, seen)), is_there, -1).to(tl.int32)
+            is_there = (seen >= 0) & (seen <= tl.max(positions))
+        slot, is_filled = slot_of(start, seen[:, None], REACH[2]), is_there[:, None]
         keys = tl.load(at(caches[0], (key_head, slot, depth)), is_filled & is_depth, 0.0)
         values = tl.load(at(caches[1], (key_head, slot, width)), is_filled & is_width, 0.0)
         scores = add_product(tl.zeros([ROWS, KEYS], tl.float32), queries, keys.T)
@@ -116,12 +119,17 @@ def _sweep(
             scores = (2 * tl.sigmoid(scores * (2 * scale / SOFTCAP)) - 1) * (SOFTCAP * _LOG2_E)
         else:
             scores *= scale * _LOG2_E
+        if slopes is not None:
+            slope = tl.load(at(slopes, (heads,))).to(tl.float32)[:, None] * _LOG2_E
+            scores += slope * (seen[None, :] - positions[:, None])
         if IS_WARY:  # by a product with zeros, since a reduction would spill registers
             zeros = narrowed(tl.zeros([ROWS, PADDED[1]], tl.float32), values.dtype)
             scores += add_product(tl.zeros([ROWS, KEYS], tl.float32), zeros, values.T)
             wide = values.to(tl.float32)
             values = narrowed(tl.where(tl.abs(wide) < INF, wide, 0.0), values.dtype)
         is_visible = seen[None, :] <= positions[:, None]
+        if chosen is not None:
+            is_visible &= is_there[None, :]
         if REACH[0]:
             is_visible &= seen[None, :] >= _first_seen(positions, REACH)[:, None]
         scores = tl.where(is_visible, scores, -INF)
@@ -141,11 +149,14 @@ def _attend(
     out: Strided,
     statistics: Strided,
     sinks: Strided,
+    slopes: Strided,
+    chosen: Strided,
     count: tl.tensor,
     slots: tl.tensor,
     scale: tl.tensor,
     REACH: tl.constexpr,
     SOFTCAP: tl.constexpr,
+    BUDGET: tl.constexpr,  # of chosen keys, which tokens do not share
     GROUP: tl.constexpr,
     PARTS: tl.constexpr,  # programs for each key head
     FEATURES: tl.constexpr,
@@ -157,7 +168,7 @@ def _attend(
 ) -> None:
     """There is a program for every token, but only those at the head of a run have work."""
     begin(OVERLAPS)
-    run: tl.constexpr = ROWS // GROUP
+    run: tl.constexpr = 1 if BUDGET else ROWS // GROUP
     first = count - 1 - tl.program_id(0)  # in a prompt, the longest runs start first
     key_head, split = tl.program_id(1) // PARTS, tl.program_id(2)
     tokens = first + tl.arange(0, ROWS) // GROUP
@@ -173,6 +184,8 @@ def _attend(
     sees = is_own & is_in_cache(start, positions, slots, REACH[2])
     positions = tl.where(sees, positions, -1).to(tl.int32)
     low, end = 0, tl.max(positions) + 1
+    if BUDGET:
+        end = tl.minimum(end, BUDGET)
     if REACH[0]:
         low = tl.maximum(0, _first_seen(tl.min(tl.where(sees, positions, end)), REACH))
 
@@ -186,15 +199,15 @@ def _attend(
         is_rest = is_own[:, None] & (rest < FEATURES[0])
         query_ends = tl.load(at(query, (row[0], row[1], rest)), is_rest, 0.0)
     own_first = low // KEYS + (split + SPLITS - low // KEYS % SPLITS) % SPLITS
-    rows = (queries, query_ends, positions, scale)
+    rows = (queries, query_ends, positions, scale, heads, first)
     context = (caches, key_head, start, low, end, own_first)
     best, weight, total = _sweep(
-        rows, context, REACH, SOFTCAP, FEATURES, PADDED, KEYS, SPLITS, False
+        rows, context, slopes, chosen, REACH, SOFTCAP, FEATURES, PADDED, KEYS, SPLITS, False
     )
     # Looking for values that are not finite would slow every step, so that waits for a sign of one.
     if tl.max((total != total).to(tl.int32)) != 0:
         best, weight, total = _sweep(
-            rows, context, REACH, SOFTCAP, FEATURES, PADDED, KEYS, SPLITS, True
+            rows, context, slopes, chosen, REACH, SOFTCAP, FEATURES, PADDED, KEYS, SPLITS, True
         )
 
     mask = is_own[:, None] & is_width
@@ -239,7 +252,8 @@ def attention(query: Tensor, key: Tensor, value: Tensor, scale: float, **rest: A
 
     A token whose slot is outside the cache writes nothing, and its result is NaN.
     """
-    (caches, places, seen), sinks = ops.slots_of(rest), rest.get("sinks")
+    caches, places, seen = ops.slots_of(rest)
+    sinks, slopes, chosen = map(rest.get, ("sinks", "slopes", "chosen"))
     window, is_chunked, ring = (rest.get(name, 0) for name in Reach._fields)
     if rest.get("cos") is not None:
         query = store_step((query, key, value), (rest["cos"], rest["sin"]), caches, places, ring)
@@ -257,9 +271,10 @@ def attention(query: Tensor, key: Tensor, value: Tensor, scale: float, **rest: A
     launch(
         _attend,
         (tokens, heads // tiling.group, tiling.splits),
-        *(query, caches, seen, totals, statistics, sinks, tokens, slots, scale),
+        *(query, caches, seen, totals, statistics, sinks, slopes, chosen, tokens, slots, scale),
         REACH=constants(window if window < LAST.value else 0, is_chunked, ring),
         SOFTCAP=rest.get("softcap", 0.0),
+        BUDGET=0 if chosen is None else chosen.shape[1],
         GROUP=tiling.group,
         PARTS=heads // key_heads // tiling.group,
         FEATURES=(depth, width),

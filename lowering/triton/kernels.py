@@ -22,6 +22,7 @@ from specfx.lowering.triton import (
     attention,
     experts,
     formats,
+    indexer,
     limits,
     linear,
     norm,
@@ -94,6 +95,7 @@ KERNELS: dict[Any, Kernel] = dict(
             ops.with_values(attention.attention),
             ops.with_values(limits.attention),
         ),
+        _twin(ops.top_keys, indexer.top_keys, limits.indexer),
         _twin(ops.head_linear, ops.DEFINITIONS[ops.head_linear].reference),  # the vendor's BLAS
         _twin(ops.short_conv, recurrent.short_conv),
         _twin(ops.delta_rule, recurrent.recurrence, limits.recurrence),

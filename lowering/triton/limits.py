@@ -40,6 +40,11 @@ def attention(query: Tensor, key: Tensor, value: Tensor, **_: Any) -> str | None
     )
 
 
+def indexer(query: Tensor, **_: Any) -> str | None:
+    heads = _at_most(query.shape[1], MAX_GROUP, "heads")
+    return heads or _at_most(query.shape[2], MAX_STATE_DEPTH, "features in a key")
+
+
 def recurrence(key: Tensor, **_: Any) -> str | None:
     return _at_most(key.shape[2], MAX_STATE_DEPTH, "features in a key")
 

@@ -89,9 +89,11 @@ def _normed_across_heads(attention: Any, place: Place) -> Iterator[Edit]:
 
 
 def _latent_attention(attention: Any, place: Place) -> Iterator[Edit]:
-    """DeepSeek's. All heads read the same latent queries, keys and values."""
-    heads, queries = place.heads[0], attention.q_proj or attention.q_b_proj
+    """DeepSeek's. All heads read the same latents, and the same choice of an indexer."""
+    heads, queries = place.heads[0], attention.q_b_proj or attention.q_proj
     yield from map(Edit, filter(None, (attention.q_a_proj, attention.kv_a_proj_with_mqa)))
+    indexer = getattr(attention, "indexer", None)
+    yield from map(Edit, indexer.children() if indexer else ())
     for layer in (queries, attention.kv_b_proj):
         yield columns(layer, place.query_share(outputs_of(layer) // heads))
     yield rows(attention.o_proj, place.query_share(inputs_of(attention.o_proj) // heads))
@@ -112,7 +114,8 @@ ATTENTION: dict[tuple[str, ...], AttentionPlan] = {
     ("query_key_value", "dense"): _neox_attention,
 }
 _LATENT = ("kv_a_proj_with_mqa", "kv_b_proj", "o_proj")
-_BESIDE_LATENT = ("q_proj", "q_a_proj", "q_b_proj", "q_a_layernorm", "kv_a_layernorm")
+_LATENT_PARTS = ("q_a_proj", "q_b_proj", "q_a_layernorm", "kv_a_layernorm")
+_BESIDE_LATENT = (*_LATENT_PARTS, "q_proj", "indexer")
 _NORMS = ("q_norm", "k_norm", "q_layernorm", "k_layernorm")
 
 # transformers' own plan says where a model's code counts its heads from the tensors. These have
@@ -131,7 +134,7 @@ def attention_plan(block: Any, path: str, config: Any) -> AttentionPlan | None:
     if getattr(block, "config", config) is not config:  # a vision tower's, say
         return None
     if holds_only(block, _LATENT, _BESIDE_LATENT) and _is_vouched_for(config, f"{path}.o_proj"):
-        is_deepseeks = all(hasattr(block, name) for name in _BESIDE_LATENT)
+        is_deepseeks = all(hasattr(block, name) for name in _LATENT_PARTS)
         return _latent_attention if is_deepseeks else None
     for names, plan in ATTENTION.items():
         if holds_only(block, names, (*_NORMS, "sinks") if "q_proj" in names else _NORMS):

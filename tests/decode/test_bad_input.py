@@ -265,9 +265,10 @@ def t5():
 UNSUPPORTED = {
     "RwkvForCausalLM .* cannot be rolled back": lambda: tiny("rwkv"),
     "MiniMaxForCausalLM is not supported": lambda: tiny_model("minimax"),
-    "DeepseekV32ForCausalLM .* sparse indexer": lambda: tiny_model("deepseek_v32"),
+    "DeepseekV4ForCausalLM .* compresses groups": lambda: tiny_model("deepseek_v4"),
     "LlamaForCausalLM .* passes state between tokens": with_token_shift,
-    "BloomForCausalLM is not supported": lambda: tiny("bloom"),
+    "GPTNeoForCausalLM .* attention by hand": lambda: tiny_model("gpt_neo"),
+    "FalconForCausalLM is not supported": lambda: tiny_model("falcon", alibi=True),
     "LlamaForCausalLM .* bidirectional": lambda: tiny(is_causal=False),
     "T5ForConditionalGeneration .* encoder-decoder": t5,
 }

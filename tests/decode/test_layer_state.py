@@ -3,8 +3,10 @@
 import copy
 import itertools
 import json
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -36,6 +38,8 @@ KINDS = {
     "lfm2": "short_conv",
     "deepseek_v3": "latent_attention",
     "gpt_oss": "cached_attention",
+    "glm_moe_dsa": "top_keys",
+    "bloom": "cached_attention",
     "llama4_text": "cached_attention",
     "gemma4_text-shared": "cached_attention",
 }
@@ -138,7 +142,7 @@ def test_a_seed_gives_one_text_with_any_drafter_in_bfloat16(case, new_reports):
     assert (KINDS[case] in report.kernels, report.declined) == (True, ())
 
 
-@pytest.mark.parametrize("case", slow_but_for([*KINDS][:7], "lfm2"))
+@pytest.mark.parametrize("case", slow_but_for([*KINDS][:8], "lfm2"))
 @on_ranks(2)
 def test_each_kind_of_state_is_sliced_over_two_ranks(case):
     assert_decodes_right(*CASES[case], dist.group.WORLD, eager=True)
@@ -254,3 +258,38 @@ def test_a_dump_at_real_size_has_a_kernel_for_each_op(model_type, tmp_path, run)
     graph, *_ = json.loads(out)["graphs"]
     assert KINDS[model_type] in graph["kernels"]
     assert not [each for each in graph["declined"] if "runs its reference" in each["reason"]]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("case", "kernel"), [("bloom", "cached_attention"), ("hy_v4", "top_keys")])
+def test_scores_that_a_model_computes_by_hand_reach_the_kernels(case, kernel, new_reports):
+    assert_decodes_right(*CASES[case])
+    assert new_reports()[0].kernels[kernel] == {"bloom": 4, "hy_v4": 2}[case]
+
+
+def test_an_indexer_keeps_one_short_key_for_each_token():
+    assert cache_bytes("deepseek_v32", 1000, num_hidden_layers=2) == 2 * 1000 * (576 + 128) * 2
+
+
+def test_a_bias_that_is_not_alibi_is_refused():
+    model = model_of("bloom")
+
+    def squared(_, args, given):
+        return args, given | {"alibi": given["alibi"] ** 2}
+
+    model.transformer.h[2].register_forward_pre_hook(squared, with_kwargs=True)
+    with pytest.raises(specfx.ArgumentError, match="a bias to its attention that is not ALiBi"):
+        specfx.Speculator(model, eager=True)
+
+
+def test_an_indexer_that_scores_otherwise_is_refused(monkeypatch):
+    model = model_of("deepseek_v32")
+    source = sys.modules[type(model).__module__]
+    with monkeypatch.context() as patch:
+        patch.setattr(source, "F", SimpleNamespace(relu=torch.tanh))
+        with pytest.raises(specfx.ArgumentError, match=r"cannot follow .*tanh"):
+            specfx.Speculator(model, eager=True)
+    everything = lambda *_, **given: torch.zeros(1, 1, *[given["kv_length"]] * 2)  # noqa: E731
+    monkeypatch.setattr(source, "build_attention_mask_from_topk", everything)
+    with pytest.raises(specfx.ArgumentError, match="a mask beside the keys that its indexer picks"):
+        specfx.Speculator(model, eager=True)

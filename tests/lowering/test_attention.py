@@ -5,6 +5,7 @@ import torch
 from hypothesis import strategies as st
 
 from specfx.ir import ops
+from specfx.ir.ops.indexer import best_positions
 from tests.support.attending import attention_cases, check_attention, widened
 from tests.support.devices import quiet_interpreter
 from tests.support.operands import (
@@ -41,7 +42,9 @@ def test_block_attention(target, draw):
         check_attention(target, ops.block_attention, *block_inputs(*sizes, capacity), scale)
 
 
-on_kernels = pytest.mark.parametrize("target", [*INSTRUCTION_SETS, "triton"], indirect=True)
+on_kernels = pytest.mark.parametrize(
+    "target", [*INSTRUCTION_SETS, pytest.param("triton", marks=pytest.mark.slow)], indirect=True
+)
 
 
 @on_kernels
@@ -51,6 +54,51 @@ def test_sinks_and_chunks(target, draw):
     inputs = attention_inputs(*sizes)
     sinks = 3 * random([inputs[0].shape[1]], draw(dtypes)) if draw(st.booleans()) else None
     check_attention(target, ops.cached_attention, *inputs, *scalars, sinks, draw(st.booleans()))
+
+
+@on_kernels
+@with_draws(cpu=15, triton=2)
+def test_slopes(target, draw):
+    sizes, scalars = draw(attention_cases(target))
+    inputs = attention_inputs(*sizes)
+    slopes = torch.rand(inputs[0].shape[1]) / 4
+    check_attention(target, ops.cached_attention, *inputs, *scalars, None, False, 0, slopes)
+
+
+@on_kernels
+@with_draws(ops.top_keys, cpu=20, triton=3)
+def test_an_indexer_picks_the_best_keys(target, draw):
+    """Small integers make every score exact, and many of them equal."""
+    spans = [(draw(st.sampled_from([0, 30, 300])), 3), (2, 2)]
+    heads, depth, budget = (draw(st.integers(1, most)) for most in (20, 40, 35))
+    query, key, _, cache, _, starts, positions = attention_inputs(
+        draw(dtypes), spans, 1, heads, depth
+    )
+    for each in (query, key, cache):
+        each.round_()
+    weights = torch.randn(len(query), heads).round()
+    chosen = target.kernel(ops.top_keys, query, key, weights, cache, starts, positions, budget)
+    assert torch.equal(cache[0, starts + positions], key[:, 0])
+    assert torch.equal(chosen, ops.top_keys(query, key, weights, cache, starts, positions, budget))
+    for token, (start, last) in enumerate(zip(starts.tolist(), positions.tolist(), strict=True)):
+        products = cache[0, start : start + last + 1].double() @ query[token].double().T
+        scores = (products.relu() @ weights[token].double()).tolist()
+        best = sorted(sorted(range(last + 1), key=lambda at: -scores[at])[:budget])
+        assert chosen[token].tolist() == best + [-1] * (budget - len(best))
+
+
+@on_kernels
+@with_draws(cpu=15, triton=2)
+def test_a_token_attends_to_its_chosen_keys_alone(target, draw):
+    sizes, (scale, _, softcap) = draw(attention_cases(target))
+    inputs, budget = attention_inputs(*sizes), draw(st.integers(1, 70))
+    query, key, _, cache, _, *places = inputs
+    chosen = best_positions(torch.rand(len(query), cache.shape[1]), places[1], budget)
+    scalars = scale, 0, softcap, None, False, 0, None, chosen
+    check_attention(target, ops.cached_attention, *inputs, *scalars)
+    arguments = [query, key, cache, *places, max(1, key.shape[2] // 2), *scalars]
+    exact = ops.latent_attention(*widened(arguments))
+    assert_near(target.kernel(ops.latent_attention, *arguments), exact)
 
 
 @on_kernels

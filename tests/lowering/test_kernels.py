@@ -45,7 +45,13 @@ def optional_vector(draw, width, dtype):
 
 def test_every_op_has_a_kernel(target):
     """But for the packings that only another target's tensors have, and an NPU's layer states."""
-    states = {ops.short_conv, ops.delta_rule, ops.selective_scan, ops.latent_attention}
+    states = {
+        ops.short_conv,
+        ops.delta_rule,
+        ops.selective_scan,
+        ops.latent_attention,
+        ops.top_keys,
+    }
     foreign = {"cpu": set(), "triton": {ops.widen_int4pack}}
     foreign["npu"] = {ops.widen_int4pack, ops.widen, *states}
     kernels = target.lowering.kernels(torch.device(target.device))

@@ -34,6 +34,7 @@ _SIZES = {
     r"(num_hidden|decoder|encoder|num|n)_layers?|depth": LAYERS,
     r"num_kv_shared_layers": 2,
     r"(first_k_dense_replace|num_dense_layers|max_window_layers|n_group|topk_group)": 1,
+    r"index_n_heads": 32,  # with few, many keys score 0, and transformers breaks ties at will
     r"n(um)?_(key_value|kv|global_key_value)_heads": 2,
     r"(.*attention_|.*_n_|n_|num_)heads?|linear_num_.*_heads": 4,
     r"(qk_rope|qk_nope|rotary)_(head_)?dim": 8,
@@ -49,7 +50,9 @@ _SIZES = {
 _UNSET = re.compile(r"head_dim|num_key_value_heads|n_routed_experts|num_experts_per_tok")
 
 _ROPE = {"rope_type": "default", "rope_theta": 1e4}
-_DOTS3 = {"per_layer_config": {}, "head_dim": 16}
+# A padding token's embedding is 0, so all keys would tie in its indexer.
+_UNPADDED = {"pad_token_id": None}
+_DOTS3 = {"per_layer_config": {}, "head_dim": 16} | _UNPADDED
 # What the defaults lack, or what no name gives away.
 EXTRAS = {
     "cohere_compass_text": {
@@ -62,6 +65,7 @@ EXTRAS = {
     "dots1": {"n_shared_experts": 1},
     "dots3_note": _DOTS3,
     "dots3_note_text": _DOTS3,
+    "hy_v4": _UNPADDED,
     "bamba": {"attn_layer_indices": [1]},
     "granitemoehybrid": {"layer_types": ["linear_attention", "full_attention"] * 2},
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},

@@ -57,11 +57,14 @@ void write_cache(const Task& task) {
 
 // Turns `count` raw scores into unnormalised weights, in place, and returns their sum with the
 // sink's. Overwrites up to a vector past the end.
-inline float exponentiate(float* scores, int64_t count, float scale, float softcap, float sink) {
+inline float exponentiate(float* scores, int64_t count, float scale, float softcap, float sink,
+                          float slope) {
   for (int64_t i = 0; i < count; i += kLanes) {
     const Vec score = load(scores + i) * scale;
     store(scores + i, softcap ? tanh(score / softcap) * softcap : score);
   }
+  if (slope)
+    for (int32_t i = 0; i < count; ++i) scores[i] -= slope * float(int32_t(count) - 1 - i);
   store(scores + count, splat(-INFINITY));
   Vec highest = splat(sink), total{};
   for (int64_t i = 0; i < count; i += kLanes) highest = max(highest, load(scores + i));
@@ -77,16 +80,35 @@ inline float exponentiate(float* scores, int64_t count, float scale, float softc
 // Queries that share one pass over a head's keys and values.
 constexpr int64_t kBlockQueries = 4 * kTileRows;
 
-// The queries of `tokens`, all of one sequence, in a `part` of the heads that read cache head
-// `head`.
+// One cache head's keys or values.
 template <class T>
-void attend_block(const Task& task, const Places& places, Range tokens, int64_t head, Range part) {
+struct Slots {
+  const T* data;
+  int64_t stride;
+
+  const T* at(int64_t slot) const { return data + slot * stride; }
+};
+
+// The places of one token whose keys have been gathered.
+struct Gathered {
+  int64_t count;
+
+  int64_t position(int64_t) const { return count - 1; }
+
+  template <class Body>
+  void for_slots(int64_t, Range span, Body body) const {
+    if (span.begin < span.end) body(span.begin, span.begin, span.end - span.begin);
+  }
+};
+
+// The queries of `tokens`, all of one sequence, in a `part` of the heads that read these slots.
+template <class T, class Where>
+void attend_block(const Task& task, const Where& places, Range tokens, Range part, Slots<T> keys,
+                  Slots<T> values) {
   const auto out = task.tensor<T>(0), query = task.tensor<T>(1);
-  const auto keys = task.tensor<T>(2), values = task.tensor<T>(3);
   const float scale = task.call.scalars[1], softcap = task.call.scalars[3];
   const int64_t window = task.call.scalars[2];
   const bool is_chunked = task.call.scalars[4];
-  const auto sinks = task.tensor<char>(6);
   const int64_t heads = query.size(-2), group = part.end - part.begin;
   const int64_t depth = query.size(-1), width = out.size(-1),
                 rows = (tokens.end - tokens.begin) * group;
@@ -120,15 +142,19 @@ void attend_block(const Task& task, const Places& places, Range tokens, int64_t 
                [&](int64_t m) { return query.row(row_index(m)); });
   places.for_slots(tokens.begin, seen, [&](int64_t position, int64_t slot, int64_t length) {
     times_transposed(scores + position - seen.begin, scores_stride, packed, rows,
-                     keys.data + keys.offset(head, slot), keys.stride(-2), length, depth);
+                     keys.at(slot), keys.stride, length, depth);
   });
+  const auto of_head = [&](int operand, int64_t m, float absent) {
+    const auto numbers = task.tensor<char>(operand);
+    float own[kLanes] = {absent};
+    if (numbers.data) task.gather(own, operand, numbers.offset(0, 0, row_index(m) % heads), 1);
+    return *own;
+  };
   for (int64_t m = 0; m < rows; ++m) {
     const Range own = visible(tokens.begin + m / group);
     float* row = scores + m * scores_stride;
-    float sink[kLanes] = {-INFINITY};
-    if (sinks.data) task.gather(sink, 6, sinks.offset(0, 0, row_index(m) % heads), 1);
-    totals[m] =
-        exponentiate(row + own.begin - seen.begin, own.end - own.begin, scale, softcap, *sink);
+    totals[m] = exponentiate(row + own.begin - seen.begin, own.end - own.begin, scale, softcap,
+                             of_head(6, m, -INFINITY), of_head(7, m, 0));
   }
 
   // A weight of 0 would not hide a NaN, so a token meets no value that it does not see.
@@ -137,8 +163,7 @@ void attend_block(const Task& task, const Places& places, Range tokens, int64_t 
     places.for_slots(some.begin, {begin, end}, [&](int64_t position, int64_t slot, int64_t length) {
       add_times(mixed + m * mixed_stride, mixed_stride,
                 scores + m * scores_stride + position - seen.begin, scores_stride,
-                (some.end - some.begin) * group, values.data + values.offset(head, slot),
-                values.stride(-2), width, length);
+                (some.end - some.begin) * group, values.at(slot), values.stride, width, length);
     });
   };
   std::fill_n(mixed, rows * mixed_stride, 0.f);
@@ -154,7 +179,28 @@ void attend_block(const Task& task, const Places& places, Range tokens, int64_t 
   }
 }
 
-// Operands: out, query, key cache, value cache, starts, positions, sinks.
+// Copying a token's chosen slots side by side costs little beside the products of all its heads.
+template <class T>
+void attend_to_chosen(const Task& task, const Places& places, int64_t token, Range part,
+                      Slots<T> keys, Slots<T> values) {
+  const auto chosen = task.tensor<int64_t>(8);
+  const int64_t depth = task.tensor<T>(1).size(-1), budget = chosen.size(-1);
+  const int64_t width = values.data == keys.data ? 0 : task.tensor<T>(0).size(-1);
+  const int64_t stride = depth + width;
+  T* rows = reinterpret_cast<T*>(task.workspace.gathered.floats(budget * stride));
+  int64_t count = 0;
+  for (int64_t i = 0; i < budget; ++i) {
+    const int64_t position = chosen.data[chosen.offset(0, token, i)];
+    if (position < 0 || position > places.position(token)) continue;
+    T* row = rows + count++ * stride;
+    std::copy_n(keys.at(places.start(token) + position), depth, row);
+    std::copy_n(values.at(places.start(token) + position), width, row + depth);
+  }
+  attend_block<T>(task, Gathered{count}, {token, token + 1}, part, {rows, stride},
+                  {width ? rows + depth : rows, stride});
+}
+
+// Operands: out, query, key cache, value cache, starts, positions, sinks, slopes, chosen.
 // Scalars: ring, scale, window, softcap, whether the window is a chunk.
 template <class T>
 void attend(const Task& task) {
@@ -165,7 +211,12 @@ void attend(const Task& task) {
   for (int64_t token = 0; token < tokens; ++token) places.check(token, slots);
   // With fewer cache heads than threads, as for latents, threads share a head's queries.
   const int64_t part = ceil_div(group, ceil_div(task.threads, cache_heads));
-  const int64_t block_tokens = std::max<int64_t>(1, kBlockQueries / part);
+  const bool is_sparse = task.tensor<int64_t>(8).data;
+  const int64_t block_tokens = is_sparse ? 1 : std::max<int64_t>(1, kBlockQueries / part);
+  const auto slots_of = [&](int operand, int64_t head) {
+    const auto cache = task.tensor<T>(operand);
+    return Slots<T>{cache.data + cache.offset(head, 0), cache.stride(-2)};
+  };
   // Blocks differ in cost, so each thread takes a like share of every block's heads.
   int64_t turn = 0;
   for (int64_t begin = 0, end = 0; begin < tokens; begin = end) {
@@ -173,8 +224,12 @@ void attend(const Task& task) {
       ++end;
     for (int64_t head = 0; head < cache_heads; ++head) {
       for (int64_t first = head * group, last = first + group; first < last; first += part) {
-        if (turn++ % task.threads == task.thread)
-          attend_block<T>(task, places, {begin, end}, head, {first, std::min(first + part, last)});
+        if (turn++ % task.threads != task.thread) continue;
+        const Range own{first, std::min(first + part, last)};
+        if (is_sparse)
+          attend_to_chosen(task, places, begin, own, slots_of(2, head), slots_of(3, head));
+        else
+          attend_block(task, places, {begin, end}, own, slots_of(2, head), slots_of(3, head));
       }
     }
   }

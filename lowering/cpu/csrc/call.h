@@ -116,7 +116,7 @@ class Scratch {
 };
 
 struct Workspace {
-  Scratch inputs, partial_sums, results;
+  Scratch inputs, partial_sums, results, gathered;
   std::vector<int64_t> starts, choices;
   std::vector<std::pair<float, int64_t>> ranking;
 };

@@ -5,6 +5,7 @@
 
 #include "attention.h"
 #include "experts.h"
+#include "indexer.h"
 #include "linear.h"
 #include "pointwise.h"
 #include "recurrent.h"

@@ -67,7 +67,7 @@ class SharingRunner(CompiledModel):
         step = CachedStep(self._uses, self._rings, memory, places)
         # Attention first writes its token's key and value, so it is given those that are there.
         shared = {kind: step.stored(use) for kind, use in self._by_kind.items()}
-        given = {"shared_kv_states": shared, "attention_mask": dict.fromkeys(shared)}
+        given: Any = {"shared_kv_states": shared, "attention_mask": dict.fromkeys(shared)}
         inputs = tokens, step.positions + 1, None, states
         out = call_packed(self.model, step, Calling(None, False), *inputs, **given)
         step.finish()

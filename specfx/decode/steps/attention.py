@@ -28,6 +28,9 @@ class MaskRule:
     allows: Callable[..., Tensor]
     window: int | None
 
+    def to(self, dtype: torch.dtype) -> "MaskRule":
+        return self
+
 
 def _attend(
     module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **rest: Any

@@ -14,7 +14,7 @@ from specfx.errors import SpecfxError
 from specfx.ir import ops
 from specfx.ir.ops.attention import Reach
 
-_APPLIED = ("scaling", "softcap", "s_aux")
+_APPLIED = ("scaling", "softcap", "s_aux", "alibi", "indices")
 # They pass by on their way elsewhere. The mask has the last word on the window.
 _HARMLESS = (
     *("position_ids", "cache_position", "logits_to_keep", "use_cache", "return_dict"),
@@ -51,6 +51,27 @@ def reach_of(layer: Any, mask: Any, last_position: int, device: torch.device) ->
             if (allowed == (keys <= queries) & (keys >= reach.first_seen(queries))).all():
                 return reach
     raise SpecfxError(_NOT_CAUSAL)
+
+
+def check_selection(mask: Any, indices: Tensor) -> None:
+    """The mask of a layer with an indexer must say no more than its indices do."""
+    if isinstance(mask, Tensor) and not mask.is_meta:
+        keys = torch.arange(mask.shape[-1], device=mask.device)
+        selected = (indices[0, ..., None] == keys).any(1)
+        if mask.dtype != torch.bool and torch.equal(mask[0, 0] == 0, selected):
+            return
+    if not (mask is None or getattr(mask, "is_meta", False)):
+        raise SpecfxError("its attention has a mask beside the keys that its indexer picks")
+
+
+def slopes_of(bias: Tensor, heads: int) -> Tensor:
+    """ALiBi's bias grows evenly from key to key, and is the same for every query."""
+    if bias.shape[-3:-1] == (heads, 1):
+        steps = bias.float().reshape(heads, -1).diff()
+        slack = 2 * torch.finfo(bias.dtype).eps * bias.float().abs().reshape(heads, -1).amax(1)
+        if bias.is_meta or ((steps - steps[:, :1]).abs() <= slack[:, None]).all():
+            return steps[:, 0].clone()
+    raise SpecfxError("it adds a bias to its attention that is not ALiBi")
 
 
 def sources_of(module: nn.Module) -> list[Any]:

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from transformers import Cache, DynamicLayer
 
 from specfx.decode.steps.overrides import in_this_thread
+from specfx.decode.steps.scores import Cached
 from specfx.errors import SpecfxError
 
 _KEYWORDS = ("cache", "past_key_values")  # transformers is renaming the one to the other
@@ -40,9 +41,11 @@ class _NoLayers:
 class _Stateless(Cache):
     """Passes keys and values through, and shows recurrent layers the start of a sequence."""
 
+    by_hand = False  # whether the model attends by its own code
+
     def update(self, key_states: Tensor, value_states: Tensor, *_: Any, **__: Any) -> Any:
-        in_this_thread.step.cached = key_states, value_states
-        return key_states, value_states
+        in_this_thread.step.cached = both = key_states, value_states
+        return (Cached(key_states), Cached(value_states)) if self.by_hand else both
 
     def get_recurrent_state(self, *_: Any, **__: Any) -> None:
         return None
@@ -55,10 +58,13 @@ class _Stateless(Cache):
         if recurrent_states is not None:
             raise SpecfxError("it has a recurrence of its own, which specfx has no op for")
 
-    def update_compressed_states(self, *_: Any, **__: Any) -> Any:
-        raise SpecfxError("it has a sparse indexer, which specfx has no op for")
+    def update_compressed_states(self, *given: Any, **grouping: Any) -> Any:
+        return self.get_compression_tail() if grouping or given[4:] else Cached(given[0])
 
-    get_compression_tail = update_compressed_states
+    def get_compression_tail(self, *_: Any, **__: Any) -> Any:
+        raise SpecfxError(
+            "its sparse indexer compresses groups of tokens, which specfx has no op for"
+        )
 
 
 class PackedCache(_Stateless):
@@ -67,12 +73,14 @@ class PackedCache(_Stateless):
     The probe refuses a model whose results depend on any other answer.
     """
 
-    def __init__(self, positions: Tensor) -> None:
+    def __init__(self, positions: Tensor, by_hand: bool) -> None:
         self.layers: Any = _NoLayers()
-        self._positions = positions
+        self._positions, self.by_hand = positions, by_hand
 
     def get_seq_length(self, layer_idx: int = 0) -> Any:
         """One for each token, so that `arange(tokens) + length` gives their true positions."""
+        if self.by_hand:  # such code cuts its bias by this number
+            return 0
         positions = self._positions
         return positions - torch.arange(positions.shape[0], device=positions.device)
 
@@ -86,8 +94,9 @@ class PackedCache(_Stateless):
 class FilledCache(_Stateless):
     """Answers as transformers' own would with `length` tokens of one sequence in `layers`."""
 
-    def __init__(self, length: int, layers: Collection[int]) -> None:
+    def __init__(self, length: int, layers: Collection[int], by_hand: bool) -> None:
         super().__init__(layers=[DynamicLayer() for _ in range(max(layers, default=0) + 1)])
+        self.by_hand = by_hand
         self._length, nothing = length, torch.empty(1, 1, length, 1, device="meta")
         for index in layers:
             layer: Any = self.layers[index]

@@ -15,8 +15,10 @@ from transformers import DynamicCache, PreTrainedModel
 
 from specfx.decode.steps.attention_checks import (
     check_definition,
+    check_selection,
     check_settings,
     reach_of,
+    slopes_of,
     sources_of,
 )
 from specfx.decode.steps.context_length import context_of
@@ -24,10 +26,12 @@ from specfx.decode.steps.latents import find_expansion, is_latent
 from specfx.decode.steps.mixers import check_mixers, mixers_in
 from specfx.decode.steps.narrowing import NarrowLinears
 from specfx.decode.steps.packed_cache import FilledCache, cache_keyword
+from specfx.decode.steps.scores import BY_HAND
 from specfx.decode.steps.states import STATES, LayerState, Slots
 from specfx.decode.steps.step import Calling, Step, Use, call_packed, tokens_first
 from specfx.errors import ArgumentError, RankError, SpecfxError, summarise
 from specfx.ir import ops
+from specfx.ir.ops.attention import Reach
 from specfx.ir.report import Declined
 
 PROBE_TOKENS = 2  # in the packed call
@@ -66,11 +70,18 @@ def probe(model: PreTrainedModel, fed: tuple[int, ...] | None, slack: int | None
     try:
         if model.config.is_encoder_decoder:
             raise SpecfxError("it is an encoder-decoder model")
-        return _Probe(model, fed, slack).run()
+        try:
+            return _Probe(model, fed, slack, by_hand=False).run()
+        except _NoAttention:
+            return _Probe(model, fed, slack, by_hand=True).run()
     except RankError:
         raise
     except SpecfxError as error:
         raise ArgumentError(f"{type(model).__name__} is not supported: {error}") from None
+
+
+class _NoAttention(SpecfxError):
+    """The model did not get as far as specfx's attention."""
 
 
 @dataclass
@@ -83,6 +94,10 @@ class _Recorder(Step):
         self, layer: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any, settings: Any
     ) -> Tensor:
         self.seen += [tokens_first(tensor).clone() for tensor in (query, key, value)]
+        self.seen += [tensor.clone() for tensor in self.ranking or ()]
+        self.ranking = None
+        if (bias := settings.get("alibi")) is not None and key.shape[2] > PROBE_TOKENS:
+            slopes_of(bias, query.shape[1])
         heads = value.repeat_interleave(query.shape[1] // value.shape[1], dim=1)
         return heads.transpose(1, 2).contiguous()
 
@@ -102,6 +117,7 @@ class _Inspector(_Recorder):
     windows: dict[int, int] = field(default_factory=dict)  # by the model's own index of a layer
     declined: set[Declined] = field(default_factory=set)
     _attended: list[tuple[Tensor, Tensor, Use]] = field(default_factory=list)
+    _indices: Any = None  # of the last layer with an indexer
 
     def attend(
         self, layer: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any, settings: Any
@@ -109,16 +125,32 @@ class _Inspector(_Recorder):
         check_settings(settings)
         if not query.shape[2] == key.shape[2] == PROBE_TOKENS or len(query) != 1:
             raise SpecfxError("its attention does not have one query and one key for each token")
-        window, is_chunked, _ = reach_of(layer, mask, self.last_position, query.device)
-        check_definition(layer, (query, key, value), settings)
+        window, is_chunked, _ = self._reach(layer, mask, settings.get("indices"), query.device)
+        if layer is not None:
+            check_definition(layer, (query, key, value), settings)
         if isinstance(index := getattr(layer, "layer_idx", None), int) and index >= 0:
             self.windows[index] = window
         ring = window + self.slack if window and self.slack else 0
         use = Use(len(self.layers), window, is_chunked, ring if ring <= self.last_position else 0)
+        if (bias := settings.get("alibi")) is not None:
+            use = use._replace(slopes=slopes_of(bias, query.shape[1]))
         self.uses.append(self._shared(key, value, use) or self._own(layer, key, value, use))
         self._attended.append((key, value, self.uses[-1]))
         self.cached = None
         return super().attend(layer, query, key, value, mask, settings)
+
+    def _reach(self, layer: Any, mask: Any, indices: Any, device: torch.device) -> Reach:
+        """Also notes the state of the layer's indexer, if it has one."""
+        if self.ranking:
+            self._indices, key = indices, self.ranking[1]
+            self.uses.append(Use(len(self.layers)))
+            self.layers.append(Slots(1, (key.shape[2],), key.dtype))
+        elif indices is None:
+            return reach_of(layer, mask, self.last_position, device)
+        if indices is None or indices is not self._indices:
+            raise SpecfxError("it picks the keys to attend to in a way that specfx has no op for")
+        check_selection(mask, indices)
+        return Reach()
 
     def _shared(self, key: Tensor, value: Tensor, use: Use) -> Use | None:
         """A layer that attends to an earlier one's very keys and values needs no slots."""
@@ -147,12 +179,12 @@ class _Inspector(_Recorder):
 
 class _Probe:
     def __init__(
-        self, model: PreTrainedModel, fed: tuple[int, ...] | None, slack: int | None
+        self, model: PreTrainedModel, fed: tuple[int, ...] | None, slack: int | None, by_hand: bool
     ) -> None:
         check_mixers(mixers := mixers_in(model.modules()))
         self._model, self._fed = model, fed
         is_hybrid = any(hasattr(each, _RECURRENT_MASK) for each in sources_of(model))
-        self._calling = Calling(cache_keyword(model), takes_a_mask=not (mixers or is_hybrid))
+        self._calling = Calling(cache_keyword(model), not (mixers or is_hybrid or by_hand), by_hand)
         self._context = context_of(model.config)
         last_position = max(min(self._context[0], _FARTHEST) - 1, 1)
         self._packed = _Inspector(last_position=last_position, slack=slack)
@@ -163,7 +195,9 @@ class _Probe:
         packed, last = self._packed, self._packed.last_position
         self._call(packed, [3, 4], [last, 1])
         if not packed.layers:
-            raise SpecfxError(_OWN_ATTENTION)
+            raise _NoAttention(_OWN_ATTENTION)
+        if self._calling.by_hand:  # any bias of two keys looks even
+            self._call(_Recorder(), [*range(8)], [*range(8)])
         if not packed.seen[-1].is_meta:
             self._compare(0, self._as_generate_would([1, 3], last), _SAME_KERNELS)
             self._compare(1, self._as_generate_would([2, 4], 1), _SAME_KERNELS)
@@ -179,7 +213,8 @@ class _Probe:
         model, recorder, first = self._model, _Recorder(), last + 1 - len(tokens)
         given: dict[str, Any] = {}
         if keyword := self._calling.cache_keyword:
-            given |= {keyword: FilledCache(first, self._packed.windows), "use_cache": True}
+            cache = FilledCache(first, self._packed.windows, self._calling.by_hand)
+            given |= {keyword: cache, "use_cache": True}
             if self._calling.takes_a_mask:
                 one = torch.ones((), dtype=torch.int64, device=model.device)
                 given["attention_mask"] = one.expand(1, last + 1)
@@ -219,10 +254,11 @@ class _Probe:
         except (SpecfxError, MemoryError, torch.OutOfMemoryError):
             raise
         except Exception as error:
+            cause = summarise(error)
             attends = any(hasattr(each, "ALL_ATTENTION_FUNCTIONS") for each in sources_of(model))
             if not (attends or recorder.seen):
-                raise SpecfxError(_OWN_ATTENTION) from error
-            cause = summarise(error)
+                reason = f"{BY_HAND} ({cause})" if recorder.cached else _OWN_ATTENTION
+                raise _NoAttention(reason) from error
             raise SpecfxError(
                 f"it does not run with specfx's attention and cache ({cause})"
             ) from error

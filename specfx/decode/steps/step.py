@@ -12,12 +12,12 @@ from specfx.decode.steps.overrides import in_this_thread
 from specfx.decode.steps.packed_cache import PackedCache
 from specfx.errors import SpecfxError
 from specfx.ir import ops
-from specfx.ir.ops.attention import Reach
 from specfx.ir.ops.recurrent import PLACE_COLUMNS, POSITION
 
 
 class Step(ABC):
     cached: Any = None  # what the current layer gave to transformers' cache
+    ranking: Any = None  # an indexer's query, key and weights, until its layer attends
 
     @abstractmethod
     def attend(
@@ -38,6 +38,7 @@ class Use(NamedTuple):
     is_chunked: bool = False
     ring: int = 0
     expansion: str = ""  # the submodule that makes keys and values of a latent
+    slopes: Tensor | None = None
 
 
 class CachedStep(Step):
@@ -47,14 +48,21 @@ class CachedStep(Step):
         self._uses, self._memory, self._calls = uses, memory, 0
         self._places, self.positions = places[:, :PLACE_COLUMNS], places[:, POSITION]
         self._starts = {ring: places[:, PLACE_COLUMNS + at] for at, ring in enumerate(rings)}
+        self._chosen: Tensor | None = None  # by the last indexer, which later layers may share
 
     def attend(
         self, layer: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any, settings: Any
     ) -> Tensor:
+        indices = settings.get("indices")
+        if self.ranking is not None:
+            places = *self._memory[self._next_use().layer], self._starts[0], self.positions
+            self._chosen = ops.top_keys(*self.ranking, *places, indices.shape[-1])
+            self.ranking = None
         use, query = self._next_use(), tokens_first(query)
         state = *self._memory[use.layer], self._starts[use.ring], self.positions
         scale, softcap, sinks = scoring_of(query, settings)
-        scalars = scale, use.window, softcap, sinks, use.is_chunked, use.ring
+        chosen = None if indices is None else self._chosen
+        scalars = scale, use.window, softcap, sinks, use.is_chunked, use.ring, use.slopes, chosen
         if use.expansion:
             latent, rotary = map(tokens_first, self.cached)
             weight = getattr(layer, use.expansion).weight
@@ -69,7 +77,7 @@ class CachedStep(Step):
 
     def stored(self, use: Use) -> tuple[Tensor, ...]:
         """What a layer's cache holds for the step's tokens, in the shape that `attend` takes."""
-        slots = Reach(ring=use.ring).slot(self._starts[use.ring], self.positions)
+        slots = self._starts[use.ring] + (self.positions % use.ring if use.ring else self.positions)
         caches = self._memory[use.layer]
         return tuple(cache.index_select(1, slots.to(cache.device))[None] for cache in caches)
 
@@ -104,6 +112,7 @@ class Calling(NamedTuple):
     # Without a mask, transformers may look for packed sequences itself. With one, recurrent layers
     # would multiply by it, in all steps but those of one token.
     takes_a_mask: bool
+    by_hand: bool = False  # whether it attends by its own code
 
 
 def call_packed(
@@ -121,6 +130,7 @@ def call_packed(
     `states` are for a head.
     """
     positions = positions.to(tokens.device, non_blocking=True)  # an NPU's are kept on the host
+    keyword = calling.cache_keyword
     arguments = {
         "input_ids": tokens[None],
         "position_ids": positions[None],
@@ -131,7 +141,7 @@ def call_packed(
         "output_hidden_states": False,
         "output_attentions": False,
         "states": states,
-        **({calling.cache_keyword: PackedCache(positions)} if calling.cache_keyword else {}),
+        **({keyword: PackedCache(positions, calling.by_hand)} if keyword else {}),
         **replaced,
     }
     # Not as an argument, which many models drop on the way to their layers.

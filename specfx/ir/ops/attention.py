@@ -1,6 +1,6 @@
 """Attention over a cache, for the packed tokens of several sequences."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from functools import partial
 from itertools import groupby
 from typing import Any, NamedTuple
@@ -56,6 +56,8 @@ def _cached_attention(
     sinks: Tensor | None = None,
     is_chunked: bool = False,
     ring: int = 0,
+    slopes: Tensor | None = None,
+    chosen: Tensor | None = None,
 ) -> Tensor:
     """Write each token's key and value to the cache, then attend causally within its sequence.
 
@@ -64,14 +66,16 @@ def _cached_attention(
     `starts[t] + positions[t]` and sees the slots from `starts[t]` to its own, or the last `window`
     of them. If it `is_chunked`, a window starts at each multiple of its size. With a `ring`, a
     sequence has that many slots and goes round them. A `window`, `softcap` or `ring` of 0 is none.
-    `sinks` gives each head one more score, which has no value.
+    `sinks` gives each head one more score, which has no value. With `slopes`, as in ALiBi, a head's
+    score falls by so much for each token of distance. With `chosen`, from `top_keys`, a token sees
+    only the positions in its row, and has neither a window nor slopes.
 
     What a slot holds, even a NaN, has no effect on a token that does not see it. `starts` and
     `positions` may lie on the host.
     """
     reach, caches = Reach(window, is_chunked, ring), (key_cache, value_cache)
     _write(key, value, *caches, reach.slot(starts, positions))
-    return _attend(query, *caches, starts, positions, scale, reach, softcap, sinks)
+    return _attend(query, *caches, starts, positions, scale, reach, softcap, sinks, slopes, chosen)
 
 
 def _latent_attention(
@@ -87,10 +91,12 @@ def _latent_attention(
     sinks: Tensor | None = None,
     is_chunked: bool = False,
     ring: int = 0,
+    slopes: Tensor | None = None,
+    chosen: Tensor | None = None,
 ) -> Tensor:
     """As `cached_attention`, where a key's first `width` features are also its value."""
-    scalars = scale, window, softcap, sinks, is_chunked, ring
-    operands = key, key[..., :width], cache, cache[..., :width], starts, positions
+    scalars = scale, window, softcap, sinks, is_chunked, ring, slopes, chosen
+    operands: Any = key, key[..., :width], cache, cache[..., :width], starts, positions
     return _cached_attention(query, *operands, *scalars)
 
 
@@ -142,16 +148,14 @@ def _attend(
     reach: Reach,
     softcap: float = 0.0,
     sinks: Tensor | None = None,
+    slopes: Tensor | None = None,
+    chosen: Tensor | None = None,
 ) -> Tensor:
     wide = accumulation_dtype(query.dtype)
     grouped = query.to(wide).unflatten(1, (key_cache.shape[0], -1))
     out = query.new_empty((*query.shape[:2], value_cache.shape[-1]))
-    places = zip(starts.tolist(), positions.tolist(), strict=True)
-    positions, done = positions.to(query.device), 0
-    for start, run in groupby(places, key=lambda place: place[0]):
-        own = [position for _, position in run]
-        tokens = slice(done, done + len(own))
-        done = tokens.stop
+    runs, positions = runs_of(starts, positions), positions.to(query.device)
+    for tokens, start, own in runs:
         first, end = max(0, reach.first_seen(min(own))), max(own) + 1
         seen = torch.arange(first, end, device=query.device)
         wraps = 0 < reach.ring < end
@@ -163,6 +167,11 @@ def _attend(
             scores = torch.tanh(scores / softcap) * softcap
         last = positions[tokens, None]
         hidden = (seen > last) | (seen < reach.first_seen(last))
+        if slopes is not None:
+            scores = scores + slopes.to(wide).view(*scores.shape[:2], 1, 1) * (seen - last)
+        if chosen is not None:  # one more column takes the entries of -1
+            picked = hidden.new_zeros((len(own), end + 1)).scatter_(1, chosen[tokens] + 1, True)
+            hidden = hidden | ~picked[:, first + 1 :]
         scores = scores.masked_fill(hidden, -torch.inf)
         if sinks is not None:
             column = sinks.to(wide).view(*scores.shape[:2], 1, 1).expand(*scores.shape[:3], 1)
@@ -170,6 +179,14 @@ def _attend(
         weights = scores.softmax(-1)[..., : len(seen)]
         out[tokens] = _mix(weights, values, hidden).flatten(1, 2)
     return out
+
+
+def runs_of(starts: Tensor, positions: Tensor) -> Iterator[tuple[slice, int, list[int]]]:
+    """Neighbouring tokens of one sequence: their rows, its first slot, and their positions."""
+    places, done = zip(starts.tolist(), positions.tolist(), strict=True), 0
+    for start, run in groupby(places, key=lambda place: place[0]):
+        own = [position for _, position in run]
+        yield slice(done, done := done + len(own)), start, own
 
 
 def _mix(weights: Tensor, values: Tensor, hidden: Tensor) -> Tensor:
@@ -195,6 +212,11 @@ def _check(
         return MISFIT
     (queries, heads, depth), (cache_heads, slots, _) = query.shape, key_cache.shape
     tokens = key.shape[0] if "reaches" in rest else queries
+    if (chosen := rest.get("chosen")) is not None:
+        if rest["window"] or rest["ring"] or rest["slopes"] is not None:
+            return "chosen keys go with neither a window nor slopes"
+        if misfit(chosen, queries, chosen.shape[-1]):
+            return MISFIT
     return misfit_if(cache_heads == 0, depth == 0) or misfit_if(
         misfit(key, tokens, cache_heads, depth),
         misfit(value, tokens, cache_heads, value.shape[-1]),
@@ -202,7 +224,7 @@ def _check(
         misfit(value_cache, cache_heads, slots, value.shape[-1]),
         *(misfit(rest[name], tokens) for name in ("starts", "positions")),
         *(misfit(rest.get(name), queries) for name in ("first_slots", "reaches")),
-        misfit(rest.get("sinks"), heads),
+        *(misfit(rest.get(name), heads) for name in ("sinks", "slopes")),
         heads % cache_heads != 0,
     )
 
@@ -213,7 +235,7 @@ def slots_of(operands: Mapping[str, Any]) -> tuple[Any, ...]:
     return tuple((operands[a], operands[b]) for a, b in (CACHES, PLACES[:2], seen))
 
 
-_DTYPES = {**dict.fromkeys(PLACES, INDEX), "sinks": DTYPES}
+_DTYPES = {**dict.fromkeys((*PLACES, "chosen"), INDEX), "sinks": DTYPES, "slopes": DTYPES}
 cached_attention, block_attention = (
     define(OpDef(each, _fake, _check, _DTYPES, mutates=CACHES, waits=True))
     for each in (_cached_attention, _block_attention)

@@ -23,6 +23,7 @@ from specfx.lowering.triton import (
     acceptance,
     attention,
     experts,
+    indexer,
     launching,
     linear,
     norm,
@@ -100,7 +101,10 @@ def with_other_states():
     for heads, depth, width, gates in ((64, 128, 64, 1), (1, 16, 5120, 5120)):
         rates, each = floats(heads, depth if gates > 1 else 1, gates), floats(heads, gates)
         recur(heads, depth, width, gates, gate_bias=each, log_rates=rates, skip=each, most=1.0)
-    for heads, depth, reach in ((128, 576, {}), (8, 512, {"window": 128, "ring": 2176})):
+    scoring = empty(5, 64, 128), empty(5, 1, 128), floats(5, 64), empty(1, 8192, 128)
+    sparse = {"chosen": indexer.top_keys(*scoring, places[:, 0], places[:, 1], 2048)}
+    sliding = {"window": 128, "ring": 2176, "slopes": floats(8)}
+    for heads, depth, reach in ((128, 576, sparse), (8, 512, sliding)):
         key, cache, starts = empty(5, 1, depth), empty(1, 8192, depth), places[:, 0]
         given = {"starts": starts, "positions": starts, "sinks": empty(heads), **reach}
         attend = ops.with_values(attention.attention)
