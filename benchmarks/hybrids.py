@@ -56,6 +56,9 @@ def checkpoint(source, model_type):
         AutoTokenizer.from_pretrained(DRAFT).save_pretrained(folder)
         torch.manual_seed(0)
         AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
+        if model_type == "granitemoehybrid":  # llama.cpp knows only the published names
+            text = (folder / "config.json").read_text().replace('"full_attention"', '"attention"')
+            (folder / "config.json").write_text(text.replace('"linear_attention"', '"mamba"'))
     return folder
 
 
@@ -86,7 +89,8 @@ def main():
         speculator = specfx.Speculator(folder := checkpoint(source, model_type))
         answer(speculator, text[:20], 4)
         compare_steps(current_pair(speculator).target, text)
-        with serving(source, gguf(source, folder, "bf16"), []) as theirs:
+        flags = ["--no-mtp"] * ("qwen" in model_type)
+        with serving(source, gguf(source, folder, "bf16", flags), []) as theirs:
             compare_phases([theirs, partial(answer, speculator)], [text[:40], text[40:]])
 
 

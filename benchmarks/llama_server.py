@@ -16,7 +16,7 @@ _START_SECONDS = 120
 _direct = build_opener(ProxyHandler({}))
 
 
-def gguf(source, model, kind):
+def gguf(source, model, kind, flags=()):
     """The model in llama.cpp's format, made once. `kind` is bf16, or a type of its quantiser."""
     path = source / "models" / f"{Path(model).name}-{kind}.gguf"
     if path.exists():
@@ -26,7 +26,7 @@ def gguf(source, model, kind):
         files = ["*.json", "*.safetensors", "*.txt"]
         folder = model if Path(model).is_dir() else snapshot_download(model, allow_patterns=files)
         command = [sys.executable, source / "convert_hf_to_gguf.py", folder, "--outtype", kind]
-        command += ["--outfile", part]
+        command += ["--outfile", part, *flags]
     else:
         command = [source / "build/bin/llama-quantize", gguf(source, model, "bf16"), part, kind]
     subprocess.run(command, check=True, stdout=sys.stderr)

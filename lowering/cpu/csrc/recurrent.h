@@ -99,38 +99,46 @@ struct Turn {
   int64_t width() const { return columns.end - columns.begin; }
 };
 
-// Calls body(vectors, column, count) for tiles of four whole vectors, and then of one.
+// Calls body(vectors, column, count) for tiles of four or two whole vectors, and then of one.
 template <class Body>
 SPECFX_INLINE void for_column_tiles(int64_t width, Body body) {
   int64_t column = 0;
   for (; column + 4 * kLanes <= width; column += 4 * kLanes)
     body(std::integral_constant<int, 4>(), column, kLanes);
+  for (; column + 2 * kLanes <= width; column += 2 * kLanes)
+    body(std::integral_constant<int, 2>(), column, kLanes);
   for (; column < width; column += kLanes)
     body(std::integral_constant<int, 1>(), column, width - column);
+}
+
+// Its arguments are copies, or each store would make the compiler read them again.
+template <bool ByColumn, int Vectors>
+SPECFX_INLINE void take_in_tile(const Turn turn, const Block from, const Block to, int64_t column,
+                                int64_t count) {
+  Vec update[Vectors], out[Vectors] = {};
+  SPECFX_UNROLL
+  for (int v = 0; v < Vectors; ++v) update[v] = load(turn.update + column + v * kLanes);
+  for (int64_t d = 0; d < turn.depth; ++d) {
+    const Vec key = splat(turn.key[d]), query = splat(turn.query[d]), decay = splat(turn.decay[d]);
+    SPECFX_UNROLL
+    for (int v = 0; v < Vectors; ++v) {
+      const int64_t at = column + v * kLanes;
+      const Vec own = ByColumn ? load(turn.decay + d * kStateColumns + at) : decay;
+      // By itself, a decayed state is often subnormal, which some processors are slow with.
+      const Vec state = fma(load(from[d] + at, count), own, key * update[v]);
+      store(to[d] + at, state, count);
+      out[v] = fma(query, state, out[v]);
+    }
+  }
+  SPECFX_UNROLL
+  for (int v = 0; v < Vectors; ++v) store(turn.out + column + v * kLanes, out[v]);
 }
 
 // to = from * decay + key x update, and out = query . to.
 template <bool ByColumn>
 void take_in(const Turn turn, Block from, Block to) {
   for_column_tiles(turn.width(), [&](auto vectors, int64_t column, int64_t count) {
-    Vec update[vectors()], out[vectors()] = {};
-    SPECFX_UNROLL
-    for (int v = 0; v < vectors(); ++v) update[v] = load(turn.update + column + v * kLanes);
-    for (int64_t d = 0; d < turn.depth; ++d) {
-      const Vec key = splat(turn.key[d]), query = splat(turn.query[d]),
-                decay = splat(turn.decay[d]);
-      SPECFX_UNROLL
-      for (int v = 0; v < vectors(); ++v) {
-        const int64_t at = column + v * kLanes;
-        const Vec own = ByColumn ? load(turn.decay + d * kStateColumns + at) : decay;
-        const Vec state =
-            fma(key, update[v], load(from[d] + at, vectors() > 1 ? kLanes : count) * own);
-        store(to[d] + at, state, vectors() > 1 ? kLanes : count);
-        out[v] = fma(query, state, out[v]);
-      }
-    }
-    SPECFX_UNROLL
-    for (int v = 0; v < vectors(); ++v) store(turn.out + column + v * kLanes, out[v]);
+    take_in_tile<ByColumn, vectors()>(turn, from, to, column, vectors() > 1 ? kLanes : count);
   });
 }
 
@@ -156,16 +164,17 @@ struct DeltaRule {
     task.gather(beta, kOwnOperands,
                 task.tensor<char>(kOwnOperands).offset(0, turn.token, turn.head), 1);
     for_column_tiles(turn.width(), [&](auto vectors, int64_t column, int64_t count) {
-      Vec held[vectors()] = {};
+      constexpr int kVectors = vectors();
+      Vec held[kVectors] = {};
       for (int64_t d = 0; d < turn.depth; ++d) {
         const Vec key = splat(turn.key[d] * turn.decay[d]);
         SPECFX_UNROLL
-        for (int v = 0; v < vectors(); ++v)
-          held[v] = fma(key, load(state[d] + column + v * kLanes, vectors() > 1 ? kLanes : count),
+        for (int v = 0; v < kVectors; ++v)
+          held[v] = fma(key, load(state[d] + column + v * kLanes, kVectors > 1 ? kLanes : count),
                         held[v]);
       }
       SPECFX_UNROLL
-      for (int v = 0; v < vectors(); ++v) {
+      for (int v = 0; v < kVectors; ++v) {
         const int64_t at = column + v * kLanes;
         store(turn.update + at, (load(turn.x + at) - held[v]) * *beta);
       }
