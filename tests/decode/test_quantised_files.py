@@ -4,6 +4,7 @@ import json
 import tempfile
 from dataclasses import replace
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import safetensors.torch
@@ -213,3 +214,14 @@ def test_gpt_oss_keeps_its_experts_in_mxfp4(tmp_path, new_reports):
         specfx.ArgumentError, match=r"layers\.1\.mlp\.experts\.down_proj_blocks and"
     ):
         loaded(tmp_path)
+
+
+@pytest.mark.slow
+@on_ranks(2)
+def test_gpt_oss_keeps_its_experts_in_mxfp4_on_two_ranks():
+    """A rank's experts transpose their weights to and fro, which must not widen them."""
+    with tempfile.TemporaryDirectory() as name:
+        with mock.patch.object(dist, "is_initialized", return_value=False):  # or one rank saves
+            expected = write_gpt_oss(Path(name))
+        assert_near(specfx.Speculator(name, mesh=dist.group.WORLD), expected)
+    assert_stays_packed(specfx.reports()[-1])
