@@ -19,6 +19,7 @@ from specfx.ir.graph import (
     is_uninitialised,
     name_of,
     schema_of,
+    state_of,
     value_of,
     written_by,
 )
@@ -125,7 +126,13 @@ def _tensor(node: Node, typing: Typing) -> Layout:
         return layout
     if node.target is aten.copy.default:
         return typing.of(node.args[1])
-    return join([*typing.of_inputs(node), _of_the_op_itself(node, typing.declared)])
+    return join([*_of_sources(node, typing), _of_the_op_itself(node, typing.declared)])
+
+
+def _of_sources(node: Node, typing: Typing) -> list[Layout]:
+    """An op's state needs no declaration: it is as equal on the ranks as the operands are."""
+    layouts, state = {each: typing.of(each) for each in node.all_input_nodes}, state_of(node)
+    return [own for at, own in layouts.items() if at not in state or own.kind is not Kind.UNKNOWN]
 
 
 def _of_the_op_itself(node: Node, declared: Sequence[str]) -> Layout:
@@ -144,7 +151,7 @@ def _of_the_op_itself(node: Node, declared: Sequence[str]) -> Layout:
 
 def _note_writes(node: Node, typing: Typing) -> None:
     for target in written_by(node):
-        written = join(typing.of_inputs(node))
+        written = join(_of_sources(node, typing))
         if typing.of(target) == REPLICATED and written.kind is Kind.VARYING:
             typing.fault(Problem.OVERWRITES_INPUT, node, certain=False)
         typing.overwritten[target] = written

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from torch.fx import Graph, Node
 
 from specfx.ir.comm import collectives
-from specfx.ir.graph import copy_of, is_number, reachable
+from specfx.ir.graph import copy_of, is_number, reachable, state_of
 from specfx.ir.layouts import REPLICATED, TokenSplit
 from specfx.ir.report import StageRecord
 from specfx.passes.layouts import Typing
@@ -60,6 +60,7 @@ def _ancestors(gathers: list[Node]) -> tuple[Node, ...]:
         if collectives.kind_of(node):
             return node.all_input_nodes[:1] if node in gathers else []
         only_sizes = is_uniform(node) or reads_a_size(node)
-        return [each for each in node.all_input_nodes if is_number(each) or not only_sizes]
+        operands = (each for each in node.all_input_nodes if each not in state_of(node))
+        return [each for each in operands if is_number(each) or not only_sizes]
 
     return tuple(sorted(reachable(gathers, sources)))

@@ -127,6 +127,11 @@ def written_by(node: Node) -> list[Node]:
     return tensors_among([arguments_of(node)[each.name] for each in formals if each.is_write])
 
 
+def state_of(node: Node) -> list[Node]:
+    """What a specfx op keeps between steps. It reads there only what it made of its operands."""
+    return written_by(node) if node.target in ops.DEFINITIONS else []
+
+
 def is_uninitialised(node: Node) -> bool:
     return name_of(node) in _UNINITIALISED
 

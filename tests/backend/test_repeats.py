@@ -71,7 +71,7 @@ def test_a_deep_model_decodes_as_transformers_does(family, folds, new_reports):
     assert result.tokens == [plain_decoding(model, prompt, 8) for prompt in prompts]
     assert folds[0] >= 6
     for report in new_reports():
-        assert report.kernels["cached_attention"] == 7
+        assert report.kernels[f"{'latent' if family == 'deepseek_v3' else 'cached'}_attention"] == 7
         assert not declined_unexpectedly(report, family)
 
 

@@ -5,6 +5,7 @@ import itertools
 import json
 import sys
 import threading
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
@@ -293,3 +294,15 @@ def test_an_indexer_that_scores_otherwise_is_refused(monkeypatch):
     monkeypatch.setattr(source, "build_attention_mask_from_topk", everything)
     with pytest.raises(specfx.ArgumentError, match="a mask beside the keys that its indexer picks"):
         specfx.Speculator(model, eager=True)
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("case", ["bamba", "qwen3_5_text"])
+@on_ranks(2)
+def test_a_hybrid_runs_sequence_parallel_whether_its_recurrences_are_sliced_or_whole(case):
+    options = {"sp_min_tokens": 2, "on_error": "raise"}
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "specfx has no rule to slice")
+        assert_decodes_right(*CASES[case], dist.group.WORLD, **options)
+    report = next(each for each in reversed(specfx.reports()) if each.calls["sequence_parallel"])
+    assert "short_conv" in report.kernels
