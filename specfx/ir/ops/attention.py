@@ -95,8 +95,8 @@ def _latent_attention(
     chosen: Tensor | None = None,
 ) -> Tensor:
     """As `cached_attention`, where a key's first `width` features are also its value."""
-    scalars = scale, window, softcap, sinks, is_chunked, ring, slopes, chosen
-    operands: Any = key, key[..., :width], cache, cache[..., :width], starts, positions
+    scalars: Any = scale, window, softcap, sinks, is_chunked, ring, slopes, chosen
+    operands = key, key[..., :width], cache, cache[..., :width], starts, positions
     return _cached_attention(query, *operands, *scalars)
 
 
