@@ -68,7 +68,8 @@ def attention(sequences, tokens, context, key_heads=8):
         caches = (normal(key_heads, sequences * slots, 128) for _ in range(2))
         starts, positions = places // tokens * slots, context + places % tokens
         angles = (normal(count, 1, 128, scale=0.7) for _ in range(2))
-        return *step, *caches, starts, positions, 128**-0.5, 0, 0.0, None, False, 0, *angles
+        scalars = 128**-0.5, 0, 0.0, None, False, 0, None, None
+        return *step, *caches, starts, positions, *scalars, *angles
 
     def peer(query, key, value, keys, values, starts, positions, *rest):
         query, key = (

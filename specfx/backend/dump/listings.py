@@ -45,7 +45,7 @@ def runs_of(operations: Sequence[Operation]) -> Iterator[Run]:
     for layer, members in groupby(operations, lambda each: each.layer):
         own = list(members)
         outline = repr([(each.op, each.type, each.arguments, each.layout) for each in own])
-        outline = re.sub(r"\.\d+\.size", "", outline)  # each layer's cache has a size of its own
+        outline = re.sub(r"(\.\d+)+\.size", "", outline)  # each layer's cache has a size of its own
         marked.append((layer is not None and outline in seen, own))
         seen.add(outline)
     for repeats, parts in groupby(marked, lambda pair: pair[0]):

@@ -26,7 +26,7 @@ from specfx.decode.steps.latents import find_expansion, is_latent
 from specfx.decode.steps.mixers import check_mixers, mixers_in
 from specfx.decode.steps.narrowing import NarrowLinears
 from specfx.decode.steps.packed_cache import FilledCache, cache_keyword
-from specfx.decode.steps.scores import BY_HAND
+from specfx.decode.steps.scores import BY_HAND, StandIn
 from specfx.decode.steps.states import STATES, LayerState, Slots
 from specfx.decode.steps.step import Calling, Step, Use, call_packed, tokens_first
 from specfx.errors import ArgumentError, RankError, SpecfxError, summarise
@@ -255,6 +255,8 @@ class _Probe:
             raise
         except Exception as error:
             cause = summarise(error)
+            if isinstance(error, AttributeError) and isinstance(error.obj, StandIn):
+                raise SpecfxError(f"{BY_HAND} (it uses `{error.name}`)") from error
             attends = any(hasattr(each, "ALL_ATTENTION_FUNCTIONS") for each in sources_of(model))
             if not (attends or recorder.seen):
                 reason = f"{BY_HAND} ({cause})" if recorder.cached else _OWN_ATTENTION

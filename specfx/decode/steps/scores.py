@@ -17,7 +17,7 @@ from specfx.errors import SpecfxError
 BY_HAND = "it computes attention by hand, in a way that specfx cannot follow"
 
 
-class _StandIn:
+class StandIn:
     @classmethod
     def __torch_function__(cls, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         if (name := func.__name__) not in _STEPS:
@@ -25,7 +25,7 @@ class _StandIn:
         return _STEPS[name](*args, **(kwargs or {}))
 
 
-class Cached(_StandIn):
+class Cached(StandIn):
     """All of a sequence's keys or values. It holds those of the step, in the same shape."""
 
     def __init__(self, own: Tensor) -> None:
@@ -44,7 +44,7 @@ class Cached(_StandIn):
         return self  # scores are summed in float32 anyway
 
 
-class _Scores(_StandIn):
+class _Scores(StandIn):
     """`scale * query @ keys + bias`, perhaps masked, and then put through `function`."""
 
     def __init__(self, query: Tensor, keys: Tensor, leading: Any) -> None:
@@ -94,7 +94,7 @@ class _Scores(_StandIn):
         return self._but(function=function)
 
 
-class _Ranked(_StandIn):
+class _Ranked(StandIn):
     """An indexer's final scores. What transformers picks by them is not used, so one will do."""
 
     def __init__(self, weights: Tensor) -> None:

@@ -77,7 +77,7 @@ def test_attention_that_applies_rope_itself(case, turned, seed):
     shape = [len(query), 1, min(turned, query.shape[-1])]
     angles = [random(shape, query.dtype, scale=0.7) for _ in range(2)]
     wide = widened([ops.rope(query, *angles), ops.rope(key, *angles), *rest])
-    actual = on_gpu(kernels.rotary_attention, *ours, *angles)
+    actual = on_gpu(kernels.rotary_attention, *ours, None, False, 0, None, None, *angles)
     assert_attended(TRITON, ops.cached_attention, actual, ours, wide)
 
 
