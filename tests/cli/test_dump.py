@@ -76,7 +76,7 @@ def test_each_kind_of_layer_is_traced_and_repeats_are_folded(run, tmp_path):
     code, out, _ = run(
         "dump", path, "--layers", "all", "--pass", "traced", "--out", tmp_path / "out"
     )
-    assert (code, re.findall(r"\+# (.*): as above", out)[:2]) == (0, ["layers 2-3", "layer 5"])
+    assert (code, re.findall(r"\+# (.*): as above", out)[:2]) == (0, ["layers 1-3", "layer 5"])
     whole = (tmp_path / "out" / "target.3-in_place.txt").read_text()
     assert re.findall(r"= cached_attention\(.*, (\d+), 0.0\)", whole) == ["0"] * 4 + ["5"] * 2
 
