@@ -73,7 +73,8 @@ EXTRAS = {
     "falcon_h1": {"mamba_d_ssm": 128},
     "mamba2": {"num_heads": 8},
     "zamba": {"layers_block_type": ["linear_attention", "hybrid"] * 2},
-    "zamba2": {"layers_block_type": ["linear_attention", "hybrid"] * 2},
+    # transformers applies this floor to prompts alone, so its two paths agree only without it.
+    "zamba2": {"layers_block_type": ["linear_attention", "hybrid"] * 2, "time_step_min": 1e-30},
     "dory": {"n_input_layers": 1, "n_recurrent_layers": 2, "n_output_layers": 1},
     "gemma4_assistant": {"hidden_size_per_layer_input": 0, "vocab_size_per_layer_input": 0},
     "gpt_neo": {"attention_types": [[["global", "local"], 2]]},
@@ -101,11 +102,15 @@ mixtral moss_transcribe_diarize nanochat olmo olmoe param2moe phi phi3 phimoe qw
 qwen3_moe sarvam_mla sarvam_moe seed_oss smollm3 solar_open starcoder2 vaultgemma
 """
 IN_ONE_PROCESS = f"""{ON_RANKS}
-afmoe axk1 bart beam bert bert-generation bigbird_pegasus biogpt bitnet blenderbot blenderbot-small
-camembert codegen ctrl data2vec-text dbrx electra ergo ernie flex_olmo fuyu gpt_bigcode gptj
-hunyuan_v1_dense hunyuan_v1_moe jetmoe laguna lfm2 longcat_flash marian mbart minicpm5_moe
-minimax_m2 minimax_m3_vl_text mllama modernbert-decoder olmo2 olmo3 opt pegasus persimmon
-phi4_multimodal plbart roberta roberta-prelayernorm roc_bert whisper xlm-roberta xlm-roberta-xl xmod
+afmoe axk1 axk2 bailing_hybrid bamba bart beam bert bert-generation bigbird_pegasus biogpt bitnet
+blenderbot blenderbot-small bloom camembert codegen ctrl data2vec-text dbrx deepseek_v32 diffllama
+dory dots3_note_text electra ergo ernie falcon falcon_h1 falcon_mamba flex_olmo flint fuyu
+glm_moe_dsa gpt_bigcode gpt_oss gptj granite_swa granitemoe_swa granitemoehybrid hrm_text
+hunyuan_v1_dense hunyuan_v1_moe hy_v4 jamba jetmoe kimi_linear laguna lara_mini lfm2 lfm2_moe lfm3
+llama4 llama4_text longcat_flash mamba mamba2 marian mbart mimo_v2_flash minicpm5_moe minimax_m2
+minimax_m3_vl_text mllama modernbert-decoder mpt nemotron nemotron_h olmo2 olmo3 olmo_hybrid opt
+pegasus persimmon phi4_multimodal plbart qwen3_5 qwen3_5_moe qwen3_5_moe_text qwen3_5_text
+qwen3_next roberta roberta-prelayernorm roc_bert stablelm whisper xlm-roberta xlm-roberta-xl xmod
 youtu
 """
 UNTRACEABLE = ("ctrl", "dbrx")  # by Dynamo, as one graph
