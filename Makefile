@@ -29,7 +29,7 @@ demo: .venv/.installed
 # Built once for all workers and all suites, which would each spend 20 s on them.
 kernels: $(KERNELS)/.built
 
-$(KERNELS)/.built: $(wildcard lowering/cpu/*.py lowering/cpu/csrc/*) .venv/.installed-dev
+$(KERNELS)/.built: $(wildcard lowering/cpu/*.py lowering/cpu/csrc/* specfx/ir/comm/csrc/*) .venv/.installed-dev
 	rm -rf $(@D)
 	SPECFX_CACHE_DIR=$(KERNELS) $(BIN)/python -m tests.support.build_kernels
 	mkdir -p $(@D)
@@ -69,7 +69,6 @@ lint: .venv/.installed-dev
 bench: .venv/.installed-bench $(LLAMA)/.built
 	$(BIN)/python benchmarks/against_llama.py $(LLAMA) --plot docs/speed.png
 	$(BIN)/python benchmarks/quantised.py $(LLAMA)
-	$(BIN)/python benchmarks/hybrids.py $(LLAMA)
 	$(BIN)/python benchmarks/hybrids.py $(LLAMA)
 	$(BIN)/python benchmarks/start.py --llama $(LLAMA)
 	$(BIN)/python benchmarks/scaling.py

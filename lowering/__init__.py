@@ -6,10 +6,11 @@ from typing import ClassVar
 import torch
 from torch.fx import Graph, Node
 
+from specfx.errors import Unavailable
 from specfx.ir.graph import main_device
 from specfx.ir.report import Declined, StageRecord
 from specfx.ir.sampling import TopK
-from specfx.lowering.base import Lowering, Unavailable
+from specfx.lowering.base import Lowering
 from specfx.lowering.cpu import CpuLowering
 from specfx.lowering.npu import NpuLowering
 from specfx.lowering.triton import TritonLowering

@@ -8,17 +8,16 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
-from specfx.errors import SpecfxError
+from specfx.errors import Unavailable
 from specfx.ir import ops
 from specfx.ir.comm.groups import Group
+from specfx.ir.comm.sharing import ON_SEVERAL_HOSTS
+from specfx.ir.comm.transport import NOT_MET, why_unshared
 from specfx.ir.graph import count_ops, name_of, source_line, value_of
+from specfx.ir.machines import H100, ONE_HOST, OVER_GLOO, SEVERAL_HOSTS, Machine
 from specfx.ir.report import Declined, StageRecord
 from specfx.ir.sampling import TopK
 from specfx.lowering.packed import obstacle
-
-
-class Unavailable(SpecfxError):
-    """A target's kernels cannot be built or run here."""
 
 
 @dataclass(frozen=True)
@@ -54,6 +53,14 @@ class Lowering:
     def environment(self, device: torch.device) -> object:
         """What of the machine a lowered graph depends on. A stored graph's key has its `repr`."""
         return None
+
+    def machine(self, group: Group | None) -> Machine:
+        """From which the cost of a graph is predicted. All ranks of a group get the same."""
+        if group and not group.is_fake and not group.has_gloo:
+            return H100
+        if (cause := group and why_unshared(group)) in (None, NOT_MET):
+            return ONE_HOST
+        return SEVERAL_HOSTS if cause == ON_SEVERAL_HOSTS else OVER_GLOO
 
     def expert_methods(
         self, asked: str, layers: Sequence[Node], group: Group, record: StageRecord

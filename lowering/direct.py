@@ -6,10 +6,9 @@ from typing import Any
 
 from torch import Tensor
 
-from specfx.errors import SpecfxWarning
+from specfx.errors import SpecfxWarning, Unavailable
 from specfx.ir import ops
 from specfx.lowering import lowering_for
-from specfx.lowering.base import Unavailable
 
 
 def _on_kernel(op: Any) -> Any:

@@ -20,6 +20,7 @@ from specfx.ir.comm.expert_exchange import (
     gather_together,
     most_choices,
 )
+from specfx.ir.comm.fused import unfuse
 from specfx.ir.comm.groups import Group
 from specfx.ir.editing import insert, insert_typed, replace
 from specfx.ir.graph import (
@@ -34,12 +35,14 @@ from specfx.ir.graph import (
 )
 from specfx.ir.report import Declined, StageRecord
 from specfx.ir.shapes import same_shape
+from specfx.passes.cost import Comparison
 from specfx.passes.layouts.experts import holds_its_share
 from specfx.passes.locality import before_reshapes
 from specfx.passes.sequence_parallel.fusion import fuse_with_matmuls
 from specfx.passes.sequence_parallel.sizes import Sizes
+from specfx.passes.shared_experts import join_scatters, postpone_readers
 
-# Up to here a step waits on latency, so one more round of messages costs more than bytes save.
+# Up to here `"all_to_all"` sends blocks of a fixed size, for which the host need not wait.
 FEW_TOKENS = 512
 _ANY_COUNT = 2**62
 _FIXED_UP_TO = {"all_to_all": FEW_TOKENS, "all_to_all_fixed": _ANY_COUNT, "mc2": _ANY_COUNT}
@@ -73,43 +76,51 @@ def plain_method(graph: Graph, group: Group) -> str | None:
     return "all_reduce" if summed_experts(graph, group) else None
 
 
-def _methods_by_size(
-    asked: str, layers: Sequence[Node], group: Group, record: StageRecord
-) -> dict[str, int]:
-    if asked == "mc2":
-        record.decline_loudly(Declined("MC2", "the graph is not lowered for an NPU"))
-    elif asked != "auto":
-        return {asked: 0}
+def _by_cost(
+    graph: Graph, group: Group, costs: Comparison, layers: Sequence[Node]
+) -> list[Variant]:
+    gathering = Variant(_rewritten(graph, group, "all_gather"), 0, "all_gather")
     if group.size <= most_choices(layers, group):  # most tokens have an expert on most ranks
-        return {"all_gather": 0}
-    return {"all_gather": 0, "all_to_all": FEW_TOKENS + 1}
+        return [gathering]
+    sending = _rewritten(graph, group, "all_to_all", fixed_up_to=0)
+    least = costs.break_even(gathering.graph, sending)
+    return [gathering] if least is None else [gathering, Variant(sending, least, "all_to_all")]
 
 
 def expert_parallel(
-    graph: Graph, group: Group, moe_comm: str, min_tokens: int, choose: MethodChooser
+    graph: Graph, group: Group, moe_comm: str, choose: MethodChooser, costs: Comparison
 ) -> tuple[list[Variant], StageRecord]:
-    """A variant for each method in use from `min_tokens` up. The graph itself stays as it is."""
+    """A variant for each method that some token count calls for. The graph stays as it is."""
     record, layers = StageRecord("expert parallel"), summed_experts(graph, group)
     scattered = [layer for layer in layers if _scatter_of(layer)]
     if not scattered:
-        return [Variant(graph, min_tokens, plain_method(graph, group))], record
+        return [Variant(graph, 0, plain_method(graph, group))], record
 
     obstacles = {layer: reason for layer in scattered if (reason := _obstacle(layer, group))}
-    facts = moe_comm, scattered, group, record
-    methods = _in_use(choose(*facts) or _methods_by_size(*facts), min_tokens)
-    if set(methods) != {"all_gather"}:
-        decline = record.declined.append if moe_comm == "auto" else record.decline_loudly
-        for layer, reason in obstacles.items():
-            decline(Declined("all-to-all", f"{reason}, so they are gathered", source_line(layer)))
+    methods = choose(moe_comm, scattered, group, record)
+    if methods is None and moe_comm == "mc2":
+        record.decline_loudly(Declined("MC2", "the graph is not lowered for an NPU"))
+    elif methods is None and moe_comm != "auto":
+        methods = {moe_comm: 0}
+    would_send = (
+        set(methods) != {"all_gather"} if methods else group.size > most_choices(layers, group)
+    )
+    decline = record.declined.append if moe_comm == "auto" else record.decline_loudly
+    for layer, reason in obstacles.items() if would_send else ():
+        decline(Declined("all-to-all", f"{reason}, so they are gathered", source_line(layer)))
     if len(obstacles) == len(scattered):
-        methods = {"all_gather": min_tokens}
+        methods = {"all_gather": 0}
     record.changed["expert layers"] = len(scattered)
+    if methods is None:
+        return _by_cost(graph, group, costs, scattered), record
     return [Variant(_rewritten(graph, group, m), n, m) for m, n in methods.items()], record
 
 
-def _in_use(methods: dict[str, int], min_tokens: int) -> dict[str, int]:
-    *_, first = (method for method, count in methods.items() if count <= min_tokens)
-    return {first: min_tokens} | {m: count for m, count in methods.items() if count > min_tokens}
+def in_use(variants: Sequence[Variant], min_tokens: int) -> list[Variant]:
+    """Those that run if the calls of fewer tokens do not run sequence parallel."""
+    *_, first = (each for each in variants if each.min_tokens <= min_tokens)
+    later = (each for each in variants if each.min_tokens > min_tokens)
+    return [Variant(first.graph, min_tokens, first.moe_comm), *later]
 
 
 def _scatter_of(layer: Node) -> Node | None:
@@ -134,17 +145,19 @@ def _obstacle(layer: Node, group: Group) -> str | None:
     return None
 
 
-def _rewritten(original: Graph, group: Group, method: str) -> Graph:
-    graph = copy_of(original)
+def _rewritten(original: Graph, group: Group, method: str, fixed_up_to: int | None = None) -> Graph:
+    unfuse(graph := copy_of(original))
     sizes = Sizes(graph)
     for layer in summed_experts(graph, group):
         if scatter := _scatter_of(layer):
             count = sizes(value_of(layer).shape[0])
             if method == "all_gather" or _obstacle(layer, group):
+                join_scatters(layer, scatter, count)
                 _join_gathers(layer, count, group, sizes)
             else:
-                _dispatch(layer, scatter, count, _FIXED_UP_TO[method], group)
-    fuse_with_matmuls(graph)  # a shared expert may have its gather to itself now
+                fixed = _FIXED_UP_TO[method] if fixed_up_to is None else fixed_up_to
+                _dispatch(layer, scatter, count, fixed, group)
+    fuse_with_matmuls(graph)  # after a dispatch, a shared expert has its gather to itself
     return graph
 
 
@@ -162,6 +175,8 @@ def _dispatch(layer: Node, scatter: Node, count: Any, fixed_up_to: int, group: G
 def _join_gathers(layer: Node, count: Any, group: Group, sizes: Sizes) -> None:
     """One message for the three tables, or for those that can wait for the last of them."""
     gathers = list(dict.fromkeys(filter(None, map(_gather_of, operands_of(layer, TABLES)))))
+    for gather in gathers:  # a shared expert may read the tokens before they are routed
+        postpone_readers(gather, max(gathers))
     ready = max(gathers, default=layer).next
     gathers = [g for g in gathers if all(is_plain_view(n) or not n < ready for n in _readers(g))]
     if len(gathers) < 2:

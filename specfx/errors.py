@@ -22,6 +22,10 @@ class VerificationError(CompileError):
     """A graph would give wrong results, or hang, on several ranks."""
 
 
+class Unavailable(SpecfxError):
+    """Native code, such as a target's kernels, cannot be built or run here."""
+
+
 class RankError(SpecfxError, RuntimeError):
     """Another rank failed, ended, did not answer in time, or did something else."""
 

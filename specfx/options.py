@@ -12,8 +12,6 @@ from specfx.errors import ArgumentError, SpecfxWarning, suggest
 
 LOWERING_BY_DEVICE = {"cpu": "cpu", "cuda": "triton", "npu": "npu"}
 
-DENSE_SP_MIN_TOKENS = 1001
-
 LoweringName = Literal["auto", "cpu", "triton", "npu", "reference"]
 LOWERING_NAMES = get_args(LoweringName)
 
@@ -40,13 +38,10 @@ class Options:
     def rounds_weights(self) -> bool:
         return self.role == "draft" and self.draft_weights == "int8"
 
-    def sp_threshold(self, is_moe: bool) -> int | None:
-        """The fewest tokens that run sequence parallel, or None for never."""
-        if self.sequence_parallel != "auto":
-            return 0 if self.sequence_parallel else None
-        if self.sp_min_tokens is not None:
-            return self.sp_min_tokens
-        return 1 if is_moe else DENSE_SP_MIN_TOKENS
+    @property
+    def sp_threshold(self) -> int | None:
+        """The fewest tokens that run sequence parallel, or None if the options leave that open."""
+        return 0 if self.sequence_parallel is True else self.sp_min_tokens
 
 
 _TYPES = Options.__annotations__

@@ -9,12 +9,13 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
+from specfx.errors import Unavailable
 from specfx.ir import ops
 from specfx.ir.comm.fused import unfuse
 from specfx.ir.graph import main_device
 from specfx.ir.report import StageRecord
-from specfx.lowering.base import Kernel, Lowering, Unavailable
-from specfx.lowering.cpu import build, glue, int8, packed
+from specfx.lowering.base import Kernel, Lowering
+from specfx.lowering.cpu import build, glue, int8, overlap, packed, ranks
 from specfx.lowering.cpu.abi import MAX_DIMS
 from specfx.lowering.cpu.kernels import KERNELS
 from specfx.lowering.cpu.program import Program
@@ -44,23 +45,30 @@ class CpuLowering(Lowering):
 
     def takes_in(self, graph: Graph) -> Set[Node]:
         device = _device_of(graph)
-        return glue.between({*self._accepted(graph, device, StageRecord(self.name))}, device.type)
+        kernels = self._accepted(graph, device, record := StageRecord(self.name))
+        if group := ranks.shared_group(graph, record):
+            kernels += ranks.accepted(graph, group, device.type, record)
+        return glue.between({*kernels}, device.type)
 
     def lower(
         self, graph: Graph, moe_comm: str | None = None, int8_weights: Set[Node] | None = None
     ) -> StageRecord:
-        record = StageRecord(self.name)
-        unfuse(graph)  # sending is work for the same cores, so there is nothing to overlap
+        record, device = StageRecord(self.name), _device_of(graph)
+        unfuse(graph)
+        if group := ranks.shared_group(graph, record):
+            ranks.read_tokens_in_place(graph, group, record)
         move_to_users(graph)  # so that no segment ends between the two
-        device = _device_of(graph)
         accepted = self._accepted(graph, device, record)
         if int8_weights is not None:
             int8.mark(accepted, int8_weights, record)
-        if accepted:
+        joint = ranks.accepted(graph, group, device.type, record) if group else []
+        if accepted or joint:
             reads_packed = any(n.target in ops.WIDENINGS or int8.is_marked(n) for n in accepted)
             programs = self._programs(device, reads_packed)
-            small = map(glue.in_row_order, sorted(glue.between(set(accepted), device.type)))
-            fuse_segments(graph, {*accepted, *small}, programs)
+            kernels = ranks.fuse_with_norms({*accepted, *joint})
+            kernels -= overlap.pipeline(graph, kernels, programs, record)
+            small = map(glue.in_row_order, sorted(glue.between(kernels, device.type)))
+            fuse_segments(graph, {*kernels, *small}, programs)
         return record
 
     def run(self, op: Any, *arguments: Any) -> Tensor:

@@ -12,7 +12,7 @@ from specfx.ir import ops
 from specfx.ir.formats import FORMATS, WeightFormat
 from specfx.ir.ops.samplers import LOGITS_DTYPES
 
-MAX_DIMS, MAX_OPERANDS, MAX_SCALARS = 5, 11, 6
+MAX_DIMS, MAX_OPERANDS, MAX_SCALARS, _LABEL_BYTES = 5, 11, 6, 160
 ACTIVATIONS, GATINGS, SCORINGS = list(ops.ACTIVATIONS), list(ops.GATINGS), list(ops.SCORINGS)
 POINTWISE = (
     *("cast", "add", "sub", "mul", "div", "neg", "square", "clamp"),
@@ -25,12 +25,13 @@ FUNCTIONS = (
     *("activation", "embedding", "write_cache", "attend", "top_keys"),
     *("short_conv", "delta_rule", "selective_scan"),
     *("route", "experts_up", "experts_down", "mix_experts", "filter_logits", "sample"),
+    *("copy_rows", "gather_ranks", "sum_ranks", "sum_add_rms_norm", "sum_add_layer_norm"),
     *("linear_packed", "gated_mlp_packed", "embedding_packed"),
     *("experts_up_packed", "experts_down_packed"),
 )
 FOREIGN = (ops.widen_rows, ops.widen_int4pack)  # the weights that csrc/foreign.h reads
 
-_HEADER = struct.Struct(f"=q{MAX_SCALARS}d")
+_HEADER = struct.Struct(f"=q{MAX_SCALARS}d{_LABEL_BYTES - 1}sx")
 _PLACE, _LAYOUT = struct.Struct("=2q"), struct.Struct(f"={1 + 2 * MAX_DIMS}q")  # of an operand
 _ABSENT = _PLACE.pack(-1, 0) + _LAYOUT.pack(0, *[1] * 2 * MAX_DIMS)
 
@@ -40,7 +41,8 @@ class Status(IntEnum):
     OUT_OF_MEMORY = 1
     BAD_SLOT = 2
     BAD_ID = 3
-    BAD_SETTING = 4  # and up, one for each of a sampler's settings
+    UNMET = 4
+    BAD_SETTING = 5  # and up, one for each of a sampler's settings
 
 
 @dataclass(frozen=True)
@@ -51,6 +53,7 @@ class Call:
     first: Tensor
     others: Sequence[Tensor | None]
     scalars: Sequence[float] = ()
+    label: str = ""  # of a collective's round, which takes place even without work
 
     @property
     def operands(self) -> list[Tensor | None]:
@@ -68,7 +71,8 @@ def definitions(packed: bool) -> list[str]:
         return ",".join("k" + str(name).split(".")[-1].title().replace("_", "") for name in names)
 
     macros = {
-        "LIMITS": f"kMaxDims={MAX_DIMS},kMaxOperands={MAX_OPERANDS},kMaxScalars={MAX_SCALARS}",
+        "LIMITS": f"kMaxDims={MAX_DIMS},kMaxOperands={MAX_OPERANDS},kMaxScalars={MAX_SCALARS},"
+        f"kLabelBytes={_LABEL_BYTES}",
         "FUNCTIONS": ",".join(functions),
         "FORMATS": ",".join(_FORMAT_TYPES) if packed else "",
         "FOREIGN": enumerators(ops.DEFINITIONS[op].name for op in FOREIGN),
@@ -109,7 +113,8 @@ class Encoded(NamedTuple):
 
 def encode(call: Call, number_of: Callable[[Tensor], int]) -> Encoded:
     scalars = [*call.scalars, *[0.0] * (MAX_SCALARS - len(call.scalars))]
-    encoded = Encoded([_HEADER.pack(FUNCTIONS.index(call.function), *scalars)], [], [])
+    header = _HEADER.pack(FUNCTIONS.index(call.function), *scalars, call.label.encode())
+    encoded = Encoded([header], [], [])
     for operand in [*call.operands, *[None] * (MAX_OPERANDS - len(call.operands))]:
         if operand is None:
             encoded.pieces[-1] += _ABSENT

@@ -20,12 +20,13 @@ from specfx.ir.graph import (
     value_of,
 )
 from specfx.ir.ops.definition import INDEX, why_unreadable
-from specfx.ir.shapes import memory_order
+from specfx.ir.shapes import memory_order, same_shape
 from specfx.lowering import pointwise
 from specfx.lowering.cpu.abi import ACTIVATIONS, MAX_DIMS, POINTWISE, Call
+from specfx.lowering.cpu.collectives import copy_rows
 
-_PICK, _JOIN = aten.index.Tensor, aten.cat.default
-OPS = {*pointwise.OPS, _PICK, _JOIN}
+_PICK, _JOIN, _CLEAR = aten.index.Tensor, aten.cat.default, aten.masked_fill.Scalar
+OPS = {*pointwise.OPS, _PICK, _JOIN, _CLEAR}
 
 
 def between(kernels: Set[Node], device: str) -> set[Node]:
@@ -52,6 +53,8 @@ def _fits(node: Node, device: str) -> bool:
         return False
     if node.target is _PICK:
         return _picks_rows(node, device)
+    if node.target is _CLEAR:
+        return _clears_rows(node, device)
     if node.target is _JOIN:
         result, parts = value_of((node, node.args[0]))
         are_alike = all(part.ndim == result.ndim and part.dtype == result.dtype for part in parts)
@@ -68,6 +71,18 @@ def _picks_rows(node: Node, device: str) -> bool:
         and all(index is None and static_int(x.shape[dim]) == 1 for dim, index in enumerate(whole))
         and not why_unreadable(ids, INDEX, device)
         and ids.ndim == 1
+        and is_row_major(value_of(node))
+    )
+
+
+def _clears_rows(node: Node, device: str) -> bool:
+    """As a slice of an embedding does for the tokens of other ranks."""
+    x, mask, value = value_of(node.args)
+    return (
+        repr(value) in ("0", "0.0")
+        and pointwise.are_readable([x], device)
+        and not why_unreadable(mask, [torch.bool], device)
+        and same_shape(mask.shape, (*x.shape[:-1], 1))
         and is_row_major(value_of(node))
     )
 
@@ -101,6 +116,10 @@ def plan(
         x, (*_, ids) = arguments
         out = x.new_empty((*x.shape[:-2], len(ids), x.shape[-1]))
         return out, [Call("embedding", out, [x, ids[:, None]], [True])]
+    if op is _CLEAR:
+        x, mask, _ = arguments
+        out = x.new_empty(x.shape)
+        return out, [copy_rows(out, x, mask)]
     if op is _JOIN:
         return _plan_join(*arguments, **keywords)
     kind, tensors, constants = pointwise.operation_of(op, arguments, keywords)

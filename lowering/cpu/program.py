@@ -2,8 +2,8 @@
 
 from array import array
 from collections.abc import Callable, Sequence
-from ctypes import c_void_p
-from functools import cached_property
+from ctypes import byref, c_int, c_void_p
+from functools import cached_property, partial
 from operator import attrgetter
 from typing import Any
 
@@ -12,9 +12,12 @@ from torch import Tensor
 from torch.fx import Graph
 
 from specfx.errors import ArgumentError
+from specfx.ir.comm.channel import channel_of
+from specfx.ir.comm.groups import Group
 from specfx.ir.sampling import RANGES, out_of_range
 from specfx.lowering.cpu.abi import Status
 from specfx.lowering.cpu.build import load_library
+from specfx.lowering.cpu.collectives import PLANS
 from specfx.lowering.cpu.int8 import Copies
 from specfx.lowering.cpu.plan import Plan, Planner
 from specfx.lowering.cpu.signatures import same_kind_as
@@ -37,6 +40,8 @@ class Program:
         # The key of a small model's plan takes a tenth of its step to spell out.
         self._latest: dict[tuple[Any, ...], tuple[Callable[..., bool], Plan]] = {}
         self._copies: Copies | None = None
+        names = (node.args[-1] for node in segment.nodes if node.target in PLANS)
+        self._group = next(map(Group, map(str, names)), None)  # of its collectives
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Program, (self.graph, self._refusal, self._packed)
@@ -53,9 +58,7 @@ class Program:
                 copies = self._copies = Copies(plan.rounded, tensors)
             bases.extend(copies.addresses)
         bases.append(arena.data_ptr())
-        assert self._library is not None  # a graph of meta tensors is lowered, but never run
-        given = plan.calls, plan.num_calls, c_void_p(bases.buffer_info()[0])
-        status = self._library.specfx_run(*given, torch.get_num_threads(), self._find_packed)
+        status = self._run(plan, c_void_p(bases.buffer_info()[0]))
         if status == Status.OUT_OF_MEMORY:
             raise MemoryError("a specfx kernel could not allocate its working memory")
         if status == Status.BAD_SLOT:
@@ -65,6 +68,14 @@ class Program:
         if status >= Status.BAD_SETTING:
             raise out_of_range(list(RANGES)[status - Status.BAD_SETTING])
         return outputs
+
+    def _run(self, plan: Plan, bases: c_void_p) -> int:
+        assert self._library is not None  # a graph of meta tensors is lowered, but never run
+        given = plan.calls, plan.num_calls, bases, torch.get_num_threads(), self._find_packed
+        run, next_call = partial(self._library.specfx_run, *given), byref(c_int())
+        if self._group is None:
+            return int(run(None, next_call))
+        return int(channel_of(self._group).lend(lambda link: run(link, next_call)))
 
     @cached_property
     def _planner(self) -> Planner:

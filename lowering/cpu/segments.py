@@ -7,6 +7,7 @@ from typing import Any
 
 from torch.fx import Graph, Node
 
+from specfx.ir.comm import collectives
 from specfx.ir.graph import is_number, is_plain_view, mutates, schema_of, sources_of, subgraph
 
 Members = dict[Node, bool]  # in graph order: whether each is a kernel's result, or a view of one
@@ -37,6 +38,8 @@ def _is_result(node: Node, kernels: set[Node]) -> bool:
 def _can_run_first(node: Node, members: Members, mutating: bool) -> bool:
     """Whether `node`, met in the middle of a segment, may run before all of it."""
     if node.op == "output" or any(map(members.get, node.all_input_nodes)):
+        return False
+    if collectives.kind_of(node):  # it could pass one of the segment's own
         return False
     if all(map(is_number, node.all_input_nodes)):
         return True

@@ -14,7 +14,7 @@ from torch.fx.node import map_arg
 
 from specfx.errors import ArgumentError
 from specfx.ir import ops
-from specfx.lowering.cpu import abi, glue, packed
+from specfx.lowering.cpu import abi, collectives, glue, packed
 from specfx.lowering.cpu.kernels import KERNELS
 
 Refusal = Callable[[Any, Sequence[Any]], str | None]  # of an op and its arguments
@@ -74,7 +74,8 @@ def template_for(node: Node, forms: Sequence[Any], refusal: Refusal) -> Template
     arguments, keywords = map_arg((node.args, node.kwargs), lambda _: next(operands))
     result, calls = _calls_of(node.target, arguments, keywords, refusal)
     form = Widened(node.target, form_of(arguments)) if result is None else form_of(result)
-    encoded = [abi.encode(packing(call), number_of) for call in calls if call.first.numel()]
+    due = (call for call in calls if call.first.numel() or call.label)
+    encoded = [abi.encode(packing(call), number_of) for call in due]
     return Template(form, buffers, [each.nbytes() for each in numbers][given:], encoded)
 
 
@@ -84,6 +85,8 @@ def _calls_of(
     """And the result, which is None for a widening."""
     if op in glue.OPS:
         return glue.plan(op, arguments, keywords)
+    if op in collectives.PLANS:
+        return collectives.PLANS[op](*arguments)
     if (definition := ops.DEFINITIONS.get(op)) is None:
         return op(*arguments, **keywords), []
     if reason := refusal(op, arguments):

@@ -8,13 +8,15 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
+from specfx.errors import Unavailable
 from specfx.ir import ops
 from specfx.ir.comm.fused import fused_nodes, matmuls_in, unfuse
 from specfx.ir.comm.groups import Group
 from specfx.ir.graph import main_device, name_of, source_line
+from specfx.ir.machines import ASCEND_A2, Machine
 from specfx.ir.report import Declined, StageRecord
 from specfx.ir.sampling import TopK
-from specfx.lowering.base import Kernel, Lowering, Unavailable
+from specfx.lowering.base import Kernel, Lowering
 from specfx.lowering.npu import exchanges, limits, quantised, vendor
 from specfx.lowering.npu.chips import ASSUMED, CHIPS, Chip
 from specfx.lowering.npu.kernels import KERNELS, SAMPLERS
@@ -55,6 +57,9 @@ class NpuLowering(Lowering):
     def environment(self, device: torch.device) -> object:
         vendor.require_ops(device)
         return self.chip, vendor.installed_chip(), vendor.buffer_bytes()
+
+    def machine(self, group: Group | None) -> Machine:
+        return ASCEND_A2
 
     def expert_methods(
         self, asked: str, layers: Sequence[Node], group: Group, record: StageRecord

@@ -13,13 +13,15 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
+from specfx.errors import Unavailable
 from specfx.ir.comm import collectives
 from specfx.ir.comm.fused import fused_nodes, matmuls_in, unfuse
 from specfx.ir.comm.groups import Group
 from specfx.ir.graph import arguments_of, main_device, name_of, value_of
+from specfx.ir.machines import H100, Machine
 from specfx.ir.ops.definition import why_unreadable
 from specfx.ir.report import Declined, StageRecord
-from specfx.lowering.base import Kernel, Lowering, Unavailable
+from specfx.lowering.base import Kernel, Lowering
 from specfx.lowering.packed import move_to_users
 from specfx.lowering.triton import fusion, packed, symmetric_memory
 
@@ -34,6 +36,9 @@ class TritonLowering(Lowering):
     def environment(self, device: torch.device) -> object:
         _load(device)  # which defines the ops that a stored graph names
         return device.type == "cuda" and torch.cuda.get_device_name(device)
+
+    def machine(self, group: Group | None) -> Machine:
+        return H100
 
     def lower(
         self, graph: Graph, moe_comm: str | None = None, int8_weights: Set[Node] | None = None

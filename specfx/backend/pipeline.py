@@ -18,7 +18,8 @@ from specfx.ir.stages import Stages
 from specfx.lowering import lower, lowering_for
 from specfx.lowering.base import Lowering
 from specfx.options import Options
-from specfx.passes.expert_parallel import Variant, expert_parallel, plain_method
+from specfx.passes.cost import Comparison
+from specfx.passes.expert_parallel import Variant, expert_parallel, in_use, plain_method
 from specfx.passes.in_place import restore_cache_writes, write_to_fresh_tensors
 from specfx.passes.layouts import Typing, infer_layouts, layouts_with_fused_ops
 from specfx.passes.leftovers import name_leftovers
@@ -105,7 +106,7 @@ def _layouts(unit: Unit) -> Outcome:
 
 
 def _sequence_parallel(unit: Unit) -> Outcome:
-    if unit.typing is None or unit.options.sp_threshold(unit.is_moe) is None:
+    if unit.typing is None or not unit.options.sequence_parallel:
         summary = "turned off" if unit.typing else "nothing to do on one rank"
         return StageRecord("sequence parallel"), [Snapshot(summary)]
     unit.sharded, record = sequence_parallel(unit.graph, unit.typing)
@@ -117,11 +118,19 @@ def _expert_parallel(unit: Unit) -> Outcome:
         return None
     asked, record = unit.options.moe_comm, StageRecord("expert parallel")
     if unit.sharded:
-        threshold, choose = unit.options.sp_threshold(unit.is_moe), unit.lowering.expert_methods
-        assert threshold is not None
-        unit.variants, record = expert_parallel(
-            unit.sharded.graph, unit.group, asked, threshold, choose
-        )
+        tokens = max((split.count for split in unit.splits), key=lambda n: len(n.free_symbols))
+        costs = Comparison(unit.lowering.machine(unit.group), tokens)
+        choose, least = unit.lowering.expert_methods, unit.options.sp_threshold
+        if least is None and asked != "auto" and unit.plain.moe_comm:  # a method needs shards
+            least = 1
+        variants, record = expert_parallel(unit.sharded.graph, unit.group, asked, choose, costs)
+        if (least := _break_even(unit, variants, costs) if least is None else least) is None:
+            size = f"{tokens} tokens" if costs.is_static else "any number of tokens"
+            reason = f"it is predicted to be slower for {size}; sequence_parallel=True forces it"
+            record.declined.append(Declined("sequence parallelism", reason))
+            unit.sharded = None
+        else:
+            unit.variants = in_use(variants, least)
     exchanges = [each for each in unit.variants if each.moe_comm not in (None, "all_reduce")]
     if unit.is_moe and asked != "auto" and not exchanges:
         reason = (
@@ -131,6 +140,19 @@ def _expert_parallel(unit: Unit) -> Outcome:
         )
         record.decline_loudly(Declined(f"moe_comm={asked!r}", reason))
     return record, [Snapshot(record.summary, each.graph, each.moe_comm) for each in exchanges]
+
+
+def _break_even(unit: Unit, variants: Sequence[Variant], costs: Comparison) -> int | None:
+    """The fewest tokens from which the variant that would run is faster than the plain graph."""
+    # Before a variant runs, the ranks exchange an offer.
+    offer, least = unit.lowering.machine(unit.group).offer, None
+    for variant in reversed(variants):
+        own = costs.break_even(unit.graph, variant.graph, offer)
+        if own is None or (least is not None and own >= least):
+            break
+        if (least := max(own, variant.min_tokens)) > variant.min_tokens:
+            break
+    return least
 
 
 def _verify(unit: Unit) -> Outcome:

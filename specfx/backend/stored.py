@@ -26,6 +26,7 @@ from specfx.backend.dynamo.facts import CannotStore, modes, torchs_aliases
 from specfx.backend.reporter import GraphCall
 from specfx.cache import DIGEST_LENGTH, IMPORTED_AT, cache_folder, read_entry, write_entry
 from specfx.errors import SpecfxError, summarise
+from specfx.ir.comm.transport import why_unshared
 from specfx.ir.report import Declined
 from specfx.lowering import lowering_for
 from specfx.options import Options
@@ -82,7 +83,7 @@ class StoredCall(CompiledCall):
     def _path_for(self, label: str, key: object) -> Path:
         options, device, group = self._options, self._owner.device, self._agreement.group
         machine = lowering_for(options.lowering, device, options.npu_chip).environment(device)
-        ranks = group and (group.name, group.rank, group.size, group.backend)
+        ranks = group and (group.name, group.rank, group.size, group.backend, why_unshared(group))
         modules = [
             (type(module).__name__, (slices := Slices.of(module)) and slices.dims)
             for module in self._owner.modules()

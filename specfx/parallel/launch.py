@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from specfx.errors import RankError
+from specfx.parallel.cores import shares_of
 
 # Run by its path, since `-m` would import from the working directory.
 _RANK_PROGRAM = str(Path(__file__).with_name("worker.py"))
@@ -30,21 +31,30 @@ def launch(
     with tempfile.TemporaryDirectory(prefix="specfx-") as name, ExitStack() as cleanup:
         folder, ranks = Path(name), []
         (folder / "task").write_bytes(pickle.dumps((sys.path, pickle.dumps(function))))
-        for rank in range(size):
-            command = [sys.executable, _RANK_PROGRAM, name, str(timeout), device]
-            ranks.append(
-                subprocess.Popen(command, stdin=subprocess.DEVNULL, env=_environment(rank, size))
-            )
+        for rank, cpus in enumerate(_pins(size, device)):
+            command = [sys.executable, _RANK_PROGRAM, name, str(timeout), device, *map(str, cpus)]
+            environment = _environment(rank, size, cpus)
+            ranks.append(subprocess.Popen(command, stdin=subprocess.DEVNULL, env=environment))
             cleanup.callback(_end, ranks[-1])
         _watch(ranks, folder, timeout)
         return [pickle.loads((folder / f"result{rank}").read_bytes()) for rank in range(size)]
 
 
-def _environment(rank: int, size: int) -> dict[str, str]:
+def _pins(size: int, device: str) -> list[list[int]]:
+    """The CPUs of each rank. None are named where pinning would put two threads on one."""
+    is_ours = sys.platform == "linux" and device == "cpu"
+    shares = shares_of(os.sched_getaffinity(0), size) if is_ours else None
+    threads = os.environ.get("OMP_NUM_THREADS", "")
+    if shares is None or (threads.isdecimal() and int(threads) > min(map(len, shares))):
+        return [[]] * size
+    return shares
+
+
+def _environment(rank: int, size: int, cpus: list[int]) -> dict[str, str]:
     cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
     loopback = "lo0" if sys.platform == "darwin" else "lo"
     return {
-        "OMP_NUM_THREADS": str(max(1, cores // size)),
+        "OMP_NUM_THREADS": str(len(cpus) or max(1, cores // size)),
         **os.environ,
         **{f"{library}_SOCKET_IFNAME": loopback for library in ("GLOO", "NCCL", "HCCL")},
         "RANK": str(rank),

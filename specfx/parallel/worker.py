@@ -43,5 +43,7 @@ def _run(folder: Path, timeout: float, device: str) -> None:
 
 if __name__ == "__main__":
     _end_with_the_launcher()
+    if cpus := sys.argv[4:]:  # before torch starts any thread
+        os.sched_setaffinity(0, map(int, cpus))
     _run(Path(sys.argv[1]), float(sys.argv[2]), sys.argv[3])
     os._exit(1)  # tearing a broken group down can wait for ranks that are gone

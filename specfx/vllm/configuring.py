@@ -67,7 +67,7 @@ def _prepare_passes(config: Any, given: Any, options: list[Options]) -> None:
     compilation.inductor_passes[key] = compilation.inductor_compile_config[key] = own
 
     if config.parallel_config.tensor_parallel_size > 1:  # a graph for each side of a threshold
-        thresholds = {each.sp_threshold(is_moe=False) or 0 for each in options}
+        thresholds = {each.sp_threshold or 0 for each in options if each.sequence_parallel}
         ends = {
             *(compilation.compile_ranges_endpoints or ()),
             *(max(n - 1, 2) for n in thresholds if n > 1),  # vLLM ends no range at 1

@@ -73,7 +73,7 @@ def rewrite(graph: Graph, model: models.ServedModel) -> None:
     compilation, report = model.module.compilation_config, reporter.blank("vllm")
     has_ranges = compilation.mode == private.modes().VLLM_COMPILE
     fewest = private.fewest_tokens_compiled() if has_ranges else 1
-    threshold = model.options.sp_threshold(bool(model.options.moe))
+    threshold = model.options.sp_threshold if model.options.sequence_parallel else None
     if model.group is None or threshold is None:
         record.declined.append(Declined(WHAT, "it is off" if model.group else "there is one rank"))
     elif has_ranges and compilation.splitting_ops and not compilation.use_inductor_graph_partition:

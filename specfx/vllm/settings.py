@@ -12,6 +12,7 @@ if TYPE_CHECKING:
 KEY = "specfx"  # in `inductor_compile_config`, which is the config's one free-form field
 BACKEND_NAME, PASS_NAME = "specfx.vllm.backend", "specfx.vllm_passes"
 PASS_KEY = "post_grad_custom_post_pass"
+SP_MIN_TOKENS = 1001  # by default
 
 _NOT_HERE = {
     "role": "vLLM says which model is the drafter",
@@ -36,14 +37,13 @@ def parse(given: Any) -> dict[str, "Options"]:
             'draft_options={"eager": True}'
         )
     both = split_options({**target, "replay": False}, own, False, ("draft_options", "passes_only"))
-    return {options.role: _with_dense_threshold(options) for options in both}
+    return {options.role: _with_threshold(options) for options in both}
 
 
-def _with_dense_threshold(options: "Options") -> "Options":
-    """vLLM's MoE layer is opaque and gets all tokens, so a mixture gains no more from shards."""
-    if options.sequence_parallel != "auto":
-        return options
-    return replace(options, sp_min_tokens=options.sp_threshold(is_moe=False))
+def _with_threshold(options: "Options") -> "Options":
+    """vLLM wants its ranges of token counts before there is a graph whose cost could be known."""
+    is_open = options.sequence_parallel == "auto" and options.sp_min_tokens is None
+    return replace(options, sp_min_tokens=SP_MIN_TOKENS) if is_open else options
 
 
 def selects_backend(compilation: Any) -> bool:

@@ -48,7 +48,7 @@ def test_a_collective_says_what_differed_and_the_next_one_works():
 
 @on_ranks(2)
 def test_where_frames_have_one_size_all_data_follows_them():
-    with mock.patch("specfx.ir.comm.wire._INLINE_BYTES", 0):
+    with mock.patch("specfx.ir.comm.gloo._INLINE_BYTES", 0):
         channel, rank = Channel(world()), dist.get_rank()
         assert channel.all_gather_object("x" * (1 + 99 * rank), "a test") == ["x", "x" * 100]
     with pytest.raises(specfx.RankError, match="rank 0 came to 0, and rank 1 to 1"):

@@ -8,8 +8,8 @@ from vllm.model_executor.layers import utils
 from vllm.model_executor.layers.layernorm import GemmaRMSNorm, RMSNorm
 
 from specfx.backend.dump.folders import read
-from specfx.options import DENSE_SP_MIN_TOKENS
 from specfx.vllm import compilation_config
+from specfx.vllm.settings import SP_MIN_TOKENS
 from tests.vllm.layers import OWN_PIPELINE, SUMS_AS_OPS, compile_on_two
 
 
@@ -26,7 +26,7 @@ def test_the_backend_keeps_weights_that_a_cpu_build_would_repack(folders, norm):
 
 def test_a_mixture_has_the_dense_threshold(folders):
     (report,), _ = compile_on_two(folders["dense"], compilation_config(moe=True))
-    assert (report.is_moe, report.sp_min_tokens) == (True, DENSE_SP_MIN_TOKENS)
+    assert (report.is_moe, report.sp_min_tokens) == (True, SP_MIN_TOKENS)
     assert report.calls == {"plain": 6, "sequence_parallel": 0}
 
 

@@ -11,6 +11,10 @@
 
 namespace specfx {
 
+namespace comm {
+struct Link;
+}
+
 constexpr int SPECFX_LIMITS;
 
 enum Dtype { SPECFX_DTYPES };  // only the samplers take kFloat64
@@ -25,6 +29,7 @@ struct Operand {
 struct Call {
   int64_t function;
   double scalars[kMaxScalars];
+  char label[kLabelBytes];  // of a collective's round
   Operand operands[kMaxOperands];
 };
 
@@ -128,6 +133,7 @@ struct Task {
   int thread, threads;
   Workspace& workspace;
   std::atomic<int64_t>& taken;  // for the call's Claims
+  comm::Link* link;             // to the other ranks
 
   template <class T>
   Tensor<T> tensor(int index) const {

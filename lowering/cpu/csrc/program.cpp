@@ -4,6 +4,7 @@
 #include <atomic>
 
 #include "attention.h"
+#include "collectives.h"
 #include "experts.h"
 #include "indexer.h"
 #include "linear.h"
@@ -45,18 +46,20 @@ SPECFX_EXPORT specfx::Function specfx_find(const specfx::Call& call) {
   return specfx::function_for(call);
 }
 
-// `packed` is the `specfx_find` of the library for packed weights, if any call needs that.
+// `packed` is the `specfx_find` of the library for packed weights, if any call needs that. It starts
+// at the call `next`, and leaves there the one of a round that the ranks must repeat.
 SPECFX_EXPORT int specfx_run(const specfx::Call* calls, int count, char* const* bases, int threads,
-                             specfx::Finder packed) {
+                             specfx::Finder packed, specfx::comm::Link* link, int* next) {
   using namespace specfx;
   std::atomic<int> status{kOk};
+  const int first = *next;
   Counter taken[2];  // this call's, and the next one's
 #pragma omp parallel num_threads(threads)
   {
     static thread_local Workspace workspace;
-    for (int64_t i = 0; i < count; ++i) {
+    for (int64_t i = first; i < count; ++i) {
       // After a failure the threads still meet at every barrier, or they would hang.
-      if (i) {
+      if (i > first) {
 #pragma omp barrier
       }
       if (omp_get_thread_num() == 0) taken[(i + 1) % 2].value.store(0, std::memory_order_relaxed);
@@ -64,11 +67,14 @@ SPECFX_EXPORT int specfx_run(const specfx::Call* calls, int count, char* const* 
       try {
         const Function own = function_for(calls[i]), function = own ? own : packed(calls[i]);
         function({calls[i], bases, omp_get_thread_num(), omp_get_num_threads(), workspace,
-                  taken[i % 2].value});
+                  taken[i % 2].value, link});
       } catch (const std::bad_alloc&) {
         status = kOutOfMemory;
       } catch (const std::out_of_range&) {
         status = kBadSlot;
+      } catch (const Unmet&) {
+        status = kUnmet;
+        if (omp_get_thread_num() == 0) *next = i;
       } catch (const BadId&) {
         status = kBadId;
       } catch (const BadSetting& setting) {

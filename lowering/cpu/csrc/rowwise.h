@@ -139,6 +139,23 @@ void interleaved_rope(const Task& task) {
   }
 }
 
+// Of any dtype. What lies beyond x, and the rows that an optional mask marks, become zeros.
+// Scalars: the bytes of an element.
+template <class T>
+void copy_rows(const Task& task) {
+  const auto out = task.tensor<char>(0), x = task.tensor<char>(1), mask = task.tensor<char>(2);
+  const int64_t bytes = task.call.scalars[0], step = x.stride(-1) * bytes;
+  const Range mine = task.share(out.rows());
+  for (int64_t r = mine.begin; r < mine.end; ++r) {
+    const int64_t width = r >= x.rows() || (mask.data && *mask.row(r)) ? 0 : x.size(-1);
+    char* to = out.data + out.row_offset(r) * bytes;
+    const char* from = width ? x.data + x.row_offset(r) * bytes : to;
+    const int64_t run = step == bytes ? width : 1;
+    for (int64_t i = 0; i < width; i += run) std::memcpy(to + i * bytes, from + i * step, run * bytes);
+    std::memset(to + width * bytes, 0, (out.size(-1) - width) * bytes);
+  }
+}
+
 struct BadId {};
 
 // The ids arrive as a column. Scalars: whether a negative id counts from the table's end.

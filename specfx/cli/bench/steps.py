@@ -13,9 +13,8 @@ from specfx.cli.bench.reading import read, weights_used
 from specfx.cli.bench.results import BenchResults
 from specfx.cli.bench.timing import milliseconds
 from specfx.decode.steps.runner import ModelRunner
-from specfx.errors import summarise
+from specfx.errors import Unavailable, summarise
 from specfx.ir.devices import upload
-from specfx.lowering.base import Unavailable
 
 STEP_TOKENS = (1, 5)
 _REPEATS = 15

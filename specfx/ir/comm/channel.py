@@ -3,6 +3,8 @@
 Ranks that send different things all see so in the same round, and all raise. A rank that fails in
 a call sends one frame that says so, which takes the place of whatever the others expect next.
 Either way every rank has left the call, and the next call starts afresh.
+
+A channel starts on gloo, and moves to shared memory after its first exchange, if it can.
 """
 
 import pickle
@@ -10,23 +12,33 @@ import threading
 import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from typing import Any
+from functools import partial
+from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
 
 from specfx.errors import ArgumentError, MismatchError, RankError, SpecfxError, summarise
+from specfx.ir.comm.gloo import GlooWire, has_failed
 from specfx.ir.comm.groups import Group
-from specfx.ir.comm.wire import Kind, Label, Round, Wire
+from specfx.ir.comm.link import SharedWire
+from specfx.ir.comm.rounds import Kind, Label, Round, Wire
+from specfx.ir.comm.sharing import shared_wire
+
+_Result = TypeVar("_Result")
+
+_CHOOSING, _CHOSEN = "the search for shared memory", "the choice of a wire"
 
 
 class Channel:
-    """One group's. Beside NCCL or HCCL it runs over a gloo twin, and never waits for a device."""
+    """One group's. It runs on the hosts, and never waits for a device."""
 
     def __init__(self, group: Group) -> None:
         self._group, self._rank, self._timeout = group, group.rank, group.timeout
         self._wire: Wire | None = None
+        self._found: SharedWire | str | None = None  # by the search, until all know its end
+        self.why_gloo: str | None = None  # once the search has ended without shared memory
         self._lock = threading.RLock()
         self._round: Round | None = None  # that is not finished
         self._rounds = self._depth = self._device_work = 0
@@ -89,6 +101,10 @@ class Channel:
     def is_in_call(self) -> bool:
         return self._depth > 0
 
+    @property
+    def shares_memory(self) -> bool:
+        return isinstance(self._wire, SharedWire)
+
     def note(self, notes: Mapping[str, str]) -> None:
         """The next exchange fails if another rank has noted another value under the same name."""
         self._notes = self._notes | dict(notes)
@@ -98,23 +114,52 @@ class Channel:
             if not self.is_vouched_for:
                 self.note(notes())
 
-    def exchange(self, what: str, outgoing: Sequence[Tensor], incoming: Sequence[Tensor]) -> None:
-        """Send each rank a tensor, and fill one from each. `what` must be the same on all."""
-        self._agreed_round(what, outgoing, incoming).check_all_placed()
+    def exchange(
+        self,
+        what: str,
+        outgoing: Sequence[Tensor],
+        incoming: Sequence[Tensor],
+        meanwhile: Callable[[], object] | None = None,
+    ) -> None:
+        """Send each rank a tensor, and fill one from each. `what` must be the same on all.
+
+        `meanwhile` runs while the tensors are on their way. All ranks give one, or none does.
+        """
+        self._joint_round(what, outgoing, incoming, meanwhile).check_all_placed()
 
     def barrier(self, what: str) -> None:
-        self._agreed_round(what, (), ())
+        self._joint_round(what, (), ())
 
     def all_gather_object(self, value: Any, what: str) -> list[Any]:
-        own = torch.frombuffer(bytearray(pickle.dumps(value)), dtype=torch.uint8)
-        theirs = self._agreed_round(what, [own] * self._group.size, ()).unplaced
-        ranks = range(self._group.size)
-        return [pickle.loads(theirs[r].numpy().data) if r in theirs else value for r in ranks]
+        return self._gather_objects(self._joint_round, what, value)
 
     def offer(self, what: str) -> bool:
         """Whether all ranks offer the same now. Those that offer nothing do not notice."""
         with self._turn():
-            return self._attempt(Kind.OFFER, what, (), ()) is not None
+            return self._attempt(Kind.OFFER, what, (), ()).is_agreed
+
+    def lend(self, run: Callable[[Any], _Result]) -> _Result:
+        """Let kernels exchange through shared memory. `run` takes a pointer to this rank's link.
+
+        They stop at a round whose labels differ. Unless that is an error, `run` is called again,
+        and must go on with that round.
+        """
+        with self._turn():
+            while True:
+                label, wire = self._next_label(Kind.DATA, ""), self._wire
+                assert isinstance(wire, SharedWire)
+                wire.lend(label)
+                try:
+                    result = run(wire.pointer)
+                finally:
+                    has_agreed, self._round = wire.take_back()
+                    if has_agreed:
+                        self._note_agreement()
+                        self._notes = {}
+                if not (stopped := self._round):
+                    return result
+                self._finish()
+                self._settle_notes(stopped)
 
     def can_offer(self, on_device: bool) -> bool:
         """Ranks that compute on devices meet on the host only as a call begins."""
@@ -135,7 +180,7 @@ class Channel:
 
     def has_failure_waiting(self) -> bool:
         """For a rank that is waiting elsewhere. An offer will then raise the failure."""
-        return bool(self._group.store.check([f"failed/{self._rounds + 1}"]))
+        return self._wire.has_failure_waiting() if self._wire else has_failed(self._group, 1)
 
     @contextmanager
     def _turn(self) -> Iterator[None]:
@@ -149,65 +194,94 @@ class Channel:
         finally:
             self._lock.release()
 
-    def _agreed_round(
-        self, what: str, outgoing: Sequence[Tensor], incoming: Sequence[Tensor]
-    ) -> Round:
+    def _joint_round(self, what: str, *data: Any) -> Round:
         with self._turn():
-            while not (agreed := self._attempt(Kind.DATA, what, outgoing, incoming)):
-                pass
+            agreed = self._agreed_round(what, *data)
+            if not (self.shares_memory or self.why_gloo):  # now all ranks are known to be here
+                gather = partial(self._gather_objects, self._agreed_round, _CHOOSING)
+                self._found = shared_wire(self._group, gather)
+                self._agreed_round(_CHOSEN, (), ())
         return agreed
 
+    def _agreed_round(self, what: str, *data: Any) -> Round:
+        """A round is void if it meets an offer, an earlier call's failure, or other notes."""
+        while not (attempt := self._attempt(Kind.DATA, what, *data)).has_moved_data:
+            pass
+        return attempt
+
+    def _gather_objects(self, run: Callable[..., Round], what: str, value: Any) -> list[Any]:
+        own = torch.frombuffer(bytearray(pickle.dumps(value)), dtype=torch.uint8)
+        theirs, ranks = run(what, [own] * self._group.size, ()).unplaced, range(self._group.size)
+        return [pickle.loads(theirs[r].numpy().data) if r in theirs else value for r in ranks]
+
     def _attempt(
-        self, kind: Kind, what: str, outgoing: Sequence[Tensor], incoming: Sequence[Tensor]
-    ) -> Round | None:
-        """None if the round was void: it met an offer, or the failure of an earlier call."""
-        notes = self._notes
+        self,
+        kind: Kind,
+        what: str,
+        outgoing: Sequence[Tensor],
+        incoming: Sequence[Tensor],
+        meanwhile: Callable[[], object] | None = None,
+    ) -> Round:
         try:
-            attempt = self._begin(kind, what, outgoing, incoming)
-            self._finish()
+            attempt = self._begin(kind, what, outgoing, incoming, meanwhile is not None)
+            self._finish(meanwhile)
         except BaseException:
             with suppress(RankError):
                 self._finish()  # after an interrupt, since the others are in the middle of it
             raise
-        if not attempt.is_agreed:
-            return None
-        self._notes = {}
-        if any(label.notes != attempt.label.notes for label in attempt.labels):
-            self._compare(self.all_gather_object(notes, "a comparison of inputs"))
+        self._settle_notes(attempt)
         return attempt
 
-    def _begin(
-        self, kind: Kind, what: str, outgoing: Sequence[Tensor], incoming: Sequence[Tensor]
-    ) -> Round:
+    def _settle_notes(self, finished: Round) -> None:
+        if finished.is_agreed:
+            notes, self._notes = self._notes, {}
+            if not finished.has_moved_data:
+                what = "a comparison of inputs"
+                self._compare(self._gather_objects(self._agreed_round, what, notes))
+
+    def _next_label(self, kind: Kind, what: str) -> Label:
         self._finish()
         if self._breakage:
             raise RankError(f"{self._breakage}. The group cannot be used any more")
-        group = self._group
-        self._wire = self._wire or Wire(group if group.has_gloo else group.twin("gloo"))
         notes = zlib.crc32(repr(self._notes).encode()) if self._notes else 0
         is_first = self._is_first or not self._depth  # outside any call, an exchange is its own
-        label = Label(kind, is_first, notes, self._device_work, what)
-        begun = Round(self._wire, label, outgoing, incoming)
-        self._round, self._rounds, self._has_ended = begun, self._rounds + 1, kind >= Kind.FAILURE
-        return begun
+        self._rounds, self._has_ended = self._rounds + 1, kind >= Kind.FAILURE
+        return Label(kind, is_first, notes, self._device_work, what)
 
-    def _finish(self) -> None:
+    def _begin(self, kind: Kind, what: str, *data: Any) -> Round:
+        label = self._next_label(kind, what)
+        self._wire = self._wire or GlooWire(self._group)
+        self._round = self._wire.begin(label, *data)
+        return self._round
+
+    def _finish(self, meanwhile: Callable[[], object] | None = None) -> None:
         if not (current := self._round):
             return
         try:
-            current.finish()
+            current.finish(meanwhile)
         except RankError as lost:
             self._round, self._breakage = None, str(lost)
             raise
         error = _verdict(current, self._rank)
         if current.label.kind < Kind.FAILURE and current.is_agreed:
-            self._is_first, self._is_opening, self._device_work = False, False, 0
+            self._note_agreement()
+            if current.label.text == _CHOSEN:  # here, so that no interrupt leaves a rank behind
+                self._take_up(self._found)
         elif _devices_are_out_of_step(current):
             self._breakage = "a call ended on some ranks while others had launched collectives"
             self._group.abort()  # or a device would wait for ever
         self._round, self._has_ended = None, self._has_ended or error is not None
         if error:
             raise error
+
+    def _note_agreement(self) -> None:
+        self._is_first, self._is_opening, self._device_work = False, False, 0
+
+    def _take_up(self, found: SharedWire | str | None) -> None:
+        if isinstance(found, SharedWire):
+            self._wire = found
+        else:
+            self.why_gloo = found
 
     def _compare(self, notes: list[dict[str, str]]) -> None:
         first: dict[str, tuple[int, str]] = {}
@@ -229,8 +303,7 @@ class Channel:
             if not self._has_ended:
                 self._finish()
             if not self._has_ended:
-                self._begin(kind, cause, (), ()).start()
-                self._group.store.set(f"failed/{self._rounds}", "")
+                self._begin(kind, cause, (), (), False).start()
 
 
 def _verdict(finished: Round, me: int) -> RankError | None:

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from specfx.errors import ArgumentError, SpecfxError
@@ -35,12 +36,17 @@ def _reduce_scatter(x: Tensor, token_dims: int, group: str) -> Tensor:
     return transport_for(x, ranks).reduce_scatter(_as_rows(x, token_dims).contiguous(), ranks)
 
 
-def _gather_tokens(shard: Tensor, tokens: Sequence[int], group: str) -> Tensor:
-    ranks, count = Group(group), math.prod(tokens)
-    if len(shard) != (rows := rows_per_rank(count, ranks.size)):
+def counted(shard: Tensor, tokens: Sequence[int], ranks: Group) -> int:
+    """The number of tokens, if this is a shard of so many."""
+    if len(shard) != (rows := rows_per_rank(count := math.prod(tokens), ranks.size)):
         raise ArgumentError(
             f"a shard of {count} tokens over {ranks.size} ranks has {rows} rows, not {len(shard)}"
         )
+    return count
+
+
+def _gather_tokens(shard: Tensor, tokens: Sequence[int], group: str) -> Tensor:
+    count = counted(shard, tokens, ranks := Group(group))
     whole = transport_for(shard, ranks).all_gather(shard.contiguous(), count, ranks)
     return whole.view(*tokens, *shard.shape[1:])
 
@@ -53,8 +59,10 @@ def _all_reduce(x: Tensor, group: str) -> Tensor:
 
 def _gather_features(x: Tensor, width: int, group: str) -> Tensor:
     """Join the last dimension, which is dealt out as rows are."""
-    columns = padded(x.movedim(-1, 0), rows_per_rank(width, Group(group).size))
-    return _gather_tokens(columns, [width], group).movedim(0, -1).contiguous()
+    size = Group(group).size
+    own = F.pad(x, (0, rows_per_rank(width, size) - x.shape[-1]))
+    parts = _gather_tokens(own[None], [size], group)
+    return parts.movedim(0, -2).flatten(-2)[..., :width].contiguous()
 
 
 def _linear_reduce_scatter(x: Tensor, weight: Tensor, bias: Tensor | None, group: str) -> Tensor:

@@ -39,13 +39,13 @@ def _holder_of(ids: Tensor, size: int, num_experts: int) -> Tensor:
     return ((ids + 1) * size - 1) // num_experts
 
 
-def _field_widths(tables: Sequence[Tensor]) -> list[int]:
+def field_widths(tables: Sequence[Tensor]) -> list[int]:
     return [math.ceil(table.shape[1] * table.element_size() / _WORD) * _WORD for table in tables]
 
 
-def _fields(packed: Tensor, tables: Sequence[Tensor]) -> list[Tensor]:
+def fields_of(packed: Tensor, tables: Sequence[Tensor]) -> list[Tensor]:
     """Views of packed rows, with the dtypes and widths of `tables`."""
-    widths = _field_widths(tables)
+    widths = field_widths(tables)
     return [
         packed[:, end - width : end].view(table.dtype)[:, : table.shape[1]]
         for table, width, end in zip(tables, widths, accumulate(widths), strict=True)
@@ -54,8 +54,8 @@ def _fields(packed: Tensor, tables: Sequence[Tensor]) -> list[Tensor]:
 
 def _pack(tables: Sequence[Tensor]) -> Tensor:
     """Several tables side by side as bytes, so that they travel in one message."""
-    packed = tables[0].new_zeros((len(tables[0]), sum(_field_widths(tables))), dtype=torch.uint8)
-    for field, table in zip(_fields(packed, tables), tables, strict=True):
+    packed = tables[0].new_zeros((len(tables[0]), sum(field_widths(tables))), dtype=torch.uint8)
+    for field, table in zip(fields_of(packed, tables), tables, strict=True):
         field.copy_(table)
     return packed
 
@@ -63,7 +63,7 @@ def _pack(tables: Sequence[Tensor]) -> Tensor:
 def _gather_together(shards: Sequence[Tensor], count: int, group: str) -> list[Tensor]:
     ranks, packed = Group(group), _pack(shards)
     whole = transport_for(packed, ranks).all_gather(packed, count, ranks)
-    return [padded(field, count) for field in _fields(whole, shards)]
+    return [padded(field, count) for field in fields_of(whole, shards)]
 
 
 def _dispatch_tokens(
@@ -83,7 +83,7 @@ def _dispatch_tokens(
     """
     ranks, tables, rows = Group(group), (x, weights, ids), len(x)
     packed, room = _pack(tables), ranks.size * rows
-    own_ids = _fields(packed, tables)[-1]
+    own_ids = fields_of(packed, tables)[-1]
     own_ids[max(0, count - ranks.rank * rows) :] = NO_EXPERT
     all_to_all = transport_for(packed, ranks).all_to_all
 
@@ -98,7 +98,7 @@ def _dispatch_tokens(
         sent, received = torch.stack([sizes, all_to_all(sizes, ones, ones, ranks)]).tolist()
 
     arrived = all_to_all(packed[places % max(rows, 1)], sent, received, ranks)
-    x, weights, ids = (padded(field, room) for field in _fields(arrived, tables))
+    x, weights, ids = (padded(field, room) for field in fields_of(arrived, tables))
     ids[len(arrived) :] = NO_EXPERT
     return x, weights, ids, padded(places, room), torch.tensor([sent, received], device="cpu")
 

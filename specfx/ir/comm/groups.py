@@ -93,11 +93,14 @@ class Group:
             if "timed out" in text or "wait timeout" in text:
                 raise self.stalled(who, during) from error
             if any(word in text for word in ("connection", "broken pipe", "failed to recv")):
-                raise RankError(
-                    f"rank {self.rank} lost its connection to {who} during {during}; "
-                    "that process has probably ended"
-                ) from error
+                raise self.lost(who, during) from error
             raise
+
+    def lost(self, who: str, during: str) -> RankError:
+        return RankError(
+            f"rank {self.rank} lost its connection to {who} during {during}; "
+            "that process has probably ended"
+        )
 
     def stalled(self, who: str, during: str) -> RankError:
         return RankError(

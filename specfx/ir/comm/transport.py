@@ -14,7 +14,8 @@ from specfx.ir.comm.channel import channel_of
 from specfx.ir.comm.groups import Group
 from specfx.ir.ops.definition import accumulation_dtype
 
-_ONE_ROUND_BYTES = 1 << 18  # below this, a second round of messages costs more than it saves
+NOT_MET = "the ranks had not yet met when the graph was compiled"
+ONE_ROUND_BYTES = 1 << 18  # below this, a second round of messages costs more than it saves
 
 
 def rows_per_rank(count: int, size: int) -> int:
@@ -41,7 +42,8 @@ def in_whole_shards(rows: Tensor, size: int) -> Tensor:
     return padded(rows, rows_per_rank(count, size) * size) if count % size else rows.contiguous()
 
 
-def _described(collective: str, dtype: torch.dtype, *shape: object) -> str:
+def described(collective: str, dtype: torch.dtype, *shape: object) -> str:
+    """A round's label. The CPU's kernels use the same, so that they can meet an eager rank."""
     return f"{collective} of {' x '.join(map(str, shape))} {str(dtype).removeprefix('torch.')}"
 
 
@@ -67,7 +69,7 @@ def add_in_order(terms: Sequence[Tensor], out: Tensor) -> None:
 def _direct_reduce_scatter(partial: Tensor, group: Group) -> Tensor:
     parts = parts_of(partial, group.size)
     shard, real = torch.empty_like(parts[0]), len(parts[group.rank])
-    during = _described("a reduce-scatter", partial.dtype, *partial.shape)
+    during = described("a reduce-scatter", partial.dtype, *partial.shape)
     _sum_over_ranks(group, during, parts, shard[:real])
     shard[real:] = 0
     return shard
@@ -77,15 +79,15 @@ def _direct_all_gather(shard: Tensor, count: int, group: Group) -> Tensor:
     whole = shard.new_empty((count, *shard.shape[1:]))
     parts = parts_of(whole, group.size)
     own = parts[group.rank].copy_(shard[: len(parts[group.rank])])
-    during = _described("an all-gather", whole.dtype, *whole.shape)
+    during = described("an all-gather", whole.dtype, *whole.shape)
     channel_of(group).exchange(during, [own] * group.size, parts)
     return whole
 
 
 def _direct_all_reduce(partial: Tensor, group: Group) -> Tensor:
     total = torch.empty_like(partial)
-    during = _described("an all-reduce", partial.dtype, *partial.shape)
-    if partial.nbytes < _ONE_ROUND_BYTES:
+    during = described("an all-reduce", partial.dtype, *partial.shape)
+    if partial.nbytes < ONE_ROUND_BYTES:
         _sum_over_ranks(group, during, [partial] * group.size, total)
     else:
         terms, parts = (parts_of(each.view(-1), group.size) for each in (partial, total))
@@ -98,7 +100,7 @@ def _direct_all_to_all(rows: Tensor, sent: list[int], received: list[int], group
     arrived = rows.new_empty((sum(received), *rows.shape[1:]))
     outgoing, incoming = list(rows.split(sent)), list(arrived.split(received))
     incoming[group.rank].copy_(outgoing[group.rank])
-    during = _described("an all-to-all", rows.dtype, "rows", *rows.shape[1:])
+    during = described("an all-to-all", rows.dtype, "rows", *rows.shape[1:])
     channel_of(group).exchange(during, outgoing, incoming)
     return arrived
 
@@ -161,6 +163,15 @@ def set_transport(group: Group, transport: Transport) -> None:
 def uses_channel(group: Group) -> bool:
     """A host keeps its own ranks in step, and imagined ranks need nothing."""
     return group.handle not in _own_transports and not group.is_fake
+
+
+def why_unshared(group: Group) -> str | None:
+    """Why the group's ranks do not talk through shared memory. Imagined ones are on one host."""
+    if group.handle in _own_transports:
+        return "the serving engine carries the collectives"
+    if group.is_fake or (channel := channel_of(group)).shares_memory:
+        return None
+    return channel.why_gloo or NOT_MET
 
 
 def transport_for(tensor: Tensor, group: Group) -> Transport:

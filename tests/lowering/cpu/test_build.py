@@ -11,6 +11,7 @@ import pytest
 import torch
 
 import specfx
+from specfx import native
 from specfx.lowering.cpu import build
 
 SOURCE = 'extern "C" int specfx_run() { return %d; }'
@@ -22,7 +23,7 @@ def cache(tmp_path, monkeypatch):
     (tmp_path / "csrc/program.cpp").write_text(SOURCE % 1)
     monkeypatch.setattr(build, "SOURCES", tmp_path / "csrc")
     monkeypatch.setenv("SPECFX_CACHE_DIR", str(tmp_path / "cache"))
-    monkeypatch.setattr(build, "_load", build._load.__wrapped__)  # each load is a new process's
+    monkeypatch.setattr(native, "_load", native._load.__wrapped__)  # each load is a new process's
     return tmp_path / "cache"
 
 

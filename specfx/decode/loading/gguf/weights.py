@@ -10,9 +10,8 @@ from torch import Tensor
 from specfx.decode.loading.gguf.configs import architecture_of
 from specfx.decode.loading.gguf.files import GgufFiles, StoredTensor
 from specfx.decode.loading.stored_weights import FLOATS, Source, StoredWeights, identity_of
-from specfx.errors import ArgumentError
+from specfx.errors import ArgumentError, Unavailable
 from specfx.ir.formats import FAMILIES, WeightFormat
-from specfx.lowering.base import Unavailable
 from specfx.lowering.cpu.gguf import TYPES, addresses_of, repacked
 from specfx.parallel.edits import Cut, cut_from
 

@@ -1,44 +1,27 @@
-"""Labelled messages over gloo, which aborts the process if one is longer than its receiver's room.
+"""Rounds over gloo, which aborts the process if a message is longer than its receiver's room.
 
-In a round, every rank sends one frame to every other. A frame has a label, and never outgrows its
-inbox. So the ranks' rounds pair up whatever each is doing, and all of them see the same labels.
+So a frame never outgrows its inbox, and longer data follows only once the labels agree.
 """
 
 import mmap
 import struct
 import sys
-from collections.abc import Mapping, Sequence
-from enum import IntEnum
+from collections.abc import Callable, Mapping, Sequence
 from itertools import chain, repeat
 from operator import methodcaller
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from specfx.errors import RankError
 from specfx.ir.comm.groups import Group
+from specfx.ir.comm.rounds import Kind, Label, Round, Wire
 
 _FRAMES, _BODIES = 0x5FEC, 0x5FED  # tags, which keep these apart from the program's own messages
 _LABEL = struct.Struct("<QB?IIH")  # the size of the data comes first, and the text last
 _LABEL_BYTES = 1024
 # Data of up to this size travels in the frame. Only on Linux may a frame be shorter than its inbox.
 _INLINE_BYTES = 1 << 19 if sys.platform == "linux" else 0
-
-
-class Kind(IntEnum):
-    DATA = 0
-    OFFER = 1  # which no other rank has to take up
-    FAILURE = 2
-    BAD_ARGUMENT = 3
-
-
-class Label(NamedTuple):
-    kind: int
-    is_first: bool  # of a call's frames
-    notes: int  # a checksum of what else the ranks must have in common
-    device_work: int  # launched since the last round
-    text: str
 
 
 class _Messages:
@@ -97,32 +80,49 @@ class _Box:
         return self.bytes[_LABEL_BYTES : _LABEL_BYTES + like.nbytes].view(like.dtype)
 
 
-class Wire:
-    """The boxes of a gloo group. They serve one round at a time."""
+class GlooWire(Wire):
+    """Beside NCCL or HCCL it runs over a gloo twin of the group."""
 
     def __init__(self, group: Group) -> None:
-        self.group, self.rank, self.inline_bytes = group, group.rank, _INLINE_BYTES
-        peers, size = [r for r in range(group.size) if r != self.rank], _LABEL_BYTES + _INLINE_BYTES
-        self.inboxes, self.outboxes = ({peer: _Box(size) for peer in peers} for _ in range(2))
+        super().__init__(group if group.has_gloo else group.twin("gloo"))
+        self.owner = group
+        self.inline_bytes, self.rounds, size = _INLINE_BYTES, 0, _LABEL_BYTES + _INLINE_BYTES
+        self.inboxes, self.outboxes = ({peer: _Box(size) for peer in self.peers} for _ in range(2))
+
+    def begin(
+        self, label: Label, outgoing: Sequence[Tensor], incoming: Sequence[Tensor], overlaps: bool
+    ) -> Round:
+        # A rank waits for the frames, so only what follows them can move meanwhile.
+        begun = _GlooRound(self, label, outgoing, incoming, 0 if overlaps else self.inline_bytes)
+        self.rounds += 1
+        return begun
+
+    def has_failure_waiting(self) -> bool:
+        return has_failed(self.owner, self.rounds + 1)
 
 
-class Round:
-    """Data arrives only if all labels agree. `outgoing` and `incoming` are contiguous, by rank.
+def has_failed(group: Group, number: int) -> bool:
+    """Whether some rank has begun that round with the news of a failure."""
+    return bool(group.store.check([f"failed/{number}"]))
 
-    Whatever does not fit its place in `incoming` arrives as bytes in `unplaced`.
-    """
 
+class _GlooRound(Round):
     def __init__(
-        self, wire: Wire, label: Label, outgoing: Sequence[Tensor], incoming: Sequence[Tensor]
+        self,
+        wire: GlooWire,
+        label: Label,
+        outgoing: Sequence[Tensor],
+        incoming: Sequence[Tensor],
+        inline_bytes: int,
     ) -> None:
-        self.label, self.labels, self.unplaced = label, list[Label](), dict[int, Tensor]()
-        self._wire, self._incoming = wire, incoming
+        super().__init__(wire, label, incoming)
+        self._gloo, self._inline_bytes = wire, inline_bytes
         self._long: dict[int, Tensor] = {}
         self._bodies: _Messages | None = None
         frames = {}
         for peer, box in wire.outboxes.items():
             box.write(label, size := outgoing[peer].nbytes if outgoing else 0)
-            if size > wire.inline_bytes:
+            if size > inline_bytes:
                 self._long[peer], size = outgoing[peer], 0
             elif size:
                 box.data(outgoing[peer]).copy_(outgoing[peer].view(-1))
@@ -130,44 +130,29 @@ class Round:
         inboxes = {peer: box.bytes for peer, box in wire.inboxes.items()}
         self._frames = _Messages(wire.group, inboxes, frames, _FRAMES)
 
-    @property
-    def is_agreed(self) -> bool:
-        first = self.labels[0]
-        return all(each.kind == first.kind and each.text == first.text for each in self.labels)
-
     def start(self) -> None:
         self._frames.start(self.label.text)
+        if self.label.kind >= Kind.FAILURE:  # gloo cannot say whether a message is waiting
+            self._gloo.owner.store.set(f"failed/{self._gloo.rounds}", "")
 
-    def finish(self) -> None:
-        """After an interrupt, another call goes on from where this one was."""
-        wire = self._wire
-        during = self.label.text if self.label.kind < Kind.FAILURE else "the report of an error"
-        self._frames.finish(during)
+    def finish(self, meanwhile: Callable[[], object] | None = None) -> None:
+        wire = self._gloo
+        self._frames.finish(self.during)
         frames = {peer: box.read() for peer, box in wire.inboxes.items()}
         labels = [label for label, _ in frames.values()]
         self.labels = [*labels[: wire.rank], self.label, *labels[wire.rank :]]
-        if self.is_agreed and self._bodies is None:
+        if not self.has_moved_data:
+            return
+        if self._bodies is None:
             long = {}
             for peer, (_, size) in frames.items():
                 place = self._place(peer, size)
-                if size > wire.inline_bytes:
+                if size > self._inline_bytes:
                     long[peer] = place
                 elif size:
                     place.view(-1).copy_(wire.inboxes[peer].data(place))
-            if long or self._long:
-                self._bodies = _Messages(wire.group, long, self._long, _BODIES)
-        if self._bodies:
-            self._bodies.finish(during)
-
-    def _place(self, peer: int, size: int) -> Tensor:
-        if self._incoming and self._incoming[peer].nbytes == size:
-            return self._incoming[peer]
-        self.unplaced[peer] = torch.empty(size, dtype=torch.uint8, device="cpu")
-        return self.unplaced[peer]
-
-    def check_all_placed(self) -> None:
-        for peer, data in self.unplaced.items():
-            raise RankError(
-                f"during {self.label.text}, rank {peer} sent {len(data)} bytes where rank "
-                f"{self._wire.rank} expected {self._incoming[peer].nbytes}"
-            )
+            self._bodies = _Messages(wire.group, long, self._long, _BODIES)
+        if meanwhile:
+            self._bodies.start(self.during)
+            meanwhile()
+        self._bodies.finish(self.during)
