@@ -33,6 +33,7 @@ class NpuLowering(Lowering):
     top_k: ClassVar[TopK] = "fixed"
     readers = MappingProxyType({ops.widen_rows: quantised.READERS})
     holding = "by rows"
+    rules_experts = True
 
     @property
     def chip(self) -> Chip:

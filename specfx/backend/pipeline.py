@@ -121,8 +121,12 @@ def _expert_parallel(unit: Unit) -> Outcome:
         tokens = max((split.count for split in unit.splits), key=lambda n: len(n.free_symbols))
         costs = Comparison(unit.lowering.machine(unit.group), tokens)
         choose, least = unit.lowering.expert_methods, unit.options.sp_threshold
-        if least is None and asked != "auto" and unit.plain.moe_comm:  # a method needs shards
-            least = 1
+        if (
+            least is None
+            and unit.plain.moe_comm
+            and (asked != "auto" or unit.lowering.rules_experts)
+        ):
+            least = 1  # every method but the all-reduce starts from shards
         variants, record = expert_parallel(unit.sharded.graph, unit.group, asked, choose, costs)
         if (least := _break_even(unit, variants, costs) if least is None else least) is None:
             size = f"{tokens} tokens" if costs.is_static else "any number of tokens"

@@ -76,13 +76,16 @@ Acceptance = Annotated[
 Tp = Annotated[
     int, Option("--tp", min=1, max=MAX_RANKS, help="Shard the target over this many processes.")
 ]
+Pp = Annotated[
+    int, Option("--pp", min=1, max=MAX_RANKS, help="Cut the target into this many pipeline stages.")
+]
 DraftTp = Annotated[
     int | None,
-    Option(help="1, or the same as --tp. By default the latter, if the drafter's heads divide."),
+    Option(help="1, or the same as --tp. By default the latter, where that pays."),
 ]
 Timeout = Annotated[
     float,
-    Option(min=1, max=86400, help="With --tp: the most seconds that one rank waits for another."),
+    Option(min=1, max=86400, help="The most seconds that one rank waits for another."),
 ]
 Device = Annotated[str | None, Option(help="Where to run. By default, the CPU.")]
 Dtype = Annotated[

@@ -1,7 +1,7 @@
 """End a draft where the drafter's own confidence says that more of it would not pay."""
 
 from bisect import bisect
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
 
@@ -40,6 +40,7 @@ class EarlyStop:
     rate: float  # of acceptance, for tokens that are not drafted yet
     prices: Sequence[float]
     rows: int
+    on_any_rank: Callable[[bool], bool] = bool  # each has its own prices, and all must stop alike
     _confidences: dict[int, list[float]] = field(default_factory=dict)
     _reach: dict[int, float] = field(default_factory=dict)  # the chance that a row keeps them all
 
@@ -72,7 +73,8 @@ class EarlyStop:
         """Whether some longer draft does, if its next token is expected to gain so much."""
         now, *later = self.prices[drafted:]
         gains = accumulate(gain * self.rate**more for more in range(len(later)))
-        return any(gain > price - now for gain, price in zip(gains, later, strict=True))
+        pays = any(gain > price - now for gain, price in zip(gains, later, strict=True))
+        return not self.on_any_rank(not pays)
 
     def learn(self, accepted: Sequence[int]) -> None:
         for place, confidences in self._confidences.items():

@@ -138,10 +138,13 @@ class Loop:
         """The same proposal on every rank, or none on any: a sharded drafter needs them all."""
         if (drafter := self.drafter) is None:
             return self._no_drafts(active)
-        limits = self.ranks.all_reduce_min([self._limit(drafter, s, length) for s in active])
+        stop, wanted = self.length.early_stop, [self._limit(drafter, s, length) for s in active]
+        all_may_stop, *limits = self.ranks.all_reduce_min([int(stop is not None), *wanted])
         if not any(limits):
             return self._no_drafts(active)
-        own = drafter.propose(active, limits, self.length.early_stop)
+        if stop:
+            stop.on_any_rank = self.ranks.stage.any
+        own = drafter.propose(active, limits, stop if all_may_stop else None)
         counts = self.ranks.all_reduce_min(own.counts)
         # A sharded target would blend the ranks' tokens if theirs differed at a near tie.
         tokens = self.ranks.broadcast_tensor(own.tokens[:, : max(counts)])
@@ -180,6 +183,18 @@ class Loop:
     def _accept(
         self, logits: Tensor, active: list[SeqState], proposal: Proposal
     ) -> list[list[int]]:
+        table = torch.cat([self._verdicts(logits, active, proposal), proposal.tokens], dim=1)
+        if not table.is_cpu:  # a rank that has failed would leave this device waiting for ever
+            self.ranks.barrier()
+        # The round's one transfer to the host.
+        numbers, width = self.ranks.broadcast(table.flatten().tolist()), table.shape[1]
+        rows = (numbers[start : start + width] for start in range(0, len(numbers), width))
+        return [[*drafts[:kept], following] for kept, following, *drafts in rows]
+
+    def _verdicts(self, logits: Tensor, active: list[SeqState], proposal: Proposal) -> Tensor:
+        """For each sequence, the number of drafts that it keeps, and the token that follows."""
+        if not logits.shape[1]:  # the last pipeline stage has them
+            return proposal.tokens.new_zeros((len(active), 2))
         slots = [
             Slot(sequence, drafts[:offset])
             for sequence, drafts, count in zip(
@@ -188,14 +203,7 @@ class Loop:
             for offset in range(count + 1)
         ]
         vocabulary = max(self.target.spec.vocabulary, logits.shape[1])  # some ids it only reads
-        verdicts = self.acceptance.verify(Choices(logits, slots, vocabulary), proposal)
-        table = torch.cat([verdicts, proposal.tokens], dim=1)
-        if not table.is_cpu:  # a rank that has failed would leave this device waiting for ever
-            self.ranks.barrier()
-        # The round's one transfer to the host.
-        numbers, width = self.ranks.broadcast(table.flatten().tolist()), table.shape[1]
-        rows = (numbers[start : start + width] for start in range(0, len(numbers), width))
-        return [[*drafts[:kept], following] for kept, following, *drafts in rows]
+        return self.acceptance.verify(Choices(logits, slots, vocabulary), proposal)
 
     def _commit(
         self, active: list[SeqState], gained: list[list[int]], states: list[Tensor] | None

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -21,6 +21,8 @@ from specfx.decode.drafters.model import ModelDrafter
 from specfx.decode.drafters.ngram import Lookup, NgramDrafter
 from specfx.decode.loading.checkpoints import Checkpoint
 from specfx.decode.loop import Loop
+from specfx.decode.pipeline.drafter import RemoteDrafter
+from specfx.decode.pipeline.runner import StageRunner
 from specfx.decode.placement import Placement
 from specfx.decode.prompts import PromptEncoder
 from specfx.decode.sequence import SeqState
@@ -32,6 +34,8 @@ from specfx.options import Options
 from specfx.parallel.communicator import Communicator
 from specfx.parallel.replication import sharding_group
 from specfx.parallel.sameness import weights_in_common
+
+_Made = TypeVar("_Made")
 
 
 @dataclass(frozen=True)
@@ -55,12 +59,10 @@ class Pair:
 
     def __init__(self, config: PairConfig) -> None:
         self.config, self._progress, self.ranks = config, config.progress, config.ranks
-        draft = config.draft
-        self._progress("Loading the target")
-        with self.ranks.together():
-            model = config.target.load(config.placement.target)
-        taps = draft.spec.taps if isinstance(draft, HeadCheckpoint) else ()
-        self.target = self._probed(partial(ModelRunner, model, taps=taps), config.target_options)
+        draft, self._stage = config.draft, config.placement.stage
+        self.target = self._load_target(
+            draft.spec.taps if isinstance(draft, HeadCheckpoint) else ()
+        )
         self.runners: list[CompiledModel] = [self.target]
         vocabulary = self.target.spec.vocabulary
         self.encoder = PromptEncoder(config.tokenizer, vocabulary, *self.target.spec.context)
@@ -70,30 +72,53 @@ class Pair:
         self.wiring: Wiring | None = None
         self._lent: set[Tensor] = set()
         self._is_half_compiled = False
-        if isinstance(draft, Checkpoint):
+        self.has_draft_network = isinstance(draft, Checkpoint | HeadCheckpoint)
+        is_here = self._stage is None or self._stage.is_last
+        if self.has_draft_network:
+            self._progress("Loading the drafter")
+        if isinstance(draft, Checkpoint) and is_here:
             self.drafter = self._model_drafter(draft)
-        elif isinstance(draft, HeadCheckpoint):
+        elif isinstance(draft, HeadCheckpoint) and is_here:
             self.drafter = self._head_drafter(draft)
-        elif draft:
+        elif draft == "ngram":
             self.drafter = NgramDrafter(config.draft_max_len)
+        # Elsewhere each verdict on a draft would wait for the device, or for a network.
+        self._is_at_hand = self.target.device.type == "cpu" and self.ranks.stage.is_near
+        if self._stage and self.has_draft_network:
+            self._announce_drafter()
         self._auto = self._auto_length(self.drafter) if self.drafter else AutoLength(0)
-        self._lookup = None if self.draft_model is None else Lookup()
+        self._lookup = Lookup() if self.has_draft_network else None
+
+    def _load_target(self, taps: tuple[Tap, ...]) -> ModelRunner:
+        config, ranks = self.config, self.ranks
+        self._progress("Loading the target")
+        with ranks.together():
+            model = config.target.load(config.placement.target, self._stage)
+        if self._stage is None:
+            return self._probed(partial(ModelRunner, model, taps=taps), config.target_options)
+        make = partial(StageRunner, model, taps=taps, stage=self._stage, ranks=ranks)
+        (target := self._probed(make, config.target_options)).meet_other_stages()
+        return target
+
+    def _announce_drafter(self) -> None:
+        """From the last pipeline stage to the others."""
+        own = self.drafter and RemoteDrafter(self.drafter), self.wiring, self._is_at_hand
+        remote, self.wiring, self._is_at_hand = self.ranks.all_gather_object(own)[self.ranks.leader]
+        self.drafter = self.drafter or remote
 
     def _auto_length(self, drafter: Drafter) -> AutoLength:
-        # Elsewhere each verdict would wait for the device, or for the other ranks.
-        is_at_hand = self.target.device.type == "cpu" and self.ranks.size == 1
-        return AutoLength(drafter.relative_cost, drafter.block, is_at_hand and drafter.stops_early)
+        stops_early = self._is_at_hand and drafter.stops_early
+        return AutoLength(drafter.relative_cost, drafter.block, stops_early)
 
-    def _probed(self, make: Callable[[Options], Any], options: Options) -> Any:
-        cannot_follow = dynamo.is_switched_off() and self.ranks.size > 1
-        if self.ranks.any(options.eager or cannot_follow):
+    def _probed(self, make: Callable[[Options], _Made], options: Options) -> _Made:
+        ranks = self.ranks.stage
+        if ranks.any(options.eager or (dynamo.is_switched_off() and ranks.size > 1)):
             options = replace(options, eager=True)
-        with self.ranks.together():  # apart from loading, since the probe runs collectives
+        with ranks.together():  # apart from loading, since the probe runs collectives
             return make(options)
 
     def _load_drafter(self, load: Callable[..., Any]) -> Any:
-        self._progress("Loading the drafter")
-        with self.ranks.together():
+        with self.ranks.stage.together():
             return self.config.placement.load_drafter(load)
 
     def _model_drafter(self, draft: Checkpoint) -> Drafter:
@@ -133,8 +158,15 @@ class Pair:
 
     def _bind(self, head: nn.Module, contract: Contract) -> list[Binding]:
         """Before the head moves to the device, which so never holds a second copy."""
-        bindings = bind_weights(head, self.target.model, contract)
-        with self.ranks.together():
+        place: dict[str, Any] = {}
+        if stage := self._stage:
+            place = {"stage": stage.group.rank, "num_stages": stage.group.size}
+            # This stage has loaded a replica of the embedding for any head that lacks one.
+            contract = replace(
+                contract, needs_replica=contract.needs_replica or stage.keeps_embedding
+            )
+        bindings = bind_weights(head, self.target.model, contract, **place)
+        with self.ranks.stage.together():
             head.to(self.target.device)
         return bindings
 
@@ -150,20 +182,24 @@ class Pair:
         return {
             f"{name} in the {role}": digest
             for role, model in models.items()
-            if model is not None and self.ranks.size > 1
+            if model is not None and self.ranks.stage.size > 1
             for name, digest in weights_in_common(model).items()
         }
 
     def warm_up(self, num_draft_tokens: int | Literal["auto"]) -> None:
+        """The pipeline stages compile at the same time, each with its own ranks."""
+        ranks = self.ranks.stage
         for runner in self.runners if self._drafts(num_draft_tokens) else [self.target]:
             if not runner.is_warm:
                 self._progress(f"Compiling the {'target' if runner is self.target else 'drafter'}")
                 # After an error, some ranks may have a graph that the others lack.
-                self._is_half_compiled = self.ranks.size > 1
-                self.ranks.start_compiling()
-                with self.ranks.together():
-                    runner.warm_up(self.ranks.any)
+                self._is_half_compiled = ranks.size > 1
+                ranks.start_compiling()
+                with ranks.together():
+                    runner.warm_up(ranks.any)
                 self._is_half_compiled = False
+        if self._stage:
+            self.ranks.barrier()
 
     def new_loop(self, num_draft_tokens: int | Literal["auto"]) -> Loop:
         count = num_draft_tokens if self._drafts(num_draft_tokens) else 0
@@ -186,4 +222,9 @@ class Pair:
         drafter.start([sequence], steps)
         drafter.see(cache)
         drafter.observe([sequence], None if states is None else [states])
-        return torch.cat(drafter.propose([sequence], [steps]).logits)[:steps]
+        found = drafter.propose([sequence], [steps]).logits
+        if not self._stage:
+            return torch.cat(found)[:steps]
+        own = torch.cat(found)[:steps].cpu() if found else None
+        logits: Tensor = self.ranks.all_gather_object(own)[self.ranks.leader]
+        return logits.to(self.target.device)

@@ -29,10 +29,9 @@ from specfx.decode.prompts.settings import checked_integer
 from specfx.decode.results import Chunk, Generation
 from specfx.decode.steps.changes import following_changes
 from specfx.errors import ArgumentError, SpecfxError, SpecfxWarning, check_choice
-from specfx.ir.comm.groups import Group
 from specfx.options import split_options, warn_of_unused_drafter
 from specfx.parallel.communicator import communicator_for
-from specfx.parallel.meshes import device_of, group_name
+from specfx.parallel.meshes import Grid, device_of, grid_of
 from specfx.parallel.replication import sharding_group
 
 
@@ -69,8 +68,8 @@ class Speculator:
         on_progress: Callable[[str], object] | None = None,
         **options: Any,
     ) -> None:
-        group = sharding_group(unwrapped(target)) if mesh is None else Group(group_name(mesh))
-        ranks = communicator_for(group)
+        grid = Grid(sharding_group(unwrapped(target))) if mesh is None else grid_of(mesh)
+        ranks = communicator_for(*grid)
         self._ranks = ranks
         with ranks.call():
             own_names = tuple(inspect.signature(Speculator).parameters)
@@ -94,14 +93,15 @@ class Speculator:
                 _announce_guesses(draft)
             elif isinstance(draft, Checkpoint):
                 check_same_tokens(checkpoint, tokenizer, draft)
-            placement = place(checkpoint, draft, group, draft_tp)
+            ranks.barrier()  # after which the ranks know whether they share memory
+            placement = place(checkpoint, draft, grid, draft_tp)
             if draft is None or draft == "ngram":
                 warn_of_unused_drafter(own_options, draft_options, draft_tp)
             ranks.require_equal(
                 {
                     "kind of drafter": type(draft).__name__,
                     "taps and flags": head and (head.family.name, head.taps, head.flags),
-                    "draft_tp": placement.draft is None,
+                    "draft_tp": draft_tp == 1 if grid.pp else placement.draft is None,
                     "max_batch_size": self._max_batch_size,
                     "acceptance": acceptance,
                     "dtype": str(loading.dtype),
@@ -136,7 +136,10 @@ class Speculator:
 
     @property
     def draft_model(self) -> torch.nn.Module | None:
-        """The drafter's module as it runs: sharded, and with the weights that it borrowed."""
+        """The drafter's module as it runs: sharded, and with the weights that it borrowed.
+
+        Of several pipeline stages, only the last has one.
+        """
         return self._pair.draft_model
 
     @property
@@ -217,7 +220,7 @@ class Speculator:
         """
         with self._exclusive("draft_logits") as pair:
             with self._ranks.together():
-                if pair.drafter is None or pair.draft_model is None:
+                if pair.drafter is None or not pair.has_draft_network:
                     raise ArgumentError("only a drafter that is a model or a head has logits")
                 checked_integer(
                     "steps", steps, least=1, most=pair.drafter.block or MAX_DRAFT_TOKENS
@@ -250,7 +253,7 @@ class Speculator:
                 self._ranks.require_equal({"Speculator": self._identity, "method": method})
                 if self._pair.is_stale(method == "draft_logits" or self.num_draft_tokens != 0):
                     self._pair = Pair(self._pair.config)
-                self._ranks.require_equal(self._pair.weights_in_common())
+                self._ranks.stage.require_equal(self._pair.weights_in_common())
                 yield self._pair
             finally:
                 self._busy = False

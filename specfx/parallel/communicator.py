@@ -21,6 +21,17 @@ class Communicator:
     """
 
     size = 1
+    leader = 0  # the rank whose drafts and verdicts count
+
+    @property
+    def is_near(self) -> bool:
+        """Whether a joint decision takes only microseconds."""
+        return True
+
+    @property
+    def stage(self) -> "Communicator":
+        """Of the ranks that hold the same layers as this one."""
+        return self
 
     def call(self) -> AbstractContextManager[None]:
         """Other threads wait for this block. An error ends it on all ranks that are still in it."""
@@ -37,11 +48,11 @@ class Communicator:
         return values
 
     def broadcast(self, values: list[int]) -> list[int]:
-        """From rank 0."""
+        """From the leader."""
         return values
 
     def broadcast_tensor(self, tensor: Tensor) -> Tensor:
-        """Rank 0's integers, which stay on their device."""
+        """The leader's integers, which stay on their device."""
         return tensor
 
     def all_gather_object(self, value: Any) -> list[Any]:
@@ -66,16 +77,21 @@ class Communicator:
             self.barrier()
 
 
-def communicator_for(group: Group | None) -> Communicator:
-    return GroupCommunicator(group) if group and group.size > 1 else Communicator()
+def communicator_for(group: Group | None, stages: Group | None = None) -> Communicator:
+    own = GroupCommunicator(group) if group and group.size > 1 else Communicator()
+    return PipelineCommunicator(own, stages) if stages else own
 
 
 class GroupCommunicator(Communicator):
-    """Sends host values over gloo, so that agreeing never waits for an accelerator."""
+    """Sends host values over the group's channel, so that agreeing never waits for a device."""
 
-    def __init__(self, group: Group) -> None:
+    def __init__(self, group: Group, uses_devices: bool = True) -> None:
         self._group, self._channel, self.size = group, channel_of(group), group.size
-        self._has_devices = group.has_device_backend
+        self._has_devices = uses_devices and group.has_device_backend
+
+    @property
+    def is_near(self) -> bool:
+        return self._channel.shares_memory
 
     def call(self) -> AbstractContextManager[None]:
         return self._channel.call(vouches=True, always_tells=True)
@@ -87,12 +103,10 @@ class GroupCommunicator(Communicator):
         self._channel.barrier("the end of a joint task")
 
     def all_reduce_min(self, values: list[int]) -> list[int]:
-        least: list[int] = self._all_gather(values, "the least").amin(0).tolist()
-        return least
+        return [min(each) for each in zip(*self.all_gather(values, "the least"), strict=True)]
 
     def broadcast(self, values: list[int]) -> list[int]:
-        first: list[int] = self._all_gather(values, "the first rank's").select(0, 0).tolist()
-        return first
+        return self.all_gather(values, "the first rank's")[0]
 
     def broadcast_tensor(self, tensor: Tensor) -> Tensor:
         if tensor.is_cpu:
@@ -109,10 +123,58 @@ class GroupCommunicator(Communicator):
     def start_compiling(self) -> None:
         next_epoch(self._group)
 
-    def _all_gather(self, values: list[int], choice: str) -> Tensor:
+    def all_gather(self, values: list[int], choice: str) -> list[list[int]]:
         if self._has_devices:  # a replayed step launches collectives that nobody counts
             self._channel.count_device_work()
         what = f"a joint decision for {choice} of {len(values)} numbers"
         table = torch.tensor([values] * self.size, dtype=torch.int64, device="cpu")
         self._channel.exchange(what, [table[self._group.rank]] * self.size, list(table))
-        return table
+        return table.tolist()
+
+
+class PipelineCommunicator(Communicator):
+    """Decides within each stage, and then across the stages. The last stage leads.
+
+    A failure spreads the same way: each rank that hears of one tells both of its groups.
+    """
+
+    def __init__(self, stage: Communicator, stages: Group) -> None:
+        self._stage, self._across = stage, GroupCommunicator(stages, uses_devices=False)
+        self.size, self.leader = stage.size * stages.size, stage.size * (stages.size - 1)
+
+    @property
+    def is_near(self) -> bool:
+        return self._stage.is_near and self._across.is_near
+
+    @property
+    def stage(self) -> Communicator:
+        return self._stage
+
+    @contextmanager
+    def call(self) -> Iterator[None]:
+        with self._across.call(), self._stage.call():
+            yield
+
+    @contextmanager
+    def callback(self) -> Iterator[None]:
+        with self._across.callback(), self._stage.callback():
+            yield
+
+    def barrier(self) -> None:
+        self._stage.barrier()
+        self._across.barrier()
+
+    def all_reduce_min(self, values: list[int]) -> list[int]:
+        return self._across.all_reduce_min(self._stage.all_reduce_min(values))
+
+    def broadcast(self, values: list[int]) -> list[int]:
+        return self._across.all_gather(self._stage.broadcast(values), "the last stage's")[-1]
+
+    def broadcast_tensor(self, tensor: Tensor) -> Tensor:
+        if not tensor.is_cpu:  # a rank that has failed would leave this device waiting for ever
+            self._stage.barrier()
+        return tensor.new_tensor(self.broadcast(tensor.flatten().tolist())).view(tensor.shape)
+
+    def all_gather_object(self, value: Any) -> list[Any]:
+        by_stage = self._across.all_gather_object(self._stage.all_gather_object(value))
+        return [each for stage in by_stage for each in stage]

@@ -25,10 +25,7 @@ class _Leak(Exception):
 
 def find_leak(model: Any, edits: list[Edit]) -> str | None:
     """Why the model would be wrong with these edits, or None. The model itself does not run."""
-    twins: dict[int, Any] = {}
-    config = copy.deepcopy(model.config, twins)
-    config._attn_implementation = config._experts_implementation = "eager"
-    twin, by_module = _twin_of(model, twins), {id(e.module): e for e in edits if "weight" in e.cuts}
+    twins, by_module = twins_of(model), {id(e.module): e for e in edits if "weight" in e.cuts}
     for name, module in model.named_modules():
         edit, own = by_module.get(id(module)), twins[id(module)]
         if edit and edit.role is Summed:
@@ -37,15 +34,28 @@ def find_leak(model: Any, edits: list[Edit]) -> str | None:
             own.register_forward_pre_hook(partial(_read, name, None))
         if edit and edit.role is None and not isinstance(module, nn.Conv1d):
             own.register_forward_hook(partial(_hide_others, edit.cuts["weight"]))
-    without_weights = _WithoutWeights()  # type: ignore[no-untyped-call]
     try:
-        with torch.no_grad(), torch.device("cpu"), without_weights:
-            twin.forward(input_ids=torch.tensor([[1, 2]]), use_cache=False)
+        run_twin(twins[id(model)])
     except _Leak as leak:
         return f"{leak} reads features that other ranks would hold"
     except Exception as error:  # the model's own code
         return f"specfx cannot show that its slices are independent ({summarise(error)})"
     return None
+
+
+def twins_of(model: Any) -> dict[int, Any]:
+    """The twin of each module, by that module's id."""
+    twins: dict[int, Any] = {}
+    config = copy.deepcopy(model.config, twins)
+    config._attn_implementation = config._experts_implementation = "eager"
+    _twin_of(model, twins)
+    return twins
+
+
+def run_twin(twin: Any) -> Any:
+    without_weights = _WithoutWeights()  # type: ignore[no-untyped-call]
+    with torch.no_grad(), torch.device("cpu"), without_weights:
+        return twin.forward(input_ids=torch.tensor([[1, 2]]), use_cache=False)
 
 
 def _twin_of(module: nn.Module, twins: dict[int, Any]) -> Any:

@@ -1,11 +1,13 @@
-"""From what a user passes as a mesh or a group to the one process group that specfx uses."""
+"""From what a user passes as a mesh or a group to the process groups that specfx uses."""
 
-from typing import Any
+from datetime import timedelta
+from typing import Any, NamedTuple
 
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
 from specfx.errors import ArgumentError
+from specfx.ir.comm.groups import Group
 
 _OTHER_PURPOSES = {
     "dp": "data",
@@ -15,6 +17,40 @@ _OTHER_PURPOSES = {
     "pp": "pipeline",
     "cp": "context",
 }
+
+
+class Grid(NamedTuple):
+    """This rank's groups: the ranks of its pipeline stage, and its counterpart in each stage."""
+
+    tp: Group | None = None
+    pp: Group | None = None
+
+
+def grid_of(mesh: Any) -> Grid:
+    """Of a Speculator's mesh, which may have a dimension named "pp"."""
+    if isinstance(mesh, Grid):
+        return mesh
+    names = (mesh.mesh_dim_names or ()) if isinstance(mesh, DeviceMesh) else ()
+    if "pp" not in names:
+        return Grid(Group(group_name(mesh)))
+    others, stages = tuple(name for name in names if name != "pp"), mesh.get_group("pp")
+    tp = Group(group_name(mesh[others])) if others else None
+    return Grid(tp, Group(stages.group_name) if stages.size() > 1 else None)
+
+
+def new_grid(tp: int, pp: int) -> Grid:
+    """Of all ranks, with the world's timeout. A stage's ranks are neighbours, as on one host."""
+    world = Group(group_name(None))
+    if 1 in (tp, pp):
+        return Grid(world) if pp == 1 else Grid(pp=world)
+    stages = [list(range(first, first + tp)) for first in range(0, tp * pp, tp)]
+    timeout = timedelta(seconds=world.timeout)
+    with world.waiting("the making of the stages' groups"):
+        made = [
+            dist.new_subgroups_by_enumeration(members, timeout)[0]
+            for members in (stages, [*map(list, zip(*stages, strict=True))])
+        ]
+    return Grid(*(Group(each.group_name) for each in made))
 
 
 def group_name(mesh: Any) -> str:
@@ -49,7 +85,8 @@ def _tensor_dim(mesh: DeviceMesh) -> int:
     name = names[used[0]]
     if name in _OTHER_PURPOSES and mesh.size() > 1:
         raise ArgumentError(
-            f"the mesh dimension {name!r} is for {_OTHER_PURPOSES[name]} parallelism, which is "
-            'not supported; pass a tensor-parallel one, such as mesh["tp"]'
+            f"the mesh dimension {name!r} is for {_OTHER_PURPOSES[name]} parallelism, which "
+            + ("only a Speculator runs" if name == "pp" else "is not supported")
+            + '; pass a tensor-parallel one, such as mesh["tp"]'
         )
     return used[0]

@@ -94,11 +94,18 @@ def _vocabulary(model: Any, place: Place) -> Iterator[Edit]:
             yield Edit(layer, {"weight": Cut(0, (mine,))}, attributes, VocabularySlice)
 
 
-def plan_for(model: Any, rank: int, size: int) -> list[Edit]:
-    """What has no rule stays whole, if it can be shown to read nothing that is sliced."""
-    name, config = type(model).__name__, model.config.get_text_config()
+def require_heads(model: Any, size: int) -> None:
+    config = model.config.get_text_config()
     if not any(map(mixer_plan, model.modules())) or hasattr(config, "num_attention_heads"):
-        check_heads(config, size, name)
+        check_heads(config, size, type(model).__name__)
+
+
+def plan_for(model: Any, rank: int, size: int) -> list[Edit]:
+    """What has no rule stays whole, if it can be shown to read nothing that is sliced.
+
+    So does attention whose heads do not divide, unless `require_heads` has refused the model.
+    """
+    name, config = type(model).__name__, model.config.get_text_config()
     edits = _edits(model, Place(rank, size, config))
     # By the last rank's part on every rank, so that all come to one verdict. A head is made of
     # one family's own layers, and takes more than tokens.
@@ -115,7 +122,10 @@ def _edits(model: Any, place: Place) -> list[Edit]:
     for path, block in model.named_modules():
         if plan := attention_plan(block, path, place.config):
             own = place.in_layer(getattr(block, "layer_idx", None))
-            attention += plan(block, own) if heads_divide(own.config, own.size) else ()
+            if heads_divide(own.config, own.size):
+                attention += plan(block, own)
+            elif not heads_divide(place.config, place.size):
+                attention += map(Edit, block.children())
         if mixer := mixer_plan(block):
             attention += mixer(block, place)
         if is_stacked_experts(block):

@@ -15,7 +15,7 @@ from specfx.parallel.calls import join_calls_of
 from specfx.parallel.edits import Cut, Edit, cut_from
 from specfx.parallel.layers import become
 from specfx.parallel.meshes import device_of, group_name
-from specfx.parallel.plans import plan_for
+from specfx.parallel.plans import plan_for, require_heads
 from specfx.parallel.replication import Slices, sharding_group
 from specfx.parallel.sameness import WeightSource, require_same_model
 from specfx.parallel.saving import keep_weights_whole
@@ -35,6 +35,8 @@ def shard(model: Any, mesh: Any) -> Any:
         wanted, actual = device_of(mesh), next(model.parameters()).device.type
         if wanted and actual not in (wanted, "meta"):
             raise ArgumentError(f"the mesh is of {wanted}, but the model is on {actual}")
+        if group.size > 1 and not sharding_group(model):
+            require_heads(model, group.size)
         shard_over(model, group)
     return model
 

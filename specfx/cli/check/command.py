@@ -11,7 +11,7 @@ from typer import Exit, Option
 
 from specfx.cli import arguments, terminal
 from specfx.cli.check.findings import CheckResults, Finding
-from specfx.cli.tensor_parallel import run_on_ranks
+from specfx.cli.ranks import run_on_ranks
 from specfx.decode.spread import Figure
 
 FORMAT_VERSION = 1

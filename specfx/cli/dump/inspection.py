@@ -27,7 +27,7 @@ from specfx.decode.steps.taps import Tap
 from specfx.errors import ArgumentError, CompileError, SpecfxError, summarise
 from specfx.ir.comm.groups import Group
 from specfx.options import Options, split_options, warn_of_unused_drafter
-from specfx.parallel.meshes import group_name
+from specfx.parallel.meshes import Grid, group_name
 from specfx.parallel.replication import sharding_group
 from specfx.parallel.sharding import shard_over
 
@@ -73,7 +73,7 @@ class Inspection:
             if isinstance(source, Checkpoint):
                 _require_support(source)
         if isinstance(target, Checkpoint):
-            placement = place(target, draft, group, self.draft_tp)
+            placement = place(target, draft, Grid(group), self.draft_tp)
 
         taps = draft.spec.taps if isinstance(draft, HeadOutline) else ()
         runner = self._trace_model(target, target_options, placement, taps)

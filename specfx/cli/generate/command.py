@@ -13,7 +13,7 @@ import specfx
 from specfx.cli import arguments, signals, terminal
 from specfx.cli.generate import outputs
 from specfx.cli.prompts.rows import Row
-from specfx.cli.tensor_parallel import run_on_ranks
+from specfx.cli.ranks import run_on_ranks
 from specfx.decode.results import Chunk, Stats
 from specfx.decode.sequence import SAMPLING_NAMES
 from specfx.errors import ArgumentError
@@ -54,6 +54,7 @@ def generate(
     report: Annotated[bool, Option("--report", help="Show what the compiler did.")] = False,
     as_json: arguments.Json = False,
     tp: arguments.Tp = 1,
+    pp: arguments.Pp = 1,
     draft_tp: arguments.DraftTp = None,
     timeout: arguments.Timeout = 120,
 ) -> None:
@@ -65,11 +66,11 @@ def generate(
     flags["logit_bias"] = arguments.logit_biases(logit_bias)
     flags["seed"] = seed[0] if seed and len(seed) == 1 else seed or None
     request = _request(rows, flags)
-    with outputs.collecting([row.id for row in rows], is_on_ranks=tp > 1) as finished:
+    with outputs.collecting([row.id for row in rows], is_on_ranks=tp * pp > 1) as finished:
         job = partial(_answer, settings, request, finished, report, as_json)
         ending = None
         try:
-            ending = run_on_ranks(job, tp, device, timeout)
+            ending = run_on_ranks(job, tp, device, timeout, pp)
         finally:
             with signals.deferred():
                 _print(finished, ending, as_json)

@@ -49,7 +49,9 @@ class Part:
     @property
     def is_loaded(self) -> bool:
         is_listed = f"{self.name}.weight" in self.missing
-        return self.has_weight and not self.value.weight.is_meta and not is_listed
+        weight = self.value.weight if self.has_weight else None
+        # Another pipeline stage's weight is empty.
+        return weight is not None and not (weight.is_meta or is_listed or 0 in weight.shape)
 
     @property
     def whole_shape(self) -> list[int]:

@@ -9,9 +9,9 @@ from transformers import PreTrainedModel
 from specfx.decode.loading.adapters import check_adapter, without_peft_wrapper
 from specfx.decode.loading.checkpoints import Checkpoint, Loading, explained
 from specfx.decode.loading.slices import quantisation_of
+from specfx.decode.pipeline.plan import PipelineStage
 from specfx.errors import ArgumentError
 from specfx.ir.comm.groups import Group
-from specfx.parallel.sharding import shard_over
 
 CONFIG = "adapter_config.json"
 
@@ -48,7 +48,7 @@ class AdapterCheckpoint(Checkpoint):
             self.name = base
         return super().tokenizer() if own is None else own
 
-    def _load_weights(self, group: Group | None) -> PreTrainedModel:
+    def _load_weights(self, group: Group | None, stage: PipelineStage | None) -> PreTrainedModel:
         import peft
 
         self._check_weights_can_be_there()
@@ -62,6 +62,5 @@ class AdapterCheckpoint(Checkpoint):
             if faulty := [*outcome.missing_keys, *outcome.unexpected_keys]:
                 raise ArgumentError(f"it does not fit its base model at {faulty[0]}")
         model: PreTrainedModel = without_peft_wrapper(wrapped)
-        if group:
-            shard_over(model, group)
+        self._divide(model, group, stage)
         return model

@@ -34,6 +34,7 @@ from specfx.decode.loading.slices import (
 )
 from specfx.decode.loading.stored_weights import NeedsWholeLoad, StoredWeights
 from specfx.decode.packed.layers import PACKING, note_declined
+from specfx.decode.pipeline.plan import PipelineStage
 from specfx.decode.steps.context_length import context_of
 from specfx.decode.text import has_vocabulary
 from specfx.errors import ArgumentError, RankError, SpecfxWarning, check_choice, suggest, summarise
@@ -42,6 +43,7 @@ from specfx.ir.packing import ROUNDERS
 from specfx.ir.report import Declined
 from specfx.parallel.plans import CannotShard
 from specfx.parallel.replication import sharding_group
+from specfx.parallel.sameness import WeightSource, require_same_model
 from specfx.parallel.sharding import shard_over
 
 _SHORT_DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32", "fp64": "float64"}
@@ -157,15 +159,38 @@ class Checkpoint:
     def is_same_object(self, other: "Checkpoint") -> bool:
         return self._model is not None and self._model is other._model
 
-    def load(self, group: Group | None = None) -> PreTrainedModel:
+    @property
+    def was_given(self) -> bool:
+        """As a model, which is the user's, and not by name."""
+        return self._was_given
+
+    def load(
+        self, group: Group | None = None, stage: PipelineStage | None = None
+    ) -> PreTrainedModel:
         """The model, or this rank's part of it. A model that was given is sharded in place."""
         if self._model is None and self.loading.is_weightless:
             self._model = self._build_weightless()
         if self._model is None:
-            self._model = self._load_weights(group).to(self.loading.device or "cpu")
-        elif group:
-            shard_over(self._model, group)
+            self._model = self._load_weights(group, stage).to(self.loading.device or "cpu")
+        else:
+            self._divide(self._model, group, stage if self._was_given else None)
         return self._model
+
+    def whole_outline(self) -> PreTrainedModel:
+        """The unsharded model's modules, without loading any weight."""
+        is_whole = self._was_given and not self.sharded_over
+        return self._model if self._model is not None and is_whole else self._build_weightless()
+
+    def _divide(
+        self, model: PreTrainedModel, group: Group | None, stage: PipelineStage | None
+    ) -> None:
+        """Of a loaded model. One that is the user's keeps the layers of all stages."""
+        if stage:
+            require_same_model(model, stage.group, WeightSource())
+        if group:
+            shard_over(model, group)
+        for weight in stage.unused_weights(model) if stage and not self._was_given else ():
+            weight.data = weight.new_empty(0)
 
     def weight_formats(self, model: PreTrainedModel) -> Formats | None:
         """Of its weightless model's weights. None if it is quantised in an unknown way."""
@@ -204,24 +229,25 @@ class Checkpoint:
             cause = f"its config describes {count:,} parameters, and its weights are {size:,} bytes"
             raise self._error("model", cause)
 
-    def _load_weights(self, group: Group | None) -> PreTrainedModel:
+    def _load_weights(self, group: Group | None, stage: PipelineStage | None) -> PreTrainedModel:
         self._check_weights_can_be_there()
         config, trust = copy.deepcopy(self.config), self.loading.trust_remote_code
         weights = self.loading.weights
         with self._explained("model"):
             quantisation = quantisation_of(self.name, config)
-        if not (quantisation or group or weights != "stored"):
+        if not (quantisation or group or stage or weights != "stored"):
             return self._load_whole()
         with self._explained("model"):
             try:
-                return load_slices(self.name, config, group, self.loading.dtype, trust, weights)
+                dtype = self.loading.dtype
+                return load_slices(self.name, config, group, dtype, trust, weights, stage)
             except NeedsWholeLoad as cause:
                 reason = str(cause)
         if weights != "stored":
             raise self._error("model", f"specfx cannot round its weights, since {reason}")
         model = self._load_unpacked(quantisation, reason)
-        if group:
-            shard_over(model, group)
+        if group or stage:
+            self._divide(model, group, stage)
             message = f"each rank loaded all of {self.name!r} before it kept its part"
             warnings.warn(f"{message}, since {reason}", SpecfxWarning, stacklevel=2)
         return model

@@ -33,11 +33,12 @@ from specfx.decode.loading.stored_weights import (
     file_of,
     kept_experts,
 )
+from specfx.decode.pipeline.plan import PipelineStage
 from specfx.errors import ArgumentError
 from specfx.ir.comm.groups import Group
 from specfx.parallel.digests import digest_of, digest_of_parts
 from specfx.parallel.edits import Cut, cut_from, is_transposed
-from specfx.parallel.sameness import WeightSource
+from specfx.parallel.sameness import WeightSource, require_same_model
 from specfx.parallel.sharding import shard_over
 
 
@@ -48,13 +49,14 @@ def load_slices(
     dtype: torch.dtype | None,
     trust_remote_code: bool,
     weights: str = "stored",
+    stage: PipelineStage | None = None,
 ) -> PreTrainedModel:
     stored = stored_weights(name, config)
     dtype = dtype or config.dtype or stored.first_float_dtype()
     model = unfilled_model(config, dtype, trust_remote_code)
     sources = match_weights(model, stored)
     _report_unused(name, model, stored, sources)
-    fill(model, stored, sources, group, formats=formats_for(model, weights))
+    fill(model, stored, sources, group, formats=formats_for(model, weights), stage=stage)
     if file_of(name, "generation_config.json"):
         model.generation_config = GenerationConfig.from_pretrained(name)
     return model
@@ -109,14 +111,19 @@ def fill(
     group: Group | None,
     warns: bool = True,
     formats: Formats | None = None,
+    stage: PipelineStage | None = None,
 ) -> None:
     """Shard the model, and read this rank's part of each weight. Meta weights stay so.
 
-    The weights in `formats` are rounded to those.
+    The weights in `formats` are rounded to those. Those that a `stage` does not use become empty.
     """
     packer = Packer(model, stored, formats or {})
+    unused = stage.unused_weights(model) if stage else set()
 
     def fetch(parameter: Tensor, cut: Cut | None) -> Tensor:
+        if parameter in unused:
+            del unread[parameter]
+            return parameter.new_empty(0)
         if cut and parameter.is_meta:
             return cut_from(parameter, cut)
         read = partial(_read, stored, source := unread.pop(parameter), parameter, cut)
@@ -130,10 +137,13 @@ def fill(
             return digest_of(tensor)
         return digest_of_parts(map(stored.mapped, source.keys), tensor.shape, tensor.dtype)
 
-    if group:
+    if group or stage:
         reading = [(source, tensor.dtype) for tensor, source in unread.items()]
         files = stored.identity and f"{stored.identity} {zlib.crc32(repr(reading).encode())}"
-        shard_over(model, group, fetch, warns, WeightSource(digest, files))
+        if stage:
+            require_same_model(model, stage.group, WeightSource(digest, files))
+        if group:
+            shard_over(model, group, fetch, warns, WeightSource(digest, files))
     for tensor in list(unread):
         tensor.data = fetch(tensor, None)
     packer.finish(model)

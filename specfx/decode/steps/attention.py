@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 
 from specfx.decode.packed.layers import has_packed_weights
-from specfx.decode.steps.mixers import mixers_in, replaced
-from specfx.decode.steps.overrides import in_this_thread, overridden
+from specfx.decode.steps.mixers import mixers_in, stand_ins_for
+from specfx.decode.steps.overrides import in_this_thread, overridden, replaced
 from specfx.parallel.layers import is_stacked_experts
 
 _NAME = "specfx"
@@ -51,7 +51,7 @@ class AttentionPatch:
         AttentionInterface.register(_NAME, _attend)
         AttentionMaskInterface.register(_NAME, _mask)
         self._modules = list(model.modules())
-        self._mixers = mixers_in(self._modules)
+        self._mixers = stand_ins_for(mixers_in(self._modules))
         self._config = model.get_decoder().config if model.config.sub_configs else model.config
         self._lock = _locks.setdefault(model, threading.RLock())
         self._has_experts = any(map(is_stacked_experts, self._modules))

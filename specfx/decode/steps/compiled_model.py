@@ -3,7 +3,7 @@
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from dataclasses import replace
 from functools import partial
 from importlib.metadata import version
@@ -63,7 +63,7 @@ class CompiledModel(ABC):
         self._watch: Watch | None = None
         self._rounds = options.rounds_weights
         in_context = self._compiled.eager_scope(lambda: PROBE_TOKENS)
-        with torch.no_grad(), self._patch.for_a_step(traced=False), in_context:
+        with torch.no_grad(), self._for_a_step(traced=False), in_context:
             self._tried = trial()
         self.is_warm = options.eager
         # A head is loaded anew when it is stale, which would undo the very change.
@@ -139,6 +139,9 @@ class CompiledModel(ABC):
         weights = [(weight.shape, weight.dtype) for weight in self.model.parameters()]
         return type(self).__name__, config, weights, version("transformers")
 
+    def _for_a_step(self, traced: bool) -> AbstractContextManager[None]:
+        return self._patch.for_a_step(traced)
+
     def _launch(self, cache: BatchCache, inputs: list[Tensor]) -> Any:
         # Copies, because Dynamo would guard on whether each one is a view.
         inputs, step = [tensor.clone() for tensor in inputs], partial(self._step, cache)
@@ -147,7 +150,7 @@ class CompiledModel(ABC):
     def _step(self, cache: BatchCache, *inputs: Tensor) -> Any:
         for tensor in inputs:
             dynamo.mark_dynamic(tensor, [0])
-        patch = self._patch.for_a_step(self._compiled.is_traced)
+        patch = self._for_a_step(self._compiled.is_traced)
         try:
             with patch, dynamo.without_special_case_for_one():
                 return self._call(cache, *inputs)

@@ -6,16 +6,13 @@ does to the same objects what `kernelize` does, and then puts back what was ther
 """
 
 import inspect
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
-from types import MethodType
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers.activations import ACT2FN
 
-from specfx.decode.steps.overrides import in_this_thread
 from specfx.decode.steps.step import Step
 from specfx.errors import SpecfxError
 from specfx.ir import ops
@@ -122,24 +119,5 @@ def check_mixers(mixers: Iterable[Any]) -> None:
                 raise SpecfxError(f"its {name} takes `{argument.name}`, which specfx's does not")
 
 
-@contextmanager
-def replaced(mixers: list[Any]) -> Iterator[None]:
-    """A thread that is in no step still gets the functions that were there."""
-    before = [vars(mixer).get("forward") for mixer in mixers]
-    try:
-        for mixer in mixers:
-            either = _either(STAND_INS[mixer.kernel_layer_name], mixer.forward)
-            vars(mixer)["forward"] = MethodType(either, mixer)
-        yield
-    finally:
-        for mixer, own in zip(mixers, before, strict=True):
-            vars(mixer).pop("forward", None)
-            vars(mixer).update({"forward": own} if own else {})
-
-
-def _either(ours: Callable[..., Any], theirs: Callable[..., Any]) -> Callable[..., Any]:
-    def forward(_: Any, *args: Any, **kwargs: Any) -> Any:
-        step = in_this_thread.step
-        return theirs(*args, **kwargs) if step is None else ours(step, *args, **kwargs)
-
-    return forward
+def stand_ins_for(mixers: Iterable[Any]) -> dict[Any, Callable[..., Any]]:
+    return {mixer: STAND_INS[mixer.kernel_layer_name] for mixer in mixers}

@@ -5,9 +5,10 @@ transformers reads them from the config, which may be shared by several models a
 
 import threading
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cache
+from types import MethodType
 from typing import Any
 
 
@@ -66,3 +67,25 @@ def _overridable(base: Any) -> type:
         "__module__": base.__module__,
     }
     return type(base.__name__, (base,), members)
+
+
+@contextmanager
+def replaced(stand_ins: Mapping[Any, Callable[..., Any]]) -> Iterator[None]:
+    """Give modules another `forward`, which takes the step first. Other threads get their own."""
+    before = {module: vars(module).get("forward") for module in stand_ins}
+    try:
+        for module, stand_in in stand_ins.items():
+            vars(module)["forward"] = MethodType(_either(stand_in, module.forward), module)
+        yield
+    finally:
+        for module, own in before.items():
+            vars(module).pop("forward", None)
+            vars(module).update({"forward": own} if own else {})
+
+
+def _either(ours: Callable[..., Any], theirs: Callable[..., Any]) -> Callable[..., Any]:
+    def forward(_: Any, *args: Any, **kwargs: Any) -> Any:
+        step = in_this_thread.step
+        return theirs(*args, **kwargs) if step is None else ours(step, *args, **kwargs)
+
+    return forward

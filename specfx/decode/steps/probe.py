@@ -59,6 +59,7 @@ class ModelSpec:
     calling: Calling
     context: tuple[int, str]  # the most tokens in a sequence, and words for that limit
     declined: tuple[Declined, ...]
+    leaving: torch.dtype | None  # of the states that a pipeline stage hands on
 
 
 def probe(model: PreTrainedModel, fed: tuple[int, ...] | None, slack: int | None) -> ModelSpec:
@@ -204,9 +205,12 @@ class _Probe:
             self._compare(0, self._as_generate_would([3], last), _OTHER_KERNELS)
         context = min([self._context, *_windows_of_the_cache(self._model.config, packed.windows)])
         logits = self._vocabulary, self._selects_logits
-        return ModelSpec(
-            packed.layers, packed.uses, *logits, self._calling, context, tuple(packed.declined)
+        rest = (
+            context,
+            tuple(packed.declined),
+            None if packed.leaving is None else packed.leaving.dtype,
         )
+        return ModelSpec(packed.layers, packed.uses, *logits, self._calling, *rest)
 
     def _as_generate_would(self, tokens: list[int], last: int) -> _Recorder:
         """A step of one sequence, whose last token is at the position `last`."""

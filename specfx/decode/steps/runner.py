@@ -24,7 +24,7 @@ from specfx.parallel.replication import sharding_group
 
 # A long prompt goes through in pieces, which bounds the memory for activations.
 MAX_STEP_TOKENS = 480
-# Those of a sharded model are long enough to run sequence parallel by default, or to fill a GPU.
+# Those of a sharded model are long enough to hide their collectives, or to fill a GPU.
 MAX_LONG_STEP_TOKENS = 2048
 
 
@@ -77,17 +77,25 @@ class ModelRunner(CompiledModel):
 
         `keep` lists the tokens whose logits are wanted.
         """
-        places = cache.append(rows, counts, drafts)
+        pieces = self._pieces(tokens, cache.append(rows, counts, drafts), keep, states)
         logits, tapped = [], []
+        for inputs, kept in pieces:
+            piece, own = self._launch(cache, inputs)
+            logits.append(piece[:kept])
+            tapped.append(own)
+        return StepOutput(joined(logits), None if tapped[0] is None else joined(tapped))
+
+    def _pieces(
+        self, tokens: Tensor, places: Tensor, keep: list[int], states: Tensor | None = None
+    ) -> list[tuple[list[Tensor], int]]:
+        """The inputs of each step, and how many of its logits are wanted."""
+        pieces = []
         for begin in range(0, len(tokens), self._step_tokens):
             end = begin + self._step_tokens
             kept = [i - begin for i in keep[bisect_left(keep, begin) : bisect_left(keep, end)]]
-            inputs = [each[begin:end] for each in (tokens, places)]
-            fed = [] if states is None else [states[begin:end]]
-            piece, own = self._launch(cache, [*inputs, upload(kept or [0], self.device), *fed])
-            logits.append(piece[: len(kept)])
-            tapped.append(own)
-        return StepOutput(_joined(logits), None if tapped[0] is None else _joined(tapped))
+            inputs = [tokens[begin:end], places[begin:end], upload(kept or [0], self.device)]
+            pieces.append((inputs if states is None else [*inputs, states[begin:end]], len(kept)))
+        return pieces
 
     def states_of(self, tokens: list[int]) -> Tensor | None:
         """The tapped states of one text, read from its start."""
@@ -136,5 +144,5 @@ class ModelRunner(CompiledModel):
         return logits, self._taps.take()
 
 
-def _joined(pieces: list[Tensor]) -> Tensor:
+def joined(pieces: list[Tensor]) -> Tensor:
     return pieces[0] if len(pieces) == 1 else torch.cat(pieces)

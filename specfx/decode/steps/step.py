@@ -18,6 +18,9 @@ from specfx.ir.ops.recurrent import PLACE_COLUMNS, POSITION
 class Step(ABC):
     cached: Any = None  # what the current layer gave to transformers' cache
     ranking: Any = None  # an indexer's query, key and weights, until its layer attends
+    # The hidden states that come to a pipeline stage's first layer, and those after its last.
+    arriving: Tensor | None = None
+    leaving: Tensor | None = None
 
     @abstractmethod
     def attend(

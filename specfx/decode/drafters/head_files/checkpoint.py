@@ -48,6 +48,10 @@ class HeadCheckpoint(HeadOutline):
         self._target_ids = weights.target_ids(spec, stored)
         self._extras = heads[0].read_extras(name)
 
+    @property
+    def lacks_embedding(self) -> bool:
+        return any(weights.EMBEDDING not in sources for sources in self._sources)
+
     def with_settings(self, taps: Any, flags: Any) -> "HeadCheckpoint":
         return HeadCheckpoint(self.name, self.spec.overridden(taps, flags), self._stored)
 

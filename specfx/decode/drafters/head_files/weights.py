@@ -21,7 +21,8 @@ from specfx.decode.loading.stored_weights import (
 )
 from specfx.errors import ArgumentError
 
-BORROWABLE = ("model.embed_tokens.weight", "lm_head.weight")
+EMBEDDING = "model.embed_tokens.weight"
+BORROWABLE = (EMBEDDING, "lm_head.weight")
 
 _NOT_WEIGHTS = re.compile(r"(model\.)?(d2t|t2d)|.*rotary_emb\.inv_freq")
 

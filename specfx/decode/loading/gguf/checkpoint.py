@@ -13,6 +13,7 @@ from specfx.decode.loading.gguf.weights import GgufWeights, widened
 from specfx.decode.loading.packing import formats_for
 from specfx.decode.loading.slices import fill, match_weights, unfilled_model
 from specfx.decode.loading.stored_weights import StoredWeights
+from specfx.decode.pipeline.plan import PipelineStage
 from specfx.ir.comm.groups import Group
 
 _ENDS = {
@@ -40,14 +41,14 @@ class GgufCheckpoint(Checkpoint):
         tensors.check_all_taken(type(model).__name__, of_mtp=False)
         return GgufWeights(self._files, self.config, wanted)
 
-    def _load_weights(self, group: Group | None) -> PreTrainedModel:
+    def _load_weights(self, group: Group | None, stage: PipelineStage | None) -> PreTrainedModel:
         files, weightless = self._files, self._build_weightless()
         with self._explained("model"):
             # Without memory first, since the metadata may describe more than the file holds.
             stored = self._stored_at_hand(weightless)
             model = unfilled_model(self.config, self.loading.dtype or torch.bfloat16, False)
             formats = formats_for(model, self.loading.weights)
-            fill(model, stored, match_weights(model, stored), group, formats=formats)
+            fill(model, stored, match_weights(model, stored), group, formats=formats, stage=stage)
             if ROPE_DIVISORS in files.tensors:
                 rotary = model.get_decoder().rotary_emb
                 rotary.inv_freq = rotary.inv_freq / widened(files.tensors[ROPE_DIVISORS])
