@@ -13,6 +13,8 @@ import psutil
 import pytest
 import torch.distributed as dist
 
+from tests.support.models import byte_tokenizer, tiny
+
 PYTHON = [sys.executable, "-m", "specfx"]
 EAGER = ["--option", "eager=true"]
 
@@ -46,6 +48,18 @@ def test_it_launches_its_own_ranks(checkpoints, alone):
     (report,) = sharded["reports"]
     assert report["collectives"] == {"reduce_scatter": 3, "all_gather": 4}
     assert report["calls"]["plain"] == 0
+
+
+@pytest.mark.slow
+def test_it_launches_pipeline_stages(checkpoints, tmp_path, run):
+    tokenizer = byte_tokenizer()
+    tiny(vocab_size=len(tokenizer)).save_pretrained(tmp_path)
+    tokenizer.save_pretrained(tmp_path)
+    command = ["generate", tmp_path, "--draft", checkpoints / "draft", "--prompt", "hello", *EAGER]
+    _, alone, _ = run(*command, "--max-new-tokens", "20", "--json")
+    assert document(*PYTHON, *command, "--pp", "2")["outputs"] == json.loads(alone)["outputs"]
+    refusal = "error: --tp 64 and --pp 4 make 256 ranks, and 128 is the most\n"
+    assert run(*command, "--tp", "64", "--pp", "4") == (2, "", refusal)
 
 
 @pytest.mark.slow

@@ -1,6 +1,8 @@
 """A Speculator on several ranks gives one process's tokens, whatever the ranks would each do."""
 
+import copy
 import tempfile
+from unittest import mock
 
 import pytest
 import torch
@@ -9,9 +11,12 @@ import transformers
 from torch.distributed.device_mesh import init_device_mesh
 
 import specfx
+from specfx.decode.confidence import Calibration, EarlyStop
+from specfx.decode.draft_length import AutoLength
 from specfx.parallel.replication import sharding_group
 from tests.support.cluster import on_ranks, same_everywhere, shared_folder
 from tests.support.models import noisy_copy, plain_decoding, random_prompt, tiny
+from tests.support.ranks import as_if_on_several_hosts, one_folder
 
 PROMPTS = [random_prompt(4), random_prompt(13), random_prompt(28)]
 
@@ -194,3 +199,36 @@ def test_a_model_that_transformers_sharded_brings_its_own_mesh():
     speculator = specfx.Speculator(target, "ngram", 3, sequence_parallel=True)
     assert speculator.generate(PROMPTS, 9).tokens == expected(9, **sizes)
     assert specfx.reports()[-1].collectives["reduce_scatter"] == 5
+
+
+@on_ranks(2)
+def test_a_drafter_whose_heads_do_not_divide_is_sliced_but_for_its_attention():
+    whole = tiny(num_hidden_layers=1)
+    draft = tiny(num_hidden_layers=1, num_attention_heads=3, num_key_value_heads=3)
+    prompt = random_prompt(6)
+    right = specfx.Speculator(whole, draft, eager=True).draft_logits(prompt)
+    with one_folder() as folder:
+        draft.save_pretrained(folder)
+        dist.barrier()
+        for mesh, is_sliced in ((dist.group.WORLD, True), (as_if_on_several_hosts().handle, False)):
+            speculator = specfx.Speculator(copy.deepcopy(whole), folder, mesh=mesh, eager=True)
+            layer = speculator.draft_model.model.layers[0]
+            assert layer.mlp.up_proj.out_features == (36 if is_sliced else 72)
+            assert layer.self_attn.q_proj.out_features == 48
+            torch.testing.assert_close(speculator.draft_logits(prompt), right, atol=1e-4, rtol=1e-4)
+
+
+@on_ranks(2)
+def test_a_draft_ends_where_any_rank_finds_that_more_would_not_pay():
+    whole, prompt = tiny(num_hidden_layers=1), random_prompt(6)
+    right, rank = [plain_decoding(whole, prompt, 12)], dist.get_rank()
+    speculator = specfx.Speculator(whole, noisy_copy(whole), mesh=dist.group.WORLD, eager=True)
+    speculator._pair._lookup = None
+
+    def choose(self, batch):  # to rank 1, a third token costs more than it could gain
+        self.early_stop = EarlyStop(Calibration(), 0.9, [0, 0, 0, 99 * rank, 99 * rank], batch.rows)
+        return 4
+
+    with mock.patch.object(AutoLength, "choose", choose):
+        out = speculator.generate([prompt], 12)
+    assert (out.tokens, len(out.stats.num_accepted_by_position)) == (right, 2)

@@ -17,6 +17,7 @@ import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 import specfx
+from specfx.parallel.meshes import Grid
 from tests.support.models import VOCAB, noisy_copy, perturbed, random_prompt
 from tests.support.stored import without_dynamo
 
@@ -113,8 +114,9 @@ pegasus persimmon phi4_multimodal plbart qwen3_5 qwen3_5_moe qwen3_5_moe_text qw
 qwen3_next roberta roberta-prelayernorm roc_bert stablelm whisper xlm-roberta xlm-roberta-xl xmod
 youtu
 """
+IN_STAGES = "llama mistral qwen3 qwen3_moe qwen3_5_text deepseek_v3 gpt_oss gemma3_text mamba2"
 UNTRACEABLE = ("ctrl", "dbrx")  # by Dynamo, as one graph
-_REFUSALS = r"is not supported: |cannot be sharded|no room in the target's context"
+_REFUSALS = r"is not supported: |cannot be sharded|cannot be cut|no room in the target's context"
 UNBUILT = {
     "dots3_note": "its layers' own configs do not shrink",
     "gemma3n": "its vision tower needs timm; gemma3n_text is the same decoder",
@@ -250,24 +252,26 @@ def assert_decodes_right(model_type, overrides, mesh=None, **options):
     rest = [t for prompt, new in zip(PROMPTS, tokens, strict=True) for t in [prompt[-1], *new[:-1]]]
     ours = runner.run(cache, [0, 1], [12, 12], torch.tensor(rest), [*range(24)]).logits
     expected = torch.cat(logits)
-    assert (ours - expected).norm() < 1e-3 * expected.norm()
+    if ours.shape[1]:  # of pipeline stages, only the last has logits
+        assert (ours - expected).norm() < 1e-3 * expected.norm()
 
-    if not options:  # a second start needs no trace
+    if not options and not isinstance(mesh, Grid):  # a second start needs no trace
         with without_dynamo():
             again = specfx.Speculator(runner.model, speculator.draft_model, 3, draft_eager=True)
             assert again.generate(PROMPTS, **settings).tokens == tokens
 
 
-def assert_right_or_refused(case, mesh=None):
+def assert_right_or_refused(case, mesh=None, **options):
     """Compiled, or else eagerly, as the refusal to compile advises."""
     model_type, overrides = CASES[case]
-    required = (IN_ONE_PROCESS if mesh is None else ON_RANKS).split()
+    sharded = IN_STAGES if isinstance(mesh, Grid) else ON_RANKS
+    required = (IN_ONE_PROCESS if mesh is None else sharded).split()
     torch.compiler.reset()
     with warnings.catch_warnings(), torch.no_grad():
         warnings.filterwarnings("ignore", "specfx has no rule to slice")
         try:
             try:
-                assert_decodes_right(model_type, overrides, mesh)
+                assert_decodes_right(model_type, overrides, mesh, **options)
             except specfx.CompileError as error:
                 if isinstance(error, specfx.VerificationError) or model_type not in UNTRACEABLE:
                     raise

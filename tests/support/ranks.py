@@ -2,12 +2,16 @@
 
 import tempfile
 from contextlib import contextmanager
+from datetime import timedelta
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch.distributed as dist
 
 import specfx
+from specfx.ir.comm import segment
+from specfx.ir.comm.channel import channel_of
 from specfx.ir.comm.groups import Group
 from tests.support.cluster import shared_folder
 from tests.support.models import tiny
@@ -49,3 +53,14 @@ def one_folder():
     with tempfile.TemporaryDirectory() as name:
         yield Path(shared_folder(name))
         dist.barrier()
+
+
+def group_of_its_own(seconds=60):
+    """Of all ranks, for a test that breaks it or that chooses its wire."""
+    return Group(dist.new_group(timeout=timedelta(seconds=seconds)).group_name)
+
+
+def as_if_on_several_hosts():
+    with mock.patch.object(segment, "host_identity", lambda: (dist.get_rank(),)):
+        channel_of(group := group_of_its_own()).barrier("a test")
+    return group

@@ -6,7 +6,7 @@ import jinja2
 
 from specfx.backend.dump import drawing, listings
 from specfx.backend.dump.records import Dump, GraphDump, Pass
-from specfx.backend.dump.summary import summaries_of
+from specfx.backend.dump.summary import PREDICTION, prediction_tables, summaries_of
 
 _LAYOUTS = {
     "replicated": "equal on every rank",
@@ -34,6 +34,7 @@ def page_of(dump: Dump) -> str:
     return template.render(
         dump=dump,
         summaries=list(summaries_of(dump.graphs)),
+        predictions={PREDICTION: prediction_tables(dump.prediction)} if dump.prediction else {},
         layouts=_LAYOUTS,
         drawing=drawing,
         listings=listings,

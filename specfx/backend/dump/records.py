@@ -96,9 +96,41 @@ class GraphDump(Struct, frozen=True):
         return msgspec.structs.replace(self, passes=passes)
 
 
+class Held(Struct, frozen=True):
+    """The bytes of one whole model on rank 0."""
+
+    role: str
+    weights: int
+    cache: int
+    activations: int  # in its longest step
+
+
+class PredictedStep(Struct, frozen=True):
+    """One step of the whole target on rank 0, without sequence parallelism and with it."""
+
+    tokens: int  # of each sequence
+    bytes: float
+    flops: float
+    rounds: int
+    sent: float
+    seconds: float
+    sharded_seconds: float | None
+
+
+class Prediction(Struct, frozen=True):
+    machine: dict[str, float]
+    sequences: int
+    context: int
+    memory: tuple[Held, ...]
+    steps: tuple[PredictedStep, ...]
+    # By the length of a draft, the acceptance from which it pays. None if not even 100% does.
+    break_even: dict[int, float | None]
+
+
 class Dump(Struct, frozen=True, kw_only=True):
     format: str = FORMAT
     format_version: int = FORMAT_VERSION
     subject: str
     notes: tuple[str, ...] = ()
     graphs: tuple[GraphDump, ...]
+    prediction: Prediction | None = None

@@ -8,9 +8,11 @@ from typing import NamedTuple
 import msgspec
 
 from specfx.backend.dump.listings import numbered
-from specfx.backend.dump.records import GraphDump, Traffic
+from specfx.backend.dump.records import GraphDump, Prediction, Traffic
 
 Row = tuple[str, ...]
+
+PREDICTION = "Prediction for all layers, from nominal speeds; nothing was run"
 
 
 class Summary(NamedTuple):
@@ -83,3 +85,44 @@ def _traffic(traffic: Traffic) -> Iterator[Row]:
         yield label, where if sent.layers else "outside", f"{sent.count} {sent.kind}", sent.bytes
         label = ""
     yield label, "in this graph", "", traffic.total_bytes
+
+
+def prediction_tables(prediction: Prediction) -> dict[str, list[Row]]:
+    machine, rows = prediction.machine, prediction.sequences
+    batch = f"{rows} sequence{'s' * (rows != 1)} of {prediction.context:,} tokens"
+    device = (
+        f"{machine.get('bandwidth', 0) / 1e9:g} GB/s and {machine.get('flops', 0) / 1e12:g} TFLOP/s"
+    )
+    link = f"{machine.get('link_bandwidth', 0) / 1e9:g} GB/s and {machine.get('latency', 0) * 1e6:g} us"
+    is_joint = any(step.rounds for step in prediction.steps)
+    held = [(m.role, m.weights, m.cache, m.activations) for m in prediction.memory]
+    steps: list[Row] = [("tokens", "moved", "arithmetic", "rounds", "sent", "SP off", "SP on")]
+    for step in prediction.steps:
+        work = f"{step.tokens:,}", _size(step.bytes), f"{step.flops / 1e9:,.1f} GFLOP"
+        times = map(_milliseconds, (step.seconds, step.sharded_seconds))
+        steps.append((*work, str(step.rounds), _size(step.sent), *times))
+    if not is_joint:
+        steps = [(*row[:3], row[5] if at else "time") for at, row in enumerate(steps)]
+    drafter = "The drafter" if prediction.memory[1:] else "A drafter that costs nothing"
+    return {
+        f"Memory on a rank, for {batch}": [
+            ("", "weights", "cache", "activations", "in all"),
+            *((role, *map(_size, (*sizes, sum(sizes)))) for role, *sizes in held),
+        ],
+        f"A step of the target at {device}" + f", over a link of {link}" * is_joint: steps,
+        f"{drafter} pays if it is accepted more often than": [
+            (
+                f"{length} draft token{'s' * (length != 1)}",
+                "never" if rate is None else f"{rate:.0%}",
+            )
+            for length, rate in prediction.break_even.items()
+        ],
+    }
+
+
+def _size(count: float) -> str:
+    return f"{count / 1e9:,.2f} GB" if count >= 1e8 else f"{count / 1e6:.2f} MB"
+
+
+def _milliseconds(seconds: float | None) -> str:
+    return "" if seconds is None else f"{seconds * 1e3:,.2f} ms"

@@ -1,6 +1,7 @@
 """`specfx dump`."""
 
 import json
+import math
 import os
 from collections.abc import Iterator
 from contextlib import closing
@@ -13,7 +14,7 @@ from typer import Argument, Option
 from specfx.backend.dump import folders
 from specfx.backend.dump.listings import diff_of
 from specfx.backend.dump.records import PASSES, Dump
-from specfx.backend.dump.summary import summaries_of
+from specfx.backend.dump.summary import PREDICTION, prediction_tables, summaries_of
 from specfx.cli import arguments, terminal
 from specfx.errors import ArgumentError, SpecfxError, suggest, summarise
 from specfx.options import LOWERING_BY_DEVICE, parse_options
@@ -21,10 +22,12 @@ from specfx.options import LOWERING_BY_DEVICE, parse_options
 EXAMPLES = """
 specfx dump HuggingFaceTB/SmolLM2-1.7B-Instruct --draft HuggingFaceTB/SmolLM2-135M-Instruct
 specfx dump config.json --tp 8 --lowering npu --out graphs
+specfx dump config.json --tp 16 --device cuda --batch 32 --link-bandwidth 50
 specfx dump my_models:make --tp 2 --pass sequence_parallel
 SPECFX_DUMP_DIR=graphs python serve.py; specfx dump graphs
 """
 
+_TOKENS, _CONTEXT = (1, 5, 2048), 4096
 _DIFF_STYLES = {"+": "green", "-": "red", "@": "cyan"}
 
 Source = Annotated[
@@ -34,6 +37,10 @@ Source = Annotated[
         show_default=False,
     ),
 ]
+
+
+def _predicting(words: str, least: float = 1e-6, most: float = 1e9) -> Any:
+    return Option(min=least, max=most, help=words, rich_help_panel="The prediction")
 
 
 def dump(
@@ -63,6 +70,16 @@ def dump(
     weights: arguments.Weights = "stored",
     option: arguments.Options = None,
     trust_remote_code: arguments.TrustRemoteCode = False,
+    tokens: Annotated[
+        list[int] | None,
+        _predicting("Tokens of a sequence in a step. May be repeated.", 1, 1 << 24),
+    ] = None,
+    context: Annotated[int, _predicting("Tokens in each sequence's cache.", 1, 1 << 24)] = _CONTEXT,
+    batch: Annotated[int, _predicting("The number of sequences.", 1, 1 << 16)] = 1,
+    bandwidth: Annotated[float | None, _predicting("Of a rank's memory, in GB/s.")] = None,
+    tflops: Annotated[float | None, _predicting("A rank's arithmetic, in TFLOP/s.")] = None,
+    link_bandwidth: Annotated[float | None, _predicting("What a rank sends, in GB/s.")] = None,
+    link_latency: Annotated[float | None, _predicting("Of a collective, in microseconds.")] = None,
 ) -> None:
     """Show what the compiler does to a model. It needs no weights and no devices."""
     if pass_name is not None and pass_name.partition(".")[0] not in PASSES:
@@ -70,20 +87,35 @@ def dump(
     _check_unused(out)
     failure = None
     tracing = draft, lowering, draft_tp, draft_taps, draft_flag, device, dtype, option
+    speeds = _speeds(bandwidth, tflops, link_bandwidth, link_latency)
     if _holds_dumps(Path(target)):
-        if any(tracing) or (tp, layers, weights) != (1, "auto", "stored"):
+        defaults = (tp, layers, weights, context, batch) == (1, "auto", "stored", _CONTEXT, 1)
+        if any(tracing) or tokens or speeds or not defaults:
             raise ArgumentError(f"{target!r} holds dumps, so only --pass, --json and --out apply")
         result = folders.read(Path(target))
     else:
         options = _options(option, lowering, device)
         settings = tp, draft_tp, _layers(layers), dtype, trust_remote_code, options
         head = arguments.head_settings(draft_taps, draft_flag)
-        result, failure = _trace(target, draft, *settings, **head, weights=weights)
+        asked = {
+            "tokens": tokens or _TOKENS,
+            "sequences": batch,
+            "context": context,
+            "speeds": speeds,
+        }
+        result, failure = _trace(target, draft, *settings, **head, weights=weights, asked=asked)
     if out and result.graphs:
         _write(out, result)
     _show(result, pass_name, as_json)
     if failure:
         raise failure
+
+
+def _speeds(*given: float | None) -> dict[str, float]:
+    units = {"bandwidth": 1e9, "flops": 1e12, "link_bandwidth": 1e9, "latency": 1e-6}
+    if any(value is not None and math.isnan(value) for value in given):
+        raise ArgumentError("a speed must be a number, not nan")
+    return {name: value * units[name] for name, value in zip(units, given, strict=True) if value}
 
 
 def _holds_dumps(path: Path) -> bool:
@@ -134,7 +166,8 @@ def _trace(*settings: Any, **head: Any) -> tuple[Dump, SpecfxError | None]:
         found = Inspection(activity, *settings, **head)
         failure = found.run()
     subject = folders.printable(" drafted by ".join(filter(None, (found.target, found.draft))))
-    return Dump(subject=subject, notes=(*found.notes,), graphs=(*found.graphs,)), failure
+    notes, graphs = tuple(found.notes), tuple(found.graphs)
+    return Dump(subject=subject, notes=notes, graphs=graphs, prediction=found.prediction), failure
 
 
 def _write(out: Path, result: Dump) -> None:
@@ -173,7 +206,9 @@ def _diff(result: Dump, name: str) -> list[str]:
 def _summary(result: Dump) -> Iterator[terminal.Line]:
     yield result.subject, "bold"
     yield from ((note, "") for note in result.notes)
-    for title, tables, _ in summaries_of(result.graphs):
+    sections = [(title, tables) for title, tables, _ in summaries_of(result.graphs)]
+    sections += [(PREDICTION, prediction_tables(result.prediction))] if result.prediction else []
+    for title, tables in sections:
         yield from (("", ""), (title, "bold"))
         for heading, rows in tables.items():
             yield f"  {heading}", "cyan"

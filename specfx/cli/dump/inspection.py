@@ -11,10 +11,11 @@ import torch.distributed as dist
 
 from specfx.backend.compiled import CompiledCall, dynamic_tokens
 from specfx.backend.dump.describe import graph_of
-from specfx.backend.dump.records import GraphDump
+from specfx.backend.dump.records import GraphDump, Prediction
 from specfx.backend.reporter import Reporter
 from specfx.cli.dump.factories import ExampleCall, made_by, names_a_factory
 from specfx.cli.dump.layers import keep_layers
+from specfx.cli.dump.prediction import Question, Traced, predict
 from specfx.decode.drafters.head_files.checkpoint import HeadOutline
 from specfx.decode.drafters.opening import open_drafter
 from specfx.decode.loading.checkpoints import Checkpoint, parse_loading
@@ -50,6 +51,9 @@ class Inspection:
     weights: str = "stored"
     graphs: list[GraphDump] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    asked: Mapping[str, Any] = field(default_factory=dict)  # the fields of a `Question`
+    prediction: Prediction | None = None
+    _traced: dict[str, Traced | None] = field(default_factory=dict)  # by role; None if in part
 
     def run(self) -> CompileError | None:
         """After the failure that it returns, the graphs have the stages before it."""
@@ -81,6 +85,11 @@ class Inspection:
             self._trace_head(draft, runner, draft_options, placement)
         elif draft:
             self._trace_model(draft, draft_options, placement)
+        whole = [each for each in self._traced.values() if each]
+        if "target" in self._traced and len(whole) == len(self._traced):
+            self.prediction = predict(whole[0], self._traced.get("draft"), Question(**self.asked))
+        elif "target" in self._traced:
+            self.notes.append("There is no prediction, since not every kind of layer is traced.")
 
     def _open(self, source: str, role: str) -> Checkpoint | ExampleCall:
         made = made_by(source) if names_a_factory(source) else source
@@ -131,7 +140,8 @@ class Inspection:
                 f"The {who} is quantised, and is traced as if it were not. Only a folder with "
                 "weights that specfx reads shows their formats."
             )
-        if note := keep_layers(model, self.layers):
+        note, repeats = keep_layers(model, self.layers)
+        if note:
             self.notes.append(f"The {who}: {note}.")
         last = model.config.get_text_config().num_hidden_layers
         if (within := tuple(t if t == "final" else min(int(t), last) for t in taps)) != taps:
@@ -141,7 +151,7 @@ class Inspection:
         elif placement.target:
             shard_over(model, placement.target)
         pack_weightless(model, formats or {})
-        self._warm_up(runner := ModelRunner(model, options, within))
+        self._warm_up(runner := ModelRunner(model, options, within), repeats)
         return runner
 
     def _trace_call(self, example: ExampleCall, options: Options) -> None:
@@ -168,9 +178,13 @@ class Inspection:
         for runner in dict.fromkeys(outline.spec.family.drafter.runners_for(head, target, options)):
             self._warm_up(runner)
 
-    def _warm_up(self, runner: CompiledModel) -> None:
+    def _warm_up(self, runner: CompiledModel, repeats: tuple[int, ...] | None = ()) -> None:
         with self._collecting(runner.reporter):
             runner.warm_up()
+        for first in (runner.reporter.compilations or [])[:1]:
+            is_whole = repeats is not None and first.report.lowering != "eager"
+            traced = Traced(runner, first, repeats or ()) if is_whole else None
+            self._traced.setdefault(first.report.role, traced)
 
     @contextmanager
     def _collecting(self, reporter: Reporter) -> Iterator[None]:

@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import nn
 
@@ -13,16 +13,23 @@ from specfx.errors import ArgumentError
 _TIES_LAYERS = "per_layer|shared_layers"  # as in Gemma 3n, whose layers cannot be taken apart
 
 
-def keep_layers(model: Any, wanted: int | str) -> str | None:
-    """`wanted` is "auto", "all" or a number of first layers. Returns a note on what was cut."""
+class Kept(NamedTuple):
+    note: str | None = None  # on what was cut
+    # For each layer that is left, how many it stands for. Empty if none was cut, and None if some
+    # kind of layer is no longer there.
+    repeats: tuple[int, ...] | None = ()
+
+
+def keep_layers(model: Any, wanted: int | str) -> Kept:
+    """`wanted` is "auto", "all" or a number of first layers."""
     whole = None if isinstance(wanted, str) else f"--layers {wanted} has no effect, since"
     try:
         _, layers = stack_of(model)
     except ArgumentError:
-        return whole and f"{whole} it has no list of layers"
+        return Kept(whole and f"{whole} it has no list of layers")
     config, count = model.config.get_text_config(), len(layers)
     if any(value for key, value in vars(config).items() if re.search(_TIES_LAYERS, key)):
-        return whole and f"{whole} its layers cannot be taken apart"
+        return Kept(whole and f"{whole} its layers cannot be taken apart")
     lists = {k: v for k, v in vars(config).items() if isinstance(v, list) and len(v) == count}
     lists = {key: values for key, values in lists.items() if "layer" in key}
     if wanted == "auto":
@@ -32,7 +39,7 @@ def keep_layers(model: Any, wanted: int | str) -> str | None:
             index: [index] for index in range(count)[: None if wanted == "all" else int(wanted)]
         }
     if len(stands_for) == count:
-        return None
+        return Kept()
 
     for index in reversed(range(count)):
         if index not in stands_for:
@@ -49,7 +56,8 @@ def keep_layers(model: Any, wanted: int | str) -> str | None:
         if own != [index]
     )
     note = "; ".join([f"{len(layers)} of {count} layers are traced", *meanings])
-    return f"{note}. --layers all traces the rest"
+    repeats = tuple(map(len, stands_for.values())) if wanted == "auto" else None
+    return Kept(f"{note}. --layers all traces the rest", repeats)
 
 
 def _by_kind(layers: nn.ModuleList, settings: list[list[Any]]) -> dict[int, list[int]]:

@@ -49,9 +49,9 @@ class ModelRunner(CompiledModel):
     ) -> None:
         self._taps, self._fed = Taps(model, taps), fed
         has_long_steps = model.device.type in GRAPH_NAMES or sharding_group(model)
-        self._step_tokens = MAX_LONG_STEP_TOKENS if has_long_steps else MAX_STEP_TOKENS
+        self.step_tokens = MAX_LONG_STEP_TOKENS if has_long_steps else MAX_STEP_TOKENS
         # A step writes all its keys before it reads any, and drafts are undone after several steps.
-        slack = max(self._step_tokens, MAX_DRAFT_TOKENS)
+        slack = max(self.step_tokens, MAX_DRAFT_TOKENS)
         has_rings = model.device.type not in caches.PAGED_DEVICES
         super().__init__(model, options, partial(probe, model, fed, slack if has_rings else None))
         self.spec: ModelSpec = self._tried
@@ -90,8 +90,8 @@ class ModelRunner(CompiledModel):
     ) -> list[tuple[list[Tensor], int]]:
         """The inputs of each step, and how many of its logits are wanted."""
         pieces = []
-        for begin in range(0, len(tokens), self._step_tokens):
-            end = begin + self._step_tokens
+        for begin in range(0, len(tokens), self.step_tokens):
+            end = begin + self.step_tokens
             kept = [i - begin for i in keep[bisect_left(keep, begin) : bisect_left(keep, end)]]
             inputs = [tokens[begin:end], places[begin:end], upload(kept or [0], self.device)]
             pieces.append((inputs if states is None else [*inputs, states[begin:end]], len(kept)))
