@@ -226,9 +226,8 @@ def predictions(repeats: int) -> None:
         document = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
         for step in document["prediction"]["steps"]:
             ours, real = step["seconds"], steps[step["tokens"]]
-            say(
-                f"| {kind} | {step['tokens']} | {1e3 * ours:.1f} | {1e3 * real:.1f} | {ours / real:.2f} |"
-            )
+            figures = f"{1e3 * ours:.1f} | {1e3 * real:.1f} | {ours / real:.2f}"
+            say(f"| {kind} | {step['tokens']} | {figures} |")
         say(" ".join(f"{flag} {value:.3g}" for flag, value in speeds.items()))
 
 

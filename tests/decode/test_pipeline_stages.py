@@ -84,7 +84,9 @@ def test_a_seed_gives_the_text_of_one_process_and_the_model_stays_whole(acceptan
 
 
 def by_name(name, folder):
-    with mock.patch.object(dist, "is_initialized", lambda: False):  # or only one rank would save
+    with mock.patch.object(
+        dist, "is_initialized", return_value=False
+    ):  # or only one rank would save
         target, head, (given, draft) = pair_of(name, folder)
         if isinstance(given, torch.nn.Module):
             target.save_pretrained(given := folder / "target")

@@ -20,7 +20,7 @@ SIZES = {"num_hidden_layers": 1, "hidden_size": 1024, "num_attention_heads": 16}
 
 
 def report_on(machine, path, ranks):
-    with mock.patch.object(Lowering, "machine", lambda *_: machine):
+    with mock.patch.object(Lowering, "machine", return_value=machine):
         asked = {"tokens": [1], "sequences": 1, "context": 1, "speeds": {}}
         settings = ranks, None, "auto", None, False, {"lowering": "reference"}, None, None
         Inspection(lambda _: None, str(path), None, *settings, asked=asked).run()

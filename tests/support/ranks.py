@@ -61,6 +61,6 @@ def group_of_its_own(seconds=60):
 
 
 def as_if_on_several_hosts():
-    with mock.patch.object(segment, "host_identity", lambda: (dist.get_rank(),)):
+    with mock.patch.object(segment, "host_identity", return_value=(dist.get_rank(),)):
         channel_of(group := group_of_its_own()).barrier("a test")
     return group

@@ -90,10 +90,9 @@ def _traffic(traffic: Traffic) -> Iterator[Row]:
 def prediction_tables(prediction: Prediction) -> dict[str, list[Row]]:
     machine, rows = prediction.machine, prediction.sequences
     batch = f"{rows} sequence{'s' * (rows != 1)} of {prediction.context:,} tokens"
-    device = (
-        f"{machine.get('bandwidth', 0) / 1e9:g} GB/s and {machine.get('flops', 0) / 1e12:g} TFLOP/s"
-    )
-    link = f"{machine.get('link_bandwidth', 0) / 1e9:g} GB/s and {machine.get('latency', 0) * 1e6:g} us"
+    units = {"bandwidth": 1e9, "flops": 1e12, "link_bandwidth": 1e9, "latency": 1e-6}
+    reading, flops, sending, latency = (machine.get(name, 0) / units[name] for name in units)
+    device, link = f"{reading:g} GB/s and {flops:g} TFLOP/s", f"{sending:g} GB/s and {latency:g} us"
     is_joint = any(step.rounds for step in prediction.steps)
     held = [(m.role, m.weights, m.cache, m.activations) for m in prediction.memory]
     steps: list[Row] = [("tokens", "moved", "arithmetic", "rounds", "sent", "SP off", "SP on")]

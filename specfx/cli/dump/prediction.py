@@ -146,7 +146,7 @@ class _Model:
         ]
 
     def _works(self, traced: Traced, graph: Graph, tokens: int) -> list[tuple[Work, int]]:
-        """A few tokens are drafts, which all need logits and follow the context. More are a prompt."""
+        """A few tokens are drafts, which need logits and follow the context. More are a prompt."""
         count, is_prompt = tokens * self.sequences, tokens > MAX_DRAFT_TOKENS + 1
         kept, context = (self.sequences, 0) if is_prompt else (count, self.context)
         call = self._call(graph, count, kept, context)
