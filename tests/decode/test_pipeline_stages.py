@@ -146,7 +146,7 @@ def test_what_cannot_be_cut_is_refused_by_name():
         (leaking, "its layers from 1 on read more of the earlier ones than their result"),
         (
             tiny_model(*CASES["gemma4_text-shared"][:1], **CASES["gemma4_text-shared"][1]),
-            "from 2 on",
+            "between layers 1 and 2",
         ),
         (tiny(num_hidden_layers=1), "it has 1 layers, and there are 2 stages"),
     ):
