@@ -85,6 +85,7 @@ def _join(
     others = [each for each in sources_of(inner) if each is not rows]
     tensors, numbers = [*filterfalse(is_number, others)], [*filter(is_number, others)]
     program = build(subgraph([rows, *tensors, *numbers], inner, matmuls))
+    function: Callable[..., list[Tensor]]
     if node.target is collectives.gather_tokens:
         function, results, arguments = _gather_then, matmuls, node.args
     else:

@@ -45,7 +45,7 @@ def test_a_70b_model_on_eight_npus_needs_no_weights_and_little_memory():
     assert (status, usage.ru_maxrss * 1024 < 2e9) == (0, True)
     for words in (
         "2 of 80 layers are traced; layer 1 stands for layers 1-79",
-        "1001 or more tokens sequence parallel on, padded to 8*ceiling(T/8)",
+        "2048 or more tokens sequence parallel on, padded to 8*ceiling(T/8)",
         f"each of layers 0-1 2 all_reduce {2 * 7 * 8192 * 2 // 8}*T",
         f"each of layers 0-1 2 reduce_scatter {7 * 8192 * 2}*ceiling(T/8)",
         "4 linear_reduce_scatter",
@@ -78,7 +78,7 @@ def test_each_kind_of_layer_is_traced_and_repeats_are_folded(run, tmp_path):
     )
     assert (code, re.findall(r"\+# (.*): as above", out)[:2]) == (0, ["layers 1-3", "layer 5"])
     whole = (tmp_path / "out" / "target.3-in_place.txt").read_text()
-    assert re.findall(r"= cached_attention\(.*, (\d+), 0.0\)", whole) == ["0"] * 4 + ["5"] * 2
+    assert re.findall(r"= cached_attention\(.*?, (\d+), 0.0[,)]", whole) == ["0"] * 4 + ["5"] * 2
 
 
 @pytest.mark.parametrize("tp", [1, 2])
@@ -90,14 +90,15 @@ def test_a_mixture_need_not_be_in_bfloat16(run, tmp_path, tp):
 
 def test_a_mixture_shows_each_exchange_and_reads_back_the_same(run, tmp_path):
     path, out = config_file(tmp_path, "qwen3_moe", num_hidden_layers=1), tmp_path / "out"
-    _, shown, _ = run("dump", path, "--tp", 4, "--out", out)
+    options = "--option", "moe_comm=all_to_all", "--option", "sp_min_tokens=8"
+    _, shown, _ = run("dump", path, "--tp", 4, "--out", out, *options)
     assert run("dump", out)[1] == shown
     (graph,), _ = graphs_of(run, out)
     assert [(c["min_tokens"], c["moe_comm"]) for c in graph["contexts"]] == [
-        (1, "all_gather"),
-        (513, "all_to_all"),
+        (1, "all_reduce"),
+        (8, "all_to_all"),
     ]
-    plain, _, by_all_to_all = graph["traffic"]
+    plain, by_all_to_all = graph["traffic"]
     at_8 = [
         (sent["kind"], sympy.sympify(sent["bytes"]).subs("T", 8))
         for traffic in (plain, by_all_to_all)

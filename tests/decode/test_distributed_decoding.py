@@ -68,8 +68,8 @@ def test_a_speculator_needs_no_declarations(family):
 
 @on_ranks(2)
 def test_only_a_long_prefill_is_sequence_parallel_by_default():
-    sizes = {"max_position_embeddings": 2048, "num_hidden_layers": 1}
-    prompts = [random_prompt(1001)]
+    sizes = {"max_position_embeddings": 4096, "num_hidden_layers": 1}
+    prompts = [random_prompt(2048)]
     assert on_all(tiny(**sizes)).generate(prompts, 4).tokens == expected(4, prompts, **sizes)
     assert specfx.reports()[-1].calls == {"plain": 4, "sequence_parallel": 1}
 

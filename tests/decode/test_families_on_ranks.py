@@ -11,11 +11,11 @@ from tests.support.families import CASES, ON_RANKS, assert_right_or_refused, rot
 @pytest.mark.parametrize("case", CASES)
 @on_ranks(2)
 def test_every_family(case):
-    assert_right_or_refused(case, dist.group.WORLD)
+    assert_right_or_refused(case, dist.group.WORLD, sp_min_tokens=8)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("case", rotating_sample(ON_RANKS.split(), 2))
 @on_ranks(2)
 def test_a_sample_of_families(case):
-    assert_right_or_refused(case, dist.group.WORLD)
+    assert_right_or_refused(case, dist.group.WORLD, sp_min_tokens=8)

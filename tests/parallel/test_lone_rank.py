@@ -135,7 +135,7 @@ def test_a_sharded_model_fails_on_all_ranks_that_still_need_the_one():
 @on_ranks(2)
 def test_a_compiled_mixture_runs_plain_when_one_rank_turns_eager():
     whole, model, ids = small("mixtral"), sharded("mixtral"), torch.tensor([PROMPT])
-    compiled, rank = specfx.compile(model), dist.get_rank()
+    compiled, rank = specfx.compile(model, sp_min_tokens=1), dist.get_rank()
     right = whole(ids).logits
     assert_close(compiled(ids, use_cache=False).logits, right)
     report = specfx.reports()[-1]

@@ -3,6 +3,8 @@
 import copy
 import itertools
 import warnings
+from dataclasses import replace
+from unittest import mock
 
 import pytest
 import torch
@@ -21,6 +23,8 @@ from specfx.ir.comm.expert_exchange import (
 )
 from specfx.ir.comm.fused import unfuse
 from specfx.ir.graph import copy_of
+from specfx.ir.machines import OVER_GLOO
+from specfx.lowering.base import Lowering
 from specfx.options import parse_options
 from specfx.passes.expert_parallel import FEW_TOKENS
 from tests.support.aten_work import declined_unexpectedly
@@ -39,9 +43,16 @@ def one_layer(family="qwen3_moe", **settings):
 def runner_of(whole, **options):
     """One graph, for every count."""
     sharded = specfx.shard(copy.deepcopy(whole), dist.group.WORLD)
-    runner = ModelRunner(sharded, parse_options(options))
+    always = {} if "sequence_parallel" in options else {"sp_min_tokens": 1}
+    runner = ModelRunner(sharded, parse_options(always | options))
     runner.warm_up()
     return runner
+
+
+def thin_link():
+    """One on which an all-to-all pays for a tiny model."""
+    machine = replace(OVER_GLOO, link_bandwidth=1e7, latency=1e-3)
+    return mock.patch.object(Lowering, "machine", return_value=machine)
 
 
 def logits(runner, count):
@@ -104,20 +115,21 @@ def test_the_hardest_families_on_four_ranks_and_in_batches():
 @on_ranks(3)
 def test_the_rule_picks_at_call_time_and_each_rank_routes_only_its_own_tokens():
     whole = one_layer(num_attention_heads=6, num_key_value_heads=3)  # 8 experts, top 2
-    runner, routed = runner_of(whole, lowering="reference"), []
+    with thin_link():
+        runner, routed = runner_of(whole, lowering="reference"), []
     report = specfx.reports()[-1]
-    assert report.moe_comm == {"all_gather": 1, "all_to_all": FEW_TOKENS + 1}
-    assert "experts by all_gather, all_to_all from 513 tokens up" in str(report)
+    assert report.moe_comm == {"all_gather": 1, "all_to_all": 128}
+    assert "experts by all_gather, all_to_all from 128 tokens up" in str(report)
     # The embedding, attention and experts; then attention, experts, the last norm and the head.
     assert report.collectives == {"reduce_scatter": 3, "all_gather": 4}
 
     softmax = ops.SCORINGS["softmax"]
     with pytest.MonkeyPatch.context() as patch:
         patch.setitem(ops.SCORINGS, "softmax", lambda x: routed.append(len(x)) or softmax(x))
-        for count, method in ((7, "all_gather"), (513, "all_to_all"), (512, "all_gather")):
+        for count, method in ((7, "all_gather"), (128, "all_to_all"), (127, "all_gather")):
             assert_whole(runner, whole, [count])
             assert report.forward_context.moe_comm == method
-    assert routed == [3, 171, 171]
+    assert routed == [3, 43, 43]
     assert specfx.reports()[-1] is report
 
 
@@ -226,7 +238,7 @@ def skips_the_experts(graph):
 
 
 def mixes_the_forms(graph):
-    only(graph, combine_tokens).update_arg(4, 0)
+    only(graph, combine_tokens).update_arg(4, 7)
 
 
 def gathers_too_many(graph):
@@ -267,7 +279,8 @@ def test_the_verifier_refuses_each_planted_fault():
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(pipeline, "verify_variant", plant_faults)
-        runner_of(one_layer(num_experts_per_tok=1))
+        with thin_link():
+            runner_of(one_layer(num_experts_per_tok=1))
     assert set(planted) == set(FAULTS)
 
 
@@ -285,11 +298,13 @@ def test_each_model_of_a_pair_runs_by_its_own_nature(target_is_moe, draft_is_moe
     draft = noisy_copy(one_layer() if draft_is_moe else stray())
     prompts = [random_prompt(8), random_prompt(5), random_prompt(1)]
     expected = [plain_decoding(whole, prompt, 12) for prompt in prompts]
-    out = specfx.Speculator(whole, draft, 2, mesh=dist.group.WORLD).generate(prompts, 12)
+    # A method for the experts makes a mixture sequence parallel, and means nothing to the others.
+    speculator = specfx.Speculator(whole, draft, 2, mesh=dist.group.WORLD, moe_comm="all_gather")
+    out = speculator.generate(prompts, 12)
     assert out.tokens == expected
     assert same_everywhere(out.stats.num_accepted_by_position)
     for report, is_moe in zip(specfx.reports()[-2:], (target_is_moe, draft_is_moe), strict=True):
-        assert (report.is_moe, report.sp_min_tokens) == (is_moe, 1 if is_moe else 1001)
+        assert (report.is_moe, report.sp_min_tokens) == (is_moe, 1 if is_moe else 2048)
         assert report.calls["plain" if is_moe else "sequence_parallel"] == 0
         context = report.forward_context
         assert (context.is_moe, context.sequence_parallel) == (is_moe, is_moe)

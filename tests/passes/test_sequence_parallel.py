@@ -232,7 +232,8 @@ def test_the_threshold_chooses_at_call_time():
     assert re.search(r"from 64 tokens up: .*s\d+\*s\d+ \+ 1\)//2", str(last()))
 
     specfx.compile(sliced, replicated=DECLARED)(tokens(1000))
-    assert (last().sp_min_tokens, last().calls["plain"]) == (1001, 1)
+    assert last().sp_min_tokens is None
+    assert "predicted to be slower for any number of tokens" in str(last())
     specfx.compile(sliced, sequence_parallel=False)(tokens(5))
     assert (last().sp_min_tokens, last().collectives) == (None, {"all_reduce": 1})
 

@@ -321,7 +321,7 @@ def test_the_verifier_runs_after_the_passes(fault):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(pipeline, "sequence_parallel", faulty)
         with pytest.raises(specfx.VerificationError, match=message):
-            specfx.compile(sliced, replicated=DECLARED)(tokens(5))
+            specfx.compile(sliced, replicated=DECLARED, sp_min_tokens=64)(tokens(5))
 
 
 def split_rows(rows):

@@ -255,9 +255,10 @@ def assert_decodes_right(model_type, overrides, mesh=None, **options):
     if ours.shape[1]:  # of pipeline stages, only the last has logits
         assert (ours - expected).norm() < 1e-3 * expected.norm()
 
-    if not options and not isinstance(mesh, Grid):  # a second start needs no trace
+    if "eager" not in options and not isinstance(mesh, Grid):  # a second start needs no trace
         with without_dynamo():
-            again = specfx.Speculator(runner.model, speculator.draft_model, 3, draft_eager=True)
+            models = runner.model, speculator.draft_model
+            again = specfx.Speculator(*models, 3, draft_eager=True, **options)
             assert again.generate(PROMPTS, **settings).tokens == tokens
 
 

@@ -204,13 +204,16 @@ class _Probe:
             self._compare(1, self._as_generate_would([2, 4], 1), _SAME_KERNELS)
             self._compare(0, self._as_generate_would([3], last), _OTHER_KERNELS)
         context = min([self._context, *_windows_of_the_cache(self._model.config, packed.windows)])
-        logits = self._vocabulary, self._selects_logits
-        rest = (
+        return ModelSpec(
+            packed.layers,
+            packed.uses,
+            self._vocabulary,
+            self._selects_logits,
+            self._calling,
             context,
             tuple(packed.declined),
             None if packed.leaving is None else packed.leaving.dtype,
         )
-        return ModelSpec(packed.layers, packed.uses, *logits, self._calling, *rest)
 
     def _as_generate_would(self, tokens: list[int], last: int) -> _Recorder:
         """A step of one sequence, whose last token is at the position `last`."""
