@@ -8,6 +8,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import warnings
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -106,7 +107,7 @@ def against_one_process(repeats: int) -> None:
 
 @torch.inference_mode()
 def against_gloo(repeats: int) -> None:
-    group, count = Group(dist.group.WORLD.group_name), 50
+    group, count = Group(dist.group.WORLD.group_name), 100
     channel_of(group).barrier("the start")
     x = torch.zeros(6, 2048, dtype=torch.bfloat16)
 
@@ -116,13 +117,14 @@ def against_gloo(repeats: int) -> None:
         return x
 
     compiled = specfx.compile(chain, sequence_parallel=False)
+    warnings.filterwarnings("ignore", ".*a doubtful sum")  # of sums, which is meant here
     steps: dict[str, Step] = {
         "gloo's": lambda: [dist.all_reduce(x) for _ in range(count)],
         "specfx's, eagerly": partial(chain, x),
         "specfx's, in a plan": partial(compiled, x),
     }
     say("| An all-reduce of 6 x 2,048 bf16 values | Microseconds | Faster than gloo's |")
-    for name, times in (found := in_turns(steps, 10 * repeats)).items():
+    for name, times in (found := in_turns(steps, 5 * repeats)).items():
         each = 1e6 * statistics.median(times) / count
         say(f"| {name} | {each:.1f} | {ratio(found[next(iter(steps))], times)} |")
 
