@@ -166,27 +166,26 @@ def auto_against_both(repeats: int) -> None:
 
 
 def overlap(hosts: list[str], repeats: int) -> None:
-    with group_across(hosts) as mesh:
-        runners = runners_of(TARGET, 4, Group(mesh.group_name), False, "auto")
-        steps = {str(choice): step_of(runner, 2048) for choice, runner in runners.items()}
-        assert torch.equal(*(step() for step in steps.values()))
-        plain, auto = in_turns(steps, 2 * repeats).values()
+    group = group_across(hosts)
+    runners = runners_of(TARGET, 4, group, False, "auto")
+    steps = {str(choice): step_of(runner, 2048) for choice, runner in runners.items()}
+    assert torch.equal(*(step() for step in steps.values()))
+    plain, auto = in_turns(steps, 2 * repeats).values()
     seconds = " against ".join(f"{statistics.median(times):.2f} s" for times in (auto, plain))
     say(f"2,048 tokens through four layers, SP against plain TP: {seconds}, {ratio(plain, auto)}")
 
 
 def stages(hosts: list[str], repeats: int) -> list[list[int]]:
-    with group_across(hosts, timeout=600) as mesh:
-        group = Group(mesh.group_name)
-        meshes = {"--tp 2": Grid(tp=group), "--pp 2": Grid(pp=group)}
-        both = {name: specfx.Speculator(TARGET, DRAFT, mesh=each) for name, each in meshes.items()}
-        say("| Drafts | --tp 2, s for an answer | --pp 2 | Ratio |")
-        for drafts in (0, "auto"):
-            steps = {name: partial(answer, each, PROMPTS[0], drafts) for name, each in both.items()}
-            tp, pp = in_turns(steps, repeats).values()
-            seconds = " | ".join(f"{statistics.median(times):.1f}" for times in (tp, pp))
-            say(f"| {drafts} | {seconds} | {ratio(tp, pp)} |")
-        return both["--pp 2"].generate(PROMPTS, 32, chat=True).tokens
+    group = group_across(hosts, timeout=600)
+    meshes = {"--tp 2": Grid(tp=group), "--pp 2": Grid(pp=group)}
+    both = {name: specfx.Speculator(TARGET, DRAFT, mesh=each) for name, each in meshes.items()}
+    say("| Drafts | --tp 2, s for an answer | --pp 2 | Ratio |")
+    for drafts in (0, "auto"):
+        steps = {name: partial(answer, each, PROMPTS[0], drafts) for name, each in both.items()}
+        tp, pp = in_turns(steps, repeats).values()
+        seconds = " | ".join(f"{statistics.median(times):.1f}" for times in (tp, pp))
+        say(f"| {drafts} | {seconds} | {ratio(tp, pp)} |")
+    return both["--pp 2"].generate(PROMPTS, 32, chat=True).tokens
 
 
 def over_a_link(repeats: int) -> None:

@@ -18,6 +18,9 @@ from unittest import mock
 
 import torch.distributed as dist
 
+from specfx.ir.comm.channel import channel_of
+from specfx.ir.comm.groups import Group
+
 _INTERFACE, _MTU = "link0", 60000
 _TUNSETIFF, _TUN_WITHOUT_HEADERS = 0x400454CA, 0x1001
 
@@ -95,8 +98,9 @@ def _delaying(hosts: Sequence[str], delay: float) -> Iterator[None]:
             os.close(end)
 
 
-@contextmanager
-def group_across(hosts: Sequence[str], timeout: float = 120) -> Iterator[Any]:
-    """A group of both ranks of the world, each on its own host."""
+def group_across(hosts: Sequence[str], timeout: float = 120) -> Group:
+    """A group of both ranks of the world, whose sockets are on one host each."""
     with inside(hosts[dist.get_rank()]), mock.patch.dict(os.environ, GLOO_SOCKET_IFNAME=_INTERFACE):
-        yield dist.new_group(timeout=timedelta(seconds=timeout))
+        group = Group(dist.new_group(timeout=timedelta(seconds=timeout)).group_name)
+        channel_of(group).barrier("the start")  # where the ranks compare their hosts
+    return group

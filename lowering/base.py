@@ -12,7 +12,6 @@ from specfx.errors import Unavailable
 from specfx.ir import ops
 from specfx.ir.comm.groups import Group
 from specfx.ir.comm.sharing import ON_SEVERAL_HOSTS
-from specfx.ir.comm.transport import NOT_MET, why_unshared
 from specfx.ir.graph import count_ops, name_of, source_line, value_of
 from specfx.ir.machines import H100, ONE_HOST, OVER_GLOO, SEVERAL_HOSTS, Machine
 from specfx.ir.report import Declined, StageRecord
@@ -33,6 +32,8 @@ class Lowering:
     """This one is the reference lowering: calling an op runs its reference, so nothing changes."""
 
     npu_chip: str = "auto"
+    group: Group | None = None  # of the graph's collectives
+    why_unshared: str | None = None  # why its kernels cannot exchange through shared memory
 
     name: ClassVar[str] = "reference"
     title: ClassVar[str] = "kernels"  # in messages
@@ -55,13 +56,12 @@ class Lowering:
         """What of the machine a lowered graph depends on. A stored graph's key has its `repr`."""
         return None
 
-    def machine(self, group: Group | None) -> Machine:
+    @property
+    def machine(self) -> Machine:
         """From which the cost of a graph is predicted. All ranks of a group get the same."""
-        if group and not group.is_fake and not group.has_gloo:
+        if self.group and not (self.group.is_fake or self.group.has_gloo):
             return H100
-        if (cause := group and why_unshared(group)) in (None, NOT_MET):
-            return ONE_HOST
-        return SEVERAL_HOSTS if cause == ON_SEVERAL_HOSTS else OVER_GLOO
+        return {None: ONE_HOST, ON_SEVERAL_HOSTS: SEVERAL_HOSTS}.get(self.why_unshared, OVER_GLOO)
 
     def expert_methods(
         self, asked: str, layers: Sequence[Node], group: Group, record: StageRecord

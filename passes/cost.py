@@ -6,10 +6,8 @@ latency for each round and the time to send its bytes. One model serves `"auto"`
 
 import math
 import operator
-from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from functools import cache
 from typing import Any, NamedTuple
 
 import sympy
@@ -18,10 +16,10 @@ from torch.fx import Graph, Node
 
 from specfx.ir import ops
 from specfx.ir.comm import collectives
-from specfx.ir.comm.expert_exchange import TABLES, combine_tokens, dispatch_tokens
+from specfx.ir.comm.expert_exchange import TABLES, combine_tokens, dispatch_tokens, gather_together
 from specfx.ir.comm.fused import unfuse
 from specfx.ir.comm.groups import Group
-from specfx.ir.comm.transport import ONE_ROUND_BYTES
+from specfx.ir.comm.transport import ONE_ROUND_BYTES, rows_per_rank
 from specfx.ir.graph import (
     arguments_of,
     aten,
@@ -106,8 +104,9 @@ def work_of(node: Node, call: Call) -> Work:
     """The node is no fused collective."""
     if node.op != "call_function" or is_number(node) or is_plain_view(node):
         return Work()
-    rule = _RULES.get(node.target) or _RULES.get(collectives.kind_of(node)) or _streaming
-    return rule(node, call)
+    return _RULES.get(node.target, _collective if collectives.kind_of(node) else _streaming)(
+        node, call
+    )
 
 
 def _streaming(node: Node, call: Call) -> Work:
@@ -159,47 +158,70 @@ def _attention(node: Node, call: Call) -> Work:
     return Work(moved, 2 * tokens * heads * (depth + width) * seen)
 
 
+def _collective(node: Node, call: Call) -> Work:
+    if node.target is collectives.gather_features:
+        return Work(sent=call.result_bytes(node) * (1 - 1 / _ranks(node)), rounds=1)
+    if (rule := _TRAFFIC.get(node.target)) is None:  # another of torch's own
+        return Work(sent=call.result_bytes(node), rounds=1)
+    rows = call.count(first := _sent_by(node)[0]) // max(1, _features(node, first, call))
+    return rule(node, rows if collectives.is_sum(node) else rows * _ranks(node), call)
+
+
 def _ranks(node: Node) -> int:
     return group.size if (group := collectives.group_of(node)) else 1
 
 
-def _all_reduce(node: Node, call: Call) -> Work:
-    size, ranks, machine = call.result_bytes(node), _ranks(node), call.machine
+def _sent_by(node: Node) -> list[Node]:
+    """Values with a row for each token: of all tokens for an all-reduce, and else of a shard."""
+    if node.target is dispatch_tokens:
+        return operands_of(node, TABLES)
+    return tensors_among(node.args[0]) if collectives.kind_of(node) == "all_gather" else [node]
+
+
+def _features(node: Node, value: Node, call: Call) -> int:
+    shape = value_of(value).shape
+    return math.prod(map(call.size, shape[-1:] if collectives.is_sum(node) else shape[1:]))
+
+
+def _row_bytes(node: Node, call: Call) -> int:
+    return sum(_features(node, each, call) * value_of(each).itemsize for each in _sent_by(node))
+
+
+def _all_reduce(node: Node, tokens: int, call: Call) -> Work:
+    size, ranks, machine = tokens * _row_bytes(node, call), _ranks(node), call.machine
     if machine.is_direct and size < ONE_ROUND_BYTES:
         return Work(sent=(ranks - 1) * size, rounds=1)
     return Work(sent=2 * (ranks - 1) * size / ranks, rounds=1 + machine.is_direct)
 
 
-def _of_shards(node: Node, call: Call, shards: Sequence[Node], matmuls: Iterable[Node]) -> Work:
-    is_long = call.size(value_of(shards[0]).shape[0]) >= OVERLAP_ROWS
-    is_hidden = is_long and all(each.target in _MATMULS for each in matmuls)
-    return Work(sent=(_ranks(node) - 1) * call.bytes(shards), rounds=1, is_hidden=is_hidden)
+def _of_shards(node: Node, tokens: int, call: Call) -> Work:
+    rows, is_gather = rows_per_rank(tokens, _ranks(node)), collectives.kind_of(node) == "all_gather"
+    beside = node.users if is_gather else node.all_input_nodes[:1]
+    is_hidden = rows >= OVERLAP_ROWS and all(each.target in _MATMULS for each in beside)
+    sent = (_ranks(node) - 1) * rows * _row_bytes(node, call)
+    return Work(sent=sent, rounds=1, is_hidden=is_hidden)
 
 
-def _gather_features(node: Node, call: Call) -> Work:
-    return Work(sent=call.result_bytes(node) * (1 - 1 / _ranks(node)), rounds=1)
+def _all_to_all(node: Node, tokens: int, call: Call) -> Work:
+    """Each token goes only to the ranks of its experts, once the ranks have exchanged the sizes."""
+    dispatch = node if node.target is dispatch_tokens else arguments_of(node)["places"].args[0]
+    ids, fixed_up_to = value_of(operands_of(dispatch, ("ids", "fixed_up_to")))
+    ranks, is_fixed = _ranks(node), tokens <= fixed_up_to or call.machine.sends_once
+    chance = 1 if is_fixed else 1 - (1 - 1 / ranks) ** call.size(ids.shape[1])
+    shard = rows_per_rank(tokens, ranks) * _row_bytes(node, call)
+    return Work(shard, 0, (ranks - 1) * chance * shard, 1 + (node is dispatch and not is_fixed))
 
 
-def _dispatch(node: Node, call: Call) -> Work:
-    tables = operands_of(node, TABLES)
-    share = _share_sent(node, call)
-    # Where the sizes depend on the routing, the ranks first exchange them.
-    return Work(call.bytes(tables), 0, share * call.bytes(tables), 1 + (share < _ranks(node) - 1))
-
-
-def _combine(node: Node, call: Call) -> Work:
-    share = _share_sent(arguments_of(node)["places"].args[0], call)
-    return Work(call.result_bytes(node), 0, share * call.result_bytes(node), 1)
-
-
-def _share_sent(dispatch: Node, call: Call) -> float:
-    """To how many other ranks a token goes, on average."""
-    ids, count, fixed_up_to = value_of(operands_of(dispatch, ("ids", "count", "fixed_up_to")))
-    ranks, top_k = _ranks(dispatch), call.size(ids.shape[1])
-    is_fixed = call.size(count) <= fixed_up_to or call.machine.sends_once
-    return (ranks - 1) * (1 if is_fixed else 1 - (1 - 1 / ranks) ** top_k)
-
-
+# What a collective does for some number of tokens.
+_TRAFFIC: dict[Any, Callable[[Node, int, Call], Work]] = {
+    **dict.fromkeys(
+        (collectives.all_reduce, collectives.functional.all_reduce.default), _all_reduce
+    ),
+    **dict.fromkeys(
+        (collectives.reduce_scatter, collectives.gather_tokens, gather_together), _of_shards
+    ),
+    **dict.fromkeys((dispatch_tokens, combine_tokens), _all_to_all),
+}
 _RULES: dict[Any, Callable[[Node, Call], Work]] = {
     **dict.fromkeys((operator.getitem, collectives.wait, *ops.WIDENINGS), lambda *_: Work()),
     **dict.fromkeys((ops.embedding, aten.embedding.default, aten.index.Tensor), _lookup),
@@ -209,12 +231,6 @@ _RULES: dict[Any, Callable[[Node, Call], Work]] = {
     ),
     ops.moe_experts: _experts,
     collectives.split_tokens: _lookup,
-    collectives.gather_features: _gather_features,
-    dispatch_tokens: _dispatch,
-    combine_tokens: _combine,
-    "all_reduce": _all_reduce,
-    "reduce_scatter": lambda node, call: _of_shards(node, call, [node], node.all_input_nodes[:1]),
-    "all_gather": lambda n, call: _of_shards(n, call, tensors_among(n.args[0]), n.users),
 }
 
 
@@ -224,54 +240,32 @@ def apart(graph: Graph) -> Graph:
     return copy
 
 
-class Comparison:
-    """Compares variants of one graph by their token counts, alike on every rank.
+def seconds_per_token(nodes: Mapping[Node, Any], machine: Machine) -> float:
+    """Of token-local ops, each with its number of tokens. Reading their weights does not count."""
+    call, seconds = Call(machine, {}), []
+    for node, tokens in nodes.items():
+        if (work := work_of(node, call)).bytes and (count := call.size(tokens)):
+            moved, flops = 2 * call.result_bytes(node) // count, work.flops // count
+            seconds.append(max(moved / machine.bandwidth, flops / machine.flops))
+    return math.fsum(seconds)
 
-    The ranks' slices may be uneven, but the ops that read them are the same in every variant. So
-    only the ops in which two graphs differ are priced.
+
+def break_even(
+    old: Graph, new: Graph, machine: Machine, saved: Callable[[int], float] = lambda _: 0
+) -> int | None:
+    """The fewest tokens from which the collectives of `new` always cost less than is `saved`.
+
+    Only the features of a token count, and never the sizes that were traced or a rank's slices. So
+    every rank finds the same, whenever it compiles.
     """
-
-    def __init__(self, machine: Machine, tokens: sympy.Expr) -> None:
-        first, *others = [*sorted(tokens.free_symbols, key=str), None]
-        settings = [{first: n, **dict.fromkeys(others[:-1], 1)} for n in _COUNTS] if first else [{}]
-        self._calls = {
-            int(tokens.xreplace({s: sympy.Integer(n) for s, n in each.items()})): Call(
-                machine, each
-            )
-            for each in settings
-        }
-        self._machine, self.is_static = machine, first is None
-
-    def break_even(self, old: Graph, new: Graph, overhead: float = 0) -> int | None:
-        """The fewest tokens from which `new` is always faster, if there are any."""
-        examples: dict[str, Node] = {}
-        counts = Counter(_kinds(new, examples))
-        counts.subtract(_kinds(old, examples))
-        least = None
-        for tokens, call in reversed(self._calls.items()):
-            works = ((n, work_of(examples[kind], call)) for kind, n in counts.items() if n)
-            if overhead + math.fsum(n * work.seconds(self._machine) for n, work in works) >= 0:
-                break
-            least = tokens
-        return least
-
-
-def _kinds(graph: Graph, examples: dict[str, Node]) -> list[str]:
-    """A name for each op, which ops of the same work share. `examples` gets one node for each."""
-
-    name = cache(str)
-
-    def form(value: Any) -> Any:
-        if isinstance(value, Tensor):
-            return [name(expression_of(size)) for size in value.shape], value.dtype
-        return [*map(form, value)] if isinstance(value, list | tuple) else None
-
-    kinds = []
-    for node in apart(graph).nodes:
-        is_work = node.op == "call_function" and not is_number(node) and not is_plain_view(node)
-        if is_work and node.target is not ops.moe_experts:  # after a dispatch, its rows are room
-            is_joint = collectives.kind_of(node)
-            beside = [each.target for each in (*node.all_input_nodes, *node.users) if is_joint]
-            kinds.append(repr((node.target, form(value_of([node, *node.all_input_nodes])), beside)))
-            examples.setdefault(kinds[-1], node)
-    return kinds
+    call, least = Call(machine, {}), None
+    joint = [[n for n in apart(graph).nodes if n.target in _TRAFFIC] for graph in (old, new)]
+    for tokens in reversed(_COUNTS):
+        before, after = (
+            math.fsum(_TRAFFIC[n.target](n, tokens, call).seconds(machine) for n in nodes)
+            for nodes in joint
+        )
+        if after - before >= saved(tokens):
+            break
+        least = tokens
+    return least

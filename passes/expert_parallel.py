@@ -33,9 +33,10 @@ from specfx.ir.graph import (
     source_line,
     value_of,
 )
+from specfx.ir.machines import Machine
 from specfx.ir.report import Declined, StageRecord
 from specfx.ir.shapes import same_shape
-from specfx.passes.cost import Comparison
+from specfx.passes.cost import break_even
 from specfx.passes.layouts.experts import holds_its_share
 from specfx.passes.locality import before_reshapes
 from specfx.passes.sequence_parallel.fusion import fuse_with_matmuls
@@ -76,19 +77,17 @@ def plain_method(graph: Graph, group: Group) -> str | None:
     return "all_reduce" if summed_experts(graph, group) else None
 
 
-def _by_cost(
-    graph: Graph, group: Group, costs: Comparison, layers: Sequence[Node]
-) -> list[Variant]:
+def _by_cost(graph: Graph, group: Group, machine: Machine, layers: Sequence[Node]) -> list[Variant]:
     gathering = Variant(_rewritten(graph, group, "all_gather"), 0, "all_gather")
     if group.size <= most_choices(layers, group):  # most tokens have an expert on most ranks
         return [gathering]
     sending = _rewritten(graph, group, "all_to_all", fixed_up_to=0)
-    least = costs.break_even(gathering.graph, sending)
+    least = break_even(gathering.graph, sending, machine)
     return [gathering] if least is None else [gathering, Variant(sending, least, "all_to_all")]
 
 
 def expert_parallel(
-    graph: Graph, group: Group, moe_comm: str, choose: MethodChooser, costs: Comparison
+    graph: Graph, group: Group, moe_comm: str, choose: MethodChooser, machine: Machine
 ) -> tuple[list[Variant], StageRecord]:
     """A variant for each method that some token count calls for. The graph stays as it is."""
     record, layers = StageRecord("expert parallel"), summed_experts(graph, group)
@@ -112,7 +111,7 @@ def expert_parallel(
         methods = {"all_gather": 0}
     record.changed["expert layers"] = len(scattered)
     if methods is None:
-        return _by_cost(graph, group, costs, scattered), record
+        return _by_cost(graph, group, machine, scattered), record
     return [Variant(_rewritten(graph, group, m), n, m) for m, n in methods.items()], record
 
 

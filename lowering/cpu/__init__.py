@@ -12,6 +12,8 @@ from torch.fx import Graph, Node
 from specfx.errors import Unavailable
 from specfx.ir import ops
 from specfx.ir.comm.fused import unfuse
+from specfx.ir.comm.groups import Group
+from specfx.ir.comm.sharing import ON_SEVERAL_HOSTS
 from specfx.ir.graph import main_device
 from specfx.ir.report import StageRecord
 from specfx.lowering.base import Kernel, Lowering
@@ -46,7 +48,7 @@ class CpuLowering(Lowering):
     def takes_in(self, graph: Graph) -> Set[Node]:
         device = _device_of(graph)
         kernels = self._accepted(graph, device, record := StageRecord(self.name))
-        if group := ranks.shared_group(graph, record):
+        if group := self._group_in_plan(graph, record):
             kernels += ranks.accepted(graph, group, device.type, record)
         return glue.between({*kernels}, device.type)
 
@@ -54,8 +56,8 @@ class CpuLowering(Lowering):
         self, graph: Graph, moe_comm: str | None = None, int8_weights: Set[Node] | None = None
     ) -> StageRecord:
         record, device = StageRecord(self.name), _device_of(graph)
-        unfuse(graph)
-        if group := ranks.shared_group(graph, record):
+        fused = unfuse(graph)
+        if group := self._group_in_plan(graph, record):
             ranks.read_tokens_in_place(graph, group, record)
         move_to_users(graph)  # so that no segment ends between the two
         accepted = self._accepted(graph, device, record)
@@ -66,7 +68,8 @@ class CpuLowering(Lowering):
             reads_packed = any(n.target in ops.WIDENINGS or int8.is_marked(n) for n in accepted)
             programs = self._programs(device, reads_packed)
             kernels = ranks.fuse_with_norms({*accepted, *joint})
-            kernels -= overlap.pipeline(graph, kernels, programs, record)
+            if self.why_unshared == ON_SEVERAL_HOSTS:
+                kernels -= overlap.pipeline(fused, kernels, programs, record)
             small = map(glue.in_row_order, sorted(glue.between(kernels, device.type)))
             fuse_segments(graph, {*kernels, *small}, programs)
         return record
@@ -76,6 +79,10 @@ class CpuLowering(Lowering):
         if not tensors[0].is_cpu:
             raise Unavailable(f"they cannot read a tensor on {tensors[0].device.type}")
         return _alone(op, len(tensors), arguments[len(tensors) :])(tensors, ())[0]
+
+    def _group_in_plan(self, graph: Graph, record: StageRecord) -> Group | None:
+        joins = ranks.can_join_the_plan(graph, self.group, self.why_unshared, record)
+        return self.group if joins else None
 
     def _programs(self, device: torch.device, packed: bool = False) -> partial[Program]:
         if is_run := device == _CPU:

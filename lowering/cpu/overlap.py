@@ -19,55 +19,41 @@ from specfx.ir import ops
 from specfx.ir.comm import collectives
 from specfx.ir.comm.channel import channel_of
 from specfx.ir.comm.groups import Group
-from specfx.ir.comm.sharing import ON_SEVERAL_HOSTS
-from specfx.ir.comm.transport import add_in_order, described, parts_of, why_unshared
+from specfx.ir.comm.transport import add_in_order, described, parts_of
 from specfx.ir.editing import insert_typed
 from specfx.ir.graph import is_number, reachable, sources_of, subgraph, value_of
 from specfx.ir.machines import OVERLAP_ROWS
 from specfx.ir.report import StageRecord
 
 _MOST_PIECES = 4  # each costs a wait for the labels, and reads the weights once more
-_MATMULS = ops.linear, ops.gated_mlp
 
 Matmuls = Callable[[Tensor], list[Tensor]]  # of some rows
 
 
 def pipeline(
-    graph: Graph, kernels: Set[Node], build: Callable[[Graph], Any], record: StageRecord
+    joint: Sequence[Node], kernels: Set[Node], build: Callable[[Graph], Any], record: StageRecord
 ) -> set[Node]:
-    """Join each collective that crosses hosts with its matmuls. Returns the kernels taken."""
+    """Join each of these collectives with its matmuls, and return the kernels that it took.
+
+    Only a sequence-parallel variant has them, since an eager rank could not meet their pieces.
+    """
     taken: set[Node] = set()
-    for node in list(graph.nodes):
-        matmuls = [] if node in taken else _matmuls_beside(node)
-        if matmuls and {*matmuls} <= kernels - taken and _crosses_hosts(node):
+    for node in joint:
+        if (matmuls := _matmuls_beside(node)) and {*matmuls} <= kernels - taken:
             taken |= _join(node, matmuls, kernels, build)
             record.changed["overlapped collectives"] += 1
             record.fusions.append(f"{collectives.kind_of(node)} in pieces")
     return taken
 
 
-def _crosses_hosts(node: Node) -> bool:
-    group = collectives.group_of(node)
-    return group is not None and why_unshared(group) == ON_SEVERAL_HOSTS
-
-
 def _matmuls_beside(node: Node) -> list[Node]:
     """The one whose rows a reduce-scatter sums, or all that read the rows of a gather."""
     if node.target is collectives.reduce_scatter:
-        product: Any = node.args[0]
-        is_by_rows = node.args[1] == value_of(product).ndim - 1
-        return (
-            [product]
-            if product.target is ops.linear and is_by_rows and len(product.users) == 1
-            else []
-        )
-    if node.target is not collectives.gather_tokens or value_of(node.args[0]).ndim != 2:
-        return []
+        return node.all_input_nodes[:1]
     users = sorted(node.users)
-    are_matmuls = all(user.target in _MATMULS and node not in user.args[1:] for user in users)
     # They run where the gather did, so their weights must be ready by then.
     is_ready = all(each is node or each < node for each in sources_of(_with_widenings(users)))
-    return users if are_matmuls and is_ready else []
+    return users if is_ready else []
 
 
 def _with_widenings(matmuls: list[Node]) -> list[Node]:

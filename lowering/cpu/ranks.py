@@ -1,4 +1,4 @@
-"""Choose how a graph's collectives run: inside the plan, or over gloo beside their matmuls."""
+"""Choose the collectives that become kernels of the plan, and join sums with their norms."""
 
 import operator
 from collections.abc import Set
@@ -9,11 +9,12 @@ from specfx.ir import ops
 from specfx.ir.comm import collectives
 from specfx.ir.comm.expert_exchange import TABLES, combine_tokens, gather_together
 from specfx.ir.comm.groups import Group
-from specfx.ir.comm.transport import uses_channel, why_unshared
+from specfx.ir.comm.transport import uses_channel
 from specfx.ir.editing import insert, insert_typed, replace
 from specfx.ir.graph import (
     arguments_of,
     aten,
+    main_device,
     name_of,
     operands_of,
     source_line,
@@ -28,16 +29,15 @@ from specfx.lowering.cpu.collectives import PLANS, WITH_SUM
 _SUMS = collectives.all_reduce, collectives.reduce_scatter
 
 
-def shared_group(graph: Graph, record: StageRecord) -> Group | None:
-    """The group whose collectives become kernels. `record` says why any other's do not."""
-    ours = (node for node in graph.nodes if node.target in PLANS)
-    groups = [*dict.fromkeys(filter(None, map(collectives.group_of, ours)))]
-    groups = [each for each in groups if each.size > 1 and (each.is_fake or uses_channel(each))]
-    chosen = next((each for each in groups if not why_unshared(each)), None)
-    for group in (each for each in groups if each != chosen):
-        cause = why_unshared(group) or "a plan holds the collectives of one group"
+def can_join_the_plan(
+    graph: Graph, group: Group | None, cause: str | None, record: StageRecord
+) -> bool:
+    """Whether the group's collectives become kernels. `cause` is why they could not."""
+    if group is None:
+        return False
+    if cause and uses_channel(group) and any(node.target in PLANS for node in graph.nodes):
         record.declined.append(Declined("collectives in the plan", f"{cause}, so Python runs them"))
-    return chosen
+    return not cause and (not group.is_fake or main_device(graph).type == "meta")
 
 
 def read_tokens_in_place(graph: Graph, group: Group, record: StageRecord) -> None:

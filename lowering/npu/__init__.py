@@ -59,7 +59,8 @@ class NpuLowering(Lowering):
         vendor.require_ops(device)
         return self.chip, vendor.installed_chip(), vendor.buffer_bytes()
 
-    def machine(self, group: Group | None) -> Machine:
+    @property
+    def machine(self) -> Machine:
         return ASCEND_A2
 
     def expert_methods(

@@ -37,7 +37,8 @@ class TritonLowering(Lowering):
         _load(device)  # which defines the ops that a stored graph names
         return device.type == "cuda" and torch.cuda.get_device_name(device)
 
-    def machine(self, group: Group | None) -> Machine:
+    @property
+    def machine(self) -> Machine:
         return H100
 
     def lower(

@@ -1,6 +1,8 @@
 """All-reduce, token-local work, next layer -> reduce-scatter, that work on a shard, all-gather."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from typing import Any
 
 from torch.fx import Graph, Node
 
@@ -24,6 +26,9 @@ class Sharded:
     splits: tuple[TokenSplit, ...]
     # The graph is right only if these nodes of it are the same on every rank.
     relies_on: tuple[Node, ...]
+    moved: Mapping[
+        Node, Any
+    ]  # the original's nodes that now run on shards, with their token counts
 
 
 def sequence_parallel(graph: Graph, typing: Typing) -> tuple[Sharded | None, StageRecord]:
@@ -50,7 +55,8 @@ def sequence_parallel(graph: Graph, typing: Typing) -> tuple[Sharded | None, Sta
     gathers = [
         n for n in variant.nodes if collectives.kind_of(n) == "all_gather" and n not in inherited
     ]
-    return Sharded(variant, tuple(splits), _ancestors(gathers)), record
+    counts = {node: member.count for node, member in regions.items() if member.sources}
+    return Sharded(variant, tuple(splits), _ancestors(gathers), counts), record
 
 
 def _ancestors(gathers: list[Node]) -> tuple[Node, ...]:

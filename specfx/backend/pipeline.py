@@ -4,13 +4,15 @@ The backend runs them all. `specfx.verify` and the pass inside vLLM each run a s
 """
 
 from collections.abc import Callable, Mapping, Sequence, Set
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 from torch.fx import Graph, GraphModule, Node
 
 from specfx.backend import dynamo
+from specfx.ir.comm import collectives
 from specfx.ir.comm.groups import Group
+from specfx.ir.comm.transport import rows_per_rank, why_unshared
 from specfx.ir.graph import copy_of, main_device
 from specfx.ir.layouts import Layout, TokenSplit
 from specfx.ir.report import Declined, StageRecord
@@ -18,7 +20,7 @@ from specfx.ir.stages import Stages
 from specfx.lowering import lower, lowering_for
 from specfx.lowering.base import Lowering
 from specfx.options import Options
-from specfx.passes.cost import Comparison
+from specfx.passes.cost import break_even, seconds_per_token
 from specfx.passes.expert_parallel import Variant, expert_parallel, in_use, plain_method
 from specfx.passes.in_place import restore_cache_writes, write_to_fresh_tensors
 from specfx.passes.layouts import Typing, infer_layouts, layouts_with_fused_ops
@@ -26,6 +28,8 @@ from specfx.passes.leftovers import name_leftovers
 from specfx.passes.recognise import Rule, recognise
 from specfx.passes.sequence_parallel import Sharded, sequence_parallel
 from specfx.passes.verify import guards_of, verify_model, verify_no_new_guards, verify_variant
+
+_OF_A_SHARDED_MODEL = collectives.all_reduce, collectives.gather_features
 
 
 @dataclass(frozen=True)
@@ -101,6 +105,11 @@ def _in_place(unit: Unit) -> Outcome:
 def _layouts(unit: Unit) -> Outcome:
     if unit.group is None:
         return None
+    # Only specfx.shard makes these ops, and its ranks have met. Others meet in their first call,
+    # and what a rank compiles must not depend on whether that has happened.
+    has_met = any(node.target in _OF_A_SHARDED_MODEL for node in unit.graph.nodes)
+    cause = why_unshared(unit.group) if has_met else "specfx did not shard the model"
+    unit.lowering = replace(unit.lowering, group=unit.group, why_unshared=cause)
     unit.typing = infer_layouts(unit.graph, unit.inputs, unit.group, unit.options.replicated)
     return verify_model(unit.typing), [Snapshot(unit.typing.summary, unit.graph)]
 
@@ -118,8 +127,6 @@ def _expert_parallel(unit: Unit) -> Outcome:
         return None
     asked, record = unit.options.moe_comm, StageRecord("expert parallel")
     if unit.sharded:
-        tokens = max((split.count for split in unit.splits), key=lambda n: len(n.free_symbols))
-        costs = Comparison(unit.lowering.machine(unit.group), tokens)
         choose, least = unit.lowering.expert_methods, unit.options.sp_threshold
         if (
             least is None
@@ -127,10 +134,10 @@ def _expert_parallel(unit: Unit) -> Outcome:
             and (asked != "auto" or unit.lowering.rules_experts)
         ):
             least = 1  # every method but the all-reduce starts from shards
-        variants, record = expert_parallel(unit.sharded.graph, unit.group, asked, choose, costs)
-        if (least := _break_even(unit, variants, costs) if least is None else least) is None:
-            size = f"{tokens} tokens" if costs.is_static else "any number of tokens"
-            reason = f"it is predicted to be slower for {size}; sequence_parallel=True forces it"
+        machine = unit.lowering.machine
+        variants, record = expert_parallel(unit.sharded.graph, unit.group, asked, choose, machine)
+        if (least := _break_even(unit, variants) if least is None else least) is None:
+            reason = "it is predicted to be slower at every size; sequence_parallel=True forces it"
             record.declined.append(Declined("sequence parallelism", reason))
             unit.sharded = None
         else:
@@ -146,12 +153,18 @@ def _expert_parallel(unit: Unit) -> Outcome:
     return record, [Snapshot(record.summary, each.graph, each.moe_comm) for each in exchanges]
 
 
-def _break_even(unit: Unit, variants: Sequence[Variant], costs: Comparison) -> int | None:
+def _break_even(unit: Unit, variants: Sequence[Variant]) -> int | None:
     """The fewest tokens from which the variant that would run is faster than the plain graph."""
-    # Before a variant runs, the ranks exchange an offer.
-    offer, least = unit.lowering.machine(unit.group).offer, None
+    assert unit.sharded is not None
+    assert unit.group is not None
+    machine, ranks, least = unit.lowering.machine, unit.group.size, None
+    each = seconds_per_token(unit.sharded.moved, machine)
+
+    def saved(tokens: int) -> float:
+        return (tokens - rows_per_rank(tokens, ranks)) * each - machine.offer
+
     for variant in reversed(variants):
-        own = costs.break_even(unit.graph, variant.graph, offer)
+        own = break_even(unit.graph, variant.graph, machine, saved)
         if own is None or (least is not None and own >= least):
             break
         if (least := max(own, variant.min_tokens)) > variant.min_tokens:

@@ -34,9 +34,11 @@ class Placement:
             return load(None)
 
 
-def place(target: Checkpoint, draft: Any, grid: Grid, draft_tp: int | None) -> Placement:
+def place(
+    target: Checkpoint, draft: Any, grid: Grid, draft_tp: int | None, is_on_cpu: bool
+) -> Placement:
     """Checked against the configurations alone, before any weights are fetched."""
-    placement = _over_ranks(target, draft, grid.tp, draft_tp)
+    placement = _over_ranks(target, draft, grid.tp, draft_tp, is_on_cpu)
     if grid.pp is None:
         return placement
     lends = isinstance(draft, HeadCheckpoint) and draft.lacks_embedding
@@ -44,7 +46,7 @@ def place(target: Checkpoint, draft: Any, grid: Grid, draft_tp: int | None) -> P
 
 
 def _over_ranks(
-    target: Checkpoint, draft: Any, group: Group | None, draft_tp: int | None
+    target: Checkpoint, draft: Any, group: Group | None, draft_tp: int | None, is_on_cpu: bool
 ) -> Placement:
     size = group.size if group else 1
     if draft_tp is not None and (type(draft_tp) is not int or draft_tp not in (1, size)):
@@ -70,6 +72,6 @@ def _over_ranks(
         check_heads(config, size, "the drafter")
     # Through shared memory, even slicing all but its attention pays.
     is_ours = isinstance(draft, Checkpoint) and not draft.was_given
-    by_parts = is_ours and not group.has_device_backend and not why_unshared(group)
+    by_parts = is_ours and is_on_cpu and not why_unshared(group)
     pays = hasattr(config, "num_attention_heads") and (by_parts or heads_divide(config, size))
     return Placement(group, group if pays and draft_tp != 1 else None, draft_tp == size)

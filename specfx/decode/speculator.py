@@ -94,7 +94,8 @@ class Speculator:
             elif isinstance(draft, Checkpoint):
                 check_same_tokens(checkpoint, tokenizer, draft)
             ranks.barrier()  # after which the ranks know whether they share memory
-            placement = place(checkpoint, draft, grid, draft_tp)
+            is_on_cpu = loading.device in (None, torch.device("cpu"))
+            placement = place(checkpoint, draft, grid, draft_tp, is_on_cpu)
             if draft is None or draft == "ngram":
                 warn_of_unused_drafter(own_options, draft_options, draft_tp)
             ranks.require_equal(

@@ -31,9 +31,9 @@ def launch(
     with tempfile.TemporaryDirectory(prefix="specfx-") as name, ExitStack() as cleanup:
         folder, ranks = Path(name), []
         (folder / "task").write_bytes(pickle.dumps((sys.path, pickle.dumps(function))))
-        for rank, cpus in enumerate(_pins(size, device)):
+        for rank, cpus in enumerate(pins := _pins(size, device)):
             command = [sys.executable, _RANK_PROGRAM, name, str(timeout), device, *map(str, cpus)]
-            environment = _environment(rank, size, cpus)
+            environment = _environment(rank, size, min(map(len, pins)))
             ranks.append(subprocess.Popen(command, stdin=subprocess.DEVNULL, env=environment))
             cleanup.callback(_end, ranks[-1])
         _watch(ranks, folder, timeout)
@@ -50,11 +50,12 @@ def _pins(size: int, device: str) -> list[list[int]]:
     return shares
 
 
-def _environment(rank: int, size: int, cpus: list[int]) -> dict[str, str]:
+def _environment(rank: int, size: int, threads: int) -> dict[str, str]:
+    """All ranks get the same number of `threads`, on which the last bits of ATen may depend."""
     cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
     loopback = "lo0" if sys.platform == "darwin" else "lo"
     return {
-        "OMP_NUM_THREADS": str(len(cpus) or max(1, cores // size)),
+        "OMP_NUM_THREADS": str(threads or max(1, cores // size)),
         **os.environ,
         **{f"{library}_SOCKET_IFNAME": loopback for library in ("GLOO", "NCCL", "HCCL")},
         "RANK": str(rank),

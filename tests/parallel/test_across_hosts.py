@@ -13,8 +13,8 @@ import specfx
 from benchmarks.two_hosts import group_across, two_hosts
 from specfx.decode.loading.checkpoints import Checkpoint, Loading
 from specfx.decode.steps.runner import ModelRunner
+from specfx.ir.comm import collectives
 from specfx.ir.comm.channel import channel_of
-from specfx.ir.comm.groups import Group
 from specfx.options import parse_options
 from specfx.parallel.meshes import Grid
 from tests.support.blocks import assert_close
@@ -83,11 +83,11 @@ def test_data_moves_while_a_rank_computes_and_an_error_there_loses_none():
 
 def decode_across(hosts):
     whole, prompt = tiny(**SIZES | {"num_hidden_layers": 2}), random_prompt(600)
-    with group_across(hosts) as mesh:
-        for grid in (Grid(pp=Group(mesh.group_name)), Grid(tp=Group(mesh.group_name))):
-            out = specfx.Speculator(copy.deepcopy(whole), "ngram", mesh=grid).generate([prompt], 8)
-            assert out.tokens == [plain_decoding(whole, prompt, 8)]
-        return channel_of(grid.tp).why_gloo
+    group = group_across(hosts)
+    for grid in (Grid(pp=group), Grid(tp=group)):
+        out = specfx.Speculator(copy.deepcopy(whole), "ngram", mesh=grid).generate([prompt], 8)
+        assert out.tokens == [plain_decoding(whole, prompt, 8)]
+    return channel_of(grid.tp).why_gloo
 
 
 @pytest.mark.slow
@@ -98,3 +98,16 @@ def test_two_network_namespaces_are_two_hosts():
         except (OSError, subprocess.CalledProcessError) as error:
             pytest.skip(f"this needs root, iproute2 and /dev/net/tun ({error})")
         assert run_on(2, decode_across, hosts) == ["the ranks are on several hosts"] * 2
+
+
+@on_ranks(2)
+def test_a_gather_that_the_model_wrote_can_still_meet_an_eager_rank():
+    group, weight = as_if_on_several_hosts(), torch.randn(8, 8)
+
+    def block(x):
+        shard = specfx.split_tokens(collectives.all_reduce(x, group.name), group.handle)
+        return specfx.gather_tokens(shard, x.shape[0], group.handle) @ weight.T
+
+    x = torch.randn(300, 8)
+    options = {"sequence_parallel": False, "lowering": ["cpu", "reference"][dist.get_rank()]}
+    assert_close(specfx.compile(block, **options)(x), 2 * x @ weight.T)

@@ -44,10 +44,10 @@ def shared(group=None):
     return group
 
 
-def as_kernels(function, *inputs):
+def as_kernels(group, function, *inputs):
     """The function, as one native call that serves any sizes."""
     module = make_fx(function, tracing_mode="symbolic")(*inputs)
-    record = CpuLowering().lower(module.graph)
+    record = CpuLowering(group=group).lower(module.graph)
     module.recompile()
     assert not record.declined
     assert module.code.count("cpu_program(") == 1
@@ -83,7 +83,7 @@ def test_kernels_give_the_bits_of_gloo_and_can_meet_an_eager_rank(dtype):
     """The longest inputs take several pieces, and an all-reduce of them two rounds."""
     name, over_gloo = shared().name, as_if_on_several_hosts().name
     eager = partial(every_collective, name)
-    kernels = as_kernels(lambda *inputs: eager(*inputs), *operands(7, dtype))
+    kernels = as_kernels(world(), lambda *inputs: eager(*inputs), *operands(7, dtype))
     (program,) = (node.target for node in kernels.graph.nodes if hasattr(node.target, "graph"))
     assert sum("sum_add" in str(node.target) for node in program.graph.nodes) == 2
     for count, threads in ((1, 1), (2, 3), (7, 2), (2001, 1), (30011, 2)):
@@ -104,7 +104,7 @@ def two_sums(group):
     def function(x):
         return collectives.all_reduce(collectives.all_reduce(x, group.name), group.name)
 
-    return as_kernels(function, torch.ones(3, 4))
+    return as_kernels(group, function, torch.ones(3, 4))
 
 
 @on_ranks(2, 3)

@@ -6,21 +6,22 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 
 import specfx
 from specfx.cli.dump.inspection import Inspection
 from specfx.ir.machines import H100, ONE_HOST
 from specfx.lowering.base import Lowering
-from tests.support.blocks import DECLARED, Stack, assert_close, tokens, whole_and_sliced
+from tests.support.blocks import assert_close
 from tests.support.cluster import on_ranks, same_everywhere
 from tests.support.models import VOCAB, tiny
-from tests.support.ranks import as_if_on_several_hosts
+from tests.support.ranks import as_if_on_several_hosts, group_of_its_own
 
 SIZES = {"num_hidden_layers": 1, "hidden_size": 1024, "num_attention_heads": 16}
 
 
 def report_on(machine, path, ranks):
-    with mock.patch.object(Lowering, "machine", return_value=machine):
+    with mock.patch.object(Lowering, "machine", machine):
         asked = {"tokens": [1], "sequences": 1, "context": 1, "speeds": {}}
         settings = ranks, None, "auto", None, False, {"lowering": "reference"}, None, None
         Inspection(lambda _: None, str(path), None, *settings, asked=asked).run()
@@ -58,12 +59,22 @@ def test_ranks_with_uneven_slices_pick_alike():
 
 
 @on_ranks(2)
-def test_a_graph_of_one_size_that_would_lose_says_so():
-    whole, sliced = whole_and_sliced(Stack(1))
-    compiled = torch.compile(
-        sliced, backend="specfx", dynamic=False, options={"replicated": DECLARED}
-    )
-    assert_close(compiled(x := tokens(5)), whole(x))
-    report = specfx.reports()[-1]
-    assert report.sp_min_tokens is None
-    assert "predicted to be slower for 5 tokens; sequence_parallel=True forces it" in str(report)
+def test_a_threshold_depends_neither_on_the_traced_size_nor_on_whether_the_ranks_have_met():
+    """Or a rank that compiles again by itself would choose otherwise than the rest."""
+    group, weight, found = group_of_its_own(), torch.ones(4096), set()
+
+    def block(x, weight):
+        dist.all_reduce(x := x.clone(), group=group.handle)
+        return F.rms_norm(x, weight.shape, weight)
+
+    for count, is_dynamic in ((1, False), (5, True), (300, False), (7, True)):
+        torch.compiler.reset()
+        x = torch.randn(count, 4096)
+        if is_dynamic:
+            torch._dynamo.mark_dynamic(x, 0)
+        options = {"replicated": ["weight"]}
+        compiled = torch.compile(block, backend="specfx", dynamic=False, options=options)
+        assert_close(compiled(x, weight), block(x, weight))
+        found.add((report := specfx.reports()[-1]).sp_min_tokens)
+    assert found == {256}
+    assert "specfx did not shard the model, so Python runs them" in str(report)

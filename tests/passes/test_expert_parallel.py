@@ -52,7 +52,7 @@ def runner_of(whole, **options):
 def thin_link():
     """One on which an all-to-all pays for a tiny model."""
     machine = replace(OVER_GLOO, link_bandwidth=1e7, latency=1e-3)
-    return mock.patch.object(Lowering, "machine", return_value=machine)
+    return mock.patch.object(Lowering, "machine", machine)
 
 
 def logits(runner, count):

@@ -233,7 +233,7 @@ def test_the_threshold_chooses_at_call_time():
 
     specfx.compile(sliced, replicated=DECLARED)(tokens(1000))
     assert last().sp_min_tokens is None
-    assert "predicted to be slower for any number of tokens" in str(last())
+    assert "predicted to be slower at every size" in str(last())
     specfx.compile(sliced, sequence_parallel=False)(tokens(5))
     assert (last().sp_min_tokens, last().collectives) == (None, {"all_reduce": 1})
 

@@ -77,7 +77,8 @@ class Inspection:
             if isinstance(source, Checkpoint):
                 _require_support(source)
         if isinstance(target, Checkpoint):
-            placement = place(target, draft, Grid(group), self.draft_tp)
+            is_on_cpu = target_options.lowering == "cpu"
+            placement = place(target, draft, Grid(group), self.draft_tp, is_on_cpu)
 
         taps = draft.spec.taps if isinstance(draft, HeadOutline) else ()
         runner = self._trace_model(target, target_options, placement, taps)
@@ -182,9 +183,9 @@ class Inspection:
         with self._collecting(runner.reporter):
             runner.warm_up()
         for first in (runner.reporter.compilations or [])[:1]:
-            is_whole = repeats is not None and first.report.lowering != "eager"
-            traced = Traced(runner, first, repeats or ()) if is_whole else None
-            self._traced.setdefault(first.report.role, traced)
+            if first.report.lowering not in ("eager", "none"):  # of a drafter that failed
+                traced = None if repeats is None else Traced(runner, first, repeats)
+                self._traced.setdefault(first.report.role, traced)
 
     @contextmanager
     def _collecting(self, reporter: Reporter) -> Iterator[None]:

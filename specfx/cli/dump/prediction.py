@@ -60,6 +60,10 @@ class Traced:
                 return graphs
         return []
 
+    def runs_sharded(self, tokens: int) -> bool:
+        least = self.compilation.report.sp_min_tokens
+        return least is not None and tokens >= least
+
     def nodes(self, graph: Graph) -> Iterator[tuple[Node, int]]:
         """Each, and how often the whole model has it."""
         for node, layer in layers_of(graph).items():
@@ -73,14 +77,14 @@ class Traced:
 def predict(target: Traced, drafter: Traced | None, question: Question) -> Prediction:
     compilation = target.compilation
     lowering = lowering_for(compilation.report.lowering, target.runner.device)
-    machine = replace(lowering.machine(compilation.group), **question.speeds)  # type: ignore[arg-type]
+    machine = replace(lowering.machine, **question.speeds)  # type: ignore[arg-type]
     model = _Model(machine, question.sequences, question.context)
-    plain = model.best_seconds(target, 1)
+    plain = model.seconds_as_run(target, 1)
     break_even = {}
     for length in _DRAFT_LENGTHS:
         drafting = model.drafting(drafter, length) if drafter else 0
         break_even[length] = _acceptance_for(
-            (drafting + model.best_seconds(target, length + 1)) / plain, length
+            (drafting + model.seconds_as_run(target, length + 1)) / plain, length
         )
     speeds = "bandwidth", "flops", "link_bandwidth", "latency"
     return Prediction(
@@ -106,13 +110,14 @@ class _Model:
         plain, *sharded = self._seconds(traced, tokens)
         return PredictedStep(tokens, moved, flops, rounds, sent, plain, min(sharded, default=None))
 
-    def best_seconds(self, traced: Traced, tokens: int) -> float:
-        return min(self._seconds(traced, tokens))
+    def seconds_as_run(self, traced: Traced, tokens: int) -> float:
+        plain, *sharded = self._seconds(traced, tokens)
+        return min(sharded) if traced.runs_sharded(tokens * self.sequences) else plain
 
     def drafting(self, drafter: Traced, length: int) -> float:
         if isinstance(head := drafter.runner.model, BlockHead):
-            return self.best_seconds(drafter, head.block_size)
-        return length * self.best_seconds(drafter, 1)
+            return self.seconds_as_run(drafter, head.block_size)
+        return length * self.seconds_as_run(drafter, 1)
 
     def held(self, traced: Traced) -> Held:
         model, capacities = traced.runner.model, [self.context] * self.sequences
@@ -131,7 +136,8 @@ class _Model:
             ]
         longest = min(traced.step_tokens, self.sequences * self.context)
         call = self._call(traced.plain, longest, self.sequences, 0)
-        activations = min(_peak(graph, call) for graph in (traced.plain, *traced.sharded))
+        graphs = traced.sharded if traced.runs_sharded(longest) else [traced.plain]
+        activations = max(_peak(graph, call) for graph in graphs)
         cache = bytes_for(states, capacities, max(_DRAFT_LENGTHS))
         return Held(traced.compilation.report.role, weights, cache, activations)
 

@@ -189,8 +189,12 @@ class Checkpoint:
             require_same_model(model, stage.group, WeightSource())
         if group:
             shard_over(model, group)
-        for weight in stage.unused_weights(model) if stage and not self._was_given else ():
-            weight.data = weight.new_empty(0)
+        unused = stage.unused_weights(model) if stage and not self._was_given else set()
+        for module in model.modules() if unused else ():
+            for name, weight in list(module.named_parameters(recurse=False)):
+                if weight in unused:  # which may be another library's kind of tensor
+                    empty = torch.empty(0, dtype=weight.dtype, device=weight.device)
+                    setattr(module, name, torch.nn.Parameter(empty, requires_grad=False))
 
     def weight_formats(self, model: PreTrainedModel) -> Formats | None:
         """Of its weightless model's weights. None if it is quantised in an unknown way."""

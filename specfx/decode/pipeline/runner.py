@@ -52,9 +52,10 @@ class StageRunner(ModelRunner):
 
     def meet_other_stages(self) -> None:
         """Every rank calls this once, when all have been made."""
-        own = self.spec.leaving, self.spec.context, super().weight_bytes
+        own = self.spec.leaving, self.spec.context, super().weight_bytes, self.step_tokens
         stages = self._ranks.all_gather_object(own)[:: self._ranks.stage.size]
-        dtypes, contexts, sizes = zip(*stages, strict=True)
+        dtypes, contexts, sizes, step_tokens = zip(*stages, strict=True)
+        self.step_tokens = min(step_tokens)  # the stages' devices may differ
         # A model may keep its residual stream wider than its weights, from some layer on.
         self._dtype = reduce(
             torch.promote_types, dtypes[: self._stage.group.rank], self.model.dtype

@@ -145,10 +145,12 @@ class Channel:
         and must go on with that round.
         """
         with self._turn():
+            if not (self.shares_memory or self.why_gloo):  # a new group with an old one's name
+                self.barrier("the first call on a group")
+            if not isinstance(wire := self._wire, SharedWire):
+                raise RankError(f"the model was compiled for shared memory, but {self.why_gloo}")
             while True:
-                label, wire = self._next_label(Kind.DATA, ""), self._wire
-                assert isinstance(wire, SharedWire)
-                wire.lend(label)
+                wire.lend(self._next_label(Kind.DATA, ""))
                 try:
                     result = run(wire.pointer)
                 finally:

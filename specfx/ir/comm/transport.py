@@ -14,7 +14,6 @@ from specfx.ir.comm.channel import channel_of
 from specfx.ir.comm.groups import Group
 from specfx.ir.ops.definition import accumulation_dtype
 
-NOT_MET = "the ranks had not yet met when the graph was compiled"
 ONE_ROUND_BYTES = 1 << 18  # below this, a second round of messages costs more than it saves
 
 
@@ -171,7 +170,7 @@ def why_unshared(group: Group) -> str | None:
         return "the serving engine carries the collectives"
     if group.is_fake or (channel := channel_of(group)).shares_memory:
         return None
-    return channel.why_gloo or NOT_MET
+    return channel.why_gloo or "the ranks had not yet met when the graph was compiled"
 
 
 def transport_for(tensor: Tensor, group: Group) -> Transport:
