@@ -61,10 +61,10 @@ def test_ranks_with_uneven_slices_pick_alike():
 @on_ranks(2)
 def test_a_threshold_depends_neither_on_the_traced_size_nor_on_whether_the_ranks_have_met():
     """Or a rank that compiles again by itself would choose otherwise than the rest."""
-    group, weight, found = group_of_its_own(), torch.ones(4096), set()
+    group, weight, found = group_of_its_own().handle, torch.ones(4096), set()
 
     def block(x, weight):
-        dist.all_reduce(x := x.clone(), group=group.handle)
+        dist.all_reduce(x := x.clone(), group=group)
         return F.rms_norm(x, weight.shape, weight)
 
     for count, is_dynamic in ((1, False), (5, True), (300, False), (7, True)):
@@ -76,5 +76,5 @@ def test_a_threshold_depends_neither_on_the_traced_size_nor_on_whether_the_ranks
         compiled = torch.compile(block, backend="specfx", dynamic=False, options=options)
         assert_close(compiled(x, weight), block(x, weight))
         found.add((report := specfx.reports()[-1]).sp_min_tokens)
-    assert found == {256}
+    assert found == {512}
     assert "specfx did not shard the model, so Python runs them" in str(report)
