@@ -189,7 +189,7 @@ def stages(hosts: list[str], repeats: int) -> list[list[int]]:
 
 
 def over_a_link(repeats: int) -> None:
-    for megabits in (MEGABITS, 2 * MEGABITS):
+    for megabits in (MEGABITS // 2, MEGABITS, 2 * MEGABITS):
         say(f"Over {megabits} Mbit/s:")
         with two_hosts(megabits) as hosts:
             launch(partial(_own("overlap"), hosts, repeats), 2, 600)
@@ -208,13 +208,14 @@ def measured_steps(name: str, repeats: int) -> tuple[dict[str, float], dict[int,
     weights = list(runner.model.parameters())
     x, layer = torch.randn(480, 2048).bfloat16(), torch.nn.Linear(2048, 4096, dtype=torch.bfloat16)
     steps = {"read": read(weights), "multiply": partial(specfx.compile(layer), x)}
-    seconds = {key: statistics.median(times) for key, times in in_turns(steps, 10).items()}
+    counts = {str(n): step_of(runner, n, 256 if n < 16 else 0) for n in (1, 5, 512)}
+    times = in_turns(steps | counts, 2 * repeats)
+    seconds = {name: statistics.median(own) for name, own in times.items()}
     speeds = {
         "--bandwidth": sum(each.nbytes for each in weights) / seconds["read"] / 1e9,
         "--tflops": 2 * len(x) * layer.weight.numel() / seconds["multiply"] / 1e12,
     }
-    steps = {str(n): step_of(runner, n, 256 if n < 16 else 0) for n in (1, 5, 512)}
-    return speeds, {int(n): statistics.median(t) for n, t in in_turns(steps, 2 * repeats).items()}
+    return speeds, {int(count): seconds[count] for count in counts}
 
 
 def predictions(repeats: int) -> None:
