@@ -9,6 +9,7 @@ from specfx.ir import ops
 from specfx.ir.comm import collectives
 from specfx.ir.comm.expert_exchange import TABLES, combine_tokens, gather_together
 from specfx.ir.comm.groups import Group
+from specfx.ir.comm.sharing import NOT_SHARDED
 from specfx.ir.comm.transport import uses_channel
 from specfx.ir.editing import insert, insert_typed, replace
 from specfx.ir.graph import (
@@ -33,7 +34,7 @@ def can_join_the_plan(
     graph: Graph, group: Group | None, cause: str | None, record: StageRecord
 ) -> bool:
     """Whether the group's collectives become kernels. `cause` is why they could not."""
-    if group is None:
+    if group is None or cause == NOT_SHARDED:  # only a sharded model's collectives have kernels
         return False
     if cause and uses_channel(group) and any(node.target in PLANS for node in graph.nodes):
         record.declined.append(Declined("collectives in the plan", f"{cause}, so Python runs them"))

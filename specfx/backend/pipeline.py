@@ -12,6 +12,7 @@ from torch.fx import Graph, GraphModule, Node
 from specfx.backend import dynamo
 from specfx.ir.comm import collectives
 from specfx.ir.comm.groups import Group
+from specfx.ir.comm.sharing import NOT_SHARDED
 from specfx.ir.comm.transport import rows_per_rank, why_unshared
 from specfx.ir.graph import copy_of, main_device
 from specfx.ir.layouts import Layout, TokenSplit
@@ -108,7 +109,7 @@ def _layouts(unit: Unit) -> Outcome:
     # Only specfx.shard makes these ops, and its ranks have met. Others meet in their first call,
     # and what a rank compiles must not depend on whether that has happened.
     has_met = any(node.target in _OF_A_SHARDED_MODEL for node in unit.graph.nodes)
-    cause = why_unshared(unit.group) if has_met else "specfx did not shard the model"
+    cause = why_unshared(unit.group) if has_met else NOT_SHARDED
     unit.lowering = replace(unit.lowering, group=unit.group, why_unshared=cause)
     unit.typing = infer_layouts(unit.graph, unit.inputs, unit.group, unit.options.replicated)
     return verify_model(unit.typing), [Snapshot(unit.typing.summary, unit.graph)]

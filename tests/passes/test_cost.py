@@ -75,6 +75,5 @@ def test_a_threshold_depends_neither_on_the_traced_size_nor_on_whether_the_ranks
         options = {"replicated": ["weight"]}
         compiled = torch.compile(block, backend="specfx", dynamic=False, options=options)
         assert_close(compiled(x, weight), block(x, weight))
-        found.add((report := specfx.reports()[-1]).sp_min_tokens)
+        found.add(specfx.reports()[-1].sp_min_tokens)
     assert found == {512}
-    assert "specfx did not shard the model, so Python runs them" in str(report)

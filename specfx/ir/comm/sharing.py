@@ -10,6 +10,7 @@ from specfx.ir.comm.link import SharedWire
 from specfx.ir.comm.segment import Segment
 
 ON_SEVERAL_HOSTS = "the ranks are on several hosts"
+NOT_SHARDED = "specfx did not shard the model"
 
 
 def shared_wire(group: Group, all_gather_object: Callable[[Any], list[Any]]) -> SharedWire | str:
