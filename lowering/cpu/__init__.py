@@ -11,7 +11,7 @@ from torch.fx import Graph, Node
 
 from specfx.errors import Unavailable
 from specfx.ir import ops
-from specfx.ir.comm.fused import unfuse
+from specfx.ir.comm.fused import fused_nodes, unfuse
 from specfx.ir.comm.groups import Group
 from specfx.ir.comm.sharing import ON_SEVERAL_HOSTS
 from specfx.ir.graph import main_device
@@ -56,7 +56,8 @@ class CpuLowering(Lowering):
         self, graph: Graph, moe_comm: str | None = None, int8_weights: Set[Node] | None = None
     ) -> StageRecord:
         record, device = StageRecord(self.name), _device_of(graph)
-        fused = unfuse(graph)
+        is_a_variant = bool(fused_nodes(graph))  # only the sequence-parallel pass makes those
+        unfuse(graph)
         if group := self._group_in_plan(graph, record):
             ranks.read_tokens_in_place(graph, group, record)
         move_to_users(graph)  # so that no segment ends between the two
@@ -68,8 +69,8 @@ class CpuLowering(Lowering):
             reads_packed = any(n.target in ops.WIDENINGS or int8.is_marked(n) for n in accepted)
             programs = self._programs(device, reads_packed)
             kernels = ranks.fuse_with_norms({*accepted, *joint})
-            if self.why_unshared == ON_SEVERAL_HOSTS:
-                kernels -= overlap.pipeline(fused, kernels, programs, record)
+            if is_a_variant and self.why_unshared == ON_SEVERAL_HOSTS:
+                kernels -= overlap.pipeline(graph, kernels, programs, record)
             small = map(glue.in_row_order, sorted(glue.between(kernels, device.type)))
             fuse_segments(graph, {*kernels, *small}, programs)
         return record

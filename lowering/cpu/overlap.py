@@ -26,19 +26,20 @@ from specfx.ir.machines import OVERLAP_ROWS
 from specfx.ir.report import StageRecord
 
 _MOST_PIECES = 4  # each costs a wait for the labels, and reads the weights once more
+_MATMULS = ops.linear, ops.gated_mlp
 
 Matmuls = Callable[[Tensor], list[Tensor]]  # of some rows
 
 
 def pipeline(
-    joint: Sequence[Node], kernels: Set[Node], build: Callable[[Graph], Any], record: StageRecord
+    graph: Graph, kernels: Set[Node], build: Callable[[Graph], Any], record: StageRecord
 ) -> set[Node]:
-    """Join each of these collectives with its matmuls, and return the kernels that it took.
+    """Join each collective with the matmuls beside it, and return the kernels that it took.
 
-    Only a sequence-parallel variant has them, since an eager rank could not meet their pieces.
+    The graph must be a sequence-parallel variant, since an eager rank could not meet the pieces.
     """
     taken: set[Node] = set()
-    for node in joint:
+    for node in [each for each in graph.nodes if collectives.kind_of(each)]:
         if (matmuls := _matmuls_beside(node)) and {*matmuls} <= kernels - taken:
             taken |= _join(node, matmuls, kernels, build)
             record.changed["overlapped collectives"] += 1
@@ -49,8 +50,14 @@ def pipeline(
 def _matmuls_beside(node: Node) -> list[Node]:
     """The one whose rows a reduce-scatter sums, or all that read the rows of a gather."""
     if node.target is collectives.reduce_scatter:
-        return node.all_input_nodes[:1]
+        product: Any = node.args[0]
+        is_alone = product.target is ops.linear and len(product.users) == 1
+        return [product] if is_alone and node.args[1] == value_of(product).ndim - 1 else []
+    if node.target is not collectives.gather_tokens or value_of(node.args[0]).ndim != 2:
+        return []
     users = sorted(node.users)
+    if any(user.target not in _MATMULS or node in user.args[1:] for user in users):
+        return []
     # They run where the gather did, so their weights must be ready by then.
     is_ready = all(each is node or each < node for each in sources_of(_with_widenings(users)))
     return users if is_ready else []

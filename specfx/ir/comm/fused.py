@@ -58,15 +58,11 @@ def matmuls_in(node: Node) -> list[tuple[Any, tuple[Any, ...]]]:
 
 
 @torch.no_grad()
-def unfuse(graph: Graph, keep: Container[Node] = ()) -> list[Node]:
-    """Returns the collectives that were parts of fused ops."""
-    parts = []
-
+def unfuse(graph: Graph, keep: Container[Node] = ()) -> None:
     def emit(node: Node, op: Any, *arguments: Any) -> Node:
-        parts.append(part := insert(node, op, *arguments))
+        part = insert(node, op, *arguments)
         part.meta = node.meta | part.meta
         return part
 
     for node in [node for node in fused_nodes(graph) if node not in keep]:
         replace_results(node, _PARTS[node.target](partial(emit, node), **arguments_of(node)))
-    return [*filter(collectives.kind_of, parts)]
