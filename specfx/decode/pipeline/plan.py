@@ -57,7 +57,7 @@ def plan_stage(model: Any, group: Group, lends_embedding: bool) -> PipelineStage
     """`model` is whole, and need have no weights. Every rank comes to the same verdict."""
     try:
         count = len(stack_of(model)[1])
-    except ArgumentError:
+    except (ArgumentError, AttributeError):  # the latter, if its config does not count layers
         raise _refusal(model, "its decoder has no list of layers") from None
     if count < group.size:
         raise _refusal(model, f"it has {count} layers, and there are {group.size} stages")
