@@ -17,7 +17,7 @@ from torch.fx import Graph, Node
 from specfx.ir import ops
 from specfx.ir.comm import collectives
 from specfx.ir.comm.expert_exchange import TABLES, combine_tokens, dispatch_tokens, gather_together
-from specfx.ir.comm.fused import unfuse
+from specfx.ir.comm.fused import MATMULS, unfuse
 from specfx.ir.comm.groups import Group
 from specfx.ir.comm.transport import ONE_ROUND_BYTES, rows_per_rank
 from specfx.ir.graph import (
@@ -37,7 +37,6 @@ from specfx.ir.layouts import expression_of
 from specfx.ir.machines import OVERLAP_ROWS, Machine
 
 _COUNTS = [1 << power for power in range(16)]  # of tokens, at which graphs are compared
-_MATMULS = ops.linear, ops.gated_mlp
 
 
 class Work(NamedTuple):
@@ -197,7 +196,7 @@ def _all_reduce(node: Node, tokens: int, call: Call) -> Work:
 def _of_shards(node: Node, tokens: int, call: Call) -> Work:
     rows, is_gather = rows_per_rank(tokens, _ranks(node)), collectives.kind_of(node) == "all_gather"
     beside = node.users if is_gather else node.all_input_nodes[:1]
-    is_hidden = rows >= OVERLAP_ROWS and all(each.target in _MATMULS for each in beside)
+    is_hidden = rows >= OVERLAP_ROWS and all(each.target in MATMULS for each in beside)
     sent = (_ranks(node) - 1) * rows * _row_bytes(node, call)
     return Work(sent=sent, rounds=1, is_hidden=is_hidden)
 
@@ -225,7 +224,7 @@ _TRAFFIC: dict[Any, Callable[[Node, int, Call], Work]] = {
 _RULES: dict[Any, Callable[[Node, Call], Work]] = {
     **dict.fromkeys((operator.getitem, collectives.wait, *ops.WIDENINGS), lambda *_: Work()),
     **dict.fromkeys((ops.embedding, aten.embedding.default, aten.index.Tensor), _lookup),
-    **dict.fromkeys((*_MATMULS, ops.head_linear), _matmul),
+    **dict.fromkeys((*MATMULS, ops.head_linear), _matmul),
     **dict.fromkeys(
         (ops.cached_attention, ops.latent_attention, ops.block_attention, ops.top_keys), _attention
     ),

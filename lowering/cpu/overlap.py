@@ -18,6 +18,7 @@ from torch.fx import Graph, Node
 from specfx.ir import ops
 from specfx.ir.comm import collectives
 from specfx.ir.comm.channel import channel_of
+from specfx.ir.comm.fused import matmuls_beside
 from specfx.ir.comm.groups import Group
 from specfx.ir.comm.transport import add_in_order, described, parts_of
 from specfx.ir.editing import insert_typed
@@ -26,7 +27,6 @@ from specfx.ir.machines import OVERLAP_ROWS
 from specfx.ir.report import StageRecord
 
 _MOST_PIECES = 4  # each costs a wait for the labels, and reads the weights once more
-_MATMULS = ops.linear, ops.gated_mlp
 
 Matmuls = Callable[[Tensor], list[Tensor]]  # of some rows
 
@@ -40,27 +40,18 @@ def pipeline(
     """
     taken: set[Node] = set()
     for node in [each for each in graph.nodes if collectives.kind_of(each)]:
-        if (matmuls := _matmuls_beside(node)) and {*matmuls} <= kernels - taken:
+        if (matmuls := _ready_matmuls(node)) and {*matmuls} <= kernels - taken:
             taken |= _join(node, matmuls, kernels, build)
             record.changed["overlapped collectives"] += 1
             record.fusions.append(f"{collectives.kind_of(node)} in pieces")
     return taken
 
 
-def _matmuls_beside(node: Node) -> list[Node]:
-    """The one whose rows a reduce-scatter sums, or all that read the rows of a gather."""
-    if node.target is collectives.reduce_scatter:
-        product: Any = node.args[0]
-        is_alone = product.target is ops.linear and len(product.users) == 1
-        return [product] if is_alone and node.args[1] == value_of(product).ndim - 1 else []
-    if node.target is not collectives.gather_tokens or value_of(node.args[0]).ndim != 2:
-        return []
-    users = sorted(node.users)
-    if any(user.target not in _MATMULS or node in user.args[1:] for user in users):
-        return []
-    # They run where the gather did, so their weights must be ready by then.
-    is_ready = all(each is node or each < node for each in sources_of(_with_widenings(users)))
-    return users if is_ready else []
+def _ready_matmuls(node: Node) -> list[Node]:
+    """They run where the collective did, so their weights must be ready by then."""
+    matmuls = matmuls_beside(node)
+    is_ready = all(each is node or each < node for each in sources_of(_with_widenings(matmuls)))
+    return matmuls if is_ready else []
 
 
 def _with_widenings(matmuls: list[Node]) -> list[Node]:

@@ -98,7 +98,8 @@ def fuse_with_norms(kernels: Set[Node]) -> set[Node]:
             replace(
                 norm, fused := insert_typed(norm, value_of(norm), WITH_SUM[norm.target], arguments)
             )
-            result = result - {norm, total} | {fused}
+            result -= {norm, total}
+            result.add(fused)
     return result
 
 

@@ -26,9 +26,8 @@ class Sharded:
     splits: tuple[TokenSplit, ...]
     # The graph is right only if these nodes of it are the same on every rank.
     relies_on: tuple[Node, ...]
-    moved: Mapping[
-        Node, Any
-    ]  # the original's nodes that now run on shards, with their token counts
+    # The original's nodes that now run on shards, with their token counts.
+    moved: Mapping[Node, Any]
 
 
 def sequence_parallel(graph: Graph, typing: Typing) -> tuple[Sharded | None, StageRecord]:

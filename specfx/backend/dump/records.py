@@ -10,6 +10,9 @@ PASSES = (
     *("sequence_parallel", "expert_parallel", "lower"),
 )
 
+# The speeds of a prediction's machine, and the unit in which flags and tables give each.
+SPEED_UNITS = {"bandwidth": 1e9, "flops": 1e12, "link_bandwidth": 1e9, "latency": 1e-6}
+
 INPUT = "input"  # the op of a graph's input
 OPERAND = "%"  # in `arguments`, the place of the next of `inputs`
 

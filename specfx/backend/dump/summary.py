@@ -8,7 +8,7 @@ from typing import NamedTuple
 import msgspec
 
 from specfx.backend.dump.listings import numbered
-from specfx.backend.dump.records import GraphDump, Prediction, Traffic
+from specfx.backend.dump.records import SPEED_UNITS, GraphDump, Prediction, Traffic
 
 Row = tuple[str, ...]
 
@@ -90,8 +90,7 @@ def _traffic(traffic: Traffic) -> Iterator[Row]:
 def prediction_tables(prediction: Prediction) -> dict[str, list[Row]]:
     machine, rows = prediction.machine, prediction.sequences
     batch = f"{rows} sequence{'s' * (rows != 1)} of {prediction.context:,} tokens"
-    units = {"bandwidth": 1e9, "flops": 1e12, "link_bandwidth": 1e9, "latency": 1e-6}
-    reading, flops, sending, latency = (machine.get(name, 0) / units[name] for name in units)
+    reading, flops, sending, latency = (machine.get(n, 0) / unit for n, unit in SPEED_UNITS.items())
     device, link = f"{reading:g} GB/s and {flops:g} TFLOP/s", f"{sending:g} GB/s and {latency:g} us"
     is_joint = any(step.rounds for step in prediction.steps)
     held = [(m.role, m.weights, m.cache, m.activations) for m in prediction.memory]

@@ -13,7 +13,7 @@ from typer import Argument, Option
 
 from specfx.backend.dump import folders
 from specfx.backend.dump.listings import diff_of
-from specfx.backend.dump.records import PASSES, Dump
+from specfx.backend.dump.records import PASSES, SPEED_UNITS, Dump
 from specfx.backend.dump.summary import PREDICTION, prediction_tables, summaries_of
 from specfx.cli import arguments, terminal
 from specfx.errors import ArgumentError, SpecfxError, suggest, summarise
@@ -112,10 +112,10 @@ def dump(
 
 
 def _speeds(*given: float | None) -> dict[str, float]:
-    units = {"bandwidth": 1e9, "flops": 1e12, "link_bandwidth": 1e9, "latency": 1e-6}
     if any(value is not None and math.isnan(value) for value in given):
         raise ArgumentError("a speed must be a number, not nan")
-    return {name: value * units[name] for name, value in zip(units, given, strict=True) if value}
+    named = zip(SPEED_UNITS, given, strict=True)
+    return {name: value * SPEED_UNITS[name] for name, value in named if value}
 
 
 def _holds_dumps(path: Path) -> bool:

@@ -1,14 +1,14 @@
 """Will it fit, and will it pay? From the traced layers to the whole model, by the cost model."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import accumulate
 from typing import Any
 
 from torch.fx import Graph, Node
 
-from specfx.backend.dump.records import Held, PredictedStep, Prediction
+from specfx.backend.dump.records import SPEED_UNITS, Held, PredictedStep, Prediction
 from specfx.decode.drafters.networks import BlockHead
 from specfx.decode.limits import MAX_DRAFT_TOKENS
 from specfx.decode.steps.cache import bytes_for
@@ -86,9 +86,8 @@ def predict(target: Traced, drafter: Traced | None, question: Question) -> Predi
         break_even[length] = _acceptance_for(
             (drafting + model.seconds_as_run(target, length + 1)) / plain, length
         )
-    speeds = "bandwidth", "flops", "link_bandwidth", "latency"
     return Prediction(
-        {name: asdict(machine)[name] for name in speeds},
+        {name: getattr(machine, name) for name in SPEED_UNITS},
         question.sequences,
         question.context,
         tuple(map(model.held, filter(None, (target, drafter)))),

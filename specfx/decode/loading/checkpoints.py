@@ -122,7 +122,7 @@ class Checkpoint:
         self._role, self.loading = role, loading
         source = without_peft_wrapper(unwrapped(source))
         self._model = source if isinstance(source, PreTrainedModel) else None
-        self._was_given = self._model is not None
+        self.was_given = self._model is not None  # as a model, which is the user's
         if self._model is not None:
             self._check_placement(self._model)
             self.name: str = self._model.name_or_path or ""
@@ -145,7 +145,7 @@ class Checkpoint:
         try:
             return self._load_tokenizer()
         except NoVocabulary as error:
-            if self._role == "target" and not self._was_given:
+            if self._role == "target" and not self.was_given:
                 raise
             # A drafter needs none, and a model that is already loaded may be given token ids.
             if self._role == "target":
@@ -159,11 +159,6 @@ class Checkpoint:
     def is_same_object(self, other: "Checkpoint") -> bool:
         return self._model is not None and self._model is other._model
 
-    @property
-    def was_given(self) -> bool:
-        """As a model, which is the user's, and not by name."""
-        return self._was_given
-
     def load(
         self, group: Group | None = None, stage: PipelineStage | None = None
     ) -> PreTrainedModel:
@@ -173,12 +168,12 @@ class Checkpoint:
         if self._model is None:
             self._model = self._load_weights(group, stage).to(self.loading.device or "cpu")
         else:
-            self._divide(self._model, group, stage if self._was_given else None)
+            self._divide(self._model, group, stage if self.was_given else None)
         return self._model
 
     def whole_outline(self) -> PreTrainedModel:
         """The unsharded model's modules, without loading any weight."""
-        is_whole = self._was_given and not self.sharded_over
+        is_whole = self.was_given and not self.sharded_over
         return self._model if self._model is not None and is_whole else self._build_weightless()
 
     def _divide(
@@ -189,7 +184,7 @@ class Checkpoint:
             require_same_model(model, stage.group, WeightSource())
         if group:
             shard_over(model, group)
-        unused = stage.unused_weights(model) if stage and not self._was_given else set()
+        unused = stage.unused_weights(model) if stage and not self.was_given else set()
         for module in model.modules() if unused else ():
             for name, weight in list(module.named_parameters(recurse=False)):
                 if weight in unused:  # which may be another library's kind of tensor
@@ -210,7 +205,7 @@ class Checkpoint:
 
     def _stored_at_hand(self, model: PreTrainedModel) -> StoredWeights | None:
         """Of a quantised checkpoint, without fetching any weights."""
-        is_folder = os.path.isdir(self.name) and not self._was_given
+        is_folder = os.path.isdir(self.name) and not self.was_given
         if is_folder and quantisation_of(self.name, self.config):
             with suppress(ArgumentError, OSError):  # as in a clone that has only the small files
                 return stored_weights(self.name, self.config)

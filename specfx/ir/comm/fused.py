@@ -10,9 +10,10 @@ from torch.fx import Graph, Node
 from specfx.ir import ops
 from specfx.ir.comm import collectives
 from specfx.ir.editing import insert, replace_results
-from specfx.ir.graph import arguments_of, value_of
+from specfx.ir.graph import arguments_of, operands_of, value_of
 
 Emit = Callable[..., Node]
+MATMULS = ops.linear, ops.gated_mlp
 
 
 def _linear_reduce_scatter(emit: Emit, x: Node, weight: Node, bias: Any, group: str) -> Any:
@@ -41,6 +42,19 @@ _PARTS: dict[Any, Callable[..., Any]] = {
 
 def fused_nodes(graph: Graph) -> list[Node]:
     return [node for node in graph.nodes if node.target in _PARTS]
+
+
+def matmuls_beside(node: Node) -> list[Node]:
+    """The one whose rows a reduce-scatter sums, or all that read the rows of a gather."""
+    if node.target is collectives.reduce_scatter:
+        product, token_dims = operands_of(node, ("x", "token_dims"))
+        is_alone = product.target is ops.linear and len(product.users) == 1
+        return [product] if is_alone and token_dims == value_of(product).ndim - 1 else []
+    if node.target is not collectives.gather_tokens or value_of(node.args[0]).ndim != 2:
+        return []
+    users = sorted(node.users)
+    read_rows = all(user.target in MATMULS and node not in user.args[1:] for user in users)
+    return users if read_rows else []
 
 
 def matmuls_in(node: Node) -> list[tuple[Any, tuple[Any, ...]]]:
