@@ -39,6 +39,7 @@ class Lowering:
     title: ClassVar[str] = "kernels"  # in messages
     top_k: ClassVar[TopK] = "per row"
     reads_int8: ClassVar[bool] = False
+    reads_masks: ClassVar[bool] = True  # whether stock attention is to become `masked_attention`
     rules_experts: ClassVar[bool] = False  # whether `expert_methods` has a rule
     # For each widening that has no kernel of its own, the ops whose kernels read its operands.
     readers: ClassVar[Mapping[Any, Container[Any]]] = {}

@@ -1,13 +1,23 @@
 """Undo the functionalization of ops that write, which copies a whole cache or result at each."""
 
+from itertools import takewhile
 from typing import Any
 
 import torch
 from torch.fx import Graph, Node
 
 from specfx.ir import ops
-from specfx.ir.editing import insert, replace_results
-from specfx.ir.graph import aten, is_number, name_of, source_line
+from specfx.ir.editing import insert, insert_typed, replace_results
+from specfx.ir.graph import (
+    aten,
+    is_number,
+    is_view,
+    mutates,
+    name_of,
+    reachable,
+    source_line,
+    value_of,
+)
 from specfx.ir.report import Declined, StageRecord
 
 # It returns the op's one result, then each base's new value.
@@ -28,6 +38,45 @@ def restore_cache_writes(graph: Graph) -> StageRecord:
                 _unwrap(node)
                 record.changed[name] += 1
     return record
+
+
+def restore_slot_writes(graph: Graph, record: StageRecord) -> None:
+    """The same for `index_copy_`, with which transformers fills a static cache."""
+    copies = graph.find_nodes(op="call_function", target=aten.index_copy.default)
+    if not (writes := [node for node in copies if _may_write_in_place(node)]):
+        return
+    _compute_places_first(graph, min(writes))
+    for node in writes:
+        cache = node.all_input_nodes[0]
+        write = insert_typed(node, value_of(cache), aten.index_copy_.default, node.args)
+        replace_results(node, cache, hand_over=lambda *_: None)
+        for user in [user for user in cache.users if _is_write_back(user, cache)]:
+            replace_results(user, cache, hand_over=lambda *_: None)
+        record.changed[name_of(write)] += 1
+
+
+def _may_write_in_place(node: Node) -> bool:
+    """If all else that reads the cache reads the result, and nobody gets that as a copy."""
+    cache = node.all_input_nodes[0]
+    others = [user for user in cache.users if user is not node and not is_number(user)]
+    is_written_back = [(user.target, user.args) for user in others] == [
+        (aten.copy_.default, (cache, node))
+    ]
+    views = reachable([node], lambda each: filter(is_view, each.users))
+    is_returned = any(user.op == "output" for view in views for user in view.users)
+    is_its_own_source = node.args.count(cache) > 1
+    return cache.op == "placeholder" and is_written_back and not (is_returned or is_its_own_source)
+
+
+def _compute_places_first(graph: Graph, first_write: Node) -> None:
+    """Each layer counts its own length. After a write, those sums would each end a native call."""
+    later = (node for node in graph.nodes if node > first_write)
+    for node in [*takewhile(lambda node: not mutates(node), later)]:
+        value = value_of(node) if node.op == "call_function" else None
+        is_a_place = isinstance(value, torch.Tensor) and not value.is_floating_point()
+        is_ready = all(source < first_write for source in node.all_input_nodes)
+        if is_a_place and is_ready and not node.is_impure():
+            first_write.prepend(node)
 
 
 def write_to_fresh_tensors(graph: Graph) -> None:

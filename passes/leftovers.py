@@ -17,8 +17,8 @@ from specfx.ir.graph import (
     aten,
     inputs_of,
     is_number,
-    is_plain_view,
     is_uninitialised,
+    is_view,
     module_paths,
     name_of,
     reachable,
@@ -34,7 +34,13 @@ from specfx.ir.report import Declined, StageRecord
 # Stock attention, with its copies and its cache, takes up to seven.
 MANY_OPS = 8
 
-_LOOKUPS = {"embedding", "gather", "index", "index_select"}  # these read only what they return
+_LOOKUPS = {
+    "embedding",
+    "gather",
+    "index",
+    "index_select",
+    "index_copy_",
+}  # these touch only some rows
 _PRODUCT = re.compile(r"mm(_|$)|^convolution")
 _PARTIAL_WRITE = re.compile("scatter|index_(copy|put|add)|auto_functionalized")
 
@@ -95,17 +101,13 @@ def _work_on_activations(graph: Graph, stored: dict[Node, str]) -> Iterator[Node
 def _is_aten_work(node: Node) -> bool:
     schema = schema_of(node)
     is_aten = schema is not None and schema.name.startswith("aten::")
-    return is_aten and not (_is_view(node) or is_uninitialised(node))
-
-
-def _is_view(node: Node) -> bool:
-    return is_plain_view(node) or getattr(node.target, "is_view", False)
+    return is_aten and not (is_view(node) or is_uninitialised(node))
 
 
 def _stored_tensors(graph: Graph, weights: Set[int]) -> dict[Node, str]:
     """Words for each input that outlasts a call, and for its views that no token count cuts."""
     inputs, results = inputs_of(graph), graph.output_node().all_input_nodes
-    kept = set(reachable(results, lambda node: node.all_input_nodes[:1] if _is_view(node) else ()))
+    kept = set(reachable(results, lambda node: node.all_input_nodes[:1] if is_view(node) else ()))
     copies = graph.find_nodes(op="call_function", target=aten.copy_.default)
     written = {copy.args[0] for copy in copies}
 
@@ -118,7 +120,7 @@ def _stored_tensors(graph: Graph, weights: Set[int]) -> dict[Node, str]:
         tensors_among([n for at, n in enumerate(inputs) if at in weights]), "a weight"
     )
     stored |= {n: "a cache" for n in inputs if any(updates(user, n) for user in n.users)}
-    for node in filter(_is_view, graph.nodes):
+    for node in filter(is_view, graph.nodes):
         base = node.all_input_nodes[0]
         if base in stored and free_symbols(value_of(node)) <= free_symbols(value_of(base)):
             stored[node] = stored[base]

@@ -26,7 +26,8 @@ from specfx.lowering.cpu.abi import ACTIVATIONS, MAX_DIMS, POINTWISE, Call
 from specfx.lowering.cpu.collectives import copy_rows
 
 _PICK, _JOIN, _CLEAR = aten.index.Tensor, aten.cat.default, aten.masked_fill.Scalar
-OPS = {*pointwise.OPS, _PICK, _JOIN, _CLEAR}
+_WRITE = aten.index_copy_.default
+OPS = {*pointwise.OPS, _PICK, _JOIN, _CLEAR, _WRITE}
 
 
 def between(kernels: Set[Node], device: str) -> set[Node]:
@@ -39,12 +40,13 @@ def between(kernels: Set[Node], device: str) -> set[Node]:
         return node.target is operator.getitem or is_plain_view(node) or _fits(node, device)
 
     reached = set(reachable(kernels, lambda node: filter(joins, node.users)))
-    first_write = min(filter(mutates, kernels), default=None)
+    writes = {node for node in reached if node.target is _WRITE}
+    first_write = min(filter(mutates, kernels | writes), default=None)
 
     def is_inside(node: Node) -> bool:
         return node in reached or (first_write is not None and node > first_write and joins(node))
 
-    leading = reachable(kernels, lambda node: filter(is_inside, node.all_input_nodes))
+    leading = reachable(kernels | writes, lambda node: filter(is_inside, node.all_input_nodes))
     return {node for node in leading if node.target in OPS}
 
 
@@ -55,6 +57,8 @@ def _fits(node: Node, device: str) -> bool:
         return _picks_rows(node, device)
     if node.target is _CLEAR:
         return _clears_rows(node, device)
+    if node.target is _WRITE:
+        return _writes_slots(node, device)
     if node.target is _JOIN:
         result, parts = value_of((node, node.args[0]))
         are_alike = all(part.ndim == result.ndim and part.dtype == result.dtype for part in parts)
@@ -84,6 +88,19 @@ def _clears_rows(node: Node, device: str) -> bool:
         and not why_unreadable(mask, [torch.bool], device)
         and same_shape(mask.shape, (*x.shape[:-1], 1))
         and is_row_major(value_of(node))
+    )
+
+
+def _writes_slots(node: Node, device: str) -> bool:
+    """Of a static cache. With users, its result would have to leave the segment as an input."""
+    cache, dim, slots, new = value_of(node.args)
+    return (
+        not node.users
+        and cache.ndim > 1
+        and (dim % cache.ndim, slots.ndim, new.ndim) == (cache.ndim - 2, 1, cache.ndim)
+        and pointwise.are_readable([cache, new], device)
+        and not why_unreadable(slots, INDEX, device)
+        and is_row_major(cache)
     )
 
 
@@ -120,6 +137,9 @@ def plan(
         x, mask, _ = arguments
         out = x.new_empty(x.shape)
         return out, [copy_rows(out, x, mask)]
+    if op is _WRITE:
+        cache, _, slots, new = arguments
+        return cache, [Call("write_slots", new, [cache, slots])]
     if op is _JOIN:
         return _plan_join(*arguments, **keywords)
     kind, tensors, constants = pointwise.operation_of(op, arguments, keywords)

@@ -87,6 +87,10 @@ def _attention(out: Tensor, query: Tensor, key: Tensor, value: Tensor, **rest: A
     ]
 
 
+def _masked_attention(out: Tensor, scale: float, **tensors: Any) -> list[Call]:
+    return [Call("attend_under_mask", out, [*tensors.values()], [0, scale])]
+
+
 def _top_keys(out: Tensor, query: Tensor, key: Tensor, cache: Tensor, **rest: Any) -> list[Call]:
     places = rest["starts"], rest["positions"]
     return [
@@ -160,6 +164,9 @@ KERNELS: dict[Any, Kernel] = {
     ops.cached_attention: Kernel(_attention, _limit_attention),
     ops.block_attention: Kernel(_attention, _limit_attention),
     ops.latent_attention: Kernel(ops.with_values(_attention), ops.with_values(_limit_attention)),
+    ops.masked_attention: Kernel(
+        _masked_attention, lambda keys, values, **_: _limit_state(keys, values)
+    ),
     ops.top_keys: Kernel(_top_keys, lambda cache, **_: _limit_state(cache)),
     ops.short_conv: Kernel(_in_order("short_conv"), lambda history, **_: _limit_state(history)),
     ops.delta_rule: _recurrence("delta_rule", NORM_EPS),

@@ -29,7 +29,7 @@ _NO_CHIP = Declined(
 
 
 class NpuLowering(Lowering):
-    name, title = "npu", "NPU kernels"
+    name, title, reads_masks = "npu", "NPU kernels", False
     top_k: ClassVar[TopK] = "fixed"
     readers = MappingProxyType({ops.widen_rows: quantised.READERS})
     holding = "by rows"

@@ -27,7 +27,7 @@ from specfx.lowering.triton import fusion, packed, symmetric_memory
 
 
 class TritonLowering(Lowering):
-    name, title = "triton", "Triton kernels"
+    name, title, reads_masks = "triton", "Triton kernels", False
 
     def kernels(self, device: torch.device) -> Mapping[Any, Kernel]:
         table: Mapping[Any, Kernel] = _load(device).KERNELS

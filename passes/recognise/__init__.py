@@ -10,6 +10,7 @@ from specfx.ir.patterns import Pattern, Rule
 from specfx.ir.report import Declined, StageRecord
 from specfx.ir.sampling import TopK
 from specfx.passes.recognise import (
+    attention,
     copies,
     embedding,
     experts,
@@ -71,16 +72,19 @@ def recognise(
     host_rules: Iterable[Rule] = (),
     top_k: TopK = "per row",
     weights: Set[int] = frozenset(),
+    reads_masks: bool = True,
 ) -> StageRecord:
     """Rewrite a functional ATen graph. Values and the strides of every result stay as they were.
 
     `top_k` is what the target's sampler takes. Its reference is slower than the user's own code.
-    `weights` are the places of the inputs that outlast a call.
+    `weights` are the places of the inputs that outlast a call. A target that `reads_masks` gains
+    by an op for stock attention, where the others have their vendor's kernel.
     """
     of_integers = quantised.rule_for(
         node for at, node in enumerate(inputs_of(graph)) if at in weights
     )
-    apply_rules(graph, [*host_rules, of_integers, *RULES.values(), filters.filter_rule(top_k)])
+    for_the_target = [filters.filter_rule(top_k), *[attention.masked_attention] * reads_masks]
+    apply_rules(graph, [*host_rules, of_integers, *RULES.values(), *for_the_target])
     declined = [
         Declined(name, f"a near miss: {requirements}", source_line(node))
         for node in graph.nodes

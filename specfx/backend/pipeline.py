@@ -23,8 +23,8 @@ from specfx.lowering.base import Lowering
 from specfx.options import Options
 from specfx.passes.cost import break_even, seconds_per_token
 from specfx.passes.expert_parallel import Variant, expert_parallel, in_use, plain_method
-from specfx.passes.in_place import restore_cache_writes, write_to_fresh_tensors
-from specfx.passes.layouts import Typing, infer_layouts, layouts_with_fused_ops
+from specfx.passes.in_place import restore_cache_writes, restore_slot_writes, write_to_fresh_tensors
+from specfx.passes.layouts import Typing, infer_layouts, layouts_with_fused_ops, main_group
 from specfx.passes.leftovers import name_leftovers
 from specfx.passes.recognise import Rule, recognise
 from specfx.passes.sequence_parallel import Sharded, sequence_parallel
@@ -94,12 +94,15 @@ Outcome = tuple[StageRecord, Sequence[Snapshot]] | None
 
 
 def _recognise(unit: Unit) -> Outcome:
-    record = recognise(unit.graph, unit.host_rules, unit.lowering.top_k, unit.weights)
+    top_k, reads_masks = unit.lowering.top_k, unit.lowering.reads_masks
+    record = recognise(unit.graph, unit.host_rules, top_k, unit.weights, reads_masks)
     return record, [Snapshot(record.summary, unit.graph)]
 
 
 def _in_place(unit: Unit) -> Outcome:
     record = restore_cache_writes(unit.graph)
+    if main_group(unit.graph) is None:  # no layout rule follows a write that is not specfx's own
+        restore_slot_writes(unit.graph, record)
     return record, [Snapshot(record.summary, unit.graph)]
 
 

@@ -63,7 +63,8 @@ def replace(old: Node, new: Node) -> None:
     unused = {old: None}
     while unused:
         node, _ = unused.popitem()
-        if node.op == "call_function" and not node.users and not node.is_impure():
+        # Attention counts as random, for the dropout that a rule has found to be off.
+        if node.op == "call_function" and not (node.users or node.is_impure(impure_random=False)):
             unused.update(dict.fromkeys(node.all_input_nodes))
             new.meta["replaces"] = stack_traces_of(new) | stack_traces_of(node)
             node.graph.erase_node(node)

@@ -142,6 +142,10 @@ def is_plain_view(node: Node) -> bool:
     return node.target in _VIEWS
 
 
+def is_view(node: Node) -> bool:
+    return is_plain_view(node) or getattr(node.target, "is_view", False)
+
+
 def base_of(node: Node) -> Node:
     """The value whose memory a view shows."""
     while is_plain_view(node):

@@ -14,6 +14,8 @@ from tests.support.operands import (
     attention_inputs,
     block_inputs,
     dtypes,
+    exactly,
+    layouts,
     random,
 )
 from tests.support.targets import INSTRUCTION_SETS, NPU, TRITON, slow_in_triton, with_draws
@@ -40,6 +42,21 @@ def test_block_attention(target, draw):
     sizes, (scale, *_) = draw(attention_cases(target))
     for capacity in capacities(target):
         check_attention(target, ops.block_attention, *block_inputs(*sizes, capacity), scale)
+
+
+@pytest.mark.parametrize("target", INSTRUCTION_SETS, indirect=True)
+@with_draws(ops.masked_attention)
+def test_masked_attention(target, draw):
+    """A mask may show one run of slots, scattered ones, or none."""
+    rows, heads, group = (draw(st.integers(1, most)) for most in (3, 3, 8))
+    slots, depth, dtype = draw(st.integers(1, 70)), draw(st.integers(1, 70)), draw(dtypes)
+    query = random([rows, heads * group, depth], dtype, draw(layouts))
+    keys, values = (random([rows, heads, slots + 2, depth], dtype)[:, :, 2:] for _ in range(2))
+    first, end = torch.randint(slots + 1, (2, rows, 1))
+    one_run = (first <= torch.arange(slots)) & (torch.arange(slots) < end)
+    mask = draw(st.sampled_from([None, one_run, torch.rand(rows, slots) < 0.5]))
+    given = query, keys, values, mask, depth**-0.5
+    assert_near(target.kernel(ops.masked_attention, *given), exactly(ops.masked_attention, *given))
 
 
 on_kernels = pytest.mark.parametrize(

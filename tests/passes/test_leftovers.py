@@ -34,17 +34,14 @@ def test_a_rotation_of_interleaved_pairs_is_named_in_each_layer(new_reports):
     assert (first[0], "separate ops" in first[1]) == ("apply_rotary_pos_emb_interleave", True)
 
 
-@pytest.mark.parametrize(("kind", "op"), [("StaticCache", "index_copy"), ("DynamicCache", "cat")])
-def test_a_cache_that_is_copied_whole_in_each_step(kind, op, new_reports):
+def test_a_cache_that_is_copied_whole_in_each_step(new_reports):
     model, ids = tiny(num_hidden_layers=1), torch.arange(9)[None]
-    sizes = {"max_cache_len": 64} if kind == "StaticCache" else {}
-    cache = getattr(transformers, kind)(config=model.config, **sizes)
+    cache = transformers.DynamicCache(config=model.config)
     model(ids, cache=cache)
     specfx.compile(model, lowering="reference")(ids[:, :1], cache=cache)
     found = leftovers(new_reports()[0])
-    assert [op in line for what, _, line in found if what == op] == [True, True]
-    shape = [1, 2, sizes.get("max_cache_len", 9), 12]
-    assert all(f"all of a cache of shape {shape}" in reason for _, reason, _ in found)
+    assert ["cat" in line for what, _, line in found if what == "cat"] == [True, True]
+    assert all("all of a cache of shape [1, 2, 9, 12]" in reason for _, reason, _ in found)
 
 
 class Quantised(nn.Module):

@@ -8,6 +8,7 @@
 #include "experts.h"
 #include "indexer.h"
 #include "linear.h"
+#include "masked_attention.h"
 #include "pointwise.h"
 #include "recurrent.h"
 #include "routing.h"

@@ -14,6 +14,7 @@ from specfx.ir.ops.dense import embedding, gated_mlp, head_linear, linear
 from specfx.ir.ops.elementwise import ACTIVATIONS, activation, scale, soft_cap
 from specfx.ir.ops.experts import GATINGS, SCORINGS, moe_experts, moe_route
 from specfx.ir.ops.indexer import top_keys
+from specfx.ir.ops.masked_attention import masked_attention
 from specfx.ir.ops.norms import add_layer_norm, add_rms_norm, layer_norm, rms_norm
 from specfx.ir.ops.packed import WIDENINGS, widen, widen_int4pack, widen_rows
 from specfx.ir.ops.recurrent import delta_rule, selective_scan, short_conv
