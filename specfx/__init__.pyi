@@ -8,12 +8,15 @@ from .decode.drafters.binding import Binding as Binding
 from .decode.drafters.binding import Wiring as Wiring
 from .decode.drafters.binding import bind_weights as bind_weights
 from .decode.drafters.family import Contract as Contract
+from .decode.drop_in.patching import restore as restore
+from .decode.drop_in.patching import speculate as speculate
 from .decode.results import Chunk as Chunk
 from .decode.results import Generation as Generation
 from .decode.results import Stats as Stats
 from .decode.sampler import filter_logits as filter_logits
 from .decode.sampler import sample as sample
 from .decode.speculator import Speculator as Speculator
+from .decode.stream import Stream as Stream
 from .errors import ArgumentError as ArgumentError
 from .errors import CompileError as CompileError
 from .errors import RankError as RankError

@@ -76,7 +76,7 @@ class Coupling:
         for row, count in enumerate(proposal.counts):
             own, drafts = slice(ends[row], ends[row + 1]), proposal.tokens[row, :count]
             drafted = torch.zeros_like(targets[own])
-            if proposal.probabilities is None:
+            if proposal.probabilities is None or not count:
                 drafted.scatter_(1, drafts[:, None], 1.0)
             else:
                 given = proposal.probabilities[row, :count]

@@ -1,5 +1,6 @@
 """The choice of a next token. Drafter and target share it, so their filters cannot drift apart."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from enum import IntEnum
 from typing import Any
@@ -8,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from specfx.decode.sampler import filter_logits, sample
+from specfx.decode.sampler import filter_logits, sample, top_k_with_ties
 from specfx.decode.sequence import SeqState
 from specfx.ir.devices import upload
 from specfx.ir.ops.definition import accumulation_dtype
@@ -53,15 +54,24 @@ class Choices:
     """A row of logits for each slot, with its sequence's bias and penalty applied.
 
     Rows are cut or padded to `vocabulary`: models of one family round theirs up differently.
+    `process` comes after the penalty, and before the temperature.
     """
 
-    def __init__(self, logits: Tensor, slots: list[Slot], vocabulary: int | None = None) -> None:
+    def __init__(
+        self,
+        logits: Tensor,
+        slots: list[Slot],
+        vocabulary: int | None = None,
+        process: Callable[[Tensor], Tensor] = lambda logits: logits,
+    ) -> None:
         if vocabulary and vocabulary != logits.shape[1]:
             logits = F.pad(logits, (0, vocabulary - logits.shape[1]), value=-torch.inf)
-        self.slots, self._logits = slots, _adjusted(logits, slots)
+        self.slots, self._logits = slots, process(_adjusted(logits, slots))
         self._filters: dict[str, Any] = {
             name: [getattr(slot.sequence.sampling, name) for slot in slots] for name in _FILTERS
         }
+        if slots and slots[0].sequence.sampling.keeps_ties and any(self._filters["top_k"]):
+            self._logits = top_k_with_ties(self._logits, self._filters.pop("top_k"))
 
     @property
     def are_greedy(self) -> bool:

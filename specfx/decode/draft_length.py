@@ -29,6 +29,7 @@ class BatchState:
     rows: int
     room: int  # the most tokens that any row still needs
     backlog: int  # tokens that the drafter would first have to read
+    is_reading: bool = False  # the step reads prompts too, so a draft costs as much as it gains
 
 
 @dataclass(frozen=True)
@@ -129,7 +130,7 @@ class AutoLength:
     def choose(self, batch: BatchState) -> int:
         self.why_off = self.early_stop = None
         times = self._step_times()
-        if (plain := times.get(batch.rows)) is None:
+        if batch.is_reading or (plain := times.get(batch.rows)) is None:
             return 0
         draft = plain * (self._draft_cost.read(self._round) or self._relative_cost)
         catch_up = batch.backlog * draft * _CATCH_UP_SHARE
@@ -170,7 +171,7 @@ class AutoLength:
 
     def reconsider(self, batch: BatchState, chances: Sequence[float]) -> int:
         times = self._step_times()
-        if (plain := times.get(batch.rows)) is None:
+        if batch.is_reading or (plain := times.get(batch.rows)) is None:
             return 0
         speed_ups = {
             length: (1 + gain) * plain / max(plain, _interpolate(times, batch.rows * (length + 1)))
@@ -180,6 +181,8 @@ class AutoLength:
         return best if speed_ups[best] >= WORTHWHILE * self._speed_up else 0
 
     def record(self, batch: BatchState, outcome: Outcome) -> None:
+        if batch.is_reading:
+            return
         self._round += 1
         tokens = batch.rows + sum(outcome.drafted)
         self._steps.setdefault(tokens, _Timing(_STALE_AFTER)).add(

@@ -12,6 +12,8 @@ MAX_SEQUENCE_TOKENS = 1 << 24
 MAX_DRAFT_TOKENS = 64
 MAX_VALUES = 1 << 17  # in one chat, with its tools
 MAX_NESTING = 64
+MAX_STOPS, MAX_STOP_CHARACTERS = 64, 1024  # of one prompt, and in each
+MAX_LOGPROBS = 1024
 
 
 def check_count(prompts: int) -> None:

@@ -1,22 +1,27 @@
 """Speculative decoding: draft, verify in one target step, keep what is accepted."""
 
-from collections.abc import Callable, Iterator
+import sys
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from itertools import accumulate
 from time import perf_counter
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from specfx.decode.acceptance import Acceptance, Match
-from specfx.decode.choices import Choices, Slot
 from specfx.decode.draft_length import BatchState, DraftLength, Outcome
 from specfx.decode.drafters.base import Drafter, Proposal
 from specfx.decode.drafters.ngram import Lookup
 from specfx.decode.results import Stats
+from specfx.decode.rows import Rows
 from specfx.decode.sequence import SeqState
 from specfx.decode.steps.cache import BatchCache
-from specfx.decode.steps.runner import ModelRunner
+from specfx.decode.steps.runner import ModelRunner, StepOutput
+from specfx.decode.verdicts import Judge
 from specfx.errors import SpecfxError
 from specfx.ir.devices import upload
 from specfx.ir.sampling import BAD_ROW
@@ -26,6 +31,7 @@ from specfx.parallel.communicator import Communicator
 COLLAPSED, _ENOUGH_DRAFTS = 0.1, 5
 
 Progress = list[tuple[SeqState, list[int]]]  # the tokens that each sequence has just gained
+Pieces = dict[SeqState, list[int]]  # the tokens of prompts that a round reads
 
 
 class BadLogits(SpecfxError):
@@ -34,7 +40,10 @@ class BadLogits(SpecfxError):
 
 @dataclass
 class Loop:
-    """Decodes batches. Between rounds, the target's cache has all but each one's last token."""
+    """Decodes a flowing batch: a finished row goes to a waiting prompt in the next round.
+
+    Between rounds, the target's cache has all but the last token of each answer that has begun.
+    """
 
     target: ModelRunner
     drafter: Drafter | None
@@ -44,6 +53,10 @@ class Loop:
     acceptance: Acceptance = field(default_factory=Match)
     clock: Callable[[], float] = perf_counter
     lookup: Lookup | None = None  # may go ahead of the drafter
+    max_rows: int = sys.maxsize
+    in_step: bool = False  # whether all prompts are read in one round, for a guide that they share
+    may_reuse: Callable[[], bool] = lambda: True
+    users_code: Callable[[], AbstractContextManager[None]] = nullcontext
     _first_drafts: int = 0  # of the drafter's own
     _first_accepted: int = 0
     _rounds_off: int = 0
@@ -51,17 +64,21 @@ class Loop:
     _outgrown: bool = False
     _is_clipped: bool = False
 
-    def run(self, sequences: list[SeqState]) -> Iterator[Progress]:
-        capacities = [sequence.max_length for sequence in sequences]
+    def new_rows(self, reuses: bool = False) -> Rows:
+        drafters = [*filter(None, (self.drafter, self.lookup))]
         drafts = self.length.most if self.drafter else 0
-        cache = self.target.new_cache(capacities, drafts)
-        for drafter in filter(None, (self.drafter, self.lookup)):
-            drafter.start(sequences, drafts)
-            drafter.see(cache)
-        if active := [sequence for sequence in sequences if sequence.room]:
-            yield self._prefill(cache, active)
-        while active := [sequence for sequence in active if sequence.room]:
-            yield self._round(cache, active)
+        return Rows(self.target, drafters, drafts, self.ranks, reuses)
+
+    def run(self, sequences: Iterable[SeqState], rows: Rows | None = None) -> Iterator[Progress]:
+        """Between rounds, the caller may stop any sequence."""
+        rows, waiting, active = rows or self.new_rows(), deque(sequences), list[SeqState]()
+        while True:
+            for ended in (sequence for sequence in active if not sequence.room):
+                rows.release(ended)
+            active[:] = (sequence for sequence in active if sequence.room)
+            if not (active or _has_next(waiting)):
+                return
+            yield self._round(rows, active, waiting)
 
     def notes(self) -> list[str]:
         """Why there were fewer drafts than the user may expect."""
@@ -86,42 +103,57 @@ class Loop:
         return notes
 
     @torch.inference_mode()
-    def _prefill(self, cache: BatchCache, active: list[SeqState]) -> Progress:
-        started = self.clock()
-        counts = [len(sequence.tokens) for sequence in active]
-        tokens = upload([t for sequence in active for t in sequence.tokens], self.target.device)
-        last = [end - 1 for end in accumulate(counts)]
-        step = self.target.run(cache, [s.row for s in active], counts, tokens, keep=last)
-        gained = self._accept(step.logits, active, self._no_drafts(active))
-        states = None if step.states is None else list(step.states.split(counts))
-        progress = self._commit(active, gained, states)
-        self.stats.prefill_seconds += self.clock() - started
+    def _round(self, rows: Rows, active: list[SeqState], waiting: deque[SeqState]) -> Progress:
+        started, decoding = self.clock(), [sequence for sequence in active if sequence.has_begun]
+        is_reading = len(decoding) < len(active) or self._may_admit(active, waiting)
+        backlog = self.drafter.backlog(decoding) if self.drafter else 0
+        room = max((sequence.room for sequence in decoding), default=0)
+        batch = BatchState(len(decoding), room, backlog, is_reading)
+        proposal, is_looked_up = self._draft(decoding, batch)
+        drafted, verified = self.clock(), len(decoding) + sum(proposal.counts)
+
+        pieces = self._pieces(rows, active, waiting, verified) if is_reading else {}
+        progress, accepted = self._step(rows.cache, decoding, proposal, pieces)
+
+        seconds, read = self.clock() - drafted, sum(map(len, pieces.values()))
+        reading = seconds * read / (read + verified)
+        if decoding:
+            outcome = Outcome(proposal.counts, accepted, drafted - started, seconds, is_looked_up)
+            self.length.record(batch, outcome)
+            if self.lookup:
+                self.lookup.learn()
+            self._count(outcome)
+            self.stats.decode_seconds += self.clock() - started - reading
+        self.stats.prefill_seconds += reading
         return progress
 
-    @torch.inference_mode()
-    def _round(self, cache: BatchCache, active: list[SeqState]) -> Progress:
-        started = self.clock()
-        backlog = self.drafter.backlog(active) if self.drafter else 0
-        batch = BatchState(len(active), max(sequence.room for sequence in active), backlog)
+    def _may_admit(self, active: list[SeqState], waiting: deque[SeqState]) -> bool:
+        return len(active) < self.max_rows and _has_next(waiting)
+
+    def _pieces(
+        self, rows: Rows, active: list[SeqState], waiting: deque[SeqState], taken: int
+    ) -> Pieces:
+        """Fill the step with prompts, in their order. One is admitted only when its turn comes."""
+        most = self.target.round_tokens
+        budget = sys.maxsize if self.in_step else max(most - taken, most // 2)
+        unread, pieces = [sequence for sequence in active if not sequence.has_begun], Pieces()
+        while budget and (unread or self._may_admit(active, waiting)):
+            sequence = unread.pop(0) if unread else waiting.popleft()
+            if sequence not in active:
+                self.stats.num_reused_tokens += rows.admit(sequence, self.max_rows, self.may_reuse)
+                active.append(sequence)
+            first = rows.cache.lengths[sequence.row]
+            pieces[sequence] = sequence.tokens[first : first + budget]
+            budget -= len(pieces[sequence])
+        return pieces
+
+    def _draft(self, decoding: list[SeqState], batch: BatchState) -> tuple[Proposal, bool]:
+        """And whether it was looked up."""
+        if not decoding:
+            return self._no_drafts(decoding), False
         length = self.length.choose(batch)
-        looked_up = self._look_up(active, batch)
-        proposal = looked_up or self._propose(active, length)
-        drafted = self.clock()
-
-        gained, states = self._verify(cache, active, proposal)
-        progress = self._commit(active, gained, states)
-        going_on = [sequence for sequence in active if sequence.room]
-        cache.roll_back([s.row for s in going_on], [len(s.tokens) - 1 for s in going_on])
-
-        accepted = [len(tokens) - 1 for tokens in gained]
-        seconds = drafted - started, self.clock() - drafted
-        outcome = Outcome(proposal.counts, accepted, *seconds, looked_up is not None)
-        self.length.record(batch, outcome)
-        if self.lookup:
-            self.lookup.learn()
-        self._count(outcome)
-        self.stats.decode_seconds += self.clock() - started
-        return progress
+        looked_up = self._look_up(decoding, batch)
+        return looked_up or self._propose(decoding, length), looked_up is not None
 
     def _look_up(self, active: list[SeqState], batch: BatchState) -> Proposal | None:
         """A copy of earlier text, where that is a better bet than the drafter's round."""
@@ -164,55 +196,61 @@ class Loop:
             self._outgrown |= not limit
         return limit
 
-    def _verify(
-        self, cache: BatchCache, active: list[SeqState], proposal: Proposal
-    ) -> tuple[list[list[int]], list[Tensor] | None]:
-        """Each sequence's accepted drafts and the target's next token, and their tapped states."""
-        counts = [count + 1 for count in proposal.counts]
-        last = upload([[sequence.tokens[-1]] for sequence in active], self.target.device)
-        padded = torch.cat([last, proposal.tokens], dim=1)
-        tokens = torch.cat([row[:count] for row, count in zip(padded, counts, strict=True)])
-        rows, keep = [sequence.row for sequence in active], list(range(len(tokens)))
-        step = self.target.run(cache, rows, counts, tokens, keep, drafts=proposal.counts)
-        gained = self._accept(step.logits, active, proposal)
-        if step.states is None:
-            return gained, None
-        by_row = step.states.split(counts)
-        return gained, [states[: len(new)] for states, new in zip(by_row, gained, strict=True)]
+    def _step(
+        self, cache: BatchCache, decoding: list[SeqState], proposal: Proposal, pieces: Pieces
+    ) -> tuple[Progress, list[int]]:
+        """Verify the drafts and read the pieces. Also gives how many drafts each sequence kept."""
+        begin = [s for s, new in pieces.items() if cache.lengths[s.row] + len(new) == len(s.tokens)]
+        step, counts = self._run_target(cache, decoding, proposal, pieces, begin)
+        answered = [*decoding, *begin]
+        if begin:
+            tokens = F.pad(proposal.tokens, (0, 0, 0, len(begin)))
+            proposal = replace(proposal, counts=proposal.counts + [0] * len(begin), tokens=tokens)
+        judge = Judge(self.acceptance, self.target.spec.vocabulary, self.ranks, self.users_code)
+        gained = judge.gains(step.logits, answered, proposal)
+        logprobs = judge.logprobs(step.logits, answered, proposal, gained)
 
-    def _accept(
-        self, logits: Tensor, active: list[SeqState], proposal: Proposal
-    ) -> list[list[int]]:
-        table = torch.cat([self._verdicts(logits, active, proposal), proposal.tokens], dim=1)
-        if not table.is_cpu:  # a rank that has failed would leave this device waiting for ever
-            self.ranks.barrier()
-        # The round's one transfer to the host.
-        numbers, width = self.ranks.broadcast(table.flatten().tolist()), table.shape[1]
-        rows = (numbers[start : start + width] for start in range(0, len(numbers), width))
-        return [[*drafts[:kept], following] for kept, following, *drafts in rows]
-
-    def _verdicts(self, logits: Tensor, active: list[SeqState], proposal: Proposal) -> Tensor:
-        """For each sequence, the number of drafts that it keeps, and the token that follows."""
-        if not logits.shape[1]:  # the last pipeline stage has them
-            return proposal.tokens.new_zeros((len(active), 2))
-        slots = [
-            Slot(sequence, drafts[:offset])
-            for sequence, drafts, count in zip(
-                active, proposal.tokens, proposal.counts, strict=True
-            )
-            for offset in range(count + 1)
-        ]
-        vocabulary = max(self.target.spec.vocabulary, logits.shape[1])  # some ids it only reads
-        return self.acceptance.verify(Choices(logits, slots, vocabulary), proposal)
-
-    def _commit(
-        self, active: list[SeqState], gained: list[list[int]], states: list[Tensor] | None
-    ) -> Progress:
-        progress = [(s, _extend(s, tokens)) for s, tokens in zip(active, gained, strict=True)]
-        self.stats.num_new_tokens += sum(len(tokens) for _, tokens in progress)
+        progress = [(s, _extend(s, tokens)) for s, tokens in zip(answered, gained, strict=True)]
+        for (sequence, added), own in zip(progress, logprobs, strict=True):
+            sequence.logprobs += own[: len(added)]
+            self.stats.num_new_tokens += len(added)
+        sound = [sequence for sequence in decoding if not sequence.error]
+        cache.roll_back([s.row for s in sound], [len(s.tokens) - 1 for s in sound])
+        kept = [*map(len, gained[: len(decoding)])]
         if self.drafter:
-            self.drafter.observe(active, states)
-        return progress
+            states = _kept_states(step, counts, [*kept, *counts[len(kept) :]])
+            self.drafter.observe([*decoding, *pieces], states)
+        return progress, [count - 1 for count in kept]
+
+    def _run_target(
+        self,
+        cache: BatchCache,
+        decoding: list[SeqState],
+        proposal: Proposal,
+        pieces: Pieces,
+        begin: list[SeqState],
+    ) -> tuple[StepOutput, list[int]]:
+        """And each row's count of tokens. Only the pieces that `begin` an answer get logits."""
+        device, counts = self.target.device, [count + 1 for count in proposal.counts]
+        last = upload([sequence.tokens[-1] for sequence in decoding], device)
+        padded = torch.cat([last[:, None], proposal.tokens], dim=1)
+        tokens = [row[:count] for row, count in zip(padded, counts, strict=True)]
+        tokens += (upload(piece, device) for piece in pieces.values())
+        _, *ends = accumulate(map(len, pieces.values()), initial=sum(counts))
+        keep = [
+            *range(sum(counts)),
+            *(e - 1 for s, e in zip(pieces, ends, strict=True) if s in begin),
+        ]
+        marked = [sequence.row for sequence in begin if sequence.is_kept]
+        drafts = proposal.counts + [
+            cache.drafts_before_a_mark(s.row, len(piece)) if s.row in marked else 0
+            for s, piece in pieces.items()
+        ]
+        rows, counts = [s.row for s in (*decoding, *pieces)], [*map(len, tokens)]
+        step = self.target.run(cache, rows, counts, torch.cat(tokens), keep, drafts=drafts)
+        for row in marked:
+            cache.mark(row)
+        return step, counts
 
     def _count(self, outcome: Outcome) -> None:
         stats, by_position = self.stats, self.stats.num_accepted_by_position
@@ -231,14 +269,27 @@ class Loop:
             self._why_off = self.length.why_off
 
 
+def _has_next(waiting: deque[SeqState]) -> bool:
+    while waiting and not waiting[0].room:
+        waiting.popleft()
+    return bool(waiting)
+
+
+def _kept_states(step: StepOutput, counts: list[int], kept: list[int]) -> list[Tensor] | None:
+    if step.states is None:
+        return None
+    return [own[:count] for own, count in zip(step.states.split(counts), kept, strict=True)]
+
+
 def _extend(sequence: SeqState, tokens: list[int]) -> list[int]:
     """Where no token could be chosen, this sequence ends and the others go on."""
     if tokens[-1] != BAD_ROW:
         return sequence.extend(tokens)
     added = sequence.extend(tokens[:-1])
     if sequence.room:
+        advice = "in float16, try bfloat16 or float32"
         sequence.error = (
             f"the target's logits after {len(sequence.tokens)} tokens have a NaN or no finite "
-            "value; in float16, try bfloat16 or float32"
+            f"value; {'a logits processor may have banned them all' if sequence.guide else advice}"
         )
     return added

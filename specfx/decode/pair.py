@@ -1,6 +1,7 @@
 """A target and its drafter, ready for the loop."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain
@@ -19,6 +20,7 @@ from specfx.decode.drafters.family import Contract
 from specfx.decode.drafters.head_files.checkpoint import HeadCheckpoint
 from specfx.decode.drafters.model import ModelDrafter
 from specfx.decode.drafters.ngram import Lookup, NgramDrafter
+from specfx.decode.kept import KeptRows
 from specfx.decode.loading.checkpoints import Checkpoint
 from specfx.decode.loop import Loop
 from specfx.decode.pipeline.drafter import RemoteDrafter
@@ -26,6 +28,7 @@ from specfx.decode.pipeline.runner import StageRunner
 from specfx.decode.placement import Placement
 from specfx.decode.prompts import PromptEncoder
 from specfx.decode.sequence import SeqState
+from specfx.decode.steps.changes import following_changes
 from specfx.decode.steps.compiled_model import CompiledModel
 from specfx.decode.steps.context_length import context_of
 from specfx.decode.steps.runner import ModelRunner
@@ -88,6 +91,13 @@ class Pair:
             self._announce_drafter()
         self._auto = self._auto_length(self.drafter) if self.drafter else AutoLength(0)
         self._lookup = Lookup() if self.has_draft_network else None
+        self.kept = KeptRows([each.model for each in self.runners], self._private(), self.ranks)
+
+    def _private(self) -> set[Tensor]:
+        """The weights that the user cannot reach, or that decide no token."""
+        own = set[Tensor](self.draft_model.parameters() if self.draft_model else ())
+        targets = set(self.target.model.parameters())
+        return own - targets if self.config.target.was_given else own ^ targets
 
     def _load_target(self, taps: tuple[Tap, ...]) -> ModelRunner:
         config, ranks = self.config, self.ranks
@@ -202,6 +212,24 @@ class Pair:
             self.ranks.barrier()
 
     def new_loop(self, num_draft_tokens: int | Literal["auto"]) -> Loop:
+        """For a tool, whose rows take the place of the kept ones."""
+        self.kept.forget()
+        return self._loop(num_draft_tokens)
+
+    def loop_for_a_call(self, num_draft_tokens: int | Literal["auto"], max_rows: int) -> Loop:
+        for runner in self.runners:
+            runner.check_again()
+        loop, holds = self._loop(num_draft_tokens), self.kept.still_hold
+        return replace(loop, max_rows=max_rows, may_reuse=holds, users_code=self.users_code)
+
+    @contextmanager
+    def users_code(self) -> Iterator[None]:
+        """Around a callback between two steps, which may change the models."""
+        following = following_changes(self.runners, self.kept.note_a_change)
+        with self.kept.around_users_code(), following, self.ranks.callback():
+            yield
+
+    def _loop(self, num_draft_tokens: int | Literal["auto"]) -> Loop:
         count = num_draft_tokens if self._drafts(num_draft_tokens) else 0
         length: DraftLength = self._auto if count == "auto" else FixedLength(count)
         drafter, acceptance = self.drafter if count else None, self.config.acceptance
@@ -216,11 +244,12 @@ class Pair:
     @torch.inference_mode()
     def draft_logits(self, drafter: Drafter, tokens: list[int], steps: int) -> Tensor:
         """As in a round that starts when the target has just chosen the last of `tokens`."""
-        sequence = SeqState(0, tokens, len(tokens) + steps + 1)
+        self.kept.forget()
+        sequence = SeqState(tokens, len(tokens) + steps + 1)
         cache = self.target.new_cache([len(tokens)])
         states = self.target.read_on(cache, {0: tokens[:-1]})
-        drafter.start([sequence], steps)
-        drafter.see(cache)
+        drafter.start(cache, steps)
+        drafter.admit(sequence)
         drafter.observe([sequence], None if states is None else [states])
         found = drafter.propose([sequence], [steps]).logits
         if not self._stage:

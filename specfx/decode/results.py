@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass, field
 
+Logprobs = dict[int, float]  # by token id, from the likeliest down
+
 
 @dataclass
 class Stats:
@@ -15,6 +17,7 @@ class Stats:
     prefill_seconds: float = 0.0
     decode_seconds: float = 0.0
     notes: list[str] = field(default_factory=list)
+    num_reused_tokens: int = 0  # of the prompts, which the target did not have to read
 
     @property
     def num_accepted_tokens(self) -> int:
@@ -46,6 +49,7 @@ class Chunk:
     text: str | None
     finish_reason: str | None
     seed: int | None = None
+    logprobs: list[Logprobs] | None = None
 
 
 @dataclass(frozen=True)
@@ -53,6 +57,7 @@ class Generation:
     """The answers, with one entry per prompt in each list. `texts` is None without a tokenizer.
 
     `seeds` has the seed that each prompt was given or drew, or None for a greedy one without.
+    `logprobs` is None unless a prompt asked for them.
     """
 
     tokens: list[list[int]]
@@ -60,3 +65,4 @@ class Generation:
     finish_reasons: list[str]
     stats: Stats
     seeds: list[int | None]
+    logprobs: list[list[Logprobs] | None] | None = None

@@ -88,6 +88,12 @@ def filter_logits(
     return _run(ops.filter_logits, [wide, *settings], (False, False), lowering).to(logits.dtype)
 
 
+def top_k_with_ties(logits: Tensor, top_k: list[int]) -> Tensor:
+    """transformers' top-k, which keeps every logit that equals the k-th."""
+    settings = _per_row(logits, temperature=1.0, top_k=top_k, top_p=1.0, min_p=0.0)
+    return _run(ops.filter_logits, [logits, *settings], (True, False), "auto")
+
+
 def _run(op: Any, tensors: list[Tensor], constants: tuple[Any, ...], lowering: str) -> Tensor:
     check_choice("lowering", lowering, LOWERING_NAMES)
     if lowering == "reference":

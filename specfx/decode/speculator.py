@@ -6,7 +6,8 @@ import threading
 import uuid
 import warnings
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import Any, Literal
 
@@ -14,20 +15,22 @@ import torch
 
 from specfx.backend.compiled import unwrapped
 from specfx.decode.acceptance import RULES
-from specfx.decode.answer import Answer, conclude
+from specfx.decode.answer import Answer
 from specfx.decode.drafters.binding import Wiring
 from specfx.decode.drafters.head_files.checkpoint import HeadCheckpoint
 from specfx.decode.drafters.opening import open_drafter
+from specfx.decode.job import Job
+from specfx.decode.kept import Keeping
 from specfx.decode.limits import MAX_DRAFT_TOKENS
 from specfx.decode.loading.checkpoints import Checkpoint, check_same_tokens, parse_loading
 from specfx.decode.loading.opening import open_checkpoint
-from specfx.decode.loop import Loop
 from specfx.decode.pair import Pair, PairConfig
 from specfx.decode.placement import place
 from specfx.decode.prompts.requests import by_argument, parse_requests
 from specfx.decode.prompts.settings import checked_integer
 from specfx.decode.results import Chunk, Generation
-from specfx.decode.steps.changes import following_changes
+from specfx.decode.sequence import Request
+from specfx.decode.stream import Stream
 from specfx.errors import ArgumentError, SpecfxError, SpecfxWarning, check_choice
 from specfx.options import split_options, warn_of_unused_drafter
 from specfx.parallel.communicator import communicator_for
@@ -64,6 +67,8 @@ class Speculator:
         draft_eager: bool = False,
         draft_options: Mapping[str, Any] | None = None,
         max_batch_size: int = 16,
+        reuse: bool = True,
+        max_kept_bytes: int = 2 << 30,
         trust_remote_code: bool = False,
         on_progress: Callable[[str], object] | None = None,
         **options: Any,
@@ -79,6 +84,8 @@ class Speculator:
             self.num_draft_tokens = num_draft_tokens
             check_choice("acceptance", acceptance, RULES)
             self._max_batch_size = checked_integer("max_batch_size", max_batch_size, least=1)
+            self.reuse = reuse
+            self._max_kept_bytes = checked_integer("max_kept_bytes", max_kept_bytes, least=0)
             if draft_max_len is not None:
                 checked_integer("draft_max_len", draft_max_len, least=1)
 
@@ -129,7 +136,8 @@ class Speculator:
             )
             self._pair = Pair(config)
             self._identity = ranks.all_gather_object(uuid.uuid4())[0]
-        self._lock, self._busy = threading.RLock(), False
+        self._lock = threading.Lock()
+        self._holder: int | None = None  # the thread whose call, or whose stream, is under way
 
     @property
     def tokenizer(self) -> Any:
@@ -161,6 +169,27 @@ class Speculator:
             )
         self._num_draft_tokens: int | Literal["auto"] = value
 
+    @property
+    def reuse(self) -> bool:
+        """Whether a prompt that begins as an earlier text did skips the tokens that they share."""
+        return self._reuse
+
+    @reuse.setter
+    def reuse(self, value: bool) -> None:
+        if not isinstance(value, bool):
+            raise ArgumentError(f"reuse must be True or False, not {value!r}")
+        self._reuse = value
+
+    @property
+    def kept_bytes(self) -> int:
+        """The memory of the caches on this rank. Between calls it is at most `max_kept_bytes`."""
+        return self._pair.kept.nbytes
+
+    def forget(self) -> None:
+        """Drop all that is kept of earlier prompts and answers, and free its memory."""
+        with self._exclusive("forget") as pair:
+            pair.kept.forget()
+
     def warm_up(self) -> None:
         """Compile now. Otherwise the first `generate` does, once it has checked its prompts."""
         with self._exclusive("warm_up") as pair:
@@ -178,7 +207,10 @@ class Speculator:
         min_p: Any = 0.0,
         repetition_penalty: Any = 1.0,
         logit_bias: Any = None,
+        logits_processors: Any = None,
         eos_token_id: Any = ...,
+        stop: Any = None,
+        logprobs: Any = None,
         chat: Any = False,
         tools: Any = None,
         chat_template_kwargs: Any = None,
@@ -186,33 +218,29 @@ class Speculator:
     ) -> Generation:
         """Continue each prompt: a string, a list of token ids or a list of chat messages.
 
-        `eos_token_id` is one id or several; the model's by default, and None for no stop. With
+        `eos_token_id` is one id or several; the model's by default, and None for no stop. `stop`
+        has strings that end the text, and `logprobs` is how many of the best tokens to report. With
         `chat`, strings are user messages (None: if the target has a chat template). `tools` and
         `chat_template_kwargs` go to that template. All settings but `eos_token_id` are one value,
         or a list with one for each prompt. `on_chunk` gets new tokens as soon as they are final.
         """
         given = dict(locals())  # the arguments, by name
-        with self._exclusive("generate") as pair:
-            with self._ranks.together():
-                requests = parse_requests(prompts, given, pair.encoder, pair.target.model)
-            self._ranks.require_equal(by_argument(requests))
-            seeded = self._ranks.all_gather_object([each.sampling.seeded() for each in requests])[0]
-            answers = [
-                Answer(index, request, seeded[index], self.tokenizer)
-                for index, request in enumerate(requests)
-            ]
-            pair.warm_up(self.num_draft_tokens)
-            loop = pair.new_loop(self.num_draft_tokens)
-            streams = self._ranks.any(on_chunk is not None)
-            for chunks in self._rounds(loop, answers, pair.encoder.context):
-                # A callback that raises on one rank ends the request on all.
-                with self._ranks.together() if streams else nullcontext():
-                    if on_chunk:
-                        with following_changes(pair.runners), self._ranks.callback():
-                            for chunk in chunks:
-                                on_chunk(chunk)
-        loop.stats.notes += loop.notes()
-        return conclude(answers, loop.stats, pair.encoder.context_words)
+        with open_job(self, partial(_requests, given), on_chunk is not None) as job:
+            for chunks in job.rounds():
+                if on_chunk is not None:
+                    with job.pair.users_code():
+                        for chunk in chunks:
+                            on_chunk(chunk)
+        return job.result()
+
+    def stream(self, prompts: Any, *args: Any, **settings: Any) -> Stream:
+        """As `generate`, but an iterator gives the chunks, and can cancel an answer."""
+        given = inspect.signature(self.generate).bind(prompts, *args, **settings)
+        given.apply_defaults()
+        if given.arguments["on_chunk"]:
+            raise ArgumentError("stream takes no on_chunk, since it gives the chunks itself")
+        job = open_job(self, partial(_requests, given.arguments), is_watched=True)
+        return Stream(job, self._note_holder)
 
     def draft_logits(self, prompt: Any, steps: int = 3) -> torch.Tensor:
         """The drafter's logits for `steps` greedy drafts after a prompt: [steps, vocabulary].
@@ -236,33 +264,72 @@ class Speculator:
             pair.warm_up(steps)
             return pair.draft_logits(pair.drafter, tokens, steps)
 
-    def _rounds(self, loop: Loop, answers: list[Answer], context: int) -> Iterator[list[Chunk]]:
-        for first in range(0, len(answers), self._max_batch_size):
-            batch = answers[first : first + self._max_batch_size]
-            sequences = [answer.start(row, context) for row, answer in enumerate(batch)]
-            for progress in loop.run(sequences):
-                yield [batch[sequence.row].add(sequence, tokens) for sequence, tokens in progress]
-
     @contextmanager
     def _exclusive(self, method: str) -> Iterator[Pair]:
         """The pair, up to date. Other threads wait, since a drafter holds one batch's state."""
-        with self._ranks.call(), self._lock:
-            if self._busy:
-                raise SpecfxError("a Speculator cannot be called from its own callbacks")
-            self._busy = True
-            try:
-                self._ranks.require_equal({"Speculator": self._identity, "method": method})
-                if self._pair.is_stale(method == "draft_logits" or self.num_draft_tokens != 0):
-                    self._pair = Pair(self._pair.config)
-                self._ranks.stage.require_equal(self._pair.weights_in_common())
-                yield self._pair
-            finally:
-                self._busy = False
+        with self._ranks.call():
+            if is_busy(self):
+                raise SpecfxError(
+                    "a Speculator cannot be called from its own callbacks, or while its stream is "
+                    "open in this thread; close the stream first"
+                )
+            with self._lock:
+                try:
+                    self._note_holder()
+                    self._ranks.require_equal({"Speculator": self._identity, "method": method})
+                    if self._pair.is_stale(method == "draft_logits" or self.num_draft_tokens != 0):
+                        self._pair.kept.forget()
+                        self._pair = Pair(self._pair.config)
+                    self._ranks.stage.require_equal(self._pair.weights_in_common())
+                    yield self._pair
+                finally:
+                    self._holder = None
+
+    def _note_holder(self) -> None:
+        self._holder = threading.get_ident()
+
+
+@contextmanager
+def open_job(
+    speculator: Speculator,
+    parse: Callable[[Pair], list[Request]],
+    is_watched: bool,
+    as_one_batch: bool = False,
+) -> Iterator[Job]:
+    """`as_one_batch` is for transformers' loop, which wants all rows at once, and no text."""
+    ranks, drafts = speculator._ranks, speculator.num_draft_tokens
+    with speculator._exclusive("generate") as pair:
+        with ranks.together():
+            requests = parse(pair)
+        keeping = Keeping(speculator.reuse, speculator._max_kept_bytes)
+        ranks.require_equal(by_argument(requests) | {"reuse": keeping.reuses})
+        seeded = ranks.all_gather_object([each.sampling.seeded() for each in requests])[0]
+        tokenizer = None if as_one_batch else speculator.tokenizer
+        answers = [
+            Answer(index, replace(request, sampling=seeded[index]), pair.encoder.context, tokenizer)
+            for index, request in enumerate(requests)
+        ]
+        pair.warm_up(drafts)
+        rows = max(speculator._max_batch_size, len(requests) if as_one_batch else 0)
+        loop = pair.loop_for_a_call(drafts, rows)
+        loop.in_step = as_one_batch and requests[0].guide is not None
+        with pair.kept.lent_to(loop, keeping) as kept:
+            yield (job := Job(pair, loop, kept, answers, ranks.any(is_watched)))
+            job.rows = None
+
+
+def is_busy(speculator: Speculator) -> bool:
+    """Whether this thread is within one of its calls."""
+    return speculator._holder == threading.get_ident()
 
 
 def current_pair(speculator: Speculator) -> Pair:
     """For specfx's own tools, which look inside. It is no part of the public interface."""
     return speculator._pair
+
+
+def _requests(given: Mapping[str, Any], pair: Pair) -> list[Request]:
+    return parse_requests(given, pair.encoder, pair.target.model)
 
 
 def _announce_guesses(head: HeadCheckpoint) -> None:

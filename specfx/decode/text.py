@@ -1,7 +1,8 @@
-"""Turn tokens into text as they come."""
+"""Turn tokens into text as they come, up to a stop string."""
 
 import codecs
 import re
+from collections.abc import Sequence
 from typing import Any
 
 _BYTE_TOKEN = re.compile("<0x([0-9A-F]{2})>")
@@ -72,3 +73,29 @@ class TextStream:
 
 def _finished(text: str) -> str:
     return text.removesuffix(_INCOMPLETE)
+
+
+class StopStrings:
+    """Ends a growing text before the first of some strings, and never shows a part of one."""
+
+    def __init__(self, strings: Sequence[str]) -> None:
+        self._strings, self._held = strings, ""
+        self._longest = max(map(len, strings), default=0)
+        self.is_found = False
+
+    def push(self, new: str) -> str:
+        """The text that is now certain to come before any stop."""
+        text = "" if self.is_found else self._held + new
+        # The first to be complete counts, so the cut does not depend on where tokens end.
+        found = [(at + len(each), at) for each in self._strings if (at := text.find(each)) >= 0]
+        if found:
+            self.is_found, self._held = True, ""
+            return text[: min(found)[1]]
+        starts = range(max(0, len(text) - self._longest), len(text))
+        begun = (at for at in starts if any(s.startswith(text[at:]) for s in self._strings))
+        cut = next(begun, len(text))
+        self._held = text[cut:]
+        return text[:cut]
+
+    def rest(self) -> str:
+        return self._held

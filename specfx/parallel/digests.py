@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 _AT_ONCE = 1 << 22  # elements, which bounds the memory for copies
 _SAMPLE = 1 << 13
+_FOLD = 251
 
 
 def digest_of(tensor: Tensor) -> str:
@@ -38,6 +39,24 @@ def sampled_digest_of(tensor: Tensor) -> str:
     return digest_of_parts([sample], tensor.shape, tensor.dtype)
 
 
+def checksum_of_all(tensors: Iterable[Tensor], most_bytes: int | None = None) -> int:
+    """Of whole models, as fast as their memory can be read. Or of each tensor's first bytes."""
+    plain = (part.detach() for tensor in tensors for part in _plain_parts(tensor))
+    flat = (part.reshape(-1).view(torch.uint8)[:most_bytes] for part in plain if part.numel())
+    sums = [each.to("cpu") for part in flat for each in _folded(part)]
+    return zlib.crc32(torch.cat(sums).numpy().data) if sums else 0
+
+
+def _folded(data: Tensor) -> list[Tensor]:
+    """Words that lie a prime number apart are added up, so that a move shows as a change does."""
+    skipped = -int(data.storage_offset()) % 8
+    block = 2 * _FOLD * 8
+    if (whole := max(0, len(data) - skipped) // block * block) == 0:
+        return [data]
+    sums = data[skipped : skipped + whole].view(torch.int64).view(2, -1, _FOLD).sum(1)
+    return [data[:skipped], sums.view(-1).view(torch.uint8), data[skipped + whole :]]
+
+
 def _type_of(shape: Sequence[int], dtype: torch.dtype) -> str:
     return f"{' x '.join(map(str, shape)) or 'one'} {str(dtype).removeprefix('torch.')}"
 
@@ -48,12 +67,19 @@ def _is_plain(tensor: Tensor) -> bool:
     return is_dense and not tensor.is_meta and tensor.untyped_storage().nbytes() > 0
 
 
+def _plain_parts(tensor: Tensor) -> list[Tensor]:
+    """The tensor itself, or those inside it, as in a quantised weight."""
+    if _is_plain(tensor):
+        return [tensor]
+    names = tensor.__tensor_flatten__()[0] if hasattr(tensor, "__tensor_flatten__") else ()
+    inner = (getattr(tensor, name) for name in names)
+    return [part for each in inner if isinstance(each, Tensor) for part in _plain_parts(each)]
+
+
 def _checksum(tensor: Tensor, dtype: torch.dtype, checksum: int) -> int:
     if not _is_plain(tensor):
-        names = tensor.__tensor_flatten__()[0] if hasattr(tensor, "__tensor_flatten__") else ()
-        for inner in (getattr(tensor, name) for name in names):  # as in a quantised weight
-            if isinstance(inner, Tensor):
-                checksum = _checksum(inner, inner.dtype, checksum)
+        for part in _plain_parts(tensor):
+            checksum = _checksum(part, part.dtype, checksum)
         return checksum
     for piece in tensor.detach().reshape(-1).split(_AT_ONCE):
         own = torch.empty(len(piece), dtype=dtype, device="cpu").copy_(piece)

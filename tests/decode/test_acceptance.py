@@ -114,7 +114,7 @@ def test_block_verification_accepts_more():
 
 def decode(rule, target, draft, seeds, new_tokens, length, is_certain=False):
     """Rounds of the real rule with its real noise, on models that are tables."""
-    sequences = [SeqState(0, [0], 99, sampling=Sampling(1.0, seed=seed)) for seed in range(seeds)]
+    sequences = [SeqState([0], 99, sampling=Sampling(1.0, seed=seed)) for seed in range(seeds)]
 
     def choices(model, slots):
         last = [int(s.drafts[-1]) if len(s.drafts) else s.sequence.tokens[-1] for s in slots]
@@ -185,7 +185,7 @@ def test_noise_that_a_later_round_uses_again_would_show(monkeypatch):
 
 
 def test_prompts_with_one_seed_share_only_the_noise_that_cannot_steer_a_drafts_length():
-    sequences = [SeqState(0, [first], 9, sampling=Sampling(1.0, seed=5)) for first in (1, 1, 2)]
+    sequences = [SeqState([first], 9, sampling=Sampling(1.0, seed=5)) for first in (1, 1, 2)]
     choices = Choices(torch.zeros(3, 9999), [Slot(each, torch.zeros(0)) for each in sequences])
     for stream in Stream:
         first, again, other = choices.tokens(stream).tolist()

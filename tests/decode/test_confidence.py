@@ -71,7 +71,7 @@ def test_a_batch_with_drafts_of_many_lengths_gives_the_targets_tokens():
     )
     loop = Loop(runner, ModelDrafter(small, DrafterConfig(256, VOCAB, 0.1)), Judged(8))
     prompts = [random_prompt(3), random_prompt(9)]
-    sequences = [SeqState(row, [*prompt], 60) for row, prompt in enumerate(prompts)]
+    sequences = [SeqState([*prompt], 60) for prompt in prompts]
     list(loop.run(sequences))
     for sequence, prompt in zip(sequences, prompts, strict=True):
         assert sequence.tokens == prompt + plain_decoding(target, prompt, 60 - len(prompt))

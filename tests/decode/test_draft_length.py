@@ -116,7 +116,7 @@ def test_the_loop_backs_off_and_says_why(seed, cost, why):
         model.register_forward_hook(lambda *_, seconds=seconds: now.append(now.pop() + seconds))
     drafter = ModelDrafter(runners[1], DrafterConfig(256, VOCAB, cost))
     loop = Loop(runners[0], drafter, AutoLength(cost), clock=lambda: now[0])
-    sequence = SeqState(0, random_prompt(6), 106)
+    sequence = SeqState(random_prompt(6), 106)
     list(loop.run([sequence]))
     assert loop.stats.tokens_per_second > 0.95
     assert sequence.tokens[6:] == plain_decoding(target, random_prompt(6), 100)
@@ -158,7 +158,7 @@ def test_lookup_goes_ahead_of_a_drafter_where_the_text_repeats():
     for lookup in (None, Lookup()):
         drafter = ModelDrafter(runners[1], DrafterConfig(256, VOCAB, 0.2))
         loop = Loop(runners[0], drafter, AutoLength(0.2), clock=lambda: now[0], lookup=lookup)
-        list(loop.run([sequence := SeqState(0, [*prompt], 106)]))
+        list(loop.run([sequence := SeqState([*prompt], 106)]))
         assert sequence.tokens[6:] == [position % 11 for position in range(5, 105)]
         speeds.append(loop.stats.tokens_per_second)
     assert speeds[0] < 1.3 < 3 < speeds[1]
@@ -166,8 +166,8 @@ def test_lookup_goes_ahead_of_a_drafter_where_the_text_repeats():
 
 def test_lookup_learns_without_being_tried():
     """The pair (1, 2) is never followed by the same token twice."""
-    lookup, sequence, chances = Lookup(), SeqState(0, [1, 2, 3, 1, 2], 999), []
-    lookup.start([sequence], 8)
+    lookup, sequence, chances = Lookup(), SeqState([1, 2, 3, 1, 2], 999), []
+    lookup.admit(sequence)
     for token in range(10, 40):
         chances.append(lookup.chances([sequence], 8)[0])
         sequence.extend([token, 1, 2])

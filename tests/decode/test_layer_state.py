@@ -26,7 +26,7 @@ from specfx.decode.steps.runner import ModelRunner
 from specfx.decode.steps.states import Slots
 from specfx.options import parse_options
 from tests.support.cluster import on_ranks
-from tests.support.families import CASES, PROMPTS, assert_decodes_right, tiny_model
+from tests.support.families import CASES, PROMPTS, assert_decodes_right, model_of
 from tests.support.models import VOCAB, noisy_copy, plain_decoding, random_prompt, slow_but_for
 
 pytestmark = pytest.mark.usefixtures("no_grad")
@@ -47,26 +47,11 @@ KINDS = {
 EAGER, DRAFTS = parse_options({"eager": True}), 4
 
 
-def model_of(case):
-    model_type, overrides = CASES[case]
-    return tiny_model(model_type, **overrides)
-
-
-@pytest.fixture
-def short_steps(monkeypatch):
-    """So that prompts go in pieces, and rings go round."""
-    monkeypatch.setattr(runners, "MAX_STEP_TOKENS", 7)
-    monkeypatch.setattr(runners, "MAX_DRAFT_TOKENS", DRAFTS)
-
-
 class WrongAtEveryDepth(Drafter):
     """Knows the answers, and spoils each draft one token later than the last."""
 
     def __init__(self, texts):
         self._texts, self._depths = texts, itertools.cycle(range(DRAFTS + 1))
-
-    def start(self, sequences, most_drafts):
-        pass
 
     def propose(self, sequences, limits, early_stop=None):
         drafts = torch.zeros(len(sequences), DRAFTS + 1, dtype=torch.int64)
@@ -87,7 +72,7 @@ def test_drafts_are_undone_at_every_depth_in_an_unequal_batch(case, short_steps)
     def run(cache, rows, own_counts, tokens, keep, **rest):
         firsts = [cache.lengths[row] for row in rows]
         step = ModelRunner.run(runner, cache, rows, own_counts, tokens, keep, **rest)
-        if rest:
+        if len(keep) == len(tokens):  # no prompt is being read
             logits = step.logits.split(own_counts)
             last.update(
                 {row: (at, own[0]) for row, at, own in zip(rows, firsts, logits, strict=True)}
@@ -96,7 +81,7 @@ def test_drafts_are_undone_at_every_depth_in_an_unequal_batch(case, short_steps)
 
     runner.run = run
     loop = Loop(runner, WrongAtEveryDepth(texts), FixedLength(DRAFTS))
-    sequences = [SeqState(at, [*p], len(texts[at])) for at, p in enumerate(prompts)]
+    sequences = [SeqState([*p], len(texts[at])) for at, p in enumerate(prompts)]
     list(loop.run(sequences))
     assert [sequence.tokens for sequence in sequences] == texts
     kept = loop.stats.num_accepted_by_position

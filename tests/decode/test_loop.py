@@ -24,7 +24,7 @@ EAGER = parse_options({"eager": True})
 
 
 def decode(loop, prompts, count):
-    sequences = [SeqState(row, list(p), len(p) + count) for row, p in enumerate(prompts)]
+    sequences = [SeqState(list(p), len(p) + count) for p in prompts]
     list(loop.run(sequences))
     return [s.tokens[len(p) :] for s, p in zip(sequences, prompts, strict=True)]
 
@@ -45,7 +45,7 @@ def test_a_steps_allocations_do_not_depend_on_the_capacity(lowering):
         with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as recording:
             runner.run(cache, [0, 1], [2, 3], torch.arange(5), keep=[4])
         allocated.append(sum(max(0, event.self_cpu_memory_usage) for event in recording.events()))
-        assert (cache.lengths, cache.memory[0][0].data_ptr()) == ([4, 6], address)
+        assert (cache.lengths, cache.memory[0][0].data_ptr()) == ({0: 4, 1: 6}, address)
     assert 0 < allocated[0] == allocated[1]
 
 
@@ -110,8 +110,8 @@ def test_a_length_of_zero_never_calls_or_compiles_the_drafter(new_reports):
     ],
 )
 def test_ngram_lookup(tokens, expected):
-    drafter, sequence = NgramDrafter(), SeqState(0, [], 99)
-    drafter.start([sequence], 8)
+    drafter, sequence = NgramDrafter(), SeqState([], 99)
+    drafter.admit(sequence)
     for token in tokens:
         sequence.tokens.append(token)
         proposal = drafter.propose([sequence], [3])
@@ -122,9 +122,10 @@ def test_ngram_lookup(tokens, expected):
 def test_an_ngram_draft_grows_with_its_match(matched, drafted):
     """A later match that is one token shorter loses, and another request's text is not searched."""
     text, end = [*range(100, 300)], [*range(150 - matched, 150)]
-    own, other = SeqState(0, [*text, *end[1:][-30:], 0, 1, *end], 999), SeqState(1, [7, *end], 999)
+    own, other = SeqState([*text, *end[1:][-30:], 0, 1, *end], 999), SeqState([7, *end], 999, row=1)
     drafter = NgramDrafter()
-    drafter.start([own, other], 64)
+    drafter.admit(own)
+    drafter.admit(other)
     proposal = drafter.propose([own, other], [64, 64])
     assert (proposal.counts, proposal.tokens[0].tolist()) == ([drafted, 0], text[50:][:drafted])
 

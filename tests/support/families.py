@@ -281,3 +281,8 @@ def assert_right_or_refused(case, mesh=None, **options):
             is_required = model_type in required or (case in VARIANTS and mesh is None)
             if is_required or not re.search(_REFUSALS, str(error)):
                 raise
+
+
+def model_of(case, **more):
+    model_type, overrides = CASES[case]
+    return tiny_model(model_type, **overrides | more)

@@ -22,7 +22,7 @@ class Layer(NamedTuple):
     def new_cache(self, rows):
         given = zip(ops.DEFINITIONS[self.op].formals, (*self.by_token, *self.others), strict=False)
         cache = BatchCache(
-            [STATES[self.op](**dict(given))], [99] * rows, DRAFTS, torch.device("cpu"), []
+            [STATES[self.op](**dict(given))], [99] * rows, DRAFTS, torch.device("cpu")
         )
         for tensor in cache.memory[0]:
             tensor.fill_(torch.nan)

@@ -37,6 +37,11 @@ def versions_of(namespaces: Iterable[dict[str, Any]]) -> list[int]:
     return [*map(dict_version, namespaces)]
 
 
+def version_of(tensor: torch.Tensor) -> int | None:
+    """It counts the writes to a tensor, but not those through `.data` or in inference mode."""
+    return None if tensor.is_inference() else tensor._version
+
+
 @contextmanager
 def forward_hooks(hooks: Mapping[nn.Module, Callable[..., Any]]) -> Iterator[None]:
     """Under the same key each time. Dynamo guards on keys, and registering makes a new one."""

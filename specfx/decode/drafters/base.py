@@ -1,6 +1,7 @@
 """What the loop asks of a drafter."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from torch import Tensor
@@ -33,14 +34,29 @@ class Drafter(ABC):
     max_length: int | None = None  # longer sequences get no drafts
     block: int | None = None  # if it drafts this many tokens in one step, and no more
     stops_early: bool = False  # if it asks an `EarlyStop` after each token
-    reads_targets_cache: bool = False  # if it needs the cache that `see` shows it
+    reads_targets_cache: bool = False  # if it needs the cache that `start` shows it
+    lookahead: int = 0  # what it holds for a token depends on this many later ones
+    caches: Sequence[BatchCache] = ()
 
-    @abstractmethod
-    def start(self, sequences: list[SeqState], most_drafts: int) -> None:
-        """Forget the last batch, and get ready for this one. Nothing costly happens yet.
+    def start(self, target_cache: BatchCache, most_drafts: int) -> None:  # noqa: B027
+        """Begin without any row. No limit that `propose` gets will be above `most_drafts`."""
 
-        No limit that `propose` gets will be above `most_drafts`.
-        """
+    def stop(self) -> None:  # noqa: B027
+        """Give back the memory of all rows."""
+
+    def admit(self, sequence: SeqState, source: int = 0, length: int = 0) -> None:  # noqa: B027
+        """A sequence takes its row. The target skips `length` tokens, which it has in `source`."""
+
+    def reach(self, sequence: SeqState, source: int, length: int) -> int:
+        """The most of those tokens that the target may skip, if this drafter is to draft."""
+        return length
+
+    def release(self, row: int, keeps: bool) -> None:  # noqa: B027
+        """A row's sequence has ended. If it `keeps` its tokens, it may be a `source` later."""
+
+    def nbytes(self) -> int:
+        """What it holds of its rows outside its `caches`."""
+        return 0
 
     @abstractmethod
     def propose(
@@ -48,11 +64,8 @@ class Drafter(ABC):
     ) -> Proposal:
         """Guess up to `limits[i]` next tokens of each sequence. Rounds may have been skipped."""
 
-    def see(self, cache: BatchCache) -> None:  # noqa: B027
-        """Called after `start`, with the target's cache for this batch."""
-
     def observe(self, sequences: list[SeqState], states: list[Tensor] | None) -> None:  # noqa: B027
-        """Called after each target step, once the sequences have grown.
+        """Called after each target step, once the sequences that it has answered have grown.
 
         With `taps`, `states[i]` is [tokens, taps, features], for the tokens of sequence `i` that
         the target read in this step and kept.

@@ -70,6 +70,9 @@ def _inputs(
     newest: list[int],
 ) -> list[Tensor]:
     size = head.block_size
+    cache.make_room(
+        {row: cache.lengths[row] + n + size for row, n in zip(rows, counts, strict=True)}
+    )
     places = cache.append(rows, counts), cache.append(rows, [size] * len(rows))
     context, block = ((each[:, -1], each[:, POSITION]) for each in places)
     tokens = [token for own in newest for token in (own, *[head.mask_token] * (size - 1))]
@@ -82,8 +85,8 @@ def _inputs(
 
 def _sample(head: BlockHead) -> tuple[BatchCache, list[Tensor]]:
     counts = [2, 2 * head.block_size + 1]
-    capacities = [count + head.block_size for count in counts]
-    cache = BatchCache(head.layer_states(), capacities, 0, head.device, [])
+    lengths = [count + head.block_size for count in counts]
+    cache = BatchCache(head.layer_states(), lengths, 0, head.device)
     states = cache.memory[0][0].new_zeros((sum(counts), *head.tapped_shape))
     return cache, _inputs(head, cache, [0, 1], counts, states, [0, 0])
 
@@ -123,6 +126,6 @@ class BlockDrafter(TappedDrafter):
 
     def _run_block(self, drafting: list[SeqState]) -> tuple[Tensor, ...]:
         rows, counts = [s.row for s in drafting], list(map(self._count_unread, drafting))
-        self._caches[0].roll_back(rows, [self._read[row] for row in rows])
+        self.caches[0].roll_back(rows, [self._read[row] for row in rows])
         newest = [sequence.tokens[-1] for sequence in drafting]
-        return self._runner.run(self._caches[0], rows, counts, self._take(drafting), newest)
+        return self._runner.run(self.caches[0], rows, counts, self._take(drafting), newest)

@@ -1,6 +1,7 @@
 """What the drafters that run a network have in common."""
 
 from abc import abstractmethod
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -42,14 +43,31 @@ class CachedDrafter(Drafter):
     def __init__(self, runners: Sequence[CompiledModel], config: DrafterConfig) -> None:
         self.max_length, self.relative_cost = config.max_length, config.relative_cost
         self._runners, self._config, self._device = runners, config, runners[0].device
-        self._caches: list[BatchCache] = []
-        self._read: list[int] = []  # how many of each row's tokens
+        self._read = Counter[int]()  # how many of each row's tokens
 
-    def start(self, sequences: list[SeqState], most_drafts: int) -> None:
-        self._caches.clear()  # first, so that the next can have their memory
-        capacities = [min(s.max_length, self.max_length) + (self.block or 0) for s in sequences]
-        self._caches += [runner.new_cache(capacities, most_drafts) for runner in self._runners]
-        self._read = [0] * len(sequences)
+    def start(self, target_cache: BatchCache, most_drafts: int) -> None:
+        self.stop()
+        self.caches = [runner.new_cache([], most_drafts) for runner in self._runners]
+
+    def stop(self) -> None:
+        self.caches = ()
+        self._read.clear()
+
+    def admit(self, sequence: SeqState, source: int = 0, length: int = 0) -> None:
+        read = self._read[sequence.row] = self._resumable(source, length)
+        for cache in self.caches:
+            cache.take_over(sequence.row, source, read)
+
+    def release(self, row: int, keeps: bool) -> None:
+        if not keeps:
+            del self._read[row]
+            for cache in self.caches:
+                cache.free(row)
+
+    def _resumable(self, source: int, length: int) -> int:
+        read = min(self._read[source], length)
+        reaches = {cache.reach(source, read) for cache in self.caches}
+        return reaches.pop() if len(reaches) == 1 else 0
 
     def backlog(self, sequences: list[SeqState]) -> int:
         unread = (self._count_unread(s) for s in sequences if len(s.tokens) < self.max_length)
@@ -72,20 +90,43 @@ class TappedDrafter(CachedDrafter):
         """`modules` has the result of `runners_for` for each module of the head."""
         super().__init__([runners[0] for runners in modules], config)
         self.taps, self._modules = config.taps, modules
-        self._unread: list[list[Tensor]] = []  # each row's states, from position `_read` on
+        self._unread: dict[int, list[Tensor]] = {}  # each row's states, from position `_read` on
 
     @staticmethod
     @abstractmethod
     def runners_for(head: Any, target: ModelRunner, options: Options) -> tuple[CompiledModel, ...]:
         """The compiled steps of one module. They share the cache that the first one makes."""
 
-    def start(self, sequences: list[SeqState], most_drafts: int) -> None:
-        self._unread = [[] for _ in sequences]
-        super().start(sequences, most_drafts)
+    def stop(self) -> None:
+        self._unread.clear()
+        super().stop()
+
+    def reach(self, sequence: SeqState, source: int, length: int) -> int:
+        """The target gives no states for the tokens that it skips, so it must have them all."""
+        if len(sequence.tokens) >= self.max_length:
+            return length
+        read, resumable = self._read[source], self._resumable(source, length)
+        if resumable < read:
+            return resumable
+        return min(length, read + sum(map(len, self._unread.get(source, ()))))
+
+    def admit(self, sequence: SeqState, source: int = 0, length: int = 0) -> None:
+        held, wanted = self._unread.get(source), length - self._read[source]
+        self._unread[sequence.row] = [torch.cat(held)[:wanted]] if held and wanted > 0 else []
+        super().admit(sequence, source, length)
+
+    def release(self, row: int, keeps: bool) -> None:
+        held = self._unread.pop(row, None)
+        if keeps and held:  # as a copy, since a view would hold on to its whole step
+            self._unread[row] = [torch.cat(held)]
+        super().release(row, keeps)
+
+    def nbytes(self) -> int:
+        return sum(states.nbytes for held in self._unread.values() for states in held)
 
     def observe(self, sequences: list[SeqState], states: list[Tensor] | None) -> None:
         for sequence, rows in zip(sequences, states or (), strict=True):
-            if sequence.room and len(sequence.tokens) < self.max_length:
+            if len(sequence.tokens) < self.max_length:
                 self._unread[sequence.row].append(rows)
             else:
                 self._unread[sequence.row].clear()

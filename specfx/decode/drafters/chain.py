@@ -39,6 +39,7 @@ class ChainDrafter(TappedDrafter):
     def __init__(self, modules: list[tuple[Any, ...]], config: DrafterConfig) -> None:
         super().__init__(modules, config)
         self.stops_early = len(modules) == 1  # several heads all draft while they catch up
+        self.lookahead = len(modules)
 
     @staticmethod
     def runners_for(
@@ -65,7 +66,7 @@ class ChainDrafter(TappedDrafter):
                 places, states = [places[i] for i in going_on], self._pick(states, going_on)
             _, follower = self._modules[position % heads]
             step = follower.run(
-                self._caches[position % heads],
+                self.caches[position % heads],
                 [sequences[place].row for place in places],
                 [1] * len(places),
                 drafts.column(places, position - 1),
@@ -86,7 +87,7 @@ class ChainDrafter(TappedDrafter):
         tokens = upload([token for row in known for token in row], self._device)
         states: Any = self._take(drafting, again=len(self._modules) - 1)
         for position, ((reader, _), cache) in enumerate(
-            zip(self._modules, self._caches, strict=True)
+            zip(self._modules, self.caches, strict=True)
         ):
             if position:
                 tokens = tokens.roll(-1)

@@ -1,5 +1,6 @@
 """Draft with a small language model that has the target's tokenizer."""
 
+from collections.abc import Sequence
 from itertools import accumulate
 
 from torch import Tensor
@@ -30,8 +31,8 @@ class ModelDrafter(CachedDrafter):
             if position == 0:
                 logits = self._catch_up(drafting)
             else:
-                last = drafts.column(places, position - 1)
-                logits = self._read_tokens(drafting, [1] * len(places), last, are_drafts=True)
+                last, ones = drafts.column(places, position - 1), [1] * len(places)
+                logits = self._read_tokens(drafting, ones, last, drafts=ones)
             drafts.choose(logits, [(place, position) for place in places])
             if drafts.are_enough(early_stop, places, position):
                 break
@@ -43,13 +44,32 @@ class ModelDrafter(CachedDrafter):
 
     def _catch_up(self, sequences: list[SeqState]) -> Tensor:
         rows = [sequence.row for sequence in sequences]
-        self._caches[0].roll_back(rows, [self._read[row] for row in rows])
-        unread = [sequence.tokens[self._read[sequence.row] :] for sequence in sequences]
+        self.caches[0].roll_back(rows, [self._read[row] for row in rows])
+        new = [s for s in sequences if s.is_kept and self._read[s.row] < s.prompt_length]
+        if new and self.caches[0].is_recurrent:
+            self._read_prompts(new)
+        return self._read_to(sequences, [len(sequence.tokens) for sequence in sequences])
+
+    def _read_prompts(self, sequences: list[SeqState]) -> None:
+        """In a step of their own, so that their ends can be marked as the target's are."""
+        (cache,), ends = self.caches, [sequence.prompt_length for sequence in sequences]
+        drafts = [
+            cache.drafts_before_a_mark(s.row, s.prompt_length - self._read[s.row])
+            for s in sequences
+        ]
+        self._read_to(sequences, ends, drafts)
+        for sequence in sequences:
+            cache.mark(sequence.row)
+
+    def _read_to(
+        self, sequences: list[SeqState], ends: list[int], drafts: Sequence[int] = ()
+    ) -> Tensor:
+        unread = [s.tokens[self._read[s.row] : end] for s, end in zip(sequences, ends, strict=True)]
         tokens = upload([token for row in unread for token in row], self._device)
-        return self._read_tokens(sequences, [len(row) for row in unread], tokens)
+        return self._read_tokens(sequences, [len(row) for row in unread], tokens, drafts)
 
     def _read_tokens(
-        self, sequences: list[SeqState], counts: list[int], tokens: Tensor, are_drafts: bool = False
+        self, sequences: list[SeqState], counts: list[int], tokens: Tensor, drafts: Sequence[int]
     ) -> Tensor:
         """The logits after each sequence's last token."""
         rows = [sequence.row for sequence in sequences]
@@ -57,5 +77,4 @@ class ModelDrafter(CachedDrafter):
             self._read[row] += count
         tokens = tokens.clamp(max=self._runner.spec.vocabulary - 1)
         last = [end - 1 for end in accumulate(counts)]
-        drafts = counts if are_drafts else ()
-        return self._runner.run(self._caches[0], rows, counts, tokens, last, drafts=drafts).logits
+        return self._runner.run(self.caches[0], rows, counts, tokens, last, drafts=drafts).logits

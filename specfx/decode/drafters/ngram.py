@@ -59,8 +59,14 @@ class NgramDrafter(Drafter):
         self.max_length = max_length
         self._indexes: dict[int, _Index] = {}
 
-    def start(self, sequences: list[SeqState], most_drafts: int) -> None:
-        self._indexes = {sequence.row: _Index() for sequence in sequences}
+    def stop(self) -> None:
+        self._indexes.clear()
+
+    def admit(self, sequence: SeqState, source: int = 0, length: int = 0) -> None:
+        self._indexes[sequence.row] = _Index()
+
+    def release(self, row: int, keeps: bool) -> None:
+        self._indexes.pop(row, None)
 
     def propose(
         self, sequences: list[SeqState], limits: list[int], early_stop: EarlyStop | None = None

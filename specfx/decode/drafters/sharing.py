@@ -44,7 +44,7 @@ class SharingRunner(CompiledModel):
 
     def _sample(self, head: Head) -> tuple[BatchCache, list[Tensor]]:
         rows = [0, 1]
-        cache = BatchCache(self._shared, [1, 1], 0, head.device, [])
+        cache = BatchCache(self._shared, [1, 1], 0, head.device)
         cache.append(rows, [1, 1])
         tokens = upload([0, 0], head.device)
         states = tokens.new_zeros((2, *head.tapped_shape), dtype=head.dtype)
@@ -104,8 +104,12 @@ class SharingDrafter(TappedDrafter):
     def runners_for(head: Head, target: ModelRunner, options: Options) -> tuple[SharingRunner]:
         return (SharingRunner(head, target, options),)
 
-    def see(self, cache: BatchCache) -> None:
-        self._target_cache = weakref.ref(cache)  # its memory goes with its batch
+    def start(self, target_cache: BatchCache, most_drafts: int) -> None:
+        super().start(target_cache, most_drafts)
+        self._target_cache = weakref.ref(target_cache)  # its memory goes with its batch
+
+    def reach(self, sequence: SeqState, source: int, length: int) -> int:
+        return length
 
     def observe(self, sequences: list[SeqState], states: list[Tensor] | None) -> None:
         for sequence, rows in zip(sequences, states or (), strict=True):

@@ -72,7 +72,7 @@ class WalkingDrafter(BlockDrafter):
             # A column that is not yet chosen holds each sequence's last token.
             previous = drafts.column(places, max(0, position - 1))
             inputs = previous, logits[:, position], states[:, position], memory
-            own, memory, confidence = self._walker.run(self._caches[0], *inputs)
+            own, memory, confidence = self._walker.run(self.caches[0], *inputs)
             rows = [row for row, place in enumerate(places) if limits[place] > position]
             if early_stop and confidence is not None:
                 chances = confidence.nan_to_num().tolist()

@@ -15,9 +15,6 @@ class RemoteDrafter(Drafter):
         self.max_length, self.block = original.max_length, original.block
         self.stops_early = original.stops_early
 
-    def start(self, sequences: list[SeqState], most_drafts: int) -> None:
-        pass
-
     def propose(
         self, sequences: list[SeqState], limits: list[int], early_stop: EarlyStop | None = None
     ) -> Proposal:

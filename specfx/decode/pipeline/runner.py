@@ -66,6 +66,11 @@ class StageRunner(ModelRunner):
     def weight_bytes(self) -> int:
         return int(self._bytes)
 
+    @property
+    def round_tokens(self) -> int:
+        """Enough pieces to keep all stages busy for most of the round."""
+        return int(self.step_tokens) * 4 * self._stage.group.size
+
     @torch.inference_mode()
     def run(
         self,

@@ -4,28 +4,41 @@ import sys
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from specfx.decode.guides import Processors
 from specfx.decode.limits import MAX_SEQUENCE_TOKENS
 from specfx.decode.prompts.chats import Chat, is_message
 from specfx.decode.prompts.encoder import PromptEncoder, as_list, listed, naming
-from specfx.decode.prompts.settings import checked_integer, parse_sampling, per_prompt
+from specfx.decode.prompts.settings import (
+    checked_integer,
+    lists_per_prompt,
+    parse_logprobs,
+    parse_sampling,
+    parse_stop,
+    per_prompt,
+)
 from specfx.decode.sequence import SAMPLING_NAMES, Request
 from specfx.errors import ArgumentError
 
 
-def parse_requests(
-    prompts: Any, given: Mapping[str, Any], encoder: PromptEncoder, model: Any
-) -> list[Request]:
-    """`given` has the other arguments by name. The prompts come last, as tokenizing takes long."""
-    prompts = listed(prompts)
+def parse_requests(given: Mapping[str, Any], encoder: PromptEncoder, model: Any) -> list[Request]:
+    """`given` has the arguments by name. The prompts come last, as tokenizing takes long."""
+    prompts = listed(given["prompts"])
     count = len(prompts)
     lengths = per_prompt("max_new_tokens", given["max_new_tokens"], count)
     lengths = [_new_tokens(length, encoder.context) for length in lengths]
     sampling = parse_sampling(given, count, encoder.vocabulary)
     stops, chat_stops = _stop_tokens(given["eos_token_id"], encoder, model)
-    encoded = _encode(prompts, given, encoder, range(count))
+    strings, logprobs = parse_stop(given["stop"], count), parse_logprobs(given["logprobs"], count)
+    specials = {own: _special_ids(own, encoder.tokenizer) for own in set(strings)}
+    guides = _guides(given["logits_processors"], count)
     return [
-        Request(tokens, lengths[index], chat_stops if is_chat else stops, sampling[index])
-        for index, (tokens, is_chat) in enumerate(encoded)
+        Request(
+            tokens,
+            lengths[at],
+            (chat_stops if is_chat else stops) | specials[strings[at]],
+            *(sampling[at], strings[at], logprobs[at], guides[at]),
+        )
+        for at, (tokens, is_chat) in enumerate(_encode(prompts, given, encoder, range(count)))
     ]
 
 
@@ -39,7 +52,8 @@ def _encode(
     prompts: list[Any], given: Mapping[str, Any], encoder: PromptEncoder, indices: Iterable[int]
 ) -> list[tuple[list[int], bool]]:
     count = len(prompts)
-    chat, tools = per_prompt("chat", given["chat"], count), _tools(given.get("tools"), count)
+    chat = per_prompt("chat", given["chat"], count)
+    tools = lists_per_prompt("tools", given.get("tools"), count)
     kwargs = per_prompt("chat_template_kwargs", given.get("chat_template_kwargs"), count)
     encoded = []
     for index in indices:
@@ -55,6 +69,9 @@ def by_argument(requests: list[Request]) -> dict[str, list[Any]]:
         "prompts": [each.prompt for each in requests],
         "max_new_tokens": [each.max_new_tokens for each in requests],
         "eos_token_id": [each.stop_tokens for each in requests],
+        "stop": [each.stop for each in requests],
+        "logprobs": [each.logprobs for each in requests],
+        "logits_processors": [each.guide is not None for each in requests],
         **{name: [getattr(each.sampling, name) for each in requests] for name in SAMPLING_NAMES},
     }
 
@@ -67,14 +84,19 @@ def _new_tokens(given: Any, context: int) -> int:
     return count
 
 
-def _tools(given: Any, prompts: int) -> list[Any]:
-    """A list of tools serves all prompts. A list of such lists has one for each."""
-    given = as_list(given)
-    if given is not None and not isinstance(given, list):
-        raise ArgumentError(f"tools must be a list, not {type(given).__name__}")
-    if given and all(each is None or isinstance(each, list | tuple) for each in given):
-        return [as_list(each) for each in per_prompt("tools", given, prompts)]
-    return [given] * prompts
+def _guides(given: Any, prompts: int) -> list[Processors | None]:
+    lists = lists_per_prompt("logits_processors", given, prompts)
+    if wrong := [each for own in lists for each in own or () if not callable(each)]:
+        raise ArgumentError(f"logits_processors must be functions, not {type(wrong[0]).__name__}")
+    return [Processors(own) if own else None for own in lists]
+
+
+def _special_ids(strings: tuple[str, ...], tokenizer: Any) -> set[int]:
+    """The text leaves special tokens out, so a stop string that is one counts by its id."""
+    if strings and tokenizer is None:
+        raise ArgumentError("stop needs a tokenizer, and the target has none; pass one")
+    added = tokenizer.get_added_vocab() if strings else {}
+    return {added[each] for each in strings if each in added}
 
 
 def _with_template_inputs(prompt: Any, chat: bool | None, tools: Any, kwargs: Any) -> Any:

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from numbers import Integral, Real
 from typing import Any
 
+from specfx.decode.limits import MAX_LOGPROBS, MAX_STOP_CHARACTERS, MAX_STOPS
 from specfx.decode.sampler import checked_setting
 from specfx.decode.sequence import SAMPLING_NAMES, Sampling
 from specfx.errors import ArgumentError
@@ -56,6 +57,35 @@ def per_prompt(name: str, value: Any, prompts: int) -> list[Any]:
             f"not {len(value)} values"
         )
     return list(value)
+
+
+def lists_per_prompt(name: str, given: Any, prompts: int) -> list[list[Any] | None]:
+    """A list serves all prompts. A list of such lists has one for each."""
+    given = given.tolist() if hasattr(given, "tolist") else given
+    if given is not None and not isinstance(given, list | tuple):
+        raise ArgumentError(f"{name} must be a list, not {type(given).__name__}")
+    if given and all(each is None or isinstance(each, list | tuple) for each in given):
+        return [each and list(each) for each in per_prompt(name, given, prompts)]
+    return [list(given) if given else None] * prompts
+
+
+def parse_stop(given: Any, prompts: int) -> list[tuple[str, ...]]:
+    lists = lists_per_prompt("stop", [given] if isinstance(given, str) else given, prompts)
+    for own in filter(None, {id(each): each for each in lists}.values()):
+        if len(own) > MAX_STOPS:
+            raise ArgumentError(f"there are more stop strings than the limit of {MAX_STOPS}")
+        for each in own:
+            if not isinstance(each, str) or not 0 < len(each) <= MAX_STOP_CHARACTERS:
+                raise ArgumentError(
+                    f"each stop must be a string of 1 to {MAX_STOP_CHARACTERS:,} characters, "
+                    f"not {each!r:.40}"
+                )
+    return [tuple(own or ()) for own in lists]
+
+
+def parse_logprobs(given: Any, prompts: int) -> list[int | None]:
+    counts = per_prompt("logprobs", given, prompts)
+    return [n if n is None else checked_integer("logprobs", n, 0, MAX_LOGPROBS) for n in counts]
 
 
 def _checked(name: str, value: Any, vocabulary: int | None) -> Any:

@@ -1,7 +1,7 @@
 """Notice what a user's callback does to a model between two steps, which skip Dynamo's guards."""
 
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, Protocol
 
@@ -57,17 +57,18 @@ def _is_stock(code: Any) -> bool:
 
 class Watched(Protocol):
     @property
-    def watch(self) -> Watch | None: ...
+    def watch(self) -> Watch: ...
 
     def forget_steps(self, has_changed: bool) -> None: ...
 
 
 @contextmanager
-def following_changes(runners: Iterable[Watched]) -> Iterator[None]:
+def following_changes(runners: Iterable[Watched], on_change: Callable[[], None]) -> Iterator[None]:
     """Around a user's callback. A model that it may have changed goes through Dynamo again."""
-    before = [(runner, watch, watch.state()) for runner in runners if (watch := runner.watch)]
+    before = [(runner, runner.watch, runner.watch.state()) for runner in runners]
     yield
     for runner, watch, state in before:
-        has_changed = watch.state() != state
+        if has_changed := watch.state() != state:
+            on_change()
         if watch.ran_users_code() or has_changed:
             runner.forget_steps(has_changed)

@@ -1,6 +1,5 @@
 """A model's step over a cache, as one graph for every size."""
 
-import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import AbstractContextManager, suppress
@@ -24,7 +23,7 @@ from specfx.decode.packed.layers import (
 )
 from specfx.decode.packed.rows import hold_by_rows
 from specfx.decode.steps.attention import AttentionPatch
-from specfx.decode.steps.cache import BatchCache, Memory
+from specfx.decode.steps.cache import BatchCache
 from specfx.decode.steps.changes import Watch, code_of
 from specfx.decode.steps.probe import PROBE_TOKENS
 from specfx.decode.steps.replays import StepReplays
@@ -59,7 +58,6 @@ class CompiledModel(ABC):
         if options.replay and not options.eager:
             has_graphs = self.device.type in GRAPH_NAMES
             self._replays = (StepReplays if has_graphs else StepShortcuts)(self.reporter)
-        self._spare_memory: list[Memory] = []
         self._watch: Watch | None = None
         self._rounds = options.rounds_weights
         in_context = self._compiled.eager_scope(lambda: PROBE_TOKENS)
@@ -87,9 +85,8 @@ class CompiledModel(ABC):
         return [kinds, self.model.config.to_dict(), self._tries_new_code and code_of(self.model)]
 
     @property
-    def watch(self) -> Watch | None:
-        """None if every step runs the model's Python or its guards."""
-        if self._watch is None and self._replays and self._compiled.is_traced:
+    def watch(self) -> Watch:
+        if self._watch is None:
             self._watch = Watch(self.model, self._compiled, isinstance(self._replays, StepReplays))
         return self._watch
 
@@ -104,18 +101,20 @@ class CompiledModel(ABC):
     def weight_bytes(self) -> int:
         return sum(parameter.nbytes for parameter in self.model.parameters())
 
-    def new_cache(self, capacities: list[int], drafts: int = 0) -> BatchCache:
-        cache = BatchCache(self.layers, capacities, drafts, self.device, self._spare_memory)
+    def new_cache(self, lengths: list[int], drafts: int = 0) -> BatchCache:
+        self.check_again()
+        return BatchCache(self.layers, lengths, drafts, self.device)
+
+    def check_again(self) -> None:
+        """The user has had the model, so the next step of each size goes through the guards."""
         self._watch = None
         if not self._compiled.is_traced:  # so nothing has watched for new modules
             self._patch = AttentionPatch(self.model)
         self._compiled.check_again()
-        if isinstance(self._replays, StepReplays):
-            if self.watch and self.watch.ran_users_code():  # which may differ for any one size
-                self._replays.forget()
-            # They hold addresses, so the next cache should have the same.
-            weakref.finalize(cache, self._spare_memory.append, cache.memory)
-        return cache
+        if isinstance(self._replays, StepReplays) and not self.watch.ran_users_code():
+            self._replays.check_again()  # the user's code might differ for any one size
+        elif self._replays:
+            self._replays.forget()
 
     @torch.inference_mode()
     def warm_up(self, on_any_rank: Callable[[bool], bool] = bool) -> None:

@@ -162,10 +162,11 @@ class _Inspector(_Recorder):
         if is_latent(self.cached, key):
             if expansion := find_expansion(layer, self.cached, key, value):
                 features = sum(each.shape[3] for each in self.cached)
-                self.layers.append(Slots(1, (features,), key.dtype, use.ring))
+                self.layers.append(Slots(1, (features,), key.dtype, use.ring, self.slack or 0))
                 return use._replace(expansion=expansion)
             self.declined.add(_EXPANDS)
-        self.layers.append(Slots(key.shape[1], (key.shape[3], value.shape[3]), key.dtype, use.ring))
+        widths = key.shape[3], value.shape[3]
+        self.layers.append(Slots(key.shape[1], widths, key.dtype, use.ring, self.slack or 0))
         return use
 
     def advance(self, op: Any, by_token: Sequence[Tensor], others: Sequence[Any]) -> Tensor:

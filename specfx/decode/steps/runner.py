@@ -59,6 +59,11 @@ class ModelRunner(CompiledModel):
         self._expansions = Expansions(model, {use.expansion for use in self.spec.uses})
         self.reporter.unreported += self.spec.declined
 
+    @property
+    def round_tokens(self) -> int:
+        """How many tokens of prompts a round should read, while other rows wait for their next."""
+        return self.step_tokens
+
     def is_stale(self) -> bool:
         return super().is_stale() or self._expansions.have_changed()
 

@@ -9,7 +9,7 @@ from weakref import WeakKeyDictionary
 from torch import Tensor
 
 from specfx.backend.reporter import GraphCall, Reporter
-from specfx.decode.steps.cache import BatchCache
+from specfx.decode.steps.cache import Allocation, BatchCache
 from specfx.ir.report import Report
 
 _MAX_SHORTCUTS = 256
@@ -50,21 +50,20 @@ class _Shortcut:
 
 
 class StepShortcuts:
-    """Skips Dynamo in all but the first step of each size over each cache.
+    """Skips Dynamo in all but a call's first step of each size.
 
-    No shortcut outlives its cache: by the next batch, the guards may pick another graph or other
-    arguments for any one size.
+    No shortcut outlives its cache's allocation, whose sizes are among its arguments.
     """
 
     def __init__(self, reporter: Reporter) -> None:
         self._reporter = reporter
-        self._by_cache = WeakKeyDictionary[BatchCache, dict[tuple[int, ...], _Shortcut]]()
+        self._known = WeakKeyDictionary[Allocation, dict[tuple[int, ...], _Shortcut]]()
 
     def forget(self) -> None:
-        self._by_cache.clear()
+        self._known.clear()
 
     def run(self, call: Callable[..., Any], inputs: Sequence[Tensor], cache: BatchCache) -> Any:
-        shortcuts, sizes = self._by_cache.setdefault(cache, {}), tuple(map(len, inputs))
+        shortcuts, sizes = self._known.setdefault(cache.allocation, {}), tuple(map(len, inputs))
         tensors = [*inputs, *chain.from_iterable(cache.memory)]
         if shortcut := shortcuts.get(sizes):
             shortcut.report.replays["replayed"] += 1

@@ -22,7 +22,7 @@ class Room(NamedTuple):
 
 
 class Blank(NamedTuple):
-    """A tensor to allocate. Its `dynamic` sizes follow the batch, and may be larger than asked."""
+    """A tensor to allocate. Its `dynamic` sizes follow the batch."""
 
     shape: tuple[int, ...]
     dtype: torch.dtype
@@ -31,9 +31,6 @@ class Blank(NamedTuple):
     @property
     def nbytes(self) -> int:
         return prod(self.shape) * self.dtype.itemsize
-
-    def fits_in(self, tensor: Tensor) -> bool:
-        return all(tensor.shape[dim] >= self.shape[dim] for dim in self.dynamic)
 
 
 class LayerState(ABC):
@@ -55,12 +52,14 @@ class Slots(LayerState):
     """A slot for each token, of keys and values or of one latent. A row has a run of slots.
 
     A layer with a window goes round a `ring` of that many slots, which other layers leave at 0.
+    The ring has `slack` more slots than the window, and so many tokens can be undone.
     """
 
     heads: int
     features: tuple[int, ...]
     dtype: torch.dtype
     ring: int = 0
+    slack: int = 0
 
     @property
     def keeps_every_token(self) -> bool:

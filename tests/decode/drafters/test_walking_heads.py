@@ -68,9 +68,10 @@ def test_dsparks_bias_follows_the_token_before_each_draft(tmp_path):
 @pytest.mark.parametrize(("confidence", "drafted"), [(6.0, 3), (-6.0, 1)])
 def test_dsparks_confidence_ends_its_draft(confidence, drafted, tmp_path):
     pair = specfx.Speculator(tiny(), dspark(confidence).save(tmp_path), eager=True)._pair
-    sequence = SeqState(0, PROMPTS[0], 99)
+    sequence = SeqState(PROMPTS[0], 99)
     with torch.inference_mode():
-        pair.drafter.start([sequence], 3)
+        pair.drafter.start(pair.target.new_cache([]), 3)
+        pair.drafter.admit(sequence)
         pair.drafter.observe([sequence], [pair.target.states_of(PROMPTS[0][:-1])])
         early_stop = EarlyStop(Calibration(), 0.6, [1.0, 1.4, 1.8, 2.2], 1)
         assert pair.drafter.propose([sequence], [3], early_stop).counts == [drafted]

@@ -82,8 +82,9 @@ def test_a_request_with_a_nan_leaves_the_others_alone():
     def steps():
         with mock.patch.object(cache, "PAGED_DEVICES", (NPU_DEVICE,)):
             own = runner.new_cache([9, 200, 9])
-        assert (own.starts[0][:3], own.append([0], [1]).device.type) == ([0, 128, 384], "cpu")
-        own.roll_back([0], [0])  # no step has filled that slot
+        places = own.append([0, 1, 2], [1] * 3)
+        assert (places[:, -1].tolist(), places.device.type) == ([0, 128, 384], "cpu")
+        own.roll_back([0, 1, 2], [0] * 3)  # no step has filled those slots
         first = runner.run(own, [0, 1, 2], [3, 2, 2], ids, [2, 4, 6]).logits
         return torch.stack([first, runner.run(own, [0, 1, 2], [1] * 3, ids[:3], [0, 1, 2]).logits])
 

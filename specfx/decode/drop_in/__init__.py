@@ -1,0 +1,1 @@
+"""`specfx.speculate`: a transformers model's own `generate`, on a Speculator."""
