@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 import specfx
-from specfx.cli import cache, signals, terminal
+from specfx.cli import cache, chat, signals, terminal
 from specfx.cli.bench import command as bench
 from specfx.cli.check import command as check
 from specfx.cli.dump import command as dump
@@ -24,6 +24,7 @@ def _add(command: Callable[..., None], examples: str) -> None:
 
 
 _add(generate.generate, generate.EXAMPLES)
+_add(chat.chat, chat.EXAMPLES)
 _add(dump.dump, dump.EXAMPLES)
 _add(check.check, check.EXAMPLES)
 _add(bench.bench, bench.EXAMPLES)

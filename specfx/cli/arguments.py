@@ -18,7 +18,7 @@ MAX_RANKS = 128
 # The flags that a Speculator takes as they are, under the same names.
 _AS_GIVEN = (
     *("target", "draft", "acceptance", "dtype", "weights", "trust_remote_code"),
-    *("draft_tp", "draft_max_len", "draft_eager"),
+    *("draft_tp", "draft_max_len", "draft_eager", "max_batch_size"),
 )
 
 Target = Annotated[
@@ -48,6 +48,9 @@ Chat = Annotated[
     Option("--chat/--raw", help="Apply the chat template. By default, if the target has one."),
 ]
 MaxNewTokens = Annotated[int, Option(min=1, help="The most tokens to generate for each prompt.")]
+Stop = Annotated[
+    list[str] | None, Option(metavar="TEXT", help="End an answer before this. May be repeated.")
+]
 NumDraftTokens = Annotated[str, Option(help='Tokens to draft in each round, or "auto".')]
 DraftMaxLen = Annotated[
     int | None, Option(min=1, help="Draft up to this many tokens of context. By default, its own.")

@@ -33,7 +33,14 @@ def deferred() -> Iterator[None]:
 
 
 @contextmanager
-def _handled(numbers: list[signal.Signals], handler: Callable[[int, Any], None]) -> Iterator[None]:
+def interrupting(action: Callable[[], object]) -> Iterator[None]:
+    """Ctrl-C calls `action`, and the block goes on."""
+    with _handled([signal.SIGINT], lambda *_: action()):
+        yield
+
+
+@contextmanager
+def _handled(numbers: list[signal.Signals], handler: Callable[[int, Any], Any]) -> Iterator[None]:
     with ExitStack() as stack:
         for number in numbers if threading.current_thread() is threading.main_thread() else ():
             stack.callback(signal.signal, number, signal.signal(number, handler))

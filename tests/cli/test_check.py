@@ -252,3 +252,11 @@ def test_the_command_exits_with_1_on_a_fault_and_still_checks_the_target(run, tm
     assert (code, document["format_version"], document["num_faults"]) == (1, 1, 1)
     assert "another tokenizer" in document["acceptance"][0]["text"]
     assert document["correctness"][-1]["verdict"] == "ok"
+
+
+def test_only_speed_leaves_out_the_stages_and_the_causes(run):
+    flags = "check", "target", "--only-speed", "--prompt", "Hi", "--max-new-tokens", 12, "--json"
+    found = json.loads(run(*flags, "--draft", "draft")[1])
+    assert (found["correctness"], found["num_drafts"] > 0) == ([], True)
+    assert [each["topic"] for each in found["acceptance"]] == ["context", "cost"]
+    assert "--only-speed needs a --draft" in run(*flags)[2]

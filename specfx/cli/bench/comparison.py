@@ -25,7 +25,7 @@ def run_benchmark(
     with_inductor: bool,
     progress: Callable[[str], object],
 ) -> BenchResults:
-    speculator = Speculator(**settings, on_progress=progress)
+    speculator = Speculator(**settings, reuse=False, on_progress=progress)
     pair = current_pair(speculator)
     encoder, by_model = pair.encoder, {runner.model: runner for runner in pair.runners}
     prompts = encoder.encode_or_samples(given, chat)

@@ -28,21 +28,27 @@ class Checker:
     """Runs all the checks. With a mesh among the Speculator's settings, every rank runs one."""
 
     progress: Callable[[str], object]
+    only_speed: bool = False
     results: CheckResults = field(default_factory=CheckResults)
 
     def run(
         self, settings: dict[str, Any], given: list[Any], chat: bool | None, tokens: int
     ) -> CheckResults:
-        self._speculator = self._load({**settings, "max_batch_size": 1})
+        self._speculator = self._load({**settings, "max_batch_size": 1, "reuse": False})
         self._pair = current_pair(self._speculator)
         self._ranks = self._pair.ranks
         self._prompts = self._pair.encoder.encode_or_samples(given, chat)
-        for runner in self._pair.runners:
+        for runner in (
+            () if self.only_speed else self._pair.runners
+        ):  # which rules out stored graphs
             runner.reporter.compilations = []
         self._speculator.warm_up()
         with torch.inference_mode():
             failure = self._decode(tokens)
-            self.results.correctness += self._correctness(failure)
+            if not self.only_speed:
+                self.results.correctness += self._correctness(failure)
+            elif failure:
+                self.results.correctness.append(Finding("tokens", "fault", failure))
             if self._pair.drafter and not failure:
                 self.results.acceptance += self._acceptance()
         return self.results
@@ -86,8 +92,8 @@ class Checker:
             calls = {r: stack.enter_context(r.reporter.watching()) for r in pair.runners}
             for drafts, batch in batches.items():
                 sequences = [
-                    SeqState(row, [*own], min(len(own) + _FEW_TOKENS, pair.encoder.context))
-                    for row, own in enumerate(batch)
+                    SeqState([*own], min(len(own) + _FEW_TOKENS, pair.encoder.context))
+                    for own in batch
                 ]
                 list(pair.new_loop(drafts).run(sequences))
         return {runner: correctness.one_of_each_size(runner, own) for runner, own in calls.items()}
@@ -125,13 +131,14 @@ class Checker:
         results.num_drafts = stats.num_drafts
         results.acceptance_spreads = [each.spread for each in shares]
         found = [causes.context(pair, self._texts)]
-        if pair.draft_model is not None:
+        seeks_causes = pair.draft_model is not None and not self.only_speed
+        if seeks_causes:
             found += self._wiring()
         yield from found
         if not rates:
             yield Finding("cost", "note", "there were no drafts, so nothing is gained")
             return
-        if pair.draft_model is not None and all(each.verdict != "fault" for each in found):
+        if seeks_causes and all(each.verdict != "fault" for each in found):
             yield from causes.unexplained(pair, shares[0])
         yield self._cost(len(rates))
 

@@ -13,11 +13,13 @@ from specfx.cli import arguments, terminal
 from specfx.cli.check.findings import CheckResults, Finding
 from specfx.cli.ranks import run_on_ranks
 from specfx.decode.spread import Figure
+from specfx.errors import ArgumentError
 
 FORMAT_VERSION = 1
 EXAMPLES = """
 specfx check HuggingFaceTB/SmolLM2-135M-Instruct --tp 3
 specfx check TARGET --draft EAGLE3_HEAD --prompts mine.jsonl --json
+specfx check TARGET --draft DRAFTER --only-speed
 """
 
 _STYLES = {"ok": "", "note": "yellow", "fault": "bold red"}
@@ -40,6 +42,9 @@ def check(
     weights: arguments.Weights = "stored",
     option: arguments.Options = None,
     trust_remote_code: arguments.TrustRemoteCode = False,
+    only_speed: Annotated[
+        bool, Option("--only-speed", help="Only ask whether the drafts pay, which is quick.")
+    ] = False,
     as_json: arguments.Json = False,
     tp: arguments.Tp = 1,
     draft_tp: arguments.DraftTp = None,
@@ -48,7 +53,9 @@ def check(
     """Find out whether the compiled model is right, and why drafts fail. A fault exits with 1."""
     settings = arguments.speculator_settings(locals())
     given = arguments.gather_prompts(prompt, prompts)
-    job = partial(_check, settings, given, chat, max_new_tokens, as_json)
+    if only_speed and draft is None:
+        raise ArgumentError("--only-speed needs a --draft")
+    job = partial(_check, settings, given, chat, max_new_tokens, only_speed, as_json)
     if run_on_ranks(job, tp, device, timeout):
         raise Exit(1)
 
@@ -58,6 +65,7 @@ def _check(
     prompts: list[Any],
     chat: bool | None,
     tokens: int,
+    only_speed: bool,
     as_json: bool,
     is_leader: bool = True,
     **placement: Any,
@@ -66,7 +74,7 @@ def _check(
     with closing(terminal.Activity()) as activity:
         from specfx.cli.check.checker import Checker
 
-        checker = Checker(activity if is_leader else lambda _: None)
+        checker = Checker(activity if is_leader else lambda _: None, only_speed)
         results = checker.run(settings | placement, prompts, chat, tokens)
     if is_leader and as_json:
         header = {"format": "specfx.check", "format_version": FORMAT_VERSION}
@@ -77,10 +85,12 @@ def _check(
 
 
 def _lines(results: CheckResults) -> Iterator[terminal.Line]:
-    yield "Is the compiled model right?", "bold"
-    yield from _table(results.correctness)
+    if results.correctness:
+        yield "Is the compiled model right?", "bold"
+        yield from _table(results.correctness)
     if results.acceptance:
-        yield from (("", ""), ("Are the drafts accepted, and do they pay?", "bold"))
+        yield from [("", "")] if results.correctness else []
+        yield "Are the drafts accepted, and do they pay?", "bold"
     if results.acceptance_by_position:
         yield from ((f"  {line}", "") for line in terminal.aligned(_by_length(results)))
         length = results.mean_acceptance_length

@@ -60,7 +60,7 @@ def time_rounds(pair: Pair, texts: list[Text], longest: int) -> dict[int, Rounds
     for prompt, _ in _shortest(texts):
         turns.has_drafted = False
         length = min(len(prompt) + steps * (longest + 1), pair.encoder.context)
-        for _ in islice(loop.run([SeqState(0, [*prompt], length)]), steps):
+        for _ in islice(loop.run([SeqState([*prompt], length)]), steps):
             pass
     return {
         count: own
@@ -87,7 +87,7 @@ def _beside_plain_steps(
     """For each round, its tokens, its seconds, and those of a plain step that ran right after."""
     loops, length = [pair.new_loop("auto"), pair.new_loop(0)], len(prompt) + count
     ours, plain = (loop.stats for loop in loops)
-    runs = [loop.run([SeqState(0, [*prompt], min(length, pair.encoder.context))]) for loop in loops]
+    runs = [loop.run([SeqState([*prompt], min(length, pair.encoder.context))]) for loop in loops]
     drafts, before = 0, (0, 0.0, 0.0)
     for _ in zip(*runs, strict=False):
         now = ours.num_new_tokens, ours.decode_seconds, plain.decode_seconds

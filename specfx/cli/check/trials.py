@@ -112,11 +112,12 @@ class Trials:
         depth = min(_DEPTH, drafter.block or _DEPTH)
         wholes = [(prompt + answer)[: drafter.max_length] for prompt, answer in self._texts]
         active = [
-            SeqState(row, prompt + answer[:1], len(prompt) + len(answer) + depth)
+            SeqState(prompt + answer[:1], len(prompt) + len(answer) + depth, row=row)
             for row, (prompt, answer) in enumerate(self._texts)
         ]
-        drafter.start(active, depth)
-        drafter.see(cache := target.new_cache([sequence.max_length for sequence in active]))
+        drafter.start(cache := target.new_cache([]), depth)
+        for sequence in active:
+            drafter.admit(sequence)
         drafter.observe(active, [states[s.row][: len(s.tokens) - 1] for s in active if states])
         accepted, drafted, wanted = [], [], []
         while active := [s for s in active if len(s.tokens) + depth <= len(wholes[s.row])]:

@@ -2,9 +2,10 @@
 
 import json
 import sys
-from contextlib import closing, nullcontext
+from contextlib import ExitStack, closing, nullcontext
 from dataclasses import asdict, dataclass
 from functools import partial
+from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Exit, Option
@@ -12,6 +13,7 @@ from typer import Exit, Option
 import specfx
 from specfx.cli import arguments, signals, terminal
 from specfx.cli.generate import outputs
+from specfx.cli.generate.lines import Lines, digest_of
 from specfx.cli.prompts.rows import Row
 from specfx.cli.ranks import run_on_ranks
 from specfx.decode.results import Chunk, Stats
@@ -23,6 +25,7 @@ _SHORT_PROMPT = 1024  # characters, which are not worth loading the tokenizer tw
 EXAMPLES = """
 specfx generate HuggingFaceTB/SmolLM2-135M-Instruct --draft ngram --prompt "Why is the sky blue?"
 specfx generate TARGET --draft DRAFTER --prompts mine.jsonl --tp 2 --json
+specfx generate TARGET --prompts mine.jsonl --resume answers.jsonl
 """
 
 
@@ -33,6 +36,7 @@ def generate(
     prompts: arguments.PromptFile = None,
     chat: arguments.Chat = None,
     max_new_tokens: arguments.MaxNewTokens = 256,
+    stop: arguments.Stop = None,
     temperature: arguments.Temperature = 0.0,
     top_k: arguments.TopK = 0,
     top_p: arguments.TopP = 1.0,
@@ -53,6 +57,17 @@ def generate(
     trust_remote_code: arguments.TrustRemoteCode = False,
     report: Annotated[bool, Option("--report", help="Show what the compiler did.")] = False,
     as_json: arguments.Json = False,
+    jsonl: Annotated[
+        bool, Option("--jsonl", help="Print each answer as a line of JSON when it is finished.")
+    ] = False,
+    resume: Annotated[
+        Path | None,
+        Option(metavar="FILE", help="Add those lines to this file, but for the ones that it has."),
+    ] = None,
+    logprobs: Annotated[
+        int | None, Option(min=0, help="Give this many best tokens' log-probabilities in the JSON.")
+    ] = None,
+    max_batch_size: Annotated[int, Option(min=1, help="The most prompts at a time.")] = 16,
     tp: arguments.Tp = 1,
     pp: arguments.Pp = 1,
     draft_tp: arguments.DraftTp = None,
@@ -66,28 +81,55 @@ def generate(
     flags["logit_bias"] = arguments.logit_biases(logit_bias)
     flags["seed"] = seed[0] if seed and len(seed) == 1 else seed or None
     request = _request(rows, flags)
-    with outputs.collecting([row.id for row in rows], is_on_ranks=tp * pp > 1) as finished:
-        job = partial(_answer, settings, request, finished, report, as_json)
+    ids, lines = [row.id for row in rows], None
+    if jsonl or resume:
+        if as_json:
+            raise ArgumentError("give --json or --jsonl, not both")
+        lines = Lines.resuming(resume, _digests(request, settings, ids))
+        if not lines.indices:
+            terminal.say(f"{resume} has all {len(rows)} answers")
+            return
+        request = {name: [own[at] for at in lines.indices] for name, own in request.items()}
+        ids = [ids[at] for at in lines.indices]
+    elif not as_json and any(each is not None for each in request["logprobs"]):
+        raise ArgumentError("log-probabilities are shown only with --json or --jsonl")
+    with outputs.collecting(ids, is_on_ranks=tp * pp > 1 and not lines) as finished:
+        job = partial(_answer, settings, request, finished, lines, report, as_json)
         ending = None
         try:
             ending = run_on_ranks(job, tp, device, timeout, pp)
         finally:
             with signals.deferred():
-                _print(finished, ending, as_json)
+                _print(None if lines else finished, ending, as_json)
     if ending and ending.has_errors:
         raise Exit(1)
 
 
-def _request(rows: list[Row], flags: dict[str, Any]) -> dict[str, Any]:
-    """The arguments of `Speculator.generate`. A row's own setting goes before the flag."""
-    from specfx.decode.prompts.settings import parse_sampling, per_prompt
+def _request(rows: list[Row], flags: dict[str, Any]) -> dict[str, list[Any]]:
+    """The arguments of `Speculator.generate`, by prompt. A row's own go before the flags."""
+    from specfx.decode.prompts import settings
 
-    request = {name: flags[name] for name in ("max_new_tokens", "chat", *SAMPLING_NAMES)}
-    for name in sorted({name for row in rows for name in row.settings}):
-        defaults = zip(rows, per_prompt(name, request.get(name), len(rows)), strict=True)
+    count, given = len(rows), flags | {"stop": [flags["stop"]] * len(rows)}
+    shared = ("max_new_tokens", "chat", "stop", "logprobs", *SAMPLING_NAMES)
+    request = {}
+    for name in sorted({*shared, *(name for row in rows for name in row.settings)}):
+        defaults = zip(rows, settings.per_prompt(name, given.get(name), count), strict=True)
         request[name] = [row.settings.get(name, default) for row, default in defaults]
-    parse_sampling(request, len(rows), vocabulary=None)  # before any model is loaded
+    settings.parse_sampling(request, count, vocabulary=None)  # before any model is loaded
+    settings.parse_stop(request["stop"], count)
+    settings.parse_logprobs(request["logprobs"], count)
     return request | {"prompts": [row.prompt for row in rows]}
+
+
+def _digests(
+    request: dict[str, list[Any]], settings: dict[str, Any], ids: outputs.Ids
+) -> list[str]:
+    """The drafter and the ranks may differ when a run is resumed, since they decide no answer."""
+    model = {name: settings[name] for name in ("target", "weights", "dtype")}
+    return [
+        digest_of(model | {"id": id} | {name: own[at] for name, own in request.items()})
+        for at, id in enumerate(ids)
+    ]
 
 
 @dataclass(frozen=True)
@@ -103,6 +145,7 @@ def _answer(
     settings: dict[str, Any],
     request: dict[str, Any],
     finished: outputs.Finished,
+    lines: Lines | None,
     report: bool,
     as_json: bool,
     is_leader: bool = True,
@@ -113,21 +156,29 @@ def _answer(
         specfx.Speculator(**settings, **placement).generate(**request)
         return None
     stream = outputs.Printer(finished.ids)
-    with closing(terminal.Activity()) as activity, closing(stream):
+    with closing(terminal.Activity()) as activity, closing(stream), ExitStack() as stack:
         speculator = specfx.Speculator(**settings, **placement, on_progress=activity)
+        bar = stack.enter_context(lines.progress()) if lines else None
 
         def show(chunk: Chunk) -> None:
             activity.close()
             with signals.deferred() if chunk.finish_reason else nullcontext():
-                if not as_json:
+                if not (as_json or lines):
                     stream.add(chunk)
-                finished.add(chunk)
+                output = finished.add(chunk)
+                if lines and output:
+                    lines.write(chunk.index, output)
+            if bar:
+                bar.start()
+                bar.advance(bar.task_ids[0], bool(output))
 
         result = speculator.generate(**request, on_chunk=show)
 
     reports = filter(None, [speculator.wiring, *specfx.reports()] if report else [])
     remarks = [*map(str, reports), *_summary(result.stats)]
-    if request["seed"] is None and any(result.seeds):
+    if cut := result.finish_reasons.count("length"):
+        remarks.append(f"{cut} of {len(result.tokens)} answers were cut at their limit of tokens")
+    if not lines and all(seed is None for seed in request["seed"]) and any(result.seeds):
         remarks.append("drawn with " + " ".join(f"--seed {seed or 0}" for seed in result.seeds))
     details = _details(result.stats, speculator.wiring)
     return _Ending(details, remarks, "error" in result.finish_reasons)
@@ -148,11 +199,11 @@ def _refuse_a_long_prompt(settings: dict[str, Any], request: dict[str, Any]) -> 
         check_longest(request["prompts"], request, encoder)
 
 
-def _print(finished: outputs.Finished, ending: _Ending | None, as_json: bool) -> None:
+def _print(finished: outputs.Finished | None, ending: _Ending | None, as_json: bool) -> None:
     """Without an ending, the run was interrupted or has failed."""
-    if not as_json:
+    if finished and not as_json:
         outputs.print_held_back(finished)
-    elif answers := finished.in_order():
+    elif finished and (answers := finished.in_order()):
         header = {"format": "specfx.generate", "format_version": FORMAT_VERSION}
         details = ending.details if ending else {"stats": None, "reports": [], "wiring": None}
         document = header | {"complete": bool(ending), "outputs": answers} | details

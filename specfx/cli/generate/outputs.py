@@ -25,21 +25,28 @@ class Finished:
     _outputs: dict[int, Output] = field(default_factory=dict)
     _begun: defaultdict[int, list[Chunk]] = field(default_factory=lambda: defaultdict(list))
 
-    def add(self, chunk: Chunk) -> None:
+    def add(self, chunk: Chunk) -> Output | None:
+        """Returns the answer that it finishes."""
         self._begun[chunk.index].append(chunk)
         if not chunk.finish_reason:
-            return
+            return None
         chunks = self._begun.pop(chunk.index)
-        self._outputs[chunk.index] = output = {
+        output: Output = {
             "id": self.ids[chunk.index],
             "text": None if chunk.text is None else "".join(each.text or "" for each in chunks),
             "tokens": [token for each in chunks for token in each.tokens],
             "finish_reason": chunk.finish_reason,
             "seed": chunk.seed,
         }
+        self._outputs[chunk.index] = output
+        if chunk.logprobs is not None:
+            by_token = (own for each in chunks for own in each.logprobs or ())
+            # JSON has no -inf, which is what a token has that the model rules out.
+            output["logprobs"] = [{k: max(v, -9999.0) for k, v in own.items()} for own in by_token]
         if self.journal:
             with self.journal.open("a") as file:
                 file.write(json.dumps([chunk.index, output]) + "\n")
+        return output
 
     def by_index(self) -> dict[int, Output]:
         if not self.journal or not self.journal.exists():

@@ -35,14 +35,14 @@ _LACKING: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(("n", "best_of", "num_beams", "num_return_sequences", "candidate_count"), (1,)),
     **dict.fromkeys(("typical_p", "length_penalty", "repeat_penalty"), (1,)),
     **dict.fromkeys(("frequency_penalty", "presence_penalty", "no_repeat_ngram_size"), (0,)),
-    **dict.fromkeys(("min_tokens", "min_new_tokens", "logprobs", "top_logprobs"), (0,)),
+    **dict.fromkeys(("min_tokens", "min_new_tokens"), (0,)),
     **dict.fromkeys(("echo", "ignore_eos", "use_beam_search", "return_full_text"), (False,)),
     **dict.fromkeys(("parallel_tool_calls", "skip_special_tokens"), (True,)),
     **dict.fromkeys(("tool_choice", "function_call"), ("auto",)),
     "response_format": ({"type": "text"},),
     **dict.fromkeys(
         (
-            *("stop", "stop_sequences", "stop_strings", "stop_token_ids", "eos_token_id"),
+            *("stop_token_ids", "eos_token_id"),
             *("max_length", "truncate_prompt_tokens", "add_special_tokens", "prompt_logprobs"),
             *("bad_words", "bad_words_ids", "allowed_token_ids", "grammar", "json_schema"),
             *("guided_json", "guided_regex", "guided_choice", "guided_grammar", "suffix"),

@@ -1,5 +1,7 @@
 """Turn the settings in a row into arguments of `Speculator.generate`."""
 
+from typing import Any
+
 from specfx.cli.prompts.fields import Fields, decoded, merge
 from specfx.decode import limits
 from specfx.decode.sequence import SAMPLING_NAMES
@@ -15,13 +17,17 @@ _FOR_THE_TEMPLATE = (
 )
 _SWITCHES = ("do_sample", "raw", "chat")
 _BOOLEANS = (*_SWITCHES, "add_generation_prompt", "continue_final_message", "enable_thinking")
-SETTINGS = (*LENGTHS, *SAMPLING_NAMES, *_FOR_THE_TEMPLATE, *_SWITCHES, "chat_template_kwargs")
+_STOPS = ("stop", "stop_sequences", "stop_strings")
+SETTINGS = (
+    *(*LENGTHS, *SAMPLING_NAMES, *_STOPS, *_FOR_THE_TEMPLATE, *_SWITCHES),
+    *("logprobs", "top_logprobs", "chat_template_kwargs"),
+)
 TOOLS = ("tools", "functions")
 
 
 def settings_of(fields: Fields) -> Fields:
     given = {name: decoded(fields[name]) for name in SETTINGS if name in fields}
-    for name in given.keys() & {*LENGTHS, "top_k", "seed"}:
+    for name in given.keys() & {*LENGTHS, "top_k", "seed", "logprobs", "top_logprobs"}:
         # pandas writes a column of integers as floats if it has a gap.
         if isinstance(number := given[name], float) and number.is_integer() and number < 2**53:
             given[name] = int(number)
@@ -37,6 +43,11 @@ def settings_of(fields: Fields) -> Fields:
         settings["temperature"] = given.get("temperature", 1.0) if given["do_sample"] else 0.0
     if isinstance(biases := settings.get("logit_bias"), dict):  # JSON's keys are strings
         settings["logit_bias"] = {_token_id(token): bias for token, bias in biases.items()}
+    for name in given.keys() & _STOPS:
+        # A string that happens to be JSON, such as a number, is still a string.
+        strings = given[name] if isinstance(given[name], list) else [fields[name]]
+        merge(settings, {"stop": strings} if strings not in ([], [""]) else {})
+    settings |= _logprobs(given.get("logprobs"), given.get("top_logprobs"))
     merge(settings, _endpoint(str(fields.get("url"))))
     if "chat" in given:
         merge(settings, {"chat": given["chat"]})
@@ -45,6 +56,12 @@ def settings_of(fields: Fields) -> Fields:
     elif "raw" in given:
         settings.setdefault("chat", None)  # the template, if there is one
     return settings | _for_the_template(fields, given)
+
+
+def _logprobs(asked: Any, top: Any) -> Fields:
+    """A count, as in a completion. Or true, as in a chat, with the count beside it."""
+    count = top or (0 if asked is True else asked or None)
+    return {} if count is None else {"logprobs": count}
 
 
 def _token_id(token: str) -> int | str:
