@@ -70,6 +70,8 @@ bench: .venv/.installed-bench $(LLAMA)/.built
 	$(BIN)/python benchmarks/against_llama.py $(LLAMA) --plot docs/speed.png
 	$(BIN)/python benchmarks/quantised.py $(LLAMA)
 	$(BIN)/python benchmarks/hybrids.py $(LLAMA)
+	$(BIN)/python benchmarks/everyday.py $(LLAMA)
+	$(BIN)/python benchmarks/stock_generate.py
 	$(BIN)/python benchmarks/ranks.py
 	$(BIN)/python benchmarks/start.py --llama $(LLAMA)
 	$(BIN)/python benchmarks/scaling.py

@@ -22,7 +22,7 @@ def main():
     names = given.target, given.draft
     models = [AutoModelForCausalLM.from_pretrained(name, dtype=torch.bfloat16) for name in names]
     speculators = {
-        rule: specfx.Speculator(*models, given.num_draft_tokens, acceptance=rule)
+        rule: specfx.Speculator(*models, given.num_draft_tokens, acceptance=rule, reuse=False)
         for rule in ("match", "rejection", "block")
     }
     answers = {rule: [] for rule in speculators}

@@ -118,9 +118,9 @@ def main():
         AutoModelForCausalLM.from_pretrained(name, dtype=torch.bfloat16) for name in (TARGET, DRAFT)
     )
     ours = {
-        PLAIN[1]: specfx.Speculator(target),
-        "specfx, bf16 drafter": specfx.Speculator(target, draft),
-        "specfx, int8 drafter": specfx.Speculator(target, draft, draft_weights="int8"),
+        PLAIN[1]: specfx.Speculator(target, reuse=False),
+        "specfx, bf16 drafter": specfx.Speculator(target, draft, reuse=False),
+        "specfx, int8 drafter": specfx.Speculator(target, draft, draft_weights="int8", reuse=False),
     }
     with ExitStack() as servers:
         systems = dict(llama_systems(servers, arguments.llama))

@@ -41,7 +41,7 @@ def main():
     }
     print("| Drafter | Of plain speed | Range | Its own account |\n|---|---|---|---|")
     for name, drafter in drafters.items():
-        speculator = specfx.Speculator(target, drafter)
+        speculator = specfx.Speculator(target, drafter, reuse=False)
         median, low, high, note = relative_speed(speculator, arguments.tokens, arguments.repeats)
         print(f"| {name} | {median:.3f} | {low:.2f} to {high:.2f} | {note} |")
 

@@ -86,7 +86,7 @@ def main():
     text = torch.randint(100, 40_000, (max(CONTEXTS),), generator=torch.manual_seed(0)).tolist()
     for model_type in only:
         print(f"\n## {model_type}")
-        speculator = specfx.Speculator(folder := checkpoint(source, model_type))
+        speculator = specfx.Speculator(folder := checkpoint(source, model_type), reuse=False)
         answer(speculator, text[:20], 4)
         compare_steps(current_pair(speculator).target, text)
         flags = ["--no-mtp"] * ("qwen" in model_type)

@@ -34,18 +34,18 @@ def gguf(source, model, kind, flags=()):
 
 
 @contextmanager
-def serving(source, model, flags):
+def serving(source, model, flags, slots=1, context=2304):
     """Gives a function from a prompt's ids and a count to the greedy answer's ids."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     threads = torch.get_num_threads()
     command = [source / "build/bin/llama-server", "-m", model, "--host", "127.0.0.1"]
-    command += ["--port", port, "-t", threads, "-td", threads, "-np", 1, "-c", 2304]
-    command += ["--cache-ram", 0, *flags]
+    command += ["--port", port, "-t", threads, "-td", threads, "-np", slots]
+    command += ["-c", slots * context, "--cache-ram", 0, *flags]
 
-    def decode(prompt, count):
+    def decode(prompt, count, **settings):
         body = {"prompt": prompt, "n_predict": count, "temperature": 0, "samplers": ["top_k"]}
-        body |= {"top_k": 1, "cache_prompt": False, "return_tokens": True}
+        body |= {"top_k": 1, "cache_prompt": False, "return_tokens": True, **settings}
         request = Request(f"http://127.0.0.1:{port}/completion", json.dumps(body).encode())
         with _direct.open(request, timeout=600) as reply:
             return json.load(reply)["tokens"]

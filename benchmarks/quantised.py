@@ -32,7 +32,10 @@ TEXT, CHUNKS, CHUNK = Path(__file__).parents[1] / "docs/architecture.md", 4, 256
 def compare_speeds(source, model, kind, draft):
     print(f"\n## {model}, {kind.upper()}\n")
     path = gguf(source, model, kind)
-    plain, drafted = specfx.Speculator(path), specfx.Speculator(path, draft)
+    plain, drafted = (
+        specfx.Speculator(path, reuse=False),
+        specfx.Speculator(path, draft, reuse=False),
+    )
     prompts = [*chat_prompts(plain.tokenizer)][::2]
     with ExitStack() as servers:
         systems = {PLAIN[0]: servers.enter_context(serving(source, path, []))}
@@ -98,7 +101,9 @@ def compare_divergence(source, dtype):
         perplexity("bf16", "-f", TEXT, "--chunks", CHUNKS)
         for kind in KINDS:
             theirs = float(re.search(r"Mean +KLD: +(\S+)", perplexity(kind, "--kl-divergence"))[1])
-            ours = divergence(specfx.Speculator(gguf(source, TARGET, kind), dtype=dtype), base)
+            ours = divergence(
+                specfx.Speculator(gguf(source, TARGET, kind), dtype=dtype, reuse=False), base
+            )
             print(
                 f"| {kind.upper()} | {theirs:.5f} | {ours:.5f} | {ours / theirs:.2f} |", flush=True
             )

@@ -74,7 +74,7 @@ def answer(speculator: specfx.Speculator, prompt: Any, drafts: Any) -> tuple[int
 
 def serve(address: str, pair: tuple[str, str]) -> None:
     """A rank sleeps while the one process has its turn."""
-    speculator = specfx.Speculator(*pair, mesh=dist.group.WORLD)
+    speculator = specfx.Speculator(*pair, mesh=dist.group.WORLD, reuse=False)
     speculator.warm_up()
     with Client(address) as orders:
         while order := orders.recv():
@@ -84,7 +84,7 @@ def serve(address: str, pair: tuple[str, str]) -> None:
 def against_one_process(repeats: int) -> None:
     say("| Model | Drafts | One process, tokens/s | --tp 2, tokens/s | Ratio |")
     for kind, pair in PAIRS.items():
-        alone = specfx.Speculator(*pair)
+        alone = specfx.Speculator(*pair, reuse=False)
         alone.warm_up()
         with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor() as pool:
             with Listener(address := f"{folder}/orders", backlog=2) as listener:
@@ -178,7 +178,10 @@ def overlap(hosts: list[str], repeats: int) -> None:
 def stages(hosts: list[str], repeats: int) -> list[list[int]]:
     group = group_across(hosts, timeout=600)
     meshes = {"--tp 2": Grid(tp=group), "--pp 2": Grid(pp=group)}
-    both = {name: specfx.Speculator(TARGET, DRAFT, mesh=each) for name, each in meshes.items()}
+    both = {
+        name: specfx.Speculator(TARGET, DRAFT, mesh=each, reuse=False)
+        for name, each in meshes.items()
+    }
     say("| Drafts | --tp 2, s for an answer | --pp 2 | Ratio |")
     for drafts in (0, "auto"):
         steps = {name: partial(answer, each, PROMPTS[0], drafts) for name, each in both.items()}
@@ -196,14 +199,14 @@ def over_a_link(repeats: int) -> None:
     say(f"Over {MEGABITS} Mbit/s, with a delay of 1 ms each way:")
     with two_hosts(MEGABITS, delay=1e-3) as hosts:
         tokens, _ = launch(partial(_own("stages"), hosts, repeats), 2, 600)
-    alone = specfx.Speculator(TARGET).generate(PROMPTS, 32, chat=True).tokens
+    alone = specfx.Speculator(TARGET, reuse=False).generate(PROMPTS, 32, chat=True).tokens
     say(f"The stages' tokens are those of one process: {tokens == alone}")
 
 
 @torch.inference_mode()
 def measured_steps(name: str, repeats: int) -> tuple[dict[str, float], dict[int, float]]:
     """A rank's speeds while both work, and the steps of the whole model."""
-    (speculator := specfx.Speculator(name, mesh=dist.group.WORLD)).warm_up()
+    (speculator := specfx.Speculator(name, mesh=dist.group.WORLD, reuse=False)).warm_up()
     runner = current_pair(speculator).target
     weights = list(runner.model.parameters())
     x, layer = torch.randn(480, 2048).bfloat16(), torch.nn.Linear(2048, 4096, dtype=torch.bfloat16)

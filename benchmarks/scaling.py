@@ -22,7 +22,7 @@ def peak_megabytes():
 def measure(layers, context, batch):
     config = AutoConfig.from_pretrained(DRAFT, num_hidden_layers=layers)
     model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
-    speculator = specfx.Speculator(model, max_batch_size=batch)
+    speculator = specfx.Speculator(model, max_batch_size=batch, reuse=False)
     load_library()
     before, started = peak_megabytes(), time.perf_counter()
     speculator.warm_up()

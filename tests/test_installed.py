@@ -142,7 +142,8 @@ def test_the_readmes_commands_run(line, checkpoints, tmp_path):
         line = with_tiny_models(line, checkpoints)
     program, *arguments = shlex.split(line, comments=True)
     (tmp_path / "examples").symlink_to(ROOT / "examples")
-    assert run(Path(sys.executable).parent / program, *arguments, cwd=tmp_path).strip()
+    typed = {"input": "Hello\n"} if arguments[0] == "chat" else {}
+    assert run(Path(sys.executable).parent / program, *arguments, cwd=tmp_path, **typed).strip()
 
 
 def test_the_readmes_python_runs(checkpoints, tmp_path):
