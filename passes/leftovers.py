@@ -34,13 +34,8 @@ from specfx.ir.report import Declined, StageRecord
 # Stock attention, with its copies and its cache, takes up to seven.
 MANY_OPS = 8
 
-_LOOKUPS = {
-    "embedding",
-    "gather",
-    "index",
-    "index_select",
-    "index_copy_",
-}  # these touch only some rows
+# These touch only some rows.
+_LOOKUPS = {"embedding", "gather", "index", "index_select", "index_copy_"}
 _PRODUCT = re.compile(r"mm(_|$)|^convolution")
 _PARTIAL_WRITE = re.compile("scatter|index_(copy|put|add)|auto_functionalized")
 
