@@ -66,31 +66,24 @@ def drop_in(tokenizer, given):
 
 
 def fifth_turn(tokenizer, given):
-    """Each system has first answered the fourth turn, which ends at token 632."""
+    """A chat of 632 tokens goes on, 17 tokens at a time. Its first two turns are not counted."""
     text = [token for _, prompt in chat_prompts(tokenizer) for token in prompt] * 2
-    earlier, fresh = text[:632], specfx.Speculator(TARGET, DRAFT, reuse=False)
+    fresh = specfx.Speculator(TARGET, DRAFT, reuse=False)
     chats = {
         "turn five, loaded by name": specfx.Speculator(TARGET, DRAFT),
         "turn five, given as a model": specfx.Speculator(loaded(TARGET), DRAFT),
     }
-    systems = {"its 17 new tokens alone": lambda new: fresh.generate([new], 1)}
+    systems = {"its 17 new tokens alone": lambda end: fresh.generate([text[end - 17 : end]], 1)}
     for name, own in chats.items():
-        own.generate([earlier], 1)
-        systems[name] = lambda new, own=own: own.generate([earlier + new], 1)
-    turns = [text[start : start + 17] for start in range(30, 41)]
-    seconds = in_turns(systems, turns)
-    again = [timed(fresh.generate, [earlier + new], 1) for new in turns[:3]]
+        own.generate([text[:598]], 1)
+        systems[name] = lambda end, own=own: own.generate([text[:end]], 1)
+    seconds = {name: own[2:] for name, own in in_turns(systems, range(615, 770, 17)).items()}
+    seconds["turn five, all read again"] = [timed(fresh.generate, [text[:649]], 1) for _ in "abc"]
     print("\n| First token | ms | Over the new tokens alone |")
-    alone = next(iter(seconds.values()))[2:]
+    alone = next(iter(seconds.values()))
     for name, own in seconds.items():
-        ratio = Figure.median_of([a / b for a, b in zip(own[2:], alone, strict=True)])
-        print(
-            f"| {name} | {1000 * Figure.median_of(own[2:]).value:.0f} | {ratio.shown(unit='x')} |"
-        )
-    ratio = Figure.median_of(again).over(Figure.median_of(alone))
-    print(
-        f"| turn five, all read again | {1000 * sorted(again)[1]:.0f} | {ratio.shown(unit='x')} |"
-    )
+        ratio = Figure.median_of([a / b for a, b in zip(own, alone, strict=False)]).shown(unit="x")
+        print(f"| {name} | {1000 * Figure.median_of(own).value:.0f} | {ratio} |", flush=True)
 
 
 def unlike_requests(tokenizer, count):

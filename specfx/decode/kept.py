@@ -19,6 +19,7 @@ _GLANCE = 256  # bytes of each tensor
 @dataclass(frozen=True)
 class Keeping:
     reuses: bool
+    most_rows: int
     most_bytes: int
 
 
@@ -50,16 +51,8 @@ class KeptRows:
     @contextmanager
     def lent_to(self, loop: Loop, keeping: Keeping) -> Iterator[Rows]:
         """For one call. If that fails, a step may be half done, and nothing is kept."""
-        kind = keeping.reuses, loop.drafter, loop.lookup, loop.length.most
-        before, self._users_functions = (self._made_for, self._glance, self._checksum), []
-        self._made_for, self._has_changed, self._may_have_changed = kind, False, False
-        glance = self._begin() if keeping.reuses else None
-        if self._ranks.any(before != (kind, glance, self._checksum)):
-            self.forget()
-        rows = self._rows = self._rows or loop.new_rows(keeping.reuses)
-        self._glance = glance
         try:
-            yield rows
+            yield (rows := self._rows_for(loop, keeping.reuses))
             self._end(rows, keeping, loop.stats.notes)
         except BaseException:
             self.forget()
@@ -84,12 +77,17 @@ class KeptRows:
         yield
         self._has_changed |= fingerprint_around(functions) != before
 
-    def _begin(self) -> Any:
-        found = fingerprint_of(self._models)
+    def _rows_for(self, loop: Loop, reuses: bool) -> Rows:
+        before = self._made_for, self._glance, self._checksum
+        self._made_for = reuses, loop.drafter, loop.lookup, loop.length.most
+        found = fingerprint_of(self._models) if reuses else Fingerprint()
         self._users_functions = found.users_functions
-        self._checksum = checksum_of_all(self._exposed(found))
-        self._has_changed = not found.is_whole
-        return self._glance_at(found)
+        self._has_changed, self._may_have_changed = not found.is_whole, False
+        glance, self._checksum = self._glance_at(found), checksum_of_all(self._exposed(found))
+        if self._ranks.any(before != (self._made_for, glance, self._checksum)):
+            self.forget()
+        self._rows, self._glance = self._rows or loop.new_rows(reuses), glance
+        return self._rows
 
     def _end(self, rows: Rows, keeping: Keeping, notes: list[str]) -> None:
         held_a_text = rows.holds_a_text
@@ -101,7 +99,7 @@ class KeptRows:
             notes.append(f"nothing is kept for later prompts: the model, or its hooks, {cause}")
             self.forget()
             return
-        if not rows.trim(keeping.most_bytes):
+        if not rows.trim(keeping.most_rows, keeping.most_bytes):
             self.forget()
         if held_a_text and not rows.holds_a_text and keeping.most_bytes:
             notes.append(

@@ -243,7 +243,7 @@ class Loop:
         ]
         marked = [sequence.row for sequence in begin if sequence.is_kept]
         drafts = proposal.counts + [
-            cache.drafts_before_a_mark(s.row, len(piece)) if s.row in marked else 0
+            cache.drafts_before_a_mark(len(piece)) if s.row in marked else 0
             for s, piece in pieces.items()
         ]
         rows, counts = [s.row for s in (*decoding, *pieces)], [*map(len, tokens)]

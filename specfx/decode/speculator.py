@@ -301,7 +301,7 @@ def open_job(
     with speculator._exclusive("generate") as pair:
         with ranks.together():
             requests = parse(pair)
-        keeping = Keeping(speculator.reuse, speculator._max_kept_bytes)
+        keeping = Keeping(speculator.reuse, speculator._max_batch_size, speculator._max_kept_bytes)
         ranks.require_equal(by_argument(requests) | {"reuse": keeping.reuses})
         seeded = ranks.all_gather_object([each.sampling.seeded() for each in requests])[0]
         tokenizer = None if as_one_batch else speculator.tokenizer
@@ -310,7 +310,7 @@ def open_job(
             for index, request in enumerate(requests)
         ]
         pair.warm_up(drafts)
-        rows = max(speculator._max_batch_size, len(requests) if as_one_batch else 0)
+        rows = max(keeping.most_rows, len(requests) if as_one_batch else 0)
         loop = pair.loop_for_a_call(drafts, rows)
         loop.in_step = as_one_batch and requests[0].guide is not None
         with pair.kept.lent_to(loop, keeping) as kept:

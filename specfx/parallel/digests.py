@@ -42,9 +42,15 @@ def sampled_digest_of(tensor: Tensor) -> str:
 def checksum_of_all(tensors: Iterable[Tensor], most_bytes: int | None = None) -> int:
     """Of whole models, as fast as their memory can be read. Or of each tensor's first bytes."""
     plain = (part.detach() for tensor in tensors for part in _plain_parts(tensor))
-    flat = (part.reshape(-1).view(torch.uint8)[:most_bytes] for part in plain if part.numel())
+    flat = (_bytes_of(part)[:most_bytes] for part in plain if part.numel())
     sums = [each.to("cpu") for part in flat for each in _folded(part)]
     return zlib.crc32(torch.cat(sums).numpy().data) if sums else 0
+
+
+def _bytes_of(tensor: Tensor) -> Tensor:
+    """In the order of memory, so that a transposed weight is not copied."""
+    dense = tensor if tensor.is_contiguous() else tensor.permute(tensor.dim_order()).contiguous()
+    return dense.as_strided([dense.numel()], [1]).view(torch.uint8)
 
 
 def _folded(data: Tensor) -> list[Tensor]:

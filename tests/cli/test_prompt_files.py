@@ -58,7 +58,7 @@ def test_every_kind_of_entry(tmp_path):
         ("a.jsonl", b'{"prompt": " "}', "line 1 is an empty prompt"),
         ("a.jsonl", b"[" * 100_000, "too deeply nested"),
         ("a.json", b'[\n"a",\n"b"\n"c"]', "line 4, column 1"),
-        ("a.jsonl", b'{"prompt": "a", "stop": ["x"]}', 'has "stop", which specfx cannot apply'),
+        ("a.jsonl", b'{"prompt": "a", "best_of": 2}', 'has "best_of", which specfx cannot apply'),
         ("a.jsonl", b'{"prompt": "a", "n": 2}', 'has "n", which'),
         ("a.jsonl", b'{"body": {"prompt": "a", "mirostat": 1}}', 'has "mirostat", which'),
         ("a.jsonl", b'{"prompt": "a", "temprature": 1}', 'did you mean "temperature"'),

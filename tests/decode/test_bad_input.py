@@ -87,11 +87,9 @@ def test_bad_arguments(settings, message):
 
 
 def test_a_cache_beyond_all_memory():
-    speculator = specfx.Speculator(
-        tiny(max_position_embeddings=10**15, head_dim=4096), max_batch_size=4096, eager=True
-    )
+    speculator = specfx.Speculator(tiny(max_position_embeddings=10**15, head_dim=2**15), eager=True)
     with pytest.raises(specfx.ArgumentError, match="no memory for a cache"):
-        speculator.generate([[1]] * 4096, 10**7)
+        speculator.generate([[1] * 2**21])
 
 
 def test_max_new_tokens_may_be_anything_where_the_context_bounds_it():

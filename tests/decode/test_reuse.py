@@ -12,12 +12,14 @@ from torch import nn
 import specfx
 from specfx.decode.steps.cache import MARKED_TOKENS
 from specfx.parallel.meshes import Grid
+from tests.support import recurrences
 from tests.support.cluster import on_ranks
 from tests.support.families import model_of
 from tests.support.head_pairs import pair_of
 from tests.support.heads import checking_every_round
 from tests.support.models import noisy_copy, plain_decoding, random_prompt, slow_but_for, tiny
 from tests.support.ranks import world
+from tests.support.targets import CPU
 
 pytestmark = pytest.mark.usefixtures("no_grad")
 FIRST, MORE = random_prompt(30), random_prompt(5)
@@ -49,8 +51,10 @@ def test_target_and_drafter_read_only_the_new_tokens(case, short_steps):
         assert result.tokens == [plain_decoding(model, prompt, 6)]
         assert result.stats.num_accepted_tokens == result.stats.num_draft_tokens > 0
         reused.append(result.stats.num_reused_tokens)
-    assert reused == [0, 35, 46]
-    assert [sum(own) for own in counts] == [57, 56]  # each token of the chat once, but its last
+    again = 2 * (case in ("qwen3_5_text", "nemotron_h", "lfm2"))  # at most, the last drafts
+    assert all(0 <= n - own <= again for n, own in zip([0, 35, 46], reused, strict=True))
+    assert sum(counts[0]) == 57 + 81 - sum(reused)  # each token of the chat once, but its last
+    assert sum(counts[1]) <= 56 + 2 * again
 
 
 @pytest.mark.parametrize("case", slow_but_for(["llama", "qwen3_5_text", "nemotron_h"], "llama"))
@@ -63,7 +67,7 @@ def test_the_bits_are_those_of_a_fresh_run(case):
         )
     for text in (prompt, prompt[:-3] + MORE):
         ours, theirs = (each.generate([text], 4, logprobs=9) for each in (kept, fresh))
-        assert (ours.logprobs, ours.stats.num_reused_tokens > 45) == (theirs.logprobs, True)
+        assert (ours.logprobs, ours.stats.num_reused_tokens > 40) == (theirs.logprobs, True)
 
 
 @pytest.mark.parametrize("case", ["qwen3_5_text", "jamba"])
@@ -72,7 +76,7 @@ def test_a_hybrid_goes_back_to_the_end_of_its_last_prompt(case):
     model = model_of(case)
     speculator = specfx.Speculator(model, copy.deepcopy(model), 2, eager=True)
     drafters = tokens_read_by(speculator._pair.runners[1])
-    for shared, reused in [(30, 29), (27, 27), (30 - MARKED_TOKENS, 22), (21, 0)]:
+    for shared, reused in [(30, 22), (27, 22), (30 - MARKED_TOKENS, 22), (21, 0)]:
         speculator.forget()
         speculator.generate([FIRST], 12, eos_token_id=None)
         prompt, drafters[:] = FIRST[:shared] + MORE * (shared < 30), []
@@ -110,14 +114,30 @@ def test_a_head_drafts_as_its_reference_does_after_reused_tokens(name, tmp_path)
 def test_chats_that_begin_alike_take_turns_and_the_oldest_gives_way():
     model = tiny()
     speculator = specfx.Speculator(model, eager=True, max_batch_size=2)
-    chats = [MORE + random_prompt(20, seed) for seed in range(3)]
+    chats = [FIRST + random_prompt(10, seed) for seed in range(3)]
     reused = []
     for at in (0, 1, 0, 1, 2, 1, 0):
         result = speculator.generate([chats[at]], 3)
         assert result.tokens == [plain_decoding(model, chats[at], 3)]
         chats[at] = chats[at] + result.tokens[0] + [1]
         reused.append(result.stats.num_reused_tokens)
-    assert reused == [0, 5, 27, 27, 5, 31, 5]
+    assert reused == [0, 30, 42, 42, 30, 46, 30]
+
+
+def test_a_wide_recurrence_goes_on_with_any_number_of_new_tokens():
+    """Its kernel takes a head in blocks of columns, which share the entries of a log."""
+    torch.manual_seed(0)
+    layer = recurrences.scan(torch.float32, 40, 1, 1, 16, 256, is_fine=True)
+    whole = layer.step(CPU.kernel, layer.new_cache(1), [0], [[*range(40)]])
+    for end in range(21, 41):
+        cache = layer.new_cache(1)
+        layer.step(CPU.kernel, cache, [0], [[*range(20)]], [3])
+        cache.take_over(0, 0, first := cache.reach(0, 20))
+        drafts = [cache.drafts_before_a_mark(end - first)]
+        out = layer.step(CPU.kernel, cache, [0], [[*range(first, end)]], drafts)
+        assert (first, torch.equal(out, whole[first:end])) == (17, True)
+    with pytest.raises(specfx.SpecfxError, match="log its drafts over those that it replays"):
+        cache.append([0], [8], [4])
 
 
 def in_inference_mode(model):
@@ -165,7 +185,7 @@ STEERING = {"strength": 1.0}
 def test_so_does_a_change_to_what_a_hook_reads(place, monkeypatch):
     model, held = (
         tiny(),
-        SimpleNamespace(by=1.0, tensor=torch.ones(()), array=torch.ones(1).numpy()),
+        SimpleNamespace(by=1.0, tensor=torch.ones(48, 2)[:, 0], array=torch.ones(1).numpy()),
     )
     first_layer(model).mlp.register_forward_hook(
         lambda *given: given[2] * STEERING["strength"] * held.by * held.tensor * held.array.item()
@@ -292,5 +312,5 @@ def test_ranks_and_stages_reuse_alike():
         speculator = specfx.Speculator(*models, 2, mesh=mesh, eager=True)
         results = [*turns(speculator, 2), (MORE * 2, speculator.generate([MORE * 2], 6))]
         results += [(p, speculator.generate([p], 6)) for p in [FIRST[:15] + MORE]]
-        assert [result.stats.num_reused_tokens for _, result in results] == [0, 35, 0, 0]
+        assert [result.stats.num_reused_tokens for _, result in results] == [0, 34, 0, 0]
         assert all(r.tokens == [plain_decoding(whole, prompt, 6)] for prompt, r in results)

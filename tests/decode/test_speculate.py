@@ -282,6 +282,48 @@ def test_a_peft_model():
     assert model.generate.stats.num_new_tokens == 8
 
 
+def test_an_adapter_or_a_method_that_is_added_later_runs_the_original():
+    import peft
+
+    model = specfx.speculate(tiny(), eager=True)
+    settings = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=9)
+    tuned = peft.get_peft_model(model, settings).eval()
+    with pytest.warns(specfx.SpecfxWarning, match="prepare_inputs_for_generation has been"):
+        ours = tuned.generate(input_ids=IDS, max_new_tokens=8)
+    specfx.restore(model)
+    assert_same(ours, tuned.generate(input_ids=IDS, max_new_tokens=8))
+    assert ours.tolist() != model.generate(IDS, max_new_tokens=8).tolist()
+
+
+def test_a_criterion_that_names_an_end_token_decides_for_itself(pair):
+    class AtTheFifth(transformers.StoppingCriteria):
+        eos_token_id = pair[0].generate(IDS, max_new_tokens=2)[0, -1:]
+
+        def __call__(self, input_ids, scores, **_):
+            return torch.tensor([input_ids.shape[1] == 12])
+
+    settings = {"max_new_tokens": 8, "stopping_criteria": [AtTheFifth()], "pad_token_id": 0}
+    assert_same(*(model.generate(IDS, **settings) for model in pair[::-1]))
+
+
+def test_a_processor_may_take_gradients(pair):
+    @torch.enable_grad()
+    def descend(_, scores):
+        own = scores.clone().requires_grad_()
+        return scores - torch.autograd.grad(own.pow(3).sum(), own)[0]
+
+    settings = {"max_new_tokens": 6, "logits_processor": [descend]}
+    assert_same(*(model.generate(IDS, **settings) for model in pair[::-1]))
+
+
+def test_a_large_batch_keeps_no_more_texts_than_any_other_call():
+    model = specfx.speculate(tiny(), None, eager=True, max_batch_size=2)
+    ids = torch.arange(5)[:, None].expand(5, 4) + 3
+    for reused in (0, 6):
+        model.generate(ids.flip(0) if reused else ids, max_new_tokens=1)
+        assert model.generate.stats.num_reused_tokens == reused
+
+
 def test_compiled(new_reports):
     original, ours = both(tiny(num_hidden_layers=1), eager=False)
     for inputs in (padded(5), padded(3, 6)):

@@ -124,8 +124,9 @@ def _request(rows: list[Row], flags: dict[str, Any]) -> dict[str, list[Any]]:
 def _digests(
     request: dict[str, list[Any]], settings: dict[str, Any], ids: outputs.Ids
 ) -> list[str]:
-    """The drafter and the ranks may differ when a run is resumed, since they decide no answer."""
-    model = {name: settings[name] for name in ("target", "weights", "dtype")}
+    """The ranks may differ when a run is resumed, and the drafter where it decides no answer."""
+    drafting = ("acceptance", "draft") if settings["acceptance"] != "match" else ()
+    model = {name: settings[name] for name in ("target", "weights", "dtype", *drafting)}
     return [
         digest_of(model | {"id": id} | {name: own[at] for name, own in request.items()})
         for at, id in enumerate(ids)

@@ -54,8 +54,7 @@ class ModelDrafter(CachedDrafter):
         """In a step of their own, so that their ends can be marked as the target's are."""
         (cache,), ends = self.caches, [sequence.prompt_length for sequence in sequences]
         drafts = [
-            cache.drafts_before_a_mark(s.row, s.prompt_length - self._read[s.row])
-            for s in sequences
+            cache.drafts_before_a_mark(s.prompt_length - self._read[s.row]) for s in sequences
         ]
         self._read_to(sequences, ends, drafts)
         for sequence in sequences:

@@ -132,6 +132,8 @@ class _InStep:
         self._transcript, self._processors, self._samples = transcript, processors, samples
         self.rows: dict[SeqState, int] = {}
 
+    @torch.inference_mode(False)  # as in transformers, where a processor may take gradients
+    @torch.no_grad()
     def pick(self, slots: list[Slot], logits: Tensor) -> list[Pick]:
         transcript, rows = self._transcript, [self.rows[slot.sequence] for slot in slots]
         ids = transcript.ids

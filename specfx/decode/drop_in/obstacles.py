@@ -9,6 +9,9 @@ from torch import Tensor
 from transformers import GenerationMixin, StopStringCriteria
 from transformers.generation.configuration_utils import GenerationMode
 
+from specfx.decode.loading.adapters import check_adapter, without_peft_wrapper
+from specfx.errors import ArgumentError
+
 # In their order, which a wrapper such as PEFT's hides.
 _, *ARGUMENTS, _ = inspect.signature(GenerationMixin.generate).parameters
 
@@ -17,6 +20,8 @@ _TAKEN = (
     *("logits_processor", "prefix_allowed_tokens_fn", "stopping_criteria", "assistant_model"),
     *("negative_prompt_ids", "negative_prompt_attention_mask", "trust_remote_code"),
 )
+# transformers' loop calls these, and specfx's does not.
+_STEPS = ("prepare_inputs_for_generation", "_update_model_kwargs_for_generation", "_sample")
 _MODES = GenerationMode.GREEDY_SEARCH, GenerationMode.SAMPLE, GenerationMode.ASSISTED_GENERATION
 _EXACT_CACHES = (None, "dynamic", "static", "hybrid", "sliding_window", "hybrid_chunked")
 
@@ -31,6 +36,19 @@ _SETTINGS: Mapping[str, Callable[[Any], bool]] = {
 
 class Obstacle(Exception):
     """Its message completes "generate() runs without speculation when ...". Nothing has run yet."""
+
+
+def check_model(model: Any) -> None:
+    for config in getattr(model, "peft_config", {}).values():
+        try:
+            check_adapter(config)
+        except ArgumentError as error:
+            raise Obstacle(f"it has an adapter that needs PEFT's own code ({error})") from error
+    own = without_peft_wrapper(model)
+    for name in _STEPS:
+        # transformers_modules has the code that comes with a checkpoint.
+        if not str(getattr(getattr(own, name), "__module__", "")).startswith("transformers"):
+            raise Obstacle(f"its {name} has been replaced")
 
 
 def check_arguments(model: Any, given: Mapping[str, Any]) -> None:

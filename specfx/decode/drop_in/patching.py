@@ -8,7 +8,13 @@ from torch import nn
 
 from specfx.backend.compiled import unwrapped
 from specfx.decode.drop_in.decoding import decode
-from specfx.decode.drop_in.obstacles import ARGUMENTS, Obstacle, check_arguments, stop_strings_of
+from specfx.decode.drop_in.obstacles import (
+    ARGUMENTS,
+    Obstacle,
+    check_arguments,
+    check_model,
+    stop_strings_of,
+)
 from specfx.decode.results import Stats
 from specfx.decode.speculator import Speculator, is_busy
 from specfx.errors import ArgumentError, SpecfxWarning
@@ -95,6 +101,7 @@ class SpeculativeGenerate:
         if len(args) > len(ARGUMENTS) or given.keys() & ARGUMENTS[: len(args)]:
             return self.__wrapped__(*args, **given)  # for its own error
         given.update(zip(ARGUMENTS, args, strict=False))
+        check_model(self._model)
         check_arguments(self._model, given)
         speculator = self._speculator_for(given.pop("assistant_model", None))
         if is_busy(speculator):

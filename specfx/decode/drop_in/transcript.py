@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import EosTokenCriteria
 from transformers.generation.utils import GenerateDecoderOnlyOutput
 
 
@@ -16,10 +17,11 @@ class Transcript:
         self._scores: Any = () if self._is_a_dict and config.output_scores else None
         self._logits: Any = () if self._is_a_dict and config.output_logits else None
         self._is_finished = torch.zeros(len(input_ids), dtype=torch.bool, device=input_ids.device)
-        ends = [each.eos_token_id for each in criteria if hasattr(each, "eos_token_id")]
+        ends = [each.eos_token_id for each in criteria if type(each) is EosTokenCriteria]
         self.stop_tokens = frozenset(torch.cat(ends).tolist() if ends else ())
         # Without an end token, a finished row goes on as long as any other does.
-        self.pad = _pad_of(config, ends[0]) if ends else None
+        pads = any(hasattr(each, "eos_token_id") for each in criteria)
+        self.pad = _pad_of(config) if pads else None
         self.finished = [False] * len(input_ids)
 
     @property
@@ -36,10 +38,8 @@ class Transcript:
             self._streamer.put(self.ids.cpu())
 
     def record(self, logits: Tensor, scores: Tensor) -> None:
-        # As copies, since a tensor from inference mode could not be changed in place later.
-        with torch.inference_mode(False):
-            self._logits = None if self._logits is None else (*self._logits, logits.clone())
-            self._scores = None if self._scores is None else (*self._scores, scores.clone())
+        self._logits = None if self._logits is None else (*self._logits, logits)
+        self._scores = None if self._scores is None else (*self._scores, scores)
 
     def append(self, tokens: list[int]) -> list[int]:
         """Returns the column as it was written, with padding for the finished rows."""
@@ -65,6 +65,6 @@ class Transcript:
         return GenerateDecoderOnlyOutput(sequences=ids, scores=self._scores, logits=self._logits)
 
 
-def _pad_of(config: Any, ends: Tensor) -> int:
-    pad = ends if config.pad_token_id is None else torch.as_tensor(config.pad_token_id)
-    return int(pad.flatten()[0])
+def _pad_of(config: Any) -> int | None:
+    pad = config.eos_token_id if config.pad_token_id is None else config.pad_token_id
+    return None if pad is None else int(torch.as_tensor(pad).flatten()[0])

@@ -41,10 +41,9 @@ class Allocation:
 
 
 class _Mark(NamedTuple):
-    """A row's recurrent states. With their logs, they serve each length from `settled` on."""
+    """A row's recurrent states, once they had taken in so many tokens."""
 
     settled: int
-    length: int
     tensors: list[Tensor]
 
 
@@ -86,6 +85,8 @@ class BatchCache:
             self._farthest[row] = max(self._farthest[row], end)
             if end - settled > self._drafts and self.is_recurrent:
                 raise SpecfxError(f"this cache has room for only {self._drafts} draft tokens")
+            if base < first and settled < end > base + 2 * self._drafts + 1 and self.is_recurrent:
+                raise SpecfxError("this step would log its drafts over those that it replays")
             starts = self._starts(row)
             places += (
                 (row, at, base if at == first else min(at, settled), settled, *starts)
@@ -121,25 +122,27 @@ class BatchCache:
                 raise SpecfxError("a recurrent layer cannot undo a token that was not a draft")
             self.lengths[row], self._settled[row] = length, min(length, self._settled[row])
 
-    def drafts_before_a_mark(self, row: int, count: int) -> int:
+    def drafts_before_a_mark(self, count: int) -> int:
         """How many of a prompt's last `count` tokens to append as drafts, for `mark` to serve."""
-        most = min(MARKED_TOKENS, self._drafts) if self.is_recurrent else 0
-        unsettled = self.lengths[row] + count - self._settled[row]
-        return count if unsettled <= most else min(most, count - 1)
+        return min(MARKED_TOKENS, self._drafts, count) if self.is_recurrent else 0
 
     @torch.inference_mode()
     def mark(self, row: int) -> None:
         """Copy a row's recurrent states, so that it can come back to them from any later token."""
         if self.is_recurrent:
             tensors = [tensor[row].clone() for tensor in self._recurrent_tensors()]
-            self._marks[row] = _Mark(self._settled[row], self.lengths[row], tensors)
+            self._marks[row] = _Mark(self._settled[row], tensors)
 
     def reach(self, row: int, length: int) -> int:
-        """The most of a row's first `length` tokens from which a sequence can go on."""
+        """The most of a row's first `length` tokens from which a sequence can go on.
+
+        A recurrent layer goes on from a settled token. A log could not hold both the drafts to
+        replay and those of the next mark.
+        """
         length, farthest = min(length, self.lengths[row]), self._farthest[row]
-        if self.is_recurrent and length < self._settled[row]:
-            mark = self._marks.get(row)
-            length = min(length, mark.length) if mark and length >= mark.settled else 0
+        if self.is_recurrent:
+            mark = self._marks.get(row, _Mark(0, []))
+            length = max(n for n in (0, mark.settled, self._settled[row]) if n <= length)
         rings = (
             each for each in self._layers if isinstance(each, Slots) and 0 < each.ring < farthest
         )
@@ -148,9 +151,8 @@ class BatchCache:
     @torch.inference_mode()
     def take_over(self, row: int, source: int, length: int) -> None:
         """Start `row` with `length` tokens of `source`, which may be itself. See `reach`."""
-        settled, states = self._settled[source], None
-        if self.is_recurrent and 0 < length < settled:
-            settled, _, states = self._marks[source]
+        is_from_the_mark = self.is_recurrent and 0 < length < self._settled[source]
+        states = self._marks[source].tensors if is_from_the_mark else None
         if row != source or not length:
             self.free(row)
         if row != source and length:
@@ -159,7 +161,7 @@ class BatchCache:
         for tensor, state in zip(self._recurrent_tensors(), states or (), strict=False):
             tensor[row] = state
         self._marks.pop(row, None)
-        self.lengths[row], self._settled[row] = length, min(length, settled)
+        self.lengths[row] = self._settled[row] = length
 
     def free(self, row: int) -> None:
         tables: list[dict[int, Any]] = [self.lengths, self._settled, self._farthest, self._marks]

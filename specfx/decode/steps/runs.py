@@ -25,6 +25,8 @@ class Runs:
         for row, count in sorted(tokens.items()):
             runs.by_row[row] = range(end, end + runs._size_for(count))
             end += runs._size_for(int(count * headroom))
+        # Rows of less than a page leave no gaps, and each new one would move all the others.
+        end = max(end, int(headroom * len(tokens)) * runs._size_for(1))
         runs.slots = (end // _SLOT_MULTIPLE + 1) * _SLOT_MULTIPLE
         return runs
 
