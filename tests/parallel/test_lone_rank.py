@@ -226,6 +226,7 @@ def test_a_speculator_works_again_after_any_exception_at_any_point():
             speculator.generate([PROMPT], 8)
         assert speculator.generate([PROMPT], 8).tokens == right
 
+    speculator.forget()  # so that the next call needs a new cache
     no_memory = mock.patch("specfx.decode.steps.compiled_model.BatchCache", side_effect=MemoryError)
     with no_memory, pytest.raises(MemoryError):
         speculator.generate([PROMPT], 8)
