@@ -50,7 +50,8 @@ def main() -> None:
     parser.add_argument("--target", default="HuggingFaceTB/SmolLM2-360M-Instruct")
     parser.add_argument("--draft", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     given = parser.parse_args()
-    prompts = [f"Describe {city} in JSON." for city in ("Paris", "Sydney")]
+    question = "Is it a capital, and what are its three best-known sights?"
+    prompts = [f"The city is {city}. {question}" for city in ("Paris", "Sydney")]
     for text in answer(specfx.Speculator(given.target, given.draft), prompts).texts or ():
         print(json.loads(text))
 
