@@ -5,8 +5,9 @@ from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
-from statistics import median_low
-from typing import Protocol
+from operator import lt
+from statistics import fmean, median_low
+from typing import Protocol, TypeVar
 
 from specfx.decode.confidence import Calibration, EarlyStop
 
@@ -21,6 +22,8 @@ _LEAST_HISTORY = 3  # draft tokens; with less, one lucky try would restart specu
 _STALE_AFTER = 100  # rounds; step times drift as contexts grow
 _CATCH_UP_SHARE = 1 / 16  # of a draft step: the cost of one token read in bulk
 
+_Entry = TypeVar("_Entry")
+
 
 @dataclass(frozen=True)
 class BatchState:
@@ -30,6 +33,12 @@ class BatchState:
     room: int  # the most tokens that any row still needs
     backlog: int  # tokens that the drafter would first have to read
     is_reading: bool = False  # the step reads prompts too, so a draft costs as much as it gains
+    # If no prompt waits, the call ends with these rows: what the others gain saves no round.
+    slowest: tuple[int, ...] = ()
+
+    def deciding(self, per_row: Sequence[_Entry]) -> list[_Entry]:
+        """The entries of the rows whose pace is that of the batch."""
+        return [per_row[place] for place in self.slowest] or [*per_row]
 
 
 @dataclass(frozen=True)
@@ -56,7 +65,7 @@ class DraftLength(Protocol):
     def reconsider(self, batch: BatchState, chances: Sequence[float]) -> int:
         """How much to take of a draft that is free, in place of the last choice. 0 keeps that.
 
-        `chances[n]` is the share of the rows that would keep more than n of its tokens.
+        `chances[n]` is the share of the deciding rows that would keep more than n of its tokens.
         """
 
     def record(self, batch: BatchState, outcome: Outcome) -> None: ...
@@ -197,16 +206,16 @@ class AutoLength:
             self._accepted, self._tried = self._accepted * _MEMORY, self._tried * _MEMORY
         if any(outcome.drafted):
             self._record_drafts(batch, outcome, plain)
-            self._allowance += plain * (1 + sum(outcome.accepted) / batch.rows) - spent
+            self._allowance += plain * (1 + fmean(batch.deciding(outcome.accepted))) - spent
         self._allowance = min(self._allowance, _MAX_SAVED_STEPS * plain)
 
     def _record_drafts(self, batch: BatchState, outcome: Outcome, plain: float) -> None:
         steps = self._draft_steps(max(outcome.drafted)) + batch.backlog * _CATCH_UP_SHARE
         self._draft_cost.add(outcome.draft_seconds / steps / plain, self._round)
         # Tokens after a rejected one were never put to the test.
-        rejections = sum(a < d for a, d in zip(outcome.accepted, outcome.drafted, strict=True))
-        self._accepted += sum(outcome.accepted)
-        self._tried += sum(outcome.accepted) + rejections
+        accepted, drafted = batch.deciding(outcome.accepted), batch.deciding(outcome.drafted)
+        self._accepted += sum(accepted)
+        self._tried += sum(accepted) + sum(map(lt, accepted, drafted))
         if self.early_stop:
             self.early_stop.learn(outcome.accepted)
 

@@ -5,7 +5,8 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
-from itertools import accumulate
+from itertools import accumulate, zip_longest
+from statistics import fmean
 from time import perf_counter
 
 import torch
@@ -108,7 +109,8 @@ class Loop:
         is_reading = len(decoding) < len(active) or self._may_admit(active, waiting)
         backlog = self.drafter.backlog(decoding) if self.drafter else 0
         room = max((sequence.room for sequence in decoding), default=0)
-        batch = BatchState(len(decoding), room, backlog, is_reading)
+        slowest = () if waiting else tuple(at for at, s in enumerate(decoding) if s.room == room)
+        batch = BatchState(len(decoding), room, backlog, is_reading, slowest)
         proposal, is_looked_up = self._draft(decoding, batch)
         drafted, verified = self.clock(), len(decoding) + sum(proposal.counts)
 
@@ -157,7 +159,10 @@ class Loop:
 
     def _look_up(self, active: list[SeqState], batch: BatchState) -> Proposal | None:
         """A copy of earlier text, where that is a better bet than the drafter's round."""
-        if not (self.lookup and (chances := self.lookup.chances(active, self.length.most))):
+        if self.lookup is None:
+            return None
+        by_row = batch.deciding(self.lookup.chances(active, self.length.most))
+        if not (chances := [*map(fmean, zip_longest(*by_row, fillvalue=0.0))]):
             return None
         # All ranks have the same text, but not the same times.
         (length,) = self.ranks.all_reduce_min([self.length.reconsider(batch, chances)])

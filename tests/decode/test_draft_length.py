@@ -99,6 +99,18 @@ def test_a_block_costs_one_step_however_much_of_it_is_used():
     assert world.mean_speed(lambda: AutoLength(0.9, block=15), 1000) > 0.85 * best > 2
 
 
+@pytest.mark.parametrize("slowest", [(), (3,)], ids=["prompts wait", "none waits"])
+def test_a_batch_that_ends_with_its_slowest_row_drafts_for_that_row(slowest):
+    """Three rows accept every draft, and the fourth none."""
+    policy, batch, lengths = AutoLength(0.1), BatchState(4, 999, 0, slowest=slowest), []
+    for _ in range(200):
+        lengths.append(length := policy.choose(batch))
+        outcome = Outcome([length] * 4, [length] * 3 + [0], 0.1 * length, 1 + 0.1 * length)
+        policy.record(batch, outcome)
+    share = sum(map(bool, lengths[20:])) / 180
+    assert share < 0.15 if slowest else share > 0.95  # now and then a plain step is timed
+
+
 def test_speculation_comes_back_when_the_text_changes():
     policy = AutoLength(0.1)
     World(0, 0.1).speed(policy, 500)
@@ -169,7 +181,7 @@ def test_lookup_learns_without_being_tried():
     lookup, sequence, chances = Lookup(), SeqState([1, 2, 3, 1, 2], 999), []
     lookup.admit(sequence)
     for token in range(10, 40):
-        chances.append(lookup.chances([sequence], 8)[0])
+        chances.append(lookup.chances([sequence], 8)[0][0])
         sequence.extend([token, 1, 2])
         lookup.learn()
     assert chances[-1] < 0.1 < 0.3 < chances[0]

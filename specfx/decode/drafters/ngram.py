@@ -91,16 +91,12 @@ class Lookup(NgramDrafter):
         self._calibration = Calibration()
         self._pending: list[tuple[SeqState, int, _Match]] = []
 
-    def chances(self, sequences: list[SeqState], most: int) -> list[float]:
-        """For each length of a draft, the share of the rows that are expected to keep it all."""
+    def chances(self, sequences: list[SeqState], most: int) -> list[list[float]]:
+        """For each row and each length of its draft, the chance that it keeps it all."""
         matches = [self._indexes[s.row].match(s.tokens, min(most, s.room - 1)) for s in sequences]
         self._pending = [(s, len(s.tokens), m) for s, m in zip(sequences, matches, strict=True)]
-        shares = [0.0] * max(len(match.draft) for match in matches)
-        for match in matches:
-            own = accumulate(map(self._calibration.chance, match.confidences()), mul)
-            for position, chance in enumerate(own):
-                shares[position] += chance / len(sequences)
-        return shares
+        chance = self._calibration.chance
+        return [[*accumulate(map(chance, match.confidences()), mul)] for match in matches]
 
     def learn(self) -> None:
         """From the tokens that the sequences have gained since `chances`."""
