@@ -1,6 +1,7 @@
 """`speculate` in a script, the fifth turn of a chat, and batches of unlike prompts."""
 
 import argparse
+import gc
 import random
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -134,10 +135,13 @@ def batch_sizes(tokenizer, given):
     pair = [
         specfx.Speculator(given.model, d, max_batch_size=32, reuse=False) for d in (None, DRAFT)
     ]
+    for each in pair:
+        each.generate(prompts[:2], 8)
+    gc.freeze()  # a full collection takes 0.4 s, which would fall on one side alone
     print("\n| Batch | Plain, tokens/s | With the drafter | Ratio |")
     for size in (1, 2, 4, 8, 16, 32):
         runs = []
-        for turn in range(3):
+        for turn in range(max(3, 12 // size)):
             batch = [
                 prompts[(turn * size + at) % len(prompts)][at // len(prompts) :]
                 for at in range(size)

@@ -7,6 +7,7 @@ import torch
 import transformers
 from demo_pair import DRAFT
 
+import specfx
 from specfx.decode.spread import Figure
 
 PROMPT = "Write a long story about a lighthouse keeper."
@@ -25,6 +26,9 @@ def variants(name: str, is_static: bool) -> dict[str, tuple[torch.nn.Module, dic
         config._compile_all_devices = True  # transformers leaves out CPUs otherwise
         model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.bfloat16)
         found["specfx, by CompileConfig"] = model, settings | {"compile_config": config}
+    else:
+        model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.bfloat16)
+        found["speculate, with no drafter"] = specfx.speculate(model, None, reuse=False), settings
     return found
 
 

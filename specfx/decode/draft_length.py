@@ -99,8 +99,8 @@ class _Timing:
         self._samples: deque[float] = deque(guesses, maxlen=5)
         self._last_round: int | None = None
 
-    def add(self, seconds: float, now: int) -> None:
-        if self._last_round is not None:
+    def add(self, seconds: float, now: int, keeps_first: bool = False) -> None:
+        if self._last_round is not None or keeps_first:
             if self.read(now) is None:
                 self._samples.clear()
             self._samples.append(seconds)
@@ -194,9 +194,10 @@ class AutoLength:
             return
         self._round += 1
         tokens = batch.rows + sum(outcome.drafted)
-        self._steps.setdefault(tokens, _Timing(_STALE_AFTER)).add(
-            outcome.verify_seconds, self._round
-        )
+        # The size of a ragged step seldom comes again, so its set-up is part of its price.
+        is_ragged = len({*outcome.drafted}) > 1
+        timing = self._steps.setdefault(tokens, _Timing(_STALE_AFTER))
+        timing.add(outcome.verify_seconds, self._round, keeps_first=is_ragged)
         if outcome.is_looked_up:
             return
         spent = outcome.draft_seconds + outcome.verify_seconds

@@ -154,6 +154,15 @@ def test_a_free_draft_is_taken_where_it_is_the_better_bet(world, chance, is_take
     assert bool(policy.reconsider(batch, [chance**length for length in range(1, 9)])) == is_taken
 
 
+def test_one_ragged_step_shows_that_free_drafts_cost_too_much_to_verify():
+    policy, batch, chances = AutoLength(0.5), BatchState(4, 99, 0), [0.3, 0.2]
+    for _ in range(2):
+        policy.record(batch, Outcome([0] * 4, [0] * 4, 0, 1))
+    assert policy.reconsider(batch, chances) == 2
+    policy.record(batch, Outcome([2, 0, 1, 0], [1, 0, 1, 0], 0, 1.7, is_looked_up=True))
+    assert policy.reconsider(batch, chances) == 0
+
+
 def test_lookup_goes_ahead_of_a_drafter_where_the_text_repeats():
     target, now, prompt = tiny(), [0.0], random_prompt(6)
     # Its answer goes round eleven tokens, whatever it reads.
