@@ -20,7 +20,7 @@ VLLM_PYTEST := bin/pytest --confcutdir tests/vllm -p no:logging
 unexport PYTHONDONTWRITEBYTECODE
 WHEEL_ONLY := --no-deps --no-compile --upgrade --only-binary :all: --python-version 3.11
 
-.PHONY: demo kernels test test-slow test-sweeps test-vllm vllm-engine vllm-newest vllm-environments lint bench
+.PHONY: demo kernels test test-slow test-sweeps test-vllm vllm-engine vllm-newest vllm-environments lint bench gpu-report
 
 demo: .venv/.installed
 	$(BIN)/specfx generate $(TARGET) --draft $(DRAFT) --max-new-tokens 200 \
@@ -75,6 +75,11 @@ bench: .venv/.installed-bench $(LLAMA)/.built
 	$(BIN)/python benchmarks/ranks.py
 	$(BIN)/python benchmarks/start.py --llama $(LLAMA)
 	$(BIN)/python benchmarks/scaling.py
+
+# With the Python at hand, and no network. The metadata tells torch.compile of the backend.
+gpu-report:
+	$(PYTHON) -c "import setuptools; setuptools.setup()" --quiet egg_info
+	$(PYTHON) -m benchmarks.gpu $(if $(STAGES),--stages $(STAGES)) $(if $(OUT),--out $(OUT)) $(if $(REHEARSE),--rehearse)
 
 # llama.cpp, for this very processor. The source release of its Python bindings holds all of it.
 $(LLAMA)/.built: | $(BIN)/python

@@ -5,13 +5,11 @@ from functools import partial
 from importlib.util import find_spec
 
 import torch
-from sampler import TOP_K, TOP_P, by_sorting, flat, peaked
-from timing import microseconds
 
 import specfx
+from benchmarks.gpu.table import print_table
+from benchmarks.sampler import TOP_K, TOP_P, by_sorting, flat, peaked
 from specfx.cli.bench.timing import median_milliseconds
-
-VOCABULARY = 151_936
 
 
 def by_flashinfer(logits, top_k, top_p):
@@ -23,27 +21,36 @@ def by_flashinfer(logits, top_k, top_p):
 
 
 def by_specfx(logits, top_k, top_p):
-    return specfx.sample(logits, 1.0, top_k, top_p, seed=1)
+    return specfx.sample(logits, 1.0, top_k, top_p, seed=1, lowering="triton")
 
 
-def launched(sampler, logits):
-    return median_milliseconds([lambda: sampler(logits).tolist()], repeats=15)[0] * 1000
-
-
-def main(_):
+def main(rig):
     peers = {"sorting": by_sorting}
-    if find_spec("flashinfer"):
+    if find_spec("flashinfer") and not rig.is_rehearsal:
         peers["FlashInfer"] = by_flashinfer
-    columns = ["µs", *(f"Over {name}" for name in peers)]
-    titles = ["Rows", "Logits", "Filters", *(f"Replayed: {c}" for c in columns)]
-    titles += [f"Launched: {c}" for c in columns]
-    print(f"| {' | '.join(titles)} |\n{'|---' * len(titles)}|")
-    for rows, shape, top_k in itertools.product((1, 8, 256), (peaked, flat), (TOP_K, 0)):
-        with torch.device("cuda"):
-            logits = shape(rows, VOCABULARY)
+
+    def replayed(sampler, logits):
+        return rig.microseconds(sampler, [(logits,)])
+
+    def launched(sampler, logits):
+        return 1000 * median_milliseconds([lambda: sampler(logits).tolist()], rig.repeats)[0]
+
+    def measure(rows, shape, top_k):
+        with torch.device(rig.device):
+            logits, cells = shape(rows, rig.size(151_936, 64)), []
         samplers = [partial(f, top_k=top_k, top_p=TOP_P) for f in (by_specfx, *peers.values())]
-        cells = [str(rows), shape.__name__, "top-k, top-p" if top_k else "top-p"]
-        for measure in (lambda f, x: microseconds(f, [(x,)]), launched):
-            ours, *theirs = (measure(sampler, logits) for sampler in samplers)
+        for timed in (replayed, launched):
+            ours, *theirs = (timed(sampler, logits) for sampler in samplers)
             cells += [f"{ours:.0f}", *(f"{each / ours:.1f}x" for each in theirs)]
-        print(f"| {' | '.join(cells)} |", flush=True)
+        return cells
+
+    columns = ["µs", *(f"over {name}" for name in peers)]
+    titles = ["Logits", *(f"{way}: {c}" for way in ("Replayed", "Launched") for c in columns)]
+    cases = itertools.product(
+        rig.size((1, 8, 256), (1,)), rig.size((peaked, flat), (flat,)), (TOP_K, 0)
+    )
+    rows = {
+        f"{n} x {shape.__name__}, {'top-k and ' * bool(k)}top-p": partial(measure, n, shape, k)
+        for n, shape, k in cases
+    }
+    return print_table(titles, rows)

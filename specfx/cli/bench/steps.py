@@ -48,7 +48,7 @@ def compare(
     for name, forward in peers.items():
         progress(f"Preparing the step of: {name}")
         try:
-            steps[name] = [_their_step(model, forward, prompt, ids) for ids in tokens.values()]
+            steps[name] = [their_step(model, forward, prompt, ids) for ids in tokens.values()]
         except Exception as error:  # a peer's failure is a result too
             notes.append(f"{name} did not run ({summarise(error)})")
 
@@ -84,20 +84,25 @@ def our_step(runner: ModelRunner, prompt: list[int], tokens: list[int]) -> RunSt
     return step
 
 
-def _their_step(model: Any, forward: Any, prompt: list[int], tokens: list[int]) -> RunStep:
-    # Just large enough for every repeat, since attention reads all of a static cache.
-    cache = StaticCache(
-        config=model.config, max_cache_len=len(prompt) + len(tokens) * (_REPEATS + 2)
-    )
-    ids = torch.tensor([prompt], device=model.device)
-    # transformers renamed the argument.
-    parameters = inspect.signature(model.forward).parameters
-    with_cache = {"cache" if "cache" in parameters else "past_key_values": cache}
-    model(ids, **with_cache)
+def their_step(
+    model: Any, forward: Any, prompt: list[int], tokens: list[int], calls: int = _REPEATS + 2
+) -> RunStep:
+    # Just large enough for all calls, since attention reads all of a static cache.
+    with_cache = their_cache(model, prompt, len(prompt) + len(tokens) * calls)
 
     def step() -> torch.Tensor:
-        logits: torch.Tensor = forward(ids.new_tensor([tokens]), **with_cache).logits
+        ids = torch.tensor([tokens], device=model.device)
+        logits: torch.Tensor = forward(ids, **with_cache).logits
         return logits
 
     step()  # compiles
     return step
+
+
+def their_cache(model: Any, prompt: list[int], slots: int) -> dict[str, StaticCache]:
+    """A static cache that holds the prompt, as an argument of the model's `forward`."""
+    # transformers renamed the argument.
+    name = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
+    with_cache = {name: StaticCache(config=model.config, max_cache_len=slots)}
+    model(torch.tensor([prompt], device=model.device), **with_cache)
+    return with_cache
