@@ -7,6 +7,8 @@ import time
 from concurrent.futures import ProcessPoolExecutor
 from statistics import median
 
+import torch
+
 import specfx
 
 PROMPTS = [
@@ -61,6 +63,8 @@ def main():
     parser.add_argument("--repeats", type=int, default=3)
     arguments = parser.parse_args()
     os.environ.update(VLLM_NO_USAGE_STATS="1", VLLM_LOGGING_LEVEL="ERROR", VLLM_HOST_IP="127.0.0.1")
+    if not torch.accelerator.is_available():
+        os.environ.setdefault("VLLM_TARGET_DEVICE", "cpu")
     common = {"enable_prefix_caching": False, "dtype": arguments.dtype}
     if arguments.draft:
         speculation = {"method": "draft_model", "num_speculative_tokens": 3}
