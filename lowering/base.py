@@ -12,6 +12,7 @@ from specfx.errors import Unavailable
 from specfx.ir import ops
 from specfx.ir.comm.groups import Group
 from specfx.ir.comm.sharing import ON_SEVERAL_HOSTS
+from specfx.ir.devices import GRAPH_NAMES
 from specfx.ir.graph import count_ops, name_of, source_line, value_of
 from specfx.ir.machines import H100, ONE_HOST, OVER_GLOO, SEVERAL_HOSTS, Machine
 from specfx.ir.report import Declined, StageRecord
@@ -101,10 +102,12 @@ class Lowering:
     def _accepted(self, graph: Graph, device: torch.device, record: StageRecord) -> list[Node]:
         """The nodes that get a kernel. `record` counts them, and has a reason for each other op."""
         accepted = []
+        # On an accelerator a reference is many launches, and one that waits ends graph capture.
+        decline = record.decline_loudly if device.type in GRAPH_NAMES else record.declined.append
         for node in (node for node in graph.nodes if node.target in ops.DEFINITIONS):
             if reason := self._refusal_of(node, device):
                 reason = f"runs its reference: {reason}"
-                record.declined.append(Declined(name_of(node), reason, source_line(node)))
+                decline(Declined(name_of(node), reason, source_line(node)))
             else:
                 accepted.append(node)
         record.changed.update(map(name_of, accepted))

@@ -10,10 +10,12 @@ import pytest
 import torch
 from hypothesis import assume
 from hypothesis import strategies as st
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import specfx
 from specfx.ir import ops
-from tests.support.devices import quiet_interpreter
+from tests.support.devices import expects_a_reference, quiet_interpreter
 from tests.support.operands import (
     assert_near,
     assert_rounded,
@@ -60,6 +62,22 @@ def test_every_op_has_a_kernel(target):
     assert ops.DEFINITIONS.keys() - kernels.keys() == foreign[target.lowering.name] | never_made
 
 
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_a_reference_on_an_accelerator_is_a_warning_too(device):
+    with FakeTensorMode():
+        x = torch.empty(2, 40_000, device=device)
+        graph = make_fx(lambda x: ops.rms_norm(x, None, 1e-6, 0.0, False))(x).graph
+    with (
+        mock.patch("torch.cuda.get_device_capability", return_value=(9, 0)),
+        mock.patch("specfx.lowering.triton.launching.IS_INTERPRETED", True),
+    ):
+        record = TRITON.lowering.lower(graph)
+    message = "rms_norm: runs its reference: the kernel takes 1 to 32768 features"
+    assert [f"{each.what}: {each.reason}" for each in record.declined] == [message]
+    assert record.warnings == [message] * (device == "cuda")
+
+
+@expects_a_reference
 @pytest.mark.usefixtures("no_grad")
 def test_an_op_without_a_kernel_is_declined_and_runs_its_reference(target):
     model = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.RMSNorm(8)).to(target.device)

@@ -15,6 +15,7 @@ TRITON_DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 LARGE_VOCABULARY = 2500 if TRITON_DEVICE == "cpu" else 151_936
 
 needs_gpu = pytest.mark.skipif(TRITON_DEVICE == "cpu", reason="there is no GPU")
+expects_a_reference = pytest.mark.filterwarnings("ignore:.*runs its reference")  # on a GPU
 # The interpreter computes masked lanes too, with NumPy.
 quiet_interpreter = pytest.mark.filterwarnings("ignore::RuntimeWarning:triton")
 

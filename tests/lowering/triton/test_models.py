@@ -10,7 +10,7 @@ import torch.nn.functional as F
 
 import specfx
 from specfx.lowering.triton import kernels
-from tests.support.devices import TRITON_DEVICE, ops_run_by, quiet_interpreter
+from tests.support.devices import TRITON_DEVICE, expects_a_reference, ops_run_by, quiet_interpreter
 from tests.support.models import (
     FAMILIES,
     MIXTURES,
@@ -52,6 +52,7 @@ def test_a_familys_step_runs_on_the_kernels_alone(family, new_reports):
         assert (calls["linears_triton"], calls["rope_triton"], report.declined) == (1, 0, ())
 
 
+@expects_a_reference
 def test_under_torch_compile_and_past_a_limit(new_reports):
     block = torch.nn.Sequential(
         torch.nn.RMSNorm(8), torch.nn.Linear(8, 40_000), torch.nn.RMSNorm(40_000)
