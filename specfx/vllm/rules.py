@@ -1,7 +1,8 @@
 """vLLM's spellings, as tables for the recogniser and the layout rules. Ops go by their names."""
 
+import math
 import operator
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -11,8 +12,8 @@ from torch.fx.node import map_arg
 from specfx.ir import ops
 from specfx.ir.comm import collectives
 from specfx.ir.editing import insert
-from specfx.ir.graph import aten, value_of
-from specfx.ir.patterns import Bindings, Call, Cast, Name, tensor
+from specfx.ir.graph import aten, static_int, tensors_among, value_of
+from specfx.ir.patterns import Bindings, Call, Cast, Item, Name, rule, tensor
 from specfx.ir.shapes import Features, features_of, is_contiguous, is_last_dim, width_of
 from specfx.passes.recognise import Rule
 from specfx.passes.recognise.copies import copy_after_collective
@@ -145,13 +146,48 @@ def _first_alike(lookup: Node) -> Node:
     return first(lookup)
 
 
+def _once(op: Any, *arguments: Any, like: Node) -> Node:
+    """One call for all layers, and ahead of them, so that nothing stands between their kernels."""
+    sources = [*tensors_among(arguments)]
+    known = next((u for u in sources[0].users if (u.target, u.args) == (op, arguments)), None)
+    last = max([*sources, *like.graph.find_nodes(op="placeholder")])
+    return known or insert(last.next, op, *arguments, like=like)
+
+
 def _doubled(angles: Node) -> Node:
-    """Once for all layers, so that nothing stands between their kernels."""
     angles = _first_alike(angles)
-    call = aten.cat.default, ([angles, angles], -1)
-    known = next((user for user in angles.users if (user.target, user.args) == call), None)
-    return known or insert(angles.next, call[0], *call[1], like=angles)
+    return _once(aten.cat.default, [angles, angles], -1, like=angles)
+
+
+_positions, _query, _key = map(tensor, ("positions", "query", "key"))
+_settings = Name("head_size"), tensor("table"), Name("is_neox")
+_ROTARY = (
+    Item(Call("vllm_ir::rotary_embedding", _positions, tensor("x"), _key, *_settings), 0)
+    | Item(Call("vllm_ir::rotary_embedding", _positions, _query, tensor("x"), *_settings), 1)
+    | Call("vllm_ir::rotary_embedding_query_only", _positions, tensor("x"), *_settings)
+)
+
+
+@rule(_ROTARY)
+def rotary_embedding(node: Node, found: Bindings) -> Node | None:
+    """From 0.35 on, one op looks the angles up and turns both the query and the key."""
+    x, table, positions = value_of([found[name] for name in ("x", "table", "positions")])
+    width, head = static_int(table.shape[-1]), static_int(found["head_size"])
+    features = [static_int(size) or 0 for size in x.shape[1:]]
+    fits = positions.ndim == 1 and table.dtype == x.dtype and is_contiguous(node)
+    if not (fits and width and head and all(features)):
+        return None
+    once = partial(_once, like=node)
+    angles = once(aten.index_select.default, found["table"], 0, found["positions"])
+    angles = once(aten.unsqueeze.default, angles, 1)
+    cos, sin = (once(aten.slice.Tensor, angles, 2, at, at + width // 2) for at in (0, width // 2))
+    heads = insert(node, aten.view.default, found["x"], [-1, math.prod(features) // head, head])
+    if found["is_neox"]:
+        turned = insert(node, ops.rope, heads, _doubled(cos), _doubled(sin))
+    else:
+        turned = insert(node, ops.interleaved_rope, heads, cos, sin, width, False)
+    return insert(node, aten.view.default, turned, [-1, *features])
 
 
 SUMS: list[Rule] = [all_reduce, copy_after_collective, view_as_same_dtype]
-KERNELS: list[Rule] = [norm, rope]
+KERNELS: list[Rule] = [norm, rope, rotary_embedding]

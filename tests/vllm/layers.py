@@ -20,7 +20,12 @@ from vllm.distributed import init_distributed_environment, initialize_model_para
 from vllm.forward_context import set_forward_context
 from vllm.model_executor.layers.activation import SiluAndMul
 from vllm.model_executor.layers.layernorm import RMSNorm
-from vllm.model_executor.layers.linear import MergedColumnParallelLinear, RowParallelLinear
+from vllm.model_executor.layers.linear import (
+    LinearBase,
+    MergedColumnParallelLinear,
+    RowParallelLinear,
+)
+from vllm.model_executor.layers.rotary_embedding import RotaryEmbedding
 from vllm.platforms.cpu import CpuPlatform
 
 import specfx
@@ -73,17 +78,33 @@ class Mlps(torch.nn.Module):
         return self.after(x) if self.after else x
 
 
+@support_torch_compile
+class Rotations(torch.nn.Module):
+    """Two layers of two query heads and one key head, of which half the features turn."""
+
+    def __init__(self, *, vllm_config, is_neox):
+        super().__init__()
+        self.rotary = RotaryEmbedding(8, 4, 64, 100.0, is_neox, torch.float32)
+
+    def forward(self, x: torch.Tensor, positions: torch.Tensor):
+        for _ in range(2):
+            query, key, value = x.split([16, 8, 8], -1)
+            query, key = self.rotary(positions, query, key)
+            x = torch.cat([query, self.rotary(positions, value)[0], key], -1)
+        return x
+
+
 def _check(rank, store, folder, compilation, settings, parts):
     config = config_of(folder, compilation, tensor_parallel_size=2, **settings)
     config.parallel_config.rank = rank  # as a worker does; each rank has its own cache
     with set_current_vllm_config(config), torch.no_grad():
         init_distributed_environment(2, rank, f"file://{store}", rank, "gloo")
         initialize_model_parallel(2)
-        model = Mlps(vllm_config=config, **parts)
+        model = parts.pop("kind", Mlps)(vllm_config=config, **parts)
         for name, weight in model.named_parameters():
             torch.manual_seed(0 if "norm" in name else rank)
             weight.normal_(std=0.3)
-        for layer in (model.up, model.down):
+        for layer in (each for each in model.modules() if isinstance(each, LinearBase)):
             layer.quant_method.process_weights_after_loading(layer)
     wrapping = config.compilation_config.ir_enable_torch_wrap
     with (
@@ -94,7 +115,9 @@ def _check(rank, store, folder, compilation, settings, parts):
         for count in (8, 1, 2, 3, 5, WIDTH):
             torch.manual_seed(count)
             x = torch.randn(count, WIDTH)
-            torch.testing.assert_close(model(x.clone()), model.forward(x), rtol=1e-4, atol=1e-4)
+            rest = [torch.randint(64, (count,))] * isinstance(model, Rotations)
+            ours, theirs = model(x.clone(), *rest), model.forward(x, *rest)
+            torch.testing.assert_close(ours, theirs, rtol=1e-4, atol=1e-4)
     dist.barrier()
 
 

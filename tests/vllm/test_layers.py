@@ -10,7 +10,7 @@ from vllm.model_executor.layers.layernorm import GemmaRMSNorm, RMSNorm
 from specfx.backend.dump.folders import read
 from specfx.vllm import compilation_config
 from specfx.vllm.settings import SP_MIN_TOKENS
-from tests.vllm.layers import OWN_PIPELINE, SUMS_AS_OPS, compile_on_two
+from tests.vllm.layers import OWN_PIPELINE, SUMS_AS_OPS, Rotations, compile_on_two
 
 
 @pytest.mark.parametrize("norm", [RMSNorm, GemmaRMSNorm])
@@ -22,6 +22,15 @@ def test_the_backend_keeps_weights_that_a_cpu_build_would_repack(folders, norm):
     assert report.kernels == {"gated_mlp": 2, "linear": 2, "add_rms_norm": 2}
     assert (report.collectives, report.declined) == ({"reduce_scatter": 2, "all_gather": 2}, ())
     assert report.calls == {"plain": 0, "sequence_parallel": 6}
+
+
+@pytest.mark.parametrize("op", ["rope", "interleaved_rope"])
+def test_rope_is_recognised_and_its_angles_are_looked_up_once(folders, op):
+    parts = {"kind": Rotations, "is_neox": op == "rope"}
+    (report,), _ = compile_on_two(folders["dense"], compilation_config(), parts=parts)
+    assert report.kernels == {op: 6}
+    assert report.aten_ops["index_select"] == 1
+    assert "rotary_embedding" not in report.code["plain"]
 
 
 def test_a_mixture_has_the_dense_threshold(folders):
