@@ -1,4 +1,4 @@
-"""specfx in vLLM. Only `private` imports vLLM, and only once a config or a graph is at hand."""
+"""specfx in vLLM. `private` and `releases` import vLLM, once a config or a graph is at hand."""
 
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any

@@ -1,6 +1,7 @@
 """What every vLLM process calls. The hooks only look, until a config selects specfx."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 from specfx.vllm import private, settings
@@ -8,14 +9,16 @@ from specfx.vllm import private, settings
 
 def register() -> None:
     private.around_config(_configure)
-    if private.is_supported():
+    with suppress(ImportError):  # a config that selects specfx is told of that
         private.around_compile_setup(_set_up_model)
 
 
 def _configure(complete: Callable[..., None], config: Any, *rest: Any) -> None:
     if not settings.is_selected(config.compilation_config):
         return complete(config, *rest)
-    private.require_supported()
+    from specfx.vllm import releases
+
+    releases.require_hooks()
     from specfx.vllm import configuring
 
     with configuring.around_defaults(config):

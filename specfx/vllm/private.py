@@ -1,4 +1,4 @@
-"""Every use of vLLM's private names, and of vllm-ascend's."""
+"""Every use of vLLM's private names, and of vllm-ascend's. `releases` lists vLLM's."""
 
 import inspect
 import os
@@ -7,31 +7,12 @@ from functools import wraps
 from typing import Any
 
 import torch
-import vllm
-from packaging.version import Version
 from torch import nn
-
-from specfx.errors import SpecfxError
-
-OLDEST, NEWEST = (0, 32), (0, 35)
 
 # vllm-ascend cuts the graph for every piecewise mode, whatever `splitting_ops` it was given.
 UNCUT_ON_ASCEND = '"cudagraph_mode": "FULL_DECODE_ONLY"'
 
 _DRAFT_TAGS = ("_head", "draft_model", "candidate_selector", "extract_hidden_states")
-
-
-def is_supported() -> bool:
-    return OLDEST <= Version(vllm.__version__).release[:2] <= NEWEST
-
-
-def require_supported() -> None:
-    if not is_supported():
-        oldest, newest = (".".join(map(str, each)) for each in (OLDEST, NEWEST))
-        raise SpecfxError(
-            f"specfx works with vLLM {oldest} to {newest}, and this is {vllm.__version__}; "
-            "install one of those, or take specfx out of the compilation config"
-        )
 
 
 def _wrap(owner: Any, name: str, around: Callable[..., Any]) -> None:

@@ -1,6 +1,8 @@
 """What becomes of a config, and what vLLM's releases must still have."""
 
+import ast
 import copy
+import inspect
 import json
 import os
 import subprocess
@@ -10,12 +12,11 @@ from types import SimpleNamespace
 from unittest import mock
 
 import pytest
-import torch
 import vllm
 from vllm.config import CompilationMode, VllmConfig
 
 import specfx
-from specfx.vllm import compilation_config, private
+from specfx.vllm import compilation_config, private, releases
 from tests.support import ROOT
 from tests.vllm.layers import cache_key, config_of
 
@@ -107,11 +108,40 @@ def test_a_bad_config_is_refused(folders, compilation, message):
         config_of(folders["dense"], compilation)
 
 
-def test_another_release_is_refused_only_if_specfx_is_selected(folders):
+def test_a_new_release_that_has_the_hooks_is_taken(folders):
     with mock.patch.object(vllm, "__version__", "0.99.0"):
-        config_of(folders["dense"], {})
-        with pytest.raises(specfx.SpecfxError, match=r"0\.32 to 0\.35, and this is 0\.99\.0"):
-            config_of(folders["dense"], compilation_config())
+        config = config_of(folders["dense"], {"backend": "specfx"})
+    assert config.compilation_config.backend == "specfx.vllm.backend"
+
+
+def test_what_a_new_release_lacks_is_named_if_specfx_is_selected(folders, monkeypatch):
+    monkeypatch.setattr(vllm, "__version__", "0.99.0")
+    monkeypatch.delattr("vllm.compilation.passes.inductor_pass.get_pass_context")
+    monkeypatch.setitem(releases.ATTRIBUTES, "compilation.decorators", ("renamed_flag",))
+    monkeypatch.setitem(releases.SCHEMAS, "vllm.all_reduce.default", ("group_name", "tensor"))
+    config_of(folders["dense"], {})
+    lacking = (
+        r"0\.99\.0 lacks what specfx needs: [\w.]+get_pass_context; the attribute renamed_flag "
+        r"in [\w.]+; the op vllm.all_reduce.default\(group_name, tensor\)\. Install"
+    )
+    with pytest.raises(specfx.SpecfxError, match=lacking):
+        config_of(folders["dense"], compilation_config())
+
+
+def test_all_that_specfx_imports_from_vllm_is_asked_for():
+    asked = {
+        f"vllm.{module}.{name.partition('.')[0]}"
+        for module, names in releases.NAMES.items()
+        for name in ("", *names)
+    }
+    imported = {
+        f"{node.module}.{each.name}"
+        for node in ast.walk(ast.parse(inspect.getsource(private)))
+        if isinstance(node, ast.ImportFrom) and node.module.partition(".")[0] == "vllm"
+        for each in node.names
+    }
+    assert len(imported) > 10
+    assert imported <= {name.rstrip(".") for name in asked}
 
 
 def test_an_unselected_specfx_changes_nothing_and_loads_little(folders):
@@ -132,20 +162,3 @@ assert "specfx.backend.compiler" not in sys.modules
 def test_without_the_plugin_the_error_says_what_to_set():
     with pytest.raises(specfx.ArgumentError, match="VLLM_PLUGINS"):
         specfx.vllm_passes(None)
-
-
-def test_the_ops_have_the_arguments_that_the_rules_read():
-    def names(op):
-        return [formal.name for formal in op._schema.arguments]
-
-    private.has_experts(torch.nn.Identity())  # which defines the MoE op
-    norm = ["weight", "epsilon", "variance_size"]
-    assert names(torch.ops.vllm_ir.rms_norm.default) == ["x", *norm]
-    for overload in ("default", "maybe_inplace"):
-        assert names(getattr(torch.ops.vllm_ir.fused_add_rms_norm, overload)) == [
-            "x",
-            "x_residual",
-            *norm,
-        ]
-    assert names(torch.ops.vllm.all_reduce.default) == ["tensor", "group_name"]
-    assert names(torch.ops.vllm.moe_forward.default)[:2] == ["hidden_states", "router_logits"]
