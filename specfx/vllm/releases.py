@@ -4,7 +4,7 @@ import inspect
 import pkgutil
 import re
 from collections.abc import Iterator
-from functools import reduce
+from operator import attrgetter
 
 import torch
 import vllm
@@ -87,6 +87,7 @@ def _find(name: str) -> object:
 
 
 def _arguments_of(op: str) -> tuple[str, ...] | None:
-    found = reduce(lambda owner, name: getattr(owner, name, None), op.split("."), torch.ops)
-    schema = getattr(found, "_schema", None)
-    return schema and tuple(formal.name for formal in schema.arguments)
+    try:
+        return tuple(formal.name for formal in attrgetter(op)(torch.ops)._schema.arguments)
+    except AttributeError:
+        return None
