@@ -38,6 +38,7 @@ def test_each_answer_is_written_when_it_is_finished(generate):
 
 
 SAVED = {
+    "carriage returns": lambda lines: "".join(lines[:2]).replace("\n", "\r"),
     "torn": lambda lines: lines[0] + lines[1][:50],
     "torn at its start": lambda lines: lines[0] + lines[1][:3],
     "without a last line ending": lambda lines: lines[0].rstrip(),
@@ -65,6 +66,7 @@ def test_a_file_of_anything_else_is_refused_and_left_as_it_is(generate, tmp_path
     for content, flags, message in [
         (answers + b'{"format": "spec', ["--temperature", 1], "another prompt, target or setting"),
         (answers.decode().encode("utf-16"), [], "line 1 of"),
+        (answers.replace(b"\n", b""), [], "line 1 of"),
         (answers + b"my notes", [], "line 4 of"),
         (answers.replace(b'version": 1', b'version": 2'), [], "version"),
     ]:

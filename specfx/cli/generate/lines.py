@@ -71,8 +71,8 @@ def _finished_in(path: Path, digests: list[str]) -> set[int]:
     try:
         with path.open("a+b") as file:
             file.seek(0)
-            for number, line in enumerate(file, 1):
-                if not line.endswith(b"\n") and _is_torn(line):
+            for number, line in enumerate(file.read().splitlines(keepends=True), 1):
+                if not line.endswith((b"\n", b"\r")) and _is_torn(line):
                     torn_at = file.tell() - len(line)
                     break
                 if line.strip():
@@ -87,7 +87,8 @@ def _finished_in(path: Path, digests: list[str]) -> set[int]:
 
 
 def _is_torn(line: bytes) -> bool:
-    return line[: len(_OPENING)] == _OPENING[: len(line)] and _parsed(line) is None
+    is_one = line[: len(_OPENING)] == _OPENING[: len(line)] and line.count(_OPENING) <= 1
+    return is_one and _parsed(line) is None
 
 
 def _parsed(line: bytes) -> Any:
