@@ -38,7 +38,7 @@ def test_each_answer_is_written_when_it_is_finished(generate):
 
 
 SAVED = {
-    "carriage returns": lambda lines: "".join(lines[:2]).replace("\n", "\r"),
+    "carriage returns": lambda lines: lines[0].replace("\n", "\r\r") + lines[1][:50],
     "torn": lambda lines: lines[0] + lines[1][:50],
     "torn at its start": lambda lines: lines[0] + lines[1][:3],
     "without a last line ending": lambda lines: lines[0].rstrip(),
