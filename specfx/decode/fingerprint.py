@@ -112,8 +112,18 @@ def _parts_of(each: Any) -> list[Any] | None:
         return []
     if isinstance(each, ModuleType) or type(each).__module__.partition(".")[0] == "specfx":
         return None
-    has_attributes = getattr(each, "__dict__", None) and not hasattr(each, "__slots__")
-    return [type(each), vars(each)] if has_attributes else gc.get_referents(each) or None
+    attributes = _attributes_of(each)
+    return [type(each), attributes] if attributes else gc.get_referents(each) or None
+
+
+def _attributes_of(each: Any) -> Any:
+    """None unless its `__dict__` has them all. Its own `__getattr__` might do anything."""
+    if any("__slots__" in vars(kind) for kind in type(each).__mro__):
+        return None
+    try:
+        return object.__getattribute__(each, "__dict__")
+    except AttributeError:
+        return None
 
 
 def _parts_of_class(kind: type) -> list[Any] | None:

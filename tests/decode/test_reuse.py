@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 import specfx
+from specfx.decode.fingerprint import fingerprint_of
 from specfx.decode.steps.cache import MARKED_TOKENS
 from specfx.parallel.meshes import Grid
 from tests.support import recurrences
@@ -314,3 +315,16 @@ def test_ranks_and_stages_reuse_alike():
         results += [(p, speculator.generate([p], 6)) for p in [FIRST[:15] + MORE]]
         assert [result.stats.num_reused_tokens for _, result in results] == [0, 34, 0, 0]
         assert all(r.tokens == [plain_decoding(whole, prompt, 6)] for prompt, r in results)
+
+
+def test_an_object_that_a_model_holds_is_watched_without_running_its_code():
+    class Touchy:
+        def __getattr__(self, name):
+            raise RuntimeError(name)
+
+    model = nn.Linear(2, 2)
+    vars(model).update(device=torch.device("cpu"), note=(note := Touchy()))
+    before = fingerprint_of([model])
+    assert fingerprint_of([model]) == before
+    note.strength = 2
+    assert fingerprint_of([model]) != before
