@@ -117,17 +117,22 @@ class AutoLength:
     Where none beats plain decoding it picks 0, and tries one token again whenever a small share
     of the time since has paid for the try. With a `block`, one draft step gives up to that many.
     If the drafter `stops_early`, it allows long drafts where drafting pays, with an `EarlyStop`.
+    If the target `captures` a device graph for each new size, no first step says what one costs.
     """
 
     def __init__(
-        self, relative_cost: float, block: int | None = None, stops_early: bool = False
+        self,
+        relative_cost: float,
+        block: int | None = None,
+        stops_early: bool = False,
+        captures: bool = False,
     ) -> None:
         self.why_off: str | None = None
         self.early_stop: EarlyStop | None = None
         self._calibration = Calibration() if stops_early else None
         self._relative_cost, self._block = relative_cost, block
         self.most = block or (MAX_EARLY_STOP_LENGTH if stops_early else MAX_AUTO_LENGTH)
-        self._round = 0
+        self._round, self._captures = 0, captures
         self._steps: dict[int, _Timing] = {}  # the target's, by the tokens in the step
         # Of one draft step, in plain steps. A ratio does not drift as times do.
         # The guess outvotes two rounds that plan new sizes, or they could end drafting for good.
@@ -197,7 +202,9 @@ class AutoLength:
         # The size of a ragged step seldom comes again, so its set-up is part of its price.
         is_ragged = len({*outcome.drafted}) > 1
         timing = self._steps.setdefault(tokens, _Timing(_STALE_AFTER))
-        timing.add(outcome.verify_seconds, self._round, keeps_first=is_ragged)
+        timing.add(
+            outcome.verify_seconds, self._round, keeps_first=is_ragged and not self._captures
+        )
         if outcome.is_looked_up:
             return
         spent = outcome.draft_seconds + outcome.verify_seconds
@@ -215,6 +222,8 @@ class AutoLength:
         self._draft_cost.add(outcome.draft_seconds / steps / plain, self._round)
         # Tokens after a rejected one were never put to the test.
         accepted, drafted = batch.deciding(outcome.accepted), batch.deciding(outcome.drafted)
+        if batch.slowest:  # one for which the drafter found nothing holds the others up too
+            drafted = [max(count, 1) for count in drafted]
         self._accepted += sum(accepted)
         self._tried += sum(accepted) + sum(map(lt, accepted, drafted))
         if self.early_stop:

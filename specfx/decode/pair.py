@@ -33,6 +33,7 @@ from specfx.decode.steps.compiled_model import CompiledModel
 from specfx.decode.steps.context_length import context_of
 from specfx.decode.steps.runner import ModelRunner
 from specfx.decode.steps.taps import Tap
+from specfx.ir.devices import GRAPH_NAMES
 from specfx.options import Options
 from specfx.parallel.communicator import Communicator
 from specfx.parallel.replication import sharding_group
@@ -118,7 +119,8 @@ class Pair:
 
     def _auto_length(self, drafter: Drafter) -> AutoLength:
         stops_early = self._is_at_hand and drafter.stops_early
-        return AutoLength(drafter.relative_cost, drafter.block, stops_early)
+        captures = self.target.device.type in GRAPH_NAMES
+        return AutoLength(drafter.relative_cost, drafter.block, stops_early, captures)
 
     def _probed(self, make: Callable[[Options], _Made], options: Options) -> _Made:
         ranks = self.ranks.stage

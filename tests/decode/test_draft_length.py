@@ -100,12 +100,15 @@ def test_a_block_costs_one_step_however_much_of_it_is_used():
 
 
 @pytest.mark.parametrize("slowest", [(), (3,)], ids=["prompts wait", "none waits"])
-def test_a_batch_that_ends_with_its_slowest_row_drafts_for_that_row(slowest):
+@pytest.mark.parametrize("has_drafts", [True, False])
+def test_a_batch_that_ends_with_its_slowest_row_drafts_for_that_row(slowest, has_drafts):
     """Three rows accept every draft, and the fourth none."""
     policy, batch, lengths = AutoLength(0.1), BatchState(4, 999, 0, slowest=slowest), []
     for _ in range(200):
         lengths.append(length := policy.choose(batch))
-        outcome = Outcome([length] * 4, [length] * 3 + [0], 0.1 * length, 1 + 0.1 * length)
+        outcome = Outcome(
+            [length] * 3 + [length * has_drafts], [length] * 3 + [0], 0.1 * length, 1 + 0.1 * length
+        )
         policy.record(batch, outcome)
     share = sum(map(bool, lengths[20:])) / 180
     assert share < 0.15 if slowest else share > 0.95  # now and then a plain step is timed
@@ -154,13 +157,14 @@ def test_a_free_draft_is_taken_where_it_is_the_better_bet(world, chance, is_take
     assert bool(policy.reconsider(batch, [chance**length for length in range(1, 9)])) == is_taken
 
 
-def test_one_ragged_step_shows_that_free_drafts_cost_too_much_to_verify():
-    policy, batch, chances = AutoLength(0.5), BatchState(4, 99, 0), [0.3, 0.2]
+@pytest.mark.parametrize("captures", [False, True])
+def test_one_ragged_step_shows_what_free_drafts_cost_unless_it_was_captured(captures):
+    policy, batch, chances = AutoLength(0.5, captures=captures), BatchState(4, 99, 0), [0.3, 0.2]
     for _ in range(2):
         policy.record(batch, Outcome([0] * 4, [0] * 4, 0, 1))
     assert policy.reconsider(batch, chances) == 2
     policy.record(batch, Outcome([2, 0, 1, 0], [1, 0, 1, 0], 0, 1.7, is_looked_up=True))
-    assert policy.reconsider(batch, chances) == 0
+    assert policy.reconsider(batch, chances) == 2 * captures
 
 
 def test_lookup_goes_ahead_of_a_drafter_where_the_text_repeats():
