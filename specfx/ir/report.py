@@ -51,6 +51,7 @@ class StageRecord:
         """What the same stage did to another variant of the graph, and not to this one."""
         self.changed.update({op: n for op, n in other.changed.items() if op not in self.changed})
         self.declined += [each for each in other.declined if each not in self.declined]
+        self.warnings += [each for each in other.warnings if each not in self.warnings]
         self.fusions += other.fusions
         self.joint_check = self.joint_check or other.joint_check
 
