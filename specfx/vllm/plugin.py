@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from specfx.vllm import private, settings
@@ -10,7 +11,7 @@ from specfx.vllm import private, settings
 def register() -> None:
     private.around_config(_configure)
     with suppress(ImportError):  # a config that selects specfx is told of that
-        private.around_compile_setup(_set_up_model)
+        private.around_compile_setup(partial(_set_up_model, private.config_getter()))
 
 
 def _configure(complete: Callable[..., None], config: Any, *rest: Any) -> None:
@@ -25,8 +26,14 @@ def _configure(complete: Callable[..., None], config: Any, *rest: Any) -> None:
         return complete(config, *rest)
 
 
-def _set_up_model(set_up: Callable[..., None], model: Any, *args: Any, **kwargs: Any) -> None:
-    config = private.current_config()
+def _set_up_model(
+    current_config: Callable[[], Any],
+    set_up: Callable[..., None],
+    model: Any,
+    *args: Any,
+    **kwargs: Any,
+) -> None:
+    config = current_config()
     if settings.is_selected(config.compilation_config):
         from specfx.vllm import models
 

@@ -68,10 +68,10 @@ def log(message: str) -> None:
     init_logger("vllm.specfx").info_once("%s", message)
 
 
-def current_config() -> Any:
+def config_getter() -> Any:
     from vllm.config import get_current_vllm_config
 
-    return get_current_vllm_config()
+    return get_current_vllm_config
 
 
 def model_being_compiled() -> Any:

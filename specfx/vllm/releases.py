@@ -46,7 +46,10 @@ ATTRIBUTES = {
 }
 # The rules take these ops' arguments by their places.
 _NORM = "weight", "epsilon", "variance_size"
+_ROTARY = "head_size", "cos_sin_cache", "is_neox"
 SCHEMAS = {
+    "vllm_ir.rotary_embedding.default": ("positions", "query", "key", *_ROTARY),
+    "vllm_ir.rotary_embedding_query_only.default": ("positions", "query", *_ROTARY),
     "vllm_ir.rms_norm.default": ("x", *_NORM),
     "vllm_ir.fused_add_rms_norm.default": ("x", "x_residual", *_NORM),
     "vllm_ir.fused_add_rms_norm.maybe_inplace": ("x", "x_residual", *_NORM),
