@@ -37,8 +37,10 @@ def test_a_stage_leaves_its_file_whether_it_ends_or_is_stopped(tmp_path, monkeyp
     assert "stopped after 0.1 s" in (tmp_path / "kernels.md").read_text()
 
 
-def test_a_case_that_fails_costs_only_its_own_row(capsys):
-    assert not print_table(["Case", "µs"], {"first": lambda: 1 / 0, "second": lambda: ["7"]})
+def test_a_failure_costs_only_its_own_row_or_cell(capsys):
+    rows = {"first": lambda: 1 / 0, "second": lambda: ["7", lambda: {}["peer"], lambda: "2x"]}
+    assert not print_table(["Case", "µs", "One peer", "Another"], rows)
     printed = capsys.readouterr().out
-    assert "| first | failed |\n| second | 7 |" in printed
+    assert "| first | failed |\n| second | 7 | failed | 2x |" in printed
     assert "ZeroDivisionError" in printed
+    assert "KeyError" in printed

@@ -35,13 +35,16 @@ def main(rig):
     def launched(sampler, logits):
         return 1000 * median_milliseconds([lambda: sampler(logits).tolist()], rig.repeats)[0]
 
+    def over(ours, timed, sampler, logits):
+        return f"{timed(sampler, logits) / ours:.1f}x"
+
     def measure(rows, shape, top_k):
         with torch.device(rig.device):
             logits, cells = shape(rows, rig.size(151_936, 64)), []
         samplers = [partial(f, top_k=top_k, top_p=TOP_P) for f in (by_specfx, *peers.values())]
         for timed in (replayed, launched):
-            ours, *theirs = (timed(sampler, logits) for sampler in samplers)
-            cells += [f"{ours:.0f}", *(f"{each / ours:.1f}x" for each in theirs)]
+            ours = timed(samplers[0], logits)
+            cells += [f"{ours:.0f}", *(partial(over, ours, timed, s, logits) for s in samplers[1:])]
         return cells
 
     columns = ["µs", *(f"over {name}" for name in peers)]

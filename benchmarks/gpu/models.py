@@ -45,16 +45,26 @@ def random_tokens(model, count):
     return torch.randint(model.config.vocab_size, (count,)).tolist()
 
 
-def peers_of(rig, model):
-    return rig.inductor(model, mode="reduce-overhead"), model
-
-
-def in_turns(rig, *runs):
-    """Our milliseconds, and each peer's over them. Inductor records a graph in its third call."""
+def timed(rig, *runs):
+    """In turns, in milliseconds. Inductor records a graph in its third call."""
     for run in runs * rig.size(3, 0):
         run()
-    ours, *theirs = median_milliseconds(runs, rig.repeats)
-    return ours, [f"{each / ours:.2f}x" for each in theirs]
+    return median_milliseconds(runs, rig.repeats)
+
+
+def over_peers(rig, ours, theirs):
+    """The cells of eager PyTorch and of Inductor. `theirs` takes what makes a model's forward."""
+
+    def ratio(forward_of):
+        own, other = timed(rig, ours, theirs(forward_of))
+        return f"{other / own:.2f}x"
+
+    peers = (lambda model: model), partial(rig.inductor, mode="reduce-overhead")
+    return [partial(ratio, peer) for peer in peers]
+
+
+def waited_for(step):
+    return lambda: step().argmax(-1).tolist()
 
 
 def step(name, rig):
@@ -65,23 +75,25 @@ def step(name, rig):
 
     def measure(count):
         tokens = random_tokens(model, count)
-        theirs = (their_step(model, peer, prompt, tokens, _CALLS) for peer in peers_of(rig, model))
-        steps = our_step(runner, prompt, tokens), *theirs
-        ours, ratios = in_turns(rig, *(lambda s=s: s().argmax(-1).tolist() for s in steps))
+
+        def theirs(forward_of):
+            return waited_for(their_step(model, forward_of(model), prompt, tokens, _CALLS))
+
+        (own,) = timed(rig, ours := waited_for(our_step(runner, prompt, tokens)))
         nbytes = sum(each.nbytes for each in weights_used(model, prompt, tokens))
-        return f"{ours:.2f}", rig.of_roofline(nbytes, 1000 * ours), *ratios
+        return f"{own:.2f}", rig.of_roofline(nbytes, 1000 * own), *over_peers(rig, ours, theirs)
 
     counts = rig.size((DRAFTS + 1, 1), (DRAFTS + 1,))
     rows = {f"{name}, {count} tokens": partial(measure, count) for count in counts}
-    passed = print_table(["Step", "ms", "Of the roofline", "Over Inductor", "Over eager"], rows)
+    passed = print_table(["Step", "ms", "Of the roofline", "Over eager", "Over Inductor"], rows)
     print(*runner.reporter.reports, sep="\n")
     return passed
 
 
-def their_round(prompt, models, forwards, drafts):
+def their_round(prompt, models, drafts, forward_of):
     """Greedy, with one wait. It is spared the judging of drafts, and rolls no cache back."""
     caches = [their_cache(model, prompt, len(prompt) + _CALLS * (drafts + 1)) for model in models]
-    verify, draft = (partial(f, **cache) for f, cache in zip(forwards, caches, strict=True))
+    verify, draft = (partial(forward_of(m), **own) for m, own in zip(models, caches, strict=True))
 
     def run():
         tokens = [torch.tensor([prompt[-1:]], device=models[0].device)]
@@ -98,14 +110,12 @@ def draft_round(target, draft, rig):
     speculator = specfx.Speculator(*models, drafts, lowering="triton", reuse=False)
 
     def measure():
-        peers = zip(*(peers_of(rig, model) for model in models), strict=True)
-        theirs = [their_round(prompt, models, forwards, drafts) for forwards in peers]
-        with speculator.stream([prompt], 256, eos_token_id=None) as stream:
-            next(stream)  # the prompt; each further chunk is one round
-            ours, ratios = in_turns(rig, partial(next, stream), *theirs)
-        return f"{ours:.2f}", *ratios
+        next(stream)  # the prompt; each further chunk is one round
+        (own,) = timed(rig, ours := partial(next, stream))
+        return f"{own:.2f}", *over_peers(rig, ours, partial(their_round, prompt, models, drafts))
 
     rows = {f"{target}, with {drafts} drafts of {draft}": measure}
-    passed = print_table(["Round", "ms", "Over Inductor", "Over eager"], rows)
+    with speculator.stream([prompt], 512, eos_token_id=None) as stream:
+        passed = print_table(["Round", "ms", "Over eager", "Over Inductor"], rows)
     print(*(r for own in current_pair(speculator).runners for r in own.reporter.reports), sep="\n")
     return passed

@@ -153,9 +153,12 @@ def measure(rig, make, tokens, *sizes):
     case = make(rig, rig.size(tokens, min(tokens, 3)), *sizes)
     sets = rig.input_sets(case.inputs, case.nbytes)
     ours = rig.microseconds(case.ours, sets)
-    torch.compiler.reset()
-    theirs = rig.microseconds(rig.inductor(case.peer, fullgraph=True), sets)
-    return f"{ours:.1f}", rig.of_roofline(case.nbytes, ours), f"{theirs / ours:.2f}x"
+
+    def over_inductor():
+        torch.compiler.reset()
+        return f"{rig.microseconds(rig.inductor(case.peer, fullgraph=True), sets) / ours:.2f}x"
+
+    return f"{ours:.1f}", rig.of_roofline(case.nbytes, ours), over_inductor
 
 
 def main(rig):

@@ -15,8 +15,9 @@ from benchmarks.gpu.rigs import Gpu, Rehearsal
 def tests(rig):
     """A rehearsal only finds them, since `make test` runs them in the interpreter."""
     chosen = ["tests/backend/test_replay.py", "tests/lowering", "-k", "triton or replay"]
-    how = ["--collect-only", "-q"] if rig.is_rehearsal else ["-n", "4", "--dist=worksteal"]
-    pytest = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-m", "not sweep"]
+    chosen += ["--ignore=tests/lowering/triton/test_targets.py"]  # which compiles for other GPUs
+    how = ["--collect-only", "-qq"] if rig.is_rehearsal else ["-v", "-n", "4", "--dist=worksteal"]
+    pytest = [sys.executable, "-m", "pytest", "--tb=short", "-m", "not sweep"]
     return subprocess.call([*pytest, *chosen, *how]) == 0
 
 
