@@ -301,10 +301,15 @@ def dynamic_dims(marks: Sequence[tuple[torch.Tensor, Sequence[int]]]) -> Iterato
                     vars(tensor).pop(name, None)
 
 
-def without_special_case_for_one() -> AbstractContextManager[Any]:
+@contextmanager
+def without_special_case_for_one() -> Iterator[None]:
     """Trace so that a dynamic size may be 1 too, which otherwise gets a graph of its own."""
-    patch: AbstractContextManager[Any] = shape_config.patch(backed_size_oblivious=True)  # type: ignore[attr-defined]
-    return patch
+    # Each `config.patch` leaves a ContextVar in its thread for good, and every step comes here.
+    before, shape_config.backed_size_oblivious = shape_config.backed_size_oblivious, True
+    try:
+        yield
+    finally:
+        shape_config.backed_size_oblivious = before
 
 
 def frozen_inductor(model: Function) -> Function:
