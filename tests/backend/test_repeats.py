@@ -49,7 +49,12 @@ def traced(function, through_aten, *inputs, **options):
     return compiled(*inputs), found
 
 
-@pytest.mark.parametrize("family", sweep_of(FAMILIES, "llama"))
+def with_views_unplaced(found):
+    """A router divides in place, and torch then makes the views anew on the line that uses them."""
+    return Counter(op[:2] if getattr(op[0], "is_view", False) else op for op in found.elements())
+
+
+@pytest.mark.parametrize("family", sweep_of(FAMILIES | MIXTURES, "llama"))
 def test_the_ops_their_lines_and_their_modules_are_a_whole_traces(family, folds):
     model, ids = tiny(family, num_hidden_layers=7), torch.tensor([random_prompt(5)])
 
@@ -60,6 +65,8 @@ def test_the_ops_their_lines_and_their_modules_are_a_whole_traces(family, folds)
         traced(logits, way.through_aten, ids) for way in (folding, dynamo)
     )
     assert folds[0] >= 6
+    if family in MIXTURES:
+        folded, whole = map(with_views_unplaced, (folded, whole))
     assert folded == whole
     assert torch.equal(ours, theirs)
 
@@ -133,6 +140,26 @@ def test_only_functions_of_their_inputs_are_folded(layer, is_folded, folds):
         results.append((run(x, weights, total), total))
     torch.testing.assert_close(*results, rtol=0, atol=0)
     assert folds == [4] * is_folded
+
+
+def test_a_stretch_is_folded_up_to_a_view_of_an_input_that_it_would_give(folds):
+    def model(x, weights):
+        rows = []
+        for weight in weights:
+            x = chain(x, weight)
+            rows.append(weight.t()[0])
+            x = nn.functional.softmax(x, -1)
+        for row in rows:
+            row.mul_(2)
+        return x
+
+    results = []
+    for run in (model, lambda *inputs: traced(model, folding.through_aten, *inputs)[0]):
+        torch.manual_seed(1)
+        x, weights = torch.randn(3, 8), [torch.randn(8, 8) for _ in range(4)]
+        results.append((run(x, weights), weights))
+    torch.testing.assert_close(*results, rtol=0, atol=0)
+    assert folds == [4]
 
 
 def test_layers_that_differ_in_a_constant_are_told_apart(folds):

@@ -68,7 +68,7 @@ def repeated_stretches(graph: Graph) -> list[list[Stretch]]:
     if any(map(_reshapes_in_place, graph.nodes)):
         return []  # Dynamo's examples then show only the last of a tensor's layouts
     groups: defaultdict[Hashable, list[Stretch]] = defaultdict(list)
-    for stretch in _cut(graph):
+    for stretch in map(_before_views_of_inputs, _cut(graph)):
         takes, gives = ([*map(dynamo.example_of, n)] for n in (stretch.inputs, stretch.outputs))
         if (
             len(stretch.nodes) >= _LEAST_NODES
@@ -86,7 +86,7 @@ def lone_writes(graph: Graph) -> list[Node]:
     tensors = {node: value for node, value in examples.items() if isinstance(value, Tensor)}
     if not all(map(_is_ordinary, tensors.values())) or any(map(_reshapes_in_place, graph.nodes)):
         return []
-    memory = {node: StorageWeakRef(value.untyped_storage()) for node, value in tensors.items()}
+    memory = {node: _memory_of(node) for node in tensors}
     sharers = Counter(memory.values())
     writes = [node for node in graph.nodes if node.target in ops.DEFINITIONS and mutates(node)]
     lone = {n for n in memory if sharers[memory[n]] == 1}
@@ -127,6 +127,19 @@ def _cut(graph: Graph) -> Iterator[Stretch]:
         if (change := dynamo.mode_change(node)) is None:
             return
         open_modes += change
+
+
+def _before_views_of_inputs(stretch: Stretch) -> Stretch:
+    """A fold gives new tensors, so it ends before one such as the experts' transposed weight."""
+    taken = {_memory_of(node) for node in stretch.inputs} - {None}
+    while views := [node for node in stretch.outputs if _memory_of(node) in taken]:
+        stretch = Stretch(stretch.nodes[: stretch.nodes.index(views[0])])
+    return stretch
+
+
+def _memory_of(node: Node) -> StorageWeakRef | None:
+    value = dynamo.example_of(node)
+    return StorageWeakRef(value.untyped_storage()) if isinstance(value, Tensor) else None
 
 
 def _is_plain(node: Node) -> bool:
