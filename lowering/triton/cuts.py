@@ -2,7 +2,8 @@
 
 A row is split into parts, each a program's. A survey notes the maxima of 1,024 groups of tokens.
 Those give a floor below which no token can be kept, and the tokens above it go on a shortlist.
-One program then finds the cut in that.
+One program then finds the cut in that. Under top-p alone, most of a flat row lies above the floor.
+So the parts first weigh what ranks ahead of some pivots, and list only what lies between two.
 """
 
 from collections.abc import Sequence
@@ -16,10 +17,20 @@ from torch import Tensor
 from specfx.ir.ops.definition import accumulation_dtype
 from specfx.lowering.triton.elements import INF, LAST, Strided, at, begin
 from specfx.lowering.triton.launching import blocks, chip_of, launch, power_of_two
-from specfx.lowering.triton.selection import cut_at, is_ahead, weight_within, weights
+from specfx.lowering.triton.selection import (
+    cut_at,
+    enclosing,
+    is_ahead,
+    is_between,
+    totals_ahead,
+    weight_within,
+    weights,
+)
 
 TILE = tl.constexpr(1024)
 _GROUPS = TILE
+_PIVOTS = tl.constexpr(32)
+_WEIGHED_AT_ONCE = tl.constexpr(512)  # against every pivot, in registers
 _BISECTIONS = tl.constexpr(10)
 _PARTS = (8, 32, 128)  # few choices, since each is compiled
 
@@ -35,7 +46,7 @@ class Cuts:
 def own_span(size: tl.tensor, PARTS: tl.constexpr) -> tl.tuple:
     span = ((size - 1) // (PARTS * TILE) + 1) * TILE
     start = tl.program_id(1).to(tl.int64) * span
-    # An unrolled loop that ends before it starts is compiled to run over the last tile.
+    # Unrolling takes a loop's length as unsigned: one that ends before it starts would run a tile.
     return start, tl.maximum(start, tl.minimum(start + span, size))
 
 
@@ -114,8 +125,67 @@ def _reached_by(tops: tl.tensor, count: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _floor_of_top_p(
+    tops: tl.tensor, temperature: tl.tensor, top_p: tl.tensor, size: tl.tensor
+) -> tl.tensor:
+    """Lighter tokens hold less than 1 - top_p, even if all tokens are such."""
+    best = tl.max(tops).to(tl.float64)
+    least = 0.99 * (1 - top_p) * tl.sum(weights(tops, (best, 1 / temperature))) / size
+    return _logit_of_weight(least, best, temperature)
+
+
+@triton.jit
+def _pivots(logits: Strided, size: tl.tensor, FAVOURS_HIGH_IDS: tl.constexpr) -> tl.tuple:
+    ids = tl.arange(0, _PIVOTS).to(tl.int64) * size // _PIVOTS
+    return logits_at(logits, ids, size), order_of(ids, size, FAVOURS_HIGH_IDS)
+
+
+@triton.jit
+def _weigh(
+    logits: Strided,
+    aheads: Strided,
+    settings: tl.tuple,
+    maxima: Strided,
+    notes: Strided,
+    size: tl.tensor,
+    FAVOURS_HIGH_IDS: tl.constexpr,
+    PARTS: tl.constexpr,
+    OVERLAPS: tl.constexpr,
+) -> None:
+    """Under top-p alone, a part's second note is its weight. `aheads` is NaN below the floor."""
+    begin(OVERLAPS)
+    row, part = tl.program_id(0), tl.program_id(1)
+    tops, is_sound, temperature, top_k, top_p, _ = _surveyed(settings, maxima, notes, size, PARTS)
+    if ~is_sound | (top_k > 0) | (top_p == 1):
+        return
+    scaling = (tl.max(tops).to(tl.float64), 1 / temperature)
+    floor = _floor_of_top_p(tops, temperature, top_p, size)
+    pivots = _pivots(logits, size, FAVOURS_HIGH_IDS)
+    is_pivot = (pivots[0] >= floor) & (pivots[0] > -INF)
+    has_pivots = tl.max(is_pivot.to(tl.int32)) > 0  # a peaked row has none
+    total, ahead = tl.zeros([1, _WEIGHED_AT_ONCE], tl.float64), tl.zeros([_PIVOTS], tl.float64)
+    start, end = own_span(size, PARTS)
+    for offset in range(start, end, _WEIGHED_AT_ONCE):
+        ids = offset + tl.arange(0, _WEIGHED_AT_ONCE)[None, :]
+        values = logits_at(logits, ids, end)
+        total += weights(values, scaling)
+        if has_pivots:
+            ahead += totals_ahead(pivots, (values, order_of(ids, size, FAVOURS_HIGH_IDS)), scaling)
+    tl.store(at(notes, (row, 1, part)), tl.sum(total))
+    tl.store(
+        at(aheads, (row, part, tl.arange(0, _PIVOTS))), tl.where(is_pivot, ahead, float("nan"))
+    )
+
+
+@triton.jit
+def _goal(top_p: tl.tensor, total: tl.tensor) -> tl.tensor:
+    return tl.maximum(top_p * total, 0.5)  # the best token weighs 1, and is always kept
+
+
+@triton.jit
 def _shortlist(
     logits: Strided,
+    aheads: Strided,
     lists: tl.tuple,
     settings: tl.tuple,
     maxima: Strided,
@@ -126,34 +196,37 @@ def _shortlist(
     PARTS: tl.constexpr,
     OVERLAPS: tl.constexpr,
 ) -> None:
-    """Without top-k, a part's second note is its weight."""
+    """Under top-p alone, a part's third note is the weight to keep of the listed tokens."""
     begin(OVERLAPS)
     row, part = tl.program_id(0), tl.program_id(1)
     tops, is_sound, temperature, top_k, top_p, _ = _surveyed(settings, maxima, notes, size, PARTS)
     if ~is_sound | (top_k == 0) & (top_p == 1):
         return
-    scaling = (tl.max(tops).to(tl.float64), 1 / temperature)
     if top_k > 0:
         floor = _reached_by(tops, top_k)
-    else:  # lighter tokens hold less than 1 - top_p, even if all tokens are such
-        least = 0.99 * (1 - top_p) * tl.sum(weights(tops, scaling)) / size
-        floor = _logit_of_weight(least, scaling[0], temperature)
+    else:
+        floor = _floor_of_top_p(tops, temperature, top_p, size)
+    parts, is_weighed = tl.arange(0, PARTS), top_k == 0
+    goal = _goal(top_p, tl.sum(tl.load(at(notes, (row, 1, parts)), is_weighed, 0)))
+    each = at(aheads, (row, parts[:, None], tl.arange(0, _PIVOTS)[None, :]))
+    ahead = tl.sum(tl.load(each, is_weighed, float("nan")), 0)
+    pivots = _pivots(logits, size, FAVOURS_HIGH_IDS)
+    kept, dropped, passed = enclosing(pivots, ahead == ahead, ahead, goal)
+    tl.store(at(notes, (row, 2, part)), goal - passed)
 
     start, end = own_span(size, PARTS)
-    total = tl.zeros([TILE], tl.float64)
     for offset in range(start, end, TILE):
         ids = offset + tl.arange(0, TILE)
-        values = logits_at(logits, ids, end)
-        if top_k == 0:
-            total += weights(values, scaling)
-        is_listed = (values >= floor) & (values > -INF)
+        values, orders = logits_at(logits, ids, end), order_of(ids, size, FAVOURS_HIGH_IDS)
+        is_listed = (
+            (values >= floor) & (values > -INF) & is_between((values, orders), kept, dropped)
+        )
         count = tl.sum(is_listed.to(tl.int32))
         if count > 0:
             first = tl.atomic_add(at(tallies, (row, 0)), count, sem="relaxed")
             index = (row, 0, first + tl.cumsum(is_listed.to(tl.int32)) - 1)
             tl.store(at(lists[0], index), values, is_listed)
-            tl.store(at(lists[1], index), order_of(ids, size, FAVOURS_HIGH_IDS), is_listed)
-    tl.store(at(notes, (row, 1, part)), tl.sum(total))
+            tl.store(at(lists[1], index), orders, is_listed)
 
 
 @triton.jit
@@ -190,10 +263,9 @@ def _find_cut(
         logit, order = _stricter(logit, order, (cut[0], order if KEEPS_TIES else cut[1]))
     if is_sound & (top_p < 1):
         if top_k > 0:
-            total = weight_within(listed, count, (logit, order), scaling)
+            goal = _goal(top_p, weight_within(listed, count, (logit, order), scaling))
         else:
-            total = tl.sum(tl.load(at(notes, (row, 1, tl.arange(0, PARTS)))))
-        goal = tl.maximum(top_p * total, 0.5)  # the best token weighs 1, and is always kept
+            goal = tl.load(at(notes, (row, 2, 0)))
         logit, order = _stricter(logit, order, cut_at(listed, spare, count, goal, scaling))
     if is_sound & (min_p > 0):
         least = _logit_of_weight(min_p, scaling[0], temperature)
@@ -221,9 +293,12 @@ def find_cuts(
 
     cuts = Cuts(table(torch.float64, 2), table(torch.int32, 3), parts)
     wide = accumulation_dtype(logits.dtype)
-    survey = table(wide, _GROUPS.value), table(torch.float64, 2, parts), cuts.tallies, size
+    maxima, notes = table(wide, _GROUPS.value), table(torch.float64, 3, parts)
+    aheads, survey = table(torch.float64, parts, _PIVOTS.value), (maxima, notes, cuts.tallies, size)
     shared = (table(wide, 2, size), table(torch.int32, 2, size)), settings, *survey
-    launch(_survey, (rows, parts), logits, *survey, parts)
-    launch(_shortlist, (rows, parts), logits, *shared, favours_high_ids, parts, num_warps=8)
+    grid, last = (rows, parts), (favours_high_ids, parts)
+    launch(_survey, grid, logits, *survey, parts)
+    launch(_weigh, grid, logits, aheads, settings, maxima, notes, size, *last, num_warps=8)
+    launch(_shortlist, grid, logits, aheads, *shared, *last, num_warps=8)
     launch(_find_cut, (rows,), cuts.bounds, *shared, keeps_ties, parts, num_warps=8)
     return cuts

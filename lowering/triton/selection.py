@@ -53,6 +53,30 @@ def weight_within(
 
 
 @triton.jit
+def totals_ahead(pivots: tl.tuple, tokens: tl.tuple, scaling: tl.tuple) -> tl.tensor:
+    """For each pivot, the weight of those `tokens`, [1, count], that rank ahead of it."""
+    counts = is_ahead(tokens, (pivots[0][:, None], pivots[1][:, None]))
+    return tl.sum(tl.where(counts, weights(tokens[0], scaling), 0), 1)
+
+
+@triton.jit
+def enclosing(pivots: tl.tuple, is_pivot: tl.tensor, ahead: tl.tensor, goal: tl.tensor) -> tl.tuple:
+    """The last pivot that is kept, the first that is dropped, and the former's total ahead."""
+    logits, orders = pivots
+    is_kept, is_dropped = is_pivot & (ahead < goal), is_pivot & (ahead >= goal)
+    low = tl.min(tl.where(is_kept, logits, INF))
+    high = tl.max(tl.where(is_dropped, logits, -INF))
+    last_kept = (low, tl.max(tl.where(is_kept & (logits == low), orders, -1)))
+    first_dropped = (high, tl.min(tl.where(is_dropped & (logits == high), orders, LAST)))
+    return last_kept, first_dropped, tl.max(tl.where(is_kept, ahead, 0.0))
+
+
+@triton.jit
+def is_between(tokens: tl.tuple, first: tl.tuple, end: tl.tuple) -> tl.tensor:
+    return ~is_ahead(tokens, first) & is_ahead(tokens, end)
+
+
+@triton.jit
 def _bracket(
     listed: tl.tuple,
     count: tl.tensor,
@@ -61,22 +85,14 @@ def _bracket(
     PIVOTS: tl.constexpr,
     SWEEP: tl.constexpr,
 ) -> tl.tuple:
-    """Of evenly spaced entries: the last kept, the first dropped, and the former's total ahead."""
+    """What `enclosing` gives for evenly spaced entries."""
     picks = tl.arange(0, PIVOTS)
-    is_pivot = picks < count
-    logits, orders = _entries(listed, picks * tl.maximum(1, count // PIVOTS), is_pivot)
+    pivots = _entries(listed, picks * tl.maximum(1, count // PIVOTS), picks < count)
     ahead = tl.zeros([PIVOTS], tl.float64)
     for offset in range(0, count, SWEEP):
         places = offset + tl.arange(0, SWEEP)[None, :]
-        tokens = _entries(listed, places, places < count)
-        counts = is_ahead(tokens, (logits[:, None], orders[:, None]))
-        ahead += tl.sum(tl.where(counts, weights(tokens[0], scaling), 0), 1)
-    is_kept, is_dropped = is_pivot & (ahead < goal), is_pivot & (ahead >= goal)
-    low = tl.min(tl.where(is_kept, logits, INF))
-    high = tl.max(tl.where(is_dropped, logits, -INF))
-    last_kept = (low, tl.max(tl.where(is_kept & (logits == low), orders, -1)))
-    first_dropped = (high, tl.min(tl.where(is_dropped & (logits == high), orders, LAST)))
-    return last_kept, first_dropped, tl.max(tl.where(is_kept, ahead, 0.0))
+        ahead += totals_ahead(pivots, _entries(listed, places, places < count), scaling)
+    return enclosing(pivots, picks < count, ahead, goal)
 
 
 @triton.jit
@@ -94,7 +110,7 @@ def cut_at(
         for offset in range(0, count, _SWEEP):
             places = offset + tl.arange(0, _SWEEP)
             tokens = _entries((logits, orders), places, places < count)
-            stays = ~is_ahead(tokens, first) & is_ahead(tokens, end)
+            stays = is_between(tokens, first, end)
             targets = left + tl.cumsum(stays.to(tl.int32)) - 1
             left += tl.sum(stays.to(tl.int32))
             tl.debug_barrier()  # from the second round on, the list is compacted in place

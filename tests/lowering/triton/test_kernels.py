@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 import specfx
 from specfx.ir import ops
 from specfx.ir.comm import transport
-from specfx.lowering.triton import kernels, linear, tokens
+from specfx.lowering.triton import cuts, kernels, linear, tokens
 from tests.support.attending import assert_attended, attention_cases, widened
 from tests.support.devices import LARGE_VOCABULARY, TRITON_DEVICE, needs_gpu, quiet_interpreter
 from tests.support.operands import (
@@ -150,6 +150,21 @@ def test_the_samplers_on_a_row_of_several_parts_of_which_some_are_idle(dtype):
         arguments = logits, *filters, *rest
         assert torch.equal(kernel(op, *arguments), CPU.kernel(op, *arguments))
     assert torch.equal(logits, before)
+
+
+@pytest.mark.parametrize("spread", [0.0, 0.5])
+@pytest.mark.parametrize("favours_high_ids", [False, True])
+def test_top_p_on_a_flat_row_leaves_one_program_few_tokens(spread, favours_high_ids):
+    logits = spread * torch.randn(1, LARGE_VOCABULARY)
+    real = partial(torch.full, [1], dtype=torch.float64)
+    filters = real(1), torch.tensor([0]), real(0.9001), real(0)
+    arguments = logits, *filters, False, favours_high_ids
+    assert torch.equal(kernel(ops.filter_logits, *arguments), ops.filter_logits(*arguments))
+
+    def listed(logits, *filters):
+        return cuts.find_cuts(logits, filters, False, favours_high_ids).tallies[0, 0]
+
+    assert 0 < on_gpu(listed, logits, *filters) < LARGE_VOCABULARY / 5
 
 
 def test_a_row_with_a_bad_setting_is_flagged():
