@@ -99,7 +99,6 @@ def experts_by_mc2(
         sent[4],
         weights,
         *group,
-        tp_send_counts=sent[5],
         expand_scales=sent[6],
         **shared,
     )

@@ -322,8 +322,10 @@ def npu_moe_distribute_dispatch_v2(x, ids, *group, x_active_mask, expert_scales=
 
 @stand_in
 def npu_moe_distribute_combine_v2(
-    results, ids, assist, sent, scales, *group, x_active_mask, comm_alg="", **_
+    results, ids, assist, sent, scales, *group, x_active_mask, expand_scales, comm_alg=""
 ):
+    """It takes no `tp_send_counts`, which is only for a second group that specfx never gives."""
+    assert expand_scales.dtype == torch.float32
     assert ((assist == 1).all(), (sent == 2).all(), scales.dtype) == (True, True, torch.float32)
     places, _ = arrivals(ids, x_active_mask, *group)
     communicator, size, rank, _ = group
