@@ -9,27 +9,27 @@ kernel can rule out most tokens by plane 0 alone.
 import torch
 from torch import Tensor
 
-_WORD = 0xFFFFFFFF
-_MULTIPLIERS = 0xD2511F53, 0xCD9E8D57
-_KEY_STEPS = 0x9E3779B9, 0xBB67AE85
-_ROUNDS = 10
+WORD = 0xFFFFFFFF
+MULTIPLIERS = 0xD2511F53, 0xCD9E8D57
+KEY_STEPS = 0x9E3779B9, 0xBB67AE85
+ROUNDS = 10
 
 
 def _halves(number: Tensor) -> tuple[Tensor, Tensor]:
-    return number & _WORD, (number >> 32) & _WORD
+    return number & WORD, (number >> 32) & WORD
 
 
 def philox(counter: tuple[Tensor, Tensor, Tensor, Tensor], seed: Tensor) -> tuple[Tensor, ...]:
     """Four 32-bit words from four, each held in an int64, whose products wrap around."""
     (a, b, c, d), (first_key, second_key) = counter, _halves(seed)
-    for _ in range(_ROUNDS):
+    for _ in range(ROUNDS):
         (a_low, a_high), (c_low, c_high) = (
-            _halves(a * _MULTIPLIERS[0]),
-            _halves(c * _MULTIPLIERS[1]),
+            _halves(a * MULTIPLIERS[0]),
+            _halves(c * MULTIPLIERS[1]),
         )
         a, b, c, d = c_high ^ b ^ first_key, c_low, a_high ^ d ^ second_key, a_low
-        first_key = (first_key + _KEY_STEPS[0]) & _WORD
-        second_key = (second_key + _KEY_STEPS[1]) & _WORD
+        first_key = (first_key + KEY_STEPS[0]) & WORD
+        second_key = (second_key + KEY_STEPS[1]) & WORD
     return a, b, c, d
 
 

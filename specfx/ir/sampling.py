@@ -13,7 +13,6 @@ TopK = Literal["per row", "fixed"] | None
 
 BAD_ROW = -1
 MAX_VOCABULARY = 2**31 - 256  # kernels hold a token's id in 32 bits
-_LONGEST_WAIT = 64  # reached only on a device without float64, where the noise can round to 1
 
 RANGES = {
     "temperature": "finite and at least 0",
@@ -57,21 +56,10 @@ def sample(
 ) -> Tensor:
     """The kept token whose scaled logit is highest once Gumbel noise is added, or `BAD_ROW`."""
     wide, settings = logits.double(), (temperature, top_k, top_p, min_p)
-    winners = race(wide, _kept(wide, *settings), temperature, seed, position, stream)
-    return winners.masked_fill(bad_rows(wide, *settings), BAD_ROW)
-
-
-def race(
-    logits: Tensor,
-    is_kept: Tensor,
-    temperature: Tensor,
-    seed: Tensor,
-    position: Tensor,
-    stream: int,
-) -> Tensor:
     waits = -torch.log1p(-noise.uniform(seed, stream, position, logits.shape[1]))
-    finishes = _gaps(logits, temperature) + waits.clamp(max=_LONGEST_WAIT).log()
-    return finishes.where(is_kept, torch.inf).argmin(-1)
+    finishes = _gaps(wide, temperature) + waits.log()
+    winners = finishes.where(_kept(wide, *settings), torch.inf).argmin(-1)
+    return winners.masked_fill(bad_rows(wide, *settings), BAD_ROW)
 
 
 def accept_drafts(chosen: Tensor, drafts: Tensor, counts: Tensor) -> Tensor:

@@ -1,15 +1,18 @@
 """What is particular to the Ascend lowering's ops, and the kernels' limits."""
 
+from functools import partial
 from unittest import mock
 
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch.utils._python_dispatch import TorchDispatchMode
 
-from specfx.ir import ops
+from specfx.ir import noise, ops
 from specfx.lowering import npu
-from specfx.lowering.npu import attention, vendor
+from specfx.lowering.npu import attention, sampling, vendor
+from specfx.lowering.npu import noise as npu_noise
 from tests.support.attending import check_attention
 from tests.support.npu_stand_ins import STAND_INS
 from tests.support.npu_wheel import needs_no_npu, vendor_ops
@@ -22,6 +25,7 @@ from tests.support.operands import (
     exactly,
     layouts,
     leading,
+    on_device,
     random,
     seeds,
 )
@@ -120,6 +124,42 @@ def test_one_query_over_more_slots_than_the_kernel_gives_it():
     inputs = attention_inputs(torch.float16, [(attention.MAX_SLOTS_FOR_ONE_QUERY, 1)], 1, 1)
     for window in (0, 9):
         check_attention(NPU, ops.cached_attention, *inputs, 1.0, window, 0.0)
+
+
+@pytest.mark.parametrize("stream", [0, 2**31 - 1])
+def test_the_noise_is_the_references_for_a_whole_row_and_for_chosen_ids(stream):
+    seed, position = torch.randint(-(2**63), 2**63 - 1, (2, 3))
+    expected, ids = noise.uniform(seed, stream, position, 1001).float(), torch.randint(1001, (3, 9))
+    drawn = partial(on_device, NPU.device, npu_noise.uniform, seed, stream, position)
+    torch.testing.assert_close(drawn(1001), expected, rtol=2**-23, atol=0)
+    torch.testing.assert_close(drawn(ids), expected.gather(1, ids), rtol=2**-23, atol=0)
+
+
+class Launches(TorchDispatchMode):
+    """How many elements each call computes. Views compute nothing."""
+
+    def __init__(self):
+        super().__init__()
+        self.sizes = []
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        result = op(*args, **kwargs or {})
+        if not op.is_view:
+            self.sizes.append((result[0] if isinstance(result, tuple) else result).numel())
+        return result
+
+
+def test_the_sampler_draws_noise_in_few_calls_and_only_for_the_top_k():
+    reals = dict.fromkeys(("temperature", "top_p", "min_p"), empty(5, dtype=torch.float32))
+    logits, whole, passes = empty(5, 151_936), empty(5, dtype=torch.int64), {}
+    for top_k in (50, 0):
+        draw = partial(sampling.sample, logits, whole, whole, 0, [top_k], top_k=whole, **reals)
+        draw()  # which makes the constants
+        with Launches() as launches:
+            draw()
+        assert len(launches.sizes) <= 160
+        passes[top_k] = sum(size >= logits.numel() for size in launches.sizes)
+    assert passes[50] < passes[0] / 3
 
 
 def empty(*shape, dtype=torch.bfloat16):
