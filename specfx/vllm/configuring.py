@@ -21,6 +21,8 @@ def around_defaults(config: Any) -> Iterator[None]:
     yield
     if compilation.mode == private.modes().NONE and not chose_ops:  # so it keeps its own kernels
         compilation.custom_ops = ["all" if op == "none" else op for op in compilation.custom_ops]
+    if settings.selects_backend(compilation) and compilation.mode != private.modes().NONE:
+        _keep_fused_quantisers(config)
     if remedy := _remedy(config, asked_mode):
         warnings.warn(f"specfx is selected, but vLLM will not run it: {remedy}", SpecfxWarning, 2)
 
@@ -50,6 +52,13 @@ def _prepare_backend(compilation: Any) -> None:
         compilation.custom_ops.append("none")
     if compilation.ir_enable_torch_wrap is None:
         compilation.ir_enable_torch_wrap = True
+
+
+def _keep_fused_quantisers(config: Any) -> None:
+    """Spelled out for Inductor to fuse, rounding activations to FP8 would be ten calls of ATen."""
+    chosen = config.compilation_config.custom_ops
+    if config.quant_config is not None and not {"+quant_fp8", "-quant_fp8"} & set(chosen):
+        chosen.append("+quant_fp8")
 
 
 def _prepare_passes(config: Any, given: Any, options: list[Options]) -> None:
