@@ -73,7 +73,7 @@ class Compiler:
             raise KeepsRecompiling(
                 "a hook or a module adds to a list, which each time needs a new graph"
             )
-        tracing, as_captured = _tracing_record(captured), self._as_captured(captured)
+        tracing, as_captured = _tracing_record(captured), self.as_captured(captured)
         stages = self.reporter.new_stages()
         has_users_code = self._caller_replays and traced_users_code()
         try:
@@ -115,7 +115,9 @@ class Compiler:
 
         return run
 
-    def _as_captured(self, captured: GraphModule) -> dynamo.Function:
+    def as_captured(self, captured: GraphModule) -> dynamo.Function:
+        """Dynamo's graph, run eagerly in this model's context."""
+
         def run(*arguments: Any) -> Any:
             group = self._agreement.group
             with scope(lambda: self.contexts.of_eager_code(tokens_in(arguments, {}), group)):
@@ -144,9 +146,9 @@ class Compiler:
             unit.group, unit.inputs = group, input_layouts(origins, group, self.options.replicated)
         run_passes(unit, first="layouts")
         has_effects = self._caller_replays and has_python_effects()
-        return self.bind(
-            Artifact.of(unit, tracing, capture, self._caller_replays, has_effects), stages
-        )
+        artifact = Artifact.of(unit, tracing, capture, self._caller_replays, has_effects)
+        self._host.keep(artifact, graph)
+        return self.bind(artifact, stages)
 
     def bind(self, artifact: Artifact, stages: Stages | None = None) -> Dispatcher:
         """Publish an artifact's report, and make the function that runs it for this model."""

@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 from typing import Any
 
-from torch.fx import GraphModule
+from torch.fx import Graph, GraphModule
 
+from specfx.backend.artifact import Artifact
 from specfx.backend.capture import Capture
 from specfx.ir.report import StageRecord
 from specfx.passes.recognise import Rule
@@ -20,3 +21,6 @@ class Host:
     ) -> Capture:
         """May edit Dynamo's graph, and add to `record` what cannot work under this host."""
         return Capture.of(captured, inputs, needs_names)
+
+    def keep(self, artifact: Artifact, graph: Graph) -> None:
+        """For a host with a cache of its own. `graph` is the ATen graph, still being compiled."""

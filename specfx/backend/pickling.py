@@ -38,6 +38,8 @@ class _Pickler(pickle.Pickler):
             return dynamo.forward_of, (value.__self__,)
         if dynamo.is_an_op(value):
             return _op, (str(value),)
+        if dynamo.is_a_higher_order_op(value):
+            return _op, (f"higher_order.{value.__name__}",)
         return NotImplemented
 
 

@@ -26,6 +26,7 @@ from specfx.backend.dynamo.facts import CannotStore, modes, torchs_aliases
 from specfx.backend.reporter import GraphCall
 from specfx.cache import DIGEST_LENGTH, IMPORTED_AT, cache_folder, read_entry, write_entry
 from specfx.errors import SpecfxError, summarise
+from specfx.ir.comm.groups import Group
 from specfx.ir.comm.transport import why_unshared
 from specfx.ir.report import Declined
 from specfx.lowering import lowering_for
@@ -81,15 +82,12 @@ class StoredCall(CompiledCall):
         self._facts_hold.clear()
 
     def _path_for(self, label: str, key: object) -> Path:
-        options, device, group = self._options, self._owner.device, self._agreement.group
-        machine = lowering_for(options.lowering, device, options.npu_chip).environment(device)
-        ranks = group and (group.name, group.rank, group.size, group.backend, why_unshared(group))
+        options, group = self._options, self._agreement.group
         modules = [
             (type(module).__name__, (slices := Slices.of(module)) and slices.dims)
             for module in self._owner.modules()
         ]
-        versions = sys.version, torch.__version__, torchs_aliases(), _own_source()
-        parts = key, options, modules, ranks, device, machine, versions
+        parts = key, modules, torchs_aliases(), circumstances(options, self._owner.device, group)
         name = f"{options.role}-{label}" + (f"-rank{group.rank}of{group.size}" if group else "")
         digest = hashlib.sha256(repr(parts).encode()).hexdigest()[:DIGEST_LENGTH]
         name = re.sub(r"[^a-zA-Z0-9_-]", "_", name)[:100]
@@ -116,9 +114,7 @@ class StoredCall(CompiledCall):
             try:
                 self._store(calls[0], export, variables, results)
             except Exception as error:  # the call has succeeded, and nothing here may undo that
-                cause = str(error) if isinstance(error, CannotStore | OSError) else summarise(error)
-                reason = f"{cause}, so each process traces it"
-                calls[0].report.decline(Declined("storing the graph", reason))
+                calls[0].report.decline(not_stored(error))
         return results
 
     def _find(self, variables: Mapping[str, Any]) -> tuple[StoredGraph, list[Any]] | None:
@@ -144,9 +140,7 @@ class StoredCall(CompiledCall):
     ) -> None:
         if self._path is None:
             raise CannotStore(self._obstacle)
-        lowering = lowering_for(self._options.lowering, call.artifact.device)
-        if call.report.lowering != lowering.name:
-            raise CannotStore(f"it lacks the {lowering.title}")
+        require_kernels(call.artifact, self._options)
         if any(each.what == "recompiling" for each in call.report.declined):
             raise CannotStore("its report speaks of this process's other graphs")
         guards, places = export.portable(), call.inner.places_of(results)
@@ -162,6 +156,25 @@ class StoredCall(CompiledCall):
             self._path, pickling.dumps([stored, *self._traced, *self._loaded][:_MAX_GRAPHS])
         )
         self._traced.insert(0, stored)
+
+
+def circumstances(options: Options, device: torch.device, group: Group | None) -> object:
+    """What an artifact depends on besides its model. A key has the `repr` of this."""
+    machine = lowering_for(options.lowering, device, options.npu_chip).environment(device)
+    ranks = group and (group.name, group.rank, group.size, group.backend, why_unshared(group))
+    return options, ranks, device, machine, sys.version, torch.__version__, _own_source()
+
+
+def require_kernels(artifact: Artifact, options: Options) -> None:
+    """A later process may be able to build those that this one could not."""
+    lowering = lowering_for(options.lowering, artifact.device)
+    if artifact.report.lowering != lowering.name:
+        raise CannotStore(f"it lacks the {lowering.title}")
+
+
+def not_stored(error: Exception) -> Declined:
+    cause = str(error) if isinstance(error, CannotStore | OSError) else summarise(error)
+    return Declined("storing the graph", f"{cause}, so each process traces it")
 
 
 def _load(path: Path) -> list[StoredGraph]:

@@ -4,20 +4,25 @@ from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
-from torch.fx import GraphModule, Node
+from torch.fx import Graph, GraphModule, Node
 
 from specfx.backend import dynamo
+from specfx.backend.artifact import Artifact
 from specfx.backend.capture import Capture
+from specfx.backend.dynamo.facts import CannotStore
 from specfx.backend.host import Host
+from specfx.backend.stored import not_stored
 from specfx.ir.layouts import REPLICATED
 from specfx.ir.origin import Origin
-from specfx.ir.report import StageRecord
-from specfx.vllm import models, private, rules
+from specfx.ir.report import Declined, StageRecord
+from specfx.vllm import caching, models, private, rules
 
 
 class _Vllm(Host):
-    def __init__(self, model: models.ServedModel) -> None:
-        self._model, self.rules = model, [*rules.SUMS, *rules.KERNELS]
+    def __init__(self, model: models.ServedModel, captured: GraphModule) -> None:
+        self._model, self._captured, self.rules = model, captured, [*rules.SUMS, *rules.KERNELS]
+        self.serialised = b""
+        self.why_not_stored: Declined | None = None
 
     def capture(
         self, captured: GraphModule, inputs: Sequence[Any], record: StageRecord, needs_names: bool
@@ -37,6 +42,14 @@ class _Vllm(Host):
         given = zip(captured.graph.find_nodes(op="placeholder"), inputs, strict=True)
         return Capture(captured.graph, [weights.get(id(x)) or _other(node, x) for node, x in given])
 
+    def keep(self, artifact: Artifact, graph: Graph) -> None:
+        try:
+            if not dynamo.needs_no_wrapper(graph):
+                raise CannotStore("its inputs or results are tensor subclasses or views of others")
+            self.serialised = caching.serialise(artifact, self._captured, self._model)
+        except Exception as error:  # the graph has compiled, and nothing here may undo that
+            self.why_not_stored = not_stored(error)
+
 
 def _other(node: Node, value: Any) -> Origin:
     """All ranks of the group are given the same arguments."""
@@ -48,7 +61,12 @@ def _other(node: Node, value: Any) -> Origin:
 
 def compile_graph(captured: GraphModule, inputs: Sequence[Any]) -> dynamo.Function:
     model = models.being_compiled()
-    compiler = model.compiler(_Vllm(model))
+    compiler = model.compiler(host := _Vllm(model, captured))
     compiled = compiler(captured, inputs)
-    private.log(f"specfx: {compiler.reporter.reports[-1]}")
-    return dynamo.Unstored(compiled)
+    for report in compiler.reporter.reports[-1:]:  # ranks report a failure when they first run
+        if host.why_not_stored:
+            report.decline(host.why_not_stored)
+        private.log(f"specfx: {report}")
+    if not host.serialised:
+        private.never_store(model.module)
+    return caching.Compiled(compiled, host.serialised)

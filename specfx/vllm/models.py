@@ -67,7 +67,6 @@ def adopt(model: Any, config: Any) -> ServedModel:
     if not served.is_compiled:
         served.run_eagerly()
     elif settings.selects_backend(config.compilation_config):
-        private.never_store(model)  # so no later start can load a stale graph
         if private.platform().is_cpu():
             _keep_weights_plain(model)
     elif private.is_ascend():

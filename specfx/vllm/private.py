@@ -162,6 +162,12 @@ def platform() -> Any:
     return current_platform
 
 
+def own_device() -> torch.device:
+    """The one that this worker runs on."""
+    device: torch.device = torch.empty(0, device=platform().device_type).device
+    return device
+
+
 def is_ascend() -> bool:
     return bool(platform().device_type == "npu")
 

@@ -4,7 +4,7 @@ import multiprocessing
 import tempfile
 import traceback
 import warnings
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from unittest import mock
 
 import pytest
@@ -25,6 +25,8 @@ from vllm.model_executor.layers.linear import (
     MergedColumnParallelLinear,
     RowParallelLinear,
 )
+from vllm.model_executor.layers.quantization.input_quant_fp8 import QuantFP8
+from vllm.model_executor.layers.quantization.utils.quant_utils import GroupShape
 from vllm.model_executor.layers.rotary_embedding import RotaryEmbedding
 from vllm.platforms.cpu import CpuPlatform
 
@@ -92,6 +94,43 @@ class Rotations(torch.nn.Module):
             query, key = self.rotary(positions, query, key)
             x = torch.cat([query, self.rotary(positions, value)[0], key], -1)
         return x
+
+
+@support_torch_compile
+class Fp8(torch.nn.Module):
+    def __init__(self, *, vllm_config):
+        super().__init__()
+        self.norm, self.quantise = RMSNorm(WIDTH), QuantFP8(False, GroupShape.PER_TOKEN)
+
+    def forward(self, x: torch.Tensor):
+        codes, scales = self.quantise(self.norm(x))
+        return codes.float() * scales
+
+
+@support_torch_compile
+class Halves(torch.nn.Module):
+    def forward(self, x: torch.Tensor):
+        return x[:, : WIDTH // 2], x * 2
+
+
+@contextmanager
+def gpus_quantiser():
+    """The layer takes a GPU's path, to a stand-in with the schema of that kernel."""
+
+    def quantise(result, x, scale, _bound):
+        scale.copy_(x.abs().amax(-1, keepdim=True) / 448)
+        result.copy_(x / scale)
+
+    name = "dynamic_per_token_scaled_fp8_quant"
+    with (
+        torch.library._scoped_library("_C", "FRAGMENT") as library,
+        mock.patch.object(QuantFP8, "forward_cpu", QuantFP8.forward_cuda),
+    ):
+        library.define(
+            f"{name}(Tensor! result, Tensor input, Tensor! scale, Tensor? scale_ub) -> ()"
+        )
+        library.impl(name, quantise, "CPU")
+        yield
 
 
 def _check(rank, store, folder, compilation, settings, parts):

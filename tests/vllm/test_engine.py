@@ -17,7 +17,7 @@ import torch
 from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 
 from specfx.backend.dump.folders import read
-from specfx.vllm import compilation_config
+from specfx.vllm import compilation_config, compiling
 from tests.vllm.engines import PROMPTS, TIMEOUT, run, run_on_two
 from tests.vllm.layers import OWN_PIPELINE, SUMS_AS_OPS
 
@@ -85,6 +85,15 @@ def test_a_second_start_follows_its_own_options(folders, tmp_path):
     assert dumped == [(0, 3), (0, 30), (1, 3), (1, 30)]
 
 
+def test_pipeline_stages_give_the_eager_tokens(folders):
+    settings = {"pipeline_parallel_size": 2, "tensor_parallel_size": 1}
+    outcome = run_on_two(folders["dense"], compilation_config=compilation_config(), **settings)
+    assert outcome.tokens == eager_tokens(folders["dense"])
+    first, last = outcome.reports_of("target")
+    assert [each.kernels["gated_mlp"] for each in (first, last)] == [1, 1]
+    assert ("embedding" in first.kernels, "embedding" in last.kernels) == (True, False)
+
+
 def speculation(folders, method, **settings):
     own = {
         "draft_model": {"model": folders["draft"]},
@@ -119,6 +128,20 @@ def test_acceptance_is_the_same_with_sequence_parallelism_on_and_off(folders, me
             context = report.forward_context
             is_moe = (role, method) == ("target", "eagle3")
             assert (context.role, context.is_moe, context.sequence_parallel) == (role, is_moe, True)
+
+
+def test_a_second_start_takes_target_and_drafter_from_vllms_cache(folders):
+    first = outcome_of(folders, "eagle3", sequence_parallel=True)
+    second = run_on_two(
+        folders["moe"],
+        patches=[mock.patch.object(compiling, "compile_graph", side_effect=AssertionError)],
+        speculative_config=speculation(folders, "eagle3"),
+        compilation_config=compilation_config(sequence_parallel=True),
+    )
+    assert (second.tokens, second.acceptance) == (first.tokens, first.acceptance)
+    for role in ("target", "draft"):
+        for ours, theirs in zip(second.reports_of(role), first.reports_of(role), strict=True):
+            assert (ours.code, ours.calls) == (theirs.code, theirs.calls)
 
 
 @pytest.mark.parametrize(

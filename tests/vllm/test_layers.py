@@ -4,13 +4,29 @@ from unittest import mock
 
 import pytest
 import torch
+import torch.distributed as dist
 from vllm.model_executor.layers import utils
 from vllm.model_executor.layers.layernorm import GemmaRMSNorm, RMSNorm
 
+from specfx.backend import compiler, stored
 from specfx.backend.dump.folders import read
-from specfx.vllm import compilation_config
+from specfx.vllm import compilation_config, compiling
 from specfx.vllm.settings import SP_MIN_TOKENS
-from tests.vllm.layers import OWN_PIPELINE, SUMS_AS_OPS, Rotations, compile_on_two
+from tests.vllm.layers import (
+    OWN_PIPELINE,
+    SUMS_AS_OPS,
+    Fp8,
+    Halves,
+    Rotations,
+    compile_on_two,
+    gpus_quantiser,
+)
+
+
+@pytest.fixture(autouse=True)
+def own_cache(tmp_path_factory, monkeypatch):
+    """These models are made from arguments that no config, and so no key of vLLM's, shows."""
+    monkeypatch.setenv("VLLM_CACHE_ROOT", str(tmp_path_factory.mktemp("vllm")))
 
 
 @pytest.mark.parametrize("norm", [RMSNorm, GemmaRMSNorm])
@@ -31,6 +47,50 @@ def test_rope_is_recognised_and_its_angles_are_looked_up_once(folders, op):
     assert report.kernels == {op: 6}
     assert report.aten_ops["index_select"] == 1
     assert "rotary_embedding" not in report.code["plain"]
+
+
+def test_activations_are_rounded_to_fp8_by_vllms_one_kernel(folders):
+    arguments = folders["dense"], compilation_config(), [gpus_quantiser()], {"kind": Fp8}
+    (report,), _ = compile_on_two(*arguments, quantization="fp8", dtype="bfloat16")
+    assert report.code["plain"].count("torch.ops._C.dynamic_per_token_scaled_fp8_quant") == 1
+    assert "auto_functionalized" not in report.code["plain"]
+    assert (report.kernels, "amax" in report.aten_ops) == ({"rms_norm": 1}, False)
+
+
+def test_a_second_start_traces_nothing_unless_its_graph_would_differ(folders, tmp_path):
+    def start(*contexts, **parts):
+        config = compilation_config(sp_min_tokens=3)
+        return compile_on_two(folders["dense"], config, contexts, parts)[0]
+
+    refuses = mock.patch.object(compiling, "compile_graph", side_effect=ValueError("it traced"))
+    (first,), (second,) = start(), start(refuses)
+    assert second.calls == {"plain": 2, "sequence_parallel": 4}
+    assert (second.kernels, second.collectives) == (first.kernels, first.collectives)
+    assert second.declined == ()
+
+    other_release = mock.patch.object(stored, "_own_source", return_value="another")
+    dumping = mock.patch.dict("os.environ", SPECFX_DUMP_DIR=str(tmp_path))
+    for contexts, parts in (([other_release], {}), ([dumping], {}), ([], {"norm": GemmaRMSNorm})):
+        with pytest.raises(pytest.fail.Exception, match="it traced"):
+            start(refuses, *contexts, **parts)
+
+
+def test_a_rank_with_a_stored_graph_follows_one_that_fails_to_eager_mode(folders):
+    config, source = compilation_config(sp_min_tokens=3, on_error="eager"), stored._own_source()
+    compile_on_two(folders["dense"], config)
+    second_misses = mock.patch.object(
+        stored, "_own_source", side_effect=lambda: source + "!" * dist.get_rank()
+    )
+    fails = mock.patch.object(compiler, "run_passes", side_effect=ValueError("planted"))
+    reports, (warning,) = compile_on_two(folders["dense"], config, [second_misses, fails])
+    assert (reports[-1].lowering, "planted" in warning) == ("eager", True)
+
+
+def test_a_graph_that_gives_a_view_of_its_input_is_not_stored_and_says_so(folders):
+    for _ in range(2):
+        (report,), _ = compile_on_two(folders["dense"], compilation_config(), (), {"kind": Halves})
+        (declined,) = report.declined
+        assert (declined.what, "views of others" in declined.reason) == ("storing the graph", True)
 
 
 def test_a_mixture_has_the_dense_threshold(folders):

@@ -13,6 +13,7 @@ from torch._dynamo import convert_frame, eval_frame, exc
 from torch._dynamo.aot_compile_types import SerializableCallable
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch import config as aot_config
+from torch._functorch._aot_autograd.descriptors import PlainAOTInput, PlainAOTOutput
 from torch._functorch.aot_autograd import make_boxed_func  # type: ignore[attr-defined]
 from torch._guards import TracingContext
 from torch._logging._internal import LazyTraceHandler, trace_log, trace_structured
@@ -34,6 +35,8 @@ Function = Callable[..., Any]
 # Dynamo signals "trace again" through the backend with this; it is no failure.
 Restart = exc.RestartAnalysis
 TracingError = exc.TorchDynamoException
+# What a backend must return when a host compiles ahead of time.
+Serializable = SerializableCallable
 
 
 class RecordsGradients(Exception):
@@ -155,22 +158,21 @@ def is_an_op(target: Any) -> bool:
     return isinstance(target, torch._ops.OpOverload | torch._ops.OpOverloadPacket)
 
 
-class Unstored(SerializableCallable):
-    """What a backend must return when a host compiles ahead of time. It cannot be stored."""
+def is_a_higher_order_op(target: Any) -> bool:
+    return isinstance(target, torch._ops.HigherOrderOperator)
 
-    def __init__(self, function: Function) -> None:
-        self._function = function
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self._function(*args, **kwargs)
-
-    @classmethod
-    def serialize_compile_artifacts(cls, fn: Any) -> bytes:
-        raise SpecfxError("specfx does not store graphs")
-
-    @classmethod
-    def deserialize_compile_artifacts(cls, data: bytes) -> Any:
-        raise SpecfxError("specfx does not store graphs")
+def needs_no_wrapper(graph: Graph) -> bool:
+    """Whether the ATen graph being compiled takes and gives just what Dynamo's graph does."""
+    known: Any = TracingContext.get().fw_metadata
+    inputs = [node.meta.get("desc") for node in graph.find_nodes(op="placeholder")]
+    results = graph.output_node().meta["desc"]
+    return (
+        inputs == [PlainAOTInput(place) for place in range(len(inputs))]
+        and results == [PlainAOTOutput(place) for place in range(len(results))]
+        and not (known.num_outputs_aliased or known.num_mutated_inp_runtime_indices)
+        and known.grad_enabled_mutation is None
+    )
 
 
 def static_inputs() -> set[int]:
