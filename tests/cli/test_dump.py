@@ -17,6 +17,7 @@ from specfx.backend.dump import folders
 from specfx.backend.dump.summary import summaries_of
 from tests.support import ROOT, STORED
 from tests.support.cluster import on_ranks, shared_folder
+from tests.support.families import tiny_config
 from tests.support.heads import DFlash, flat
 from tests.support.models import tiny
 
@@ -207,6 +208,14 @@ def test_a_refused_graph_is_shown_as_far_as_it_came(run, factories):
 def test_bad_input(run, factories, arguments, message):
     code, out, err = run("dump", *arguments)
     assert (code, out, message in err) == (2, "", True), err
+
+
+def test_layers_whose_kinds_follow_from_their_numbers_are_all_traced(run, tmp_path):
+    kinds = {"attn_layer_period": 3, "attn_layer_offset": 2, "num_experts": 1}
+    config = tiny_config("jamba", num_hidden_layers=3, **kinds)
+    config.save_pretrained(tmp_path)
+    (graph, *_), _ = graphs_of(run, tmp_path)
+    assert [graph["kernels"][op] for op in ("selective_scan", "cached_attention")] == [2, 1]
 
 
 def test_a_config_past_the_limit_of_layers_is_refused(run, tmp_path):

@@ -10,7 +10,8 @@ from specfx.backend.dump.listings import numbered
 from specfx.decode.steps.taps import stack_of
 from specfx.errors import ArgumentError
 
-_TIES_LAYERS = "per_layer|shared_layers"  # as in Gemma 3n, whose layers cannot be taken apart
+# Gemma 3n's layers share state, and Jamba's have their kinds by their numbers.
+_TIES_LAYERS = "per_layer|shared_layers|attn_layer_period"
 
 
 class Kept(NamedTuple):
