@@ -31,12 +31,16 @@ _TINY = {"vocab_size": 64, "num_attention_heads": 2, "num_key_value_heads": 1, "
 _TINY_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
 
 
-def random_model(rig, name):
+def config_of(name, **changes):
     family, sizes, settings = MODELS[name]
-    if rig.is_rehearsal:
-        sizes, settings = (32, 32, 1), settings | _TINY | (_TINY_EXPERTS if "moe" in family else {})
-    settings = settings | dict(zip(_SIZES, sizes, strict=True))
-    config = transformers.AutoConfig.for_model(family, max_position_embeddings=8192, **settings)
+    settings = settings | dict(zip(_SIZES, sizes, strict=True)) | changes
+    return transformers.AutoConfig.for_model(family, max_position_embeddings=8192, **settings)
+
+
+def random_model(rig, name):
+    tiny = _TINY | dict(zip(_SIZES, (32, 32, 1), strict=True))
+    tiny |= _TINY_EXPERTS if "moe" in MODELS[name][0] else {}
+    config = config_of(name, **tiny if rig.is_rehearsal else {})
     with torch.device(rig.device):
         return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
 
