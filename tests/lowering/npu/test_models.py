@@ -11,18 +11,14 @@ import pytest
 import torch
 import torch.distributed as dist
 import transformers
-from torch.fx import GraphModule, Interpreter
 
 import specfx
 from specfx.decode.steps import cache
-from specfx.decode.steps.runner import ModelRunner
-from specfx.ir.graph import copy_of, value_of
-from specfx.lowering import npu
-from specfx.options import parse_options
 from tests.support.aten_work import declined_unexpectedly
 from tests.support.cluster import on_ranks
 from tests.support.devices import ops_run_by
 from tests.support.models import FAMILIES, MIXTURES, noisy_copy, random_prompt, sweep_of, tiny
+from tests.support.npu_graphs import lowered_graphs, run_on_meta_functions, runner_of
 from tests.support.npu_wheel import NPU_DEVICE, needs_no_npu, needs_npu, npu_group, vendor_ops
 
 pytestmark = pytest.mark.usefixtures("no_grad")
@@ -113,12 +109,6 @@ def test_a_sampler_in_a_graph_gets_the_kernel_if_its_top_k_is_fixed(new_reports)
     assert ["limit on top-k" in each.reason for each in report.declined] == [True]
 
 
-def runner_of(model, **options):
-    runner = ModelRunner(model, parse_options({"lowering": "npu", **options}))
-    runner.warm_up()
-    return runner
-
-
 def check_logits(runner, whole, count):
     ids = torch.tensor(random_prompt(count), device=whole.device)
     step = partial(runner.run, runner.new_cache([count]), [0], [count], ids, list(range(count)))
@@ -201,19 +191,6 @@ LLAMA_8B = partial(on_meta, "llama", intermediate_size=14336, num_key_value_head
 QWEN_30B = partial(on_meta, "qwen3_moe", head_dim=128, norm_topk_prob=True)
 
 
-def lowered_graphs(model, **options):
-    """Each graph of a decoding step, before and after."""
-    pairs, lower = [], npu.NpuLowering.lower
-
-    def noting(lowering, graph, *settings):
-        pairs.append((copy_of(graph), graph))
-        return lower(lowering, graph, *settings)
-
-    with mock.patch.object(npu.NpuLowering, "lower", noting):
-        runner_of(model, **options)
-    return pairs
-
-
 @pytest.mark.slow
 @needs_no_npu
 @pytest.mark.parametrize(
@@ -234,21 +211,7 @@ def test_real_sizes_run_on_the_wheels_meta_functions(make, ranks, expected, new_
         (report,) = new_reports()
         assert report.declined == ()
         assert any(f"torch.ops.npu.npu_{expected}." in code for code in report.code.values())
-        for before, after in graphs:
-            inputs = map(concrete, value_of(list(before.find_nodes(op="placeholder"))))
-            with vendor_ops():
-                results = Interpreter(GraphModule(after.owning_module, after)).run(*inputs)
-            for result, exact in zip(results, value_of(before.output_node().args[0]), strict=True):
-                assert (result.shape, result.dtype) == (concrete(exact).shape, exact.dtype)
-                assert isinstance(exact.shape[0], torch.SymInt)
-
-
-def concrete(fake):
-    """Of the size that it was traced with. Only the places in the cache have values."""
-    if not isinstance(fake, torch.Tensor):
-        return fake.node.hint if isinstance(fake, torch.SymInt) else fake
-    shape = list(map(concrete, fake.shape))
-    return torch.ones(shape, dtype=fake.dtype, device=fake.device)
+        run_on_meta_functions(graphs)
 
 
 def test_sixteen_ranks_take_a_matmul_and_its_collective_apart(new_reports):
