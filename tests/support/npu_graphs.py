@@ -39,7 +39,11 @@ def run_on_meta_functions(graphs):
             results = Interpreter(GraphModule(after.owning_module, after)).run(*inputs)
         for result, exact in zip(results, value_of(before.output_node().args[0]), strict=True):
             assert (result.shape, result.dtype) == (concrete(exact).shape, exact.dtype)
-            assert isinstance(exact.shape[0], torch.SymInt)
+
+
+def follow_the_tokens(graph):
+    """For each result, whether its rows are as many as a step asks for."""
+    return [isinstance(x.shape[0], torch.SymInt) for x in value_of(graph.output_node().args[0])]
 
 
 def concrete(fake):

@@ -9,7 +9,7 @@ import transformers
 from specfx.cli.dump.layers import keep_layers
 from specfx.decode.steps import cache
 from tests.support.families import IN_ONE_PROCESS
-from tests.support.npu_graphs import lowered_graphs, run_on_meta_functions
+from tests.support.npu_graphs import follow_the_tokens, lowered_graphs, run_on_meta_functions
 from tests.support.npu_wheel import needs_no_npu
 
 NEED_WEIGHTS = {"dbrx", "jetmoe", "xmod"}  # their code reads the values of tensors
@@ -58,7 +58,9 @@ def test_it_runs_on_the_wheels_meta_functions_with_the_listed_references(family,
     keep_layers(model, "auto")
     torch.compiler.reset()
     with mock.patch.object(cache, "PAGED_DEVICES", ("meta",)):
-        run_on_meta_functions(lowered_graphs(model, npu_chip="A3"))
+        run_on_meta_functions(graphs := lowered_graphs(model, npu_chip="A3"))
+    fixed = sum(follow_the_tokens(before).count(False) for before, _ in graphs)
+    assert fixed == (family == "ctrl")  # which stores its table of positions anew in each step
     declined = (each for report in new_reports() for each in report.declined)
     found = {each.what for each in declined if each.reason.startswith("runs its reference")}
     assert found == {op for op, families in REFERENCES.items() if family in families.split()}

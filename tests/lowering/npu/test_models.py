@@ -18,7 +18,12 @@ from tests.support.aten_work import declined_unexpectedly
 from tests.support.cluster import on_ranks
 from tests.support.devices import ops_run_by
 from tests.support.models import FAMILIES, MIXTURES, noisy_copy, random_prompt, sweep_of, tiny
-from tests.support.npu_graphs import lowered_graphs, run_on_meta_functions, runner_of
+from tests.support.npu_graphs import (
+    follow_the_tokens,
+    lowered_graphs,
+    run_on_meta_functions,
+    runner_of,
+)
 from tests.support.npu_wheel import NPU_DEVICE, needs_no_npu, needs_npu, npu_group, vendor_ops
 
 pytestmark = pytest.mark.usefixtures("no_grad")
@@ -212,6 +217,7 @@ def test_real_sizes_run_on_the_wheels_meta_functions(make, ranks, expected, new_
         assert report.declined == ()
         assert any(f"torch.ops.npu.npu_{expected}." in code for code in report.code.values())
         run_on_meta_functions(graphs)
+        assert all(all(follow_the_tokens(before)) for before, _ in graphs)
 
 
 def test_sixteen_ranks_take_a_matmul_and_its_collective_apart(new_reports):
