@@ -1,10 +1,15 @@
-"""vLLM's engine with and without specfx. Run it in an environment that has vLLM."""
+"""vLLM's engine with and without specfx. Run it in an environment that has vLLM.
+
+Each setup starts twice, on empty caches and then on its own. The second engines take turns.
+"""
 
 import argparse
 import multiprocessing
 import os
+import signal
+import tempfile
 import time
-from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack, contextmanager
 from statistics import median
 
 import torch
@@ -17,27 +22,27 @@ PROMPTS = [
     "Summarise the plot of Hamlet.",
     "What is 17 times 23? Show your steps.",
 ]
-NEW_TOKENS = 64
+NEW_TOKENS = 32
 SETUPS = {
     "vLLM, eager": {"enforce_eager": True},
     "vLLM, Inductor": {},
     "specfx": {"compilation_config": specfx.vllm.compilation_config()},
 }
+CASES = ("Tokens/s, one prompt at a time", "In a batch of 4", "Of a 512-token prompt")
+CACHES = ("VLLM_CACHE_ROOT", "TORCHINDUCTOR_CACHE_DIR", "SPECFX_CACHE_DIR")
 
 
-def measure(model, settings, repeats):
+def serve(pipe, model, settings):
+    """Sends the seconds to its first token, and then the rate of each case that is asked for."""
+    os.setsid()
     from vllm import LLM, SamplingParams
 
-    began = time.perf_counter()
-    llm = LLM(model, max_model_len=1024, kv_cache_memory_bytes=1 << 30, **settings)
-    start = time.perf_counter() - began
-
-    def rate(batches, new_tokens, counted):
+    def seconds(batches, new_tokens):
         sampling = SamplingParams(temperature=0, max_tokens=new_tokens, ignore_eos=True)
         began = time.perf_counter()
         for batch in batches:
             llm.generate(batch, sampling, use_tqdm=False)
-        return counted / (time.perf_counter() - began)
+        return time.perf_counter() - began
 
     def chat(prompt):
         messages = [{"role": "user", "content": prompt}]
@@ -45,14 +50,75 @@ def measure(model, settings, repeats):
             messages, tokenize=False, add_generation_prompt=True
         )
 
+    began = time.perf_counter()
+    llm = LLM(model, max_model_len=1024, kv_cache_memory_bytes=1 << 30, **settings)
+    seconds([PROMPTS[:1]], 1)
+    start = time.perf_counter() - began
+
     prompts, generated = list(map(chat, PROMPTS)), len(PROMPTS) * NEW_TOKENS
     cases = [
         ([[prompt] for prompt in prompts], NEW_TOKENS, generated),
         ([prompts], NEW_TOKENS, generated),
         ([[{"prompt_token_ids": list(range(100, 612))}]], 1, 512),
     ]
-    rate([prompts], 4, 1)
-    return start, *(median(rate(*case) for _ in range(repeats)) for case in cases)
+    for batches, _, _ in cases:
+        seconds(batches, 4)
+    pipe.send(start)
+    while True:
+        batches, new_tokens, counted = cases[pipe.recv()]
+        pipe.send(counted / seconds(batches, new_tokens))
+
+
+@contextmanager
+def engine(*arguments):
+    """Its start, and a function that times a case. Between those it is stopped, lest it spin."""
+    spawning = multiprocessing.get_context("spawn")
+    ours, theirs = spawning.Pipe()
+    (process := spawning.Process(target=serve, args=(theirs, *arguments))).start()
+    theirs.close()
+
+    def answer():
+        figure = ours.recv()
+        os.killpg(process.pid, signal.SIGSTOP)
+        return figure
+
+    def rate(case):
+        os.killpg(process.pid, signal.SIGCONT)
+        ours.send(case)
+        return answer()
+
+    try:
+        yield answer(), rate
+    finally:
+        os.killpg(process.pid, signal.SIGKILL)
+        process.join()
+
+
+def compare(model, common, repeats):
+    starts, timers = {}, {}
+    rates = {name: [[] for _ in CASES] for name in SETUPS}
+    with ExitStack() as stack:
+        for name, settings in SETUPS.items():
+            os.environ.update(
+                dict.fromkeys(CACHES, stack.enter_context(tempfile.TemporaryDirectory()))
+            )
+            with engine(model, common | settings) as (cold, _):
+                pass
+            warm, timers[name] = stack.enter_context(engine(model, common | settings))
+            starts[name] = cold, warm
+        for case in [*range(len(CASES))] * repeats:
+            for name, rate in timers.items():
+                rates[name][case].append(rate(case))
+
+    print(f"| Setup | Cold start, s | Warm start, s | {' | '.join(CASES)} |\n{'|---' * 6}|")
+    for name in SETUPS:
+        figures = *starts[name], *map(median, rates[name])
+        print(f"| {name} | {' | '.join(f'{each:.1f}' for each in figures)} |")
+    cells = []
+    for *peers, ours in zip(*rates.values(), strict=True):
+        ratios = [own / other for own, other in zip(ours, max(peers, key=median), strict=True)]
+        cells.append(f"{median(ratios):.2f}x ({min(ratios):.2f}-{max(ratios):.2f})")
+    print(f"| Over vLLM's better mode | | | {' | '.join(cells)} |")
 
 
 def main():
@@ -69,15 +135,7 @@ def main():
     if arguments.draft:
         speculation = {"method": "draft_model", "num_speculative_tokens": 3}
         common["speculative_config"] = {"model": arguments.draft, **speculation}
-
-    print("| Setup | Start, s | Tokens/s, alone | In a batch of 4 | Of a 512-token prompt |")
-    print("|---" * 5 + "|")
-    for name, settings in SETUPS.items():
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-            figures = pool.submit(measure, arguments.model, common | settings, arguments.repeats)
-            print(
-                f"| {name} | " + " | ".join(f"{x:.1f}" for x in figures.result()) + " |", flush=True
-            )
+    compare(arguments.model, common, arguments.repeats)
 
 
 if __name__ == "__main__":
