@@ -34,6 +34,7 @@ from specfx.options import Options
 from specfx.parallel.agreement import PeerFailed
 from specfx.parallel.replication import Slices
 
+NEEDS_WRAPPER = "its inputs or results are tensor subclasses or views of others"
 _MAX_GRAPHS = 8  # in an entry, for other sizes or for other programs that use the model
 
 
@@ -150,7 +151,7 @@ class StoredCall(CompiledCall):
             for ours, theirs in zip(inputs, call.inputs, strict=True)
         )
         if places is None or not is_direct:
-            raise CannotStore("its inputs or results are tensor subclasses or views of others")
+            raise CannotStore(NEEDS_WRAPPER)
         stored = StoredGraph(call.artifact, guards, state, facts, _digests(export.files), places)
         write_entry(
             self._path, pickling.dumps([stored, *self._traced, *self._loaded][:_MAX_GRAPHS])

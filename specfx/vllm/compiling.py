@@ -11,7 +11,7 @@ from specfx.backend.artifact import Artifact
 from specfx.backend.capture import Capture
 from specfx.backend.dynamo.facts import CannotStore
 from specfx.backend.host import Host
-from specfx.backend.stored import not_stored
+from specfx.backend.stored import NEEDS_WRAPPER, not_stored
 from specfx.ir.layouts import REPLICATED
 from specfx.ir.origin import Origin
 from specfx.ir.report import Declined, StageRecord
@@ -45,7 +45,7 @@ class _Vllm(Host):
     def keep(self, artifact: Artifact, graph: Graph) -> None:
         try:
             if not dynamo.needs_no_wrapper(graph):
-                raise CannotStore("its inputs or results are tensor subclasses or views of others")
+                raise CannotStore(NEEDS_WRAPPER)
             self.serialised = caching.serialise(artifact, self._captured, self._model)
         except Exception as error:  # the graph has compiled, and nothing here may undo that
             self.why_not_stored = not_stored(error)
