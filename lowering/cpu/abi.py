@@ -23,7 +23,7 @@ FUNCTIONS = (
     *("linear", "head_linear", "gated_mlp", "pointwise"),
     *("rms_norm", "add_rms_norm", "layer_norm", "add_layer_norm", "rope", "interleaved_rope"),
     *("activation", "embedding", "write_cache", "attend", "top_keys"),
-    *("write_slots", "attend_under_mask"),
+    *("write_slots", "attend_under_mask", "write_pages", "attend_to_pages"),
     *("short_conv", "delta_rule", "selective_scan"),
     *("route", "experts_up", "experts_down", "mix_experts", "filter_logits", "sample"),
     *("copy_rows", "gather_ranks", "sum_ranks", "sum_add_rms_norm", "sum_add_layer_norm"),

@@ -91,6 +91,19 @@ def _masked_attention(out: Tensor, scale: float, **tensors: Any) -> list[Call]:
     return [Call("attend_under_mask", out, [*tensors.values()], [0, scale])]
 
 
+def _paged_attention(
+    out: Tensor, query: Tensor, key: Any, value: Any, pages: Tensor, **rest: Any
+) -> list[Call]:
+    halves, scalars = ops.halves_of(pages), (0, rest["scale"], rest["window"], rest["softcap"])
+    operands = [query, *halves, rest["places"], rest["table"], rest["sinks"]]
+    writes = [] if key is None else [Call("write_pages", key, [value, *halves, rest["slots"]])]
+    return [*writes, Call("attend_to_pages", out, operands, scalars)]
+
+
+def _limit_pages(pages: Tensor, **_: Any) -> str | None:
+    return None if pages[:1, :1].is_contiguous() else "a head's part of a page must be contiguous"
+
+
 def _top_keys(out: Tensor, query: Tensor, key: Tensor, cache: Tensor, **rest: Any) -> list[Call]:
     places = rest["starts"], rest["positions"]
     return [
@@ -167,6 +180,7 @@ KERNELS: dict[Any, Kernel] = {
     ops.masked_attention: Kernel(
         _masked_attention, lambda keys, values, **_: _limit_state(keys, values)
     ),
+    ops.paged_attention: Kernel(_paged_attention, _limit_pages),
     ops.top_keys: Kernel(_top_keys, lambda cache, **_: _limit_state(cache)),
     ops.short_conv: Kernel(_in_order("short_conv"), lambda history, **_: _limit_state(history)),
     ops.delta_rule: _recurrence("delta_rule", NORM_EPS),

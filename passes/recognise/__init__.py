@@ -69,7 +69,6 @@ def apply_rules(graph: Graph, rules: Iterable[Rule]) -> None:
 
 def recognise(
     graph: Graph,
-    host_rules: Iterable[Rule] = (),
     top_k: TopK = "per row",
     weights: Set[int] = frozenset(),
     reads_masks: bool = True,
@@ -84,7 +83,7 @@ def recognise(
         node for at, node in enumerate(inputs_of(graph)) if at in weights
     )
     for_the_target = [filters.filter_rule(top_k), *[attention.masked_attention] * reads_masks]
-    apply_rules(graph, [*host_rules, of_integers, *RULES.values(), *for_the_target])
+    apply_rules(graph, [of_integers, *RULES.values(), *for_the_target])
     declined = [
         Declined(name, f"a near miss: {requirements}", source_line(node))
         for node in graph.nodes

@@ -132,7 +132,7 @@ class Compiler:
         self, tracing: StageRecord, capture: Capture, stages: Stages, module: GraphModule
     ) -> dynamo.Function:
         graph = module.graph
-        unit = Unit(graph, self.options, stages, self._host.rules, dynamo.static_inputs())
+        unit = Unit(graph, self.options, stages, self._host.recognise, dynamo.static_inputs())
         if stages.is_wanted:
             stages.input_names = [o.names[0] for o in in_aten_order(graph, capture.origins)]
             stages.keep("traced", graph, f"{sum(count_aten_ops(graph).values())} ATen ops")

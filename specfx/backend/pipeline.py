@@ -26,7 +26,7 @@ from specfx.passes.expert_parallel import Variant, expert_parallel, in_use, plai
 from specfx.passes.in_place import restore_cache_writes, restore_slot_writes, write_to_fresh_tensors
 from specfx.passes.layouts import Typing, infer_layouts, layouts_with_fused_ops, main_group
 from specfx.passes.leftovers import name_leftovers
-from specfx.passes.recognise import Rule, recognise
+from specfx.passes.recognise import recognise
 from specfx.passes.sequence_parallel import Sharded, sequence_parallel
 from specfx.passes.verify import guards_of, verify_model, verify_no_new_guards, verify_variant
 
@@ -51,7 +51,7 @@ class Unit:
     graph: Graph
     options: Options
     stages: Stages = field(default_factory=Stages)
-    host_rules: Sequence[Rule] = ()
+    by_host: Callable[[Graph], Sequence[Declined]] = lambda _: ()  # as `Host.recognise`
     weights: Set[int] = frozenset()  # the places of the inputs that outlast a call
     # These are known only once the graph is recognised. `group` is None on one rank.
     is_moe: bool = False
@@ -95,7 +95,9 @@ Outcome = tuple[StageRecord, Sequence[Snapshot]] | None
 
 def _recognise(unit: Unit) -> Outcome:
     top_k, reads_masks = unit.lowering.top_k, unit.lowering.reads_masks
-    record = recognise(unit.graph, unit.host_rules, top_k, unit.weights, reads_masks)
+    declined = unit.by_host(unit.graph)
+    record = recognise(unit.graph, top_k, unit.weights, reads_masks)
+    record.declined += declined
     return record, [Snapshot(record.summary, unit.graph)]
 
 

@@ -15,12 +15,13 @@ from specfx.backend.stored import NEEDS_WRAPPER, not_stored
 from specfx.ir.layouts import REPLICATED
 from specfx.ir.origin import Origin
 from specfx.ir.report import Declined, StageRecord
-from specfx.vllm import caching, models, private, rules
+from specfx.passes.recognise import apply_rules
+from specfx.vllm import attention, caching, models, private, rules
 
 
 class _Vllm(Host):
     def __init__(self, model: models.ServedModel, captured: GraphModule) -> None:
-        self._model, self._captured, self.rules = model, captured, [*rules.SUMS, *rules.KERNELS]
+        self._model, self._captured = model, captured
         self.serialised = b""
         self.why_not_stored: Declined | None = None
 
@@ -41,6 +42,12 @@ class _Vllm(Host):
         }
         given = zip(captured.graph.find_nodes(op="placeholder"), inputs, strict=True)
         return Capture(captured.graph, [weights.get(id(x)) or _other(node, x) for node, x in given])
+
+    def recognise(self, graph: Graph) -> Sequence[Declined]:
+        apply_rules(graph, [*rules.SUMS, *rules.KERNELS])
+        if not private.platform().is_cpu():
+            return ()
+        return attention.raise_to_pages(graph, self._model.module.vllm_config)
 
     def keep(self, artifact: Artifact, graph: Graph) -> None:
         try:

@@ -12,6 +12,8 @@ from torch import nn
 # vllm-ascend cuts the graph for every piecewise mode, whatever `splitting_ops` it was given.
 UNCUT_ON_ASCEND = '"cudagraph_mode": "FULL_DECODE_ONLY"'
 
+_CPU_BLOCK = 32  # a CPU's blocks are multiples of this, and all of those get one layout
+_PLAIN_PAGES = ("vec", "vec16")  # the layouts of a CPU's cache that `paged_attention` reads
 _DRAFT_TAGS = ("_head", "draft_model", "candidate_selector", "extract_hidden_states")
 
 
@@ -121,6 +123,37 @@ def holds_whole_weights(module: nn.Module) -> bool | None:
     if isinstance(module, linear.LinearBase | vocab_parallel_embedding.VocabParallelEmbedding):
         return bool(module.tp_size == 1)
     return None
+
+
+def layer_named(operand: Any, config: Any) -> Any:
+    """An op takes the name as a string, or as an object that is an input of the graph."""
+    name = getattr(getattr(operand, "real_obj", operand), "value", operand)
+    return config.compilation_config.static_forward_context[name]
+
+
+def attention_context(name: str) -> tuple[Any, Any, Any, Any]:
+    """This step's metadata for a layer, the layer, its cache, and the slots to write."""
+    from vllm.model_executor.layers.attention.attention import get_attention_context
+
+    context: tuple[Any, Any, Any, Any] = get_attention_context(name)
+    return context
+
+
+def why_own_attention(layer: Any, config: Any) -> str | None:
+    """Why a layer on a CPU does something else than `paged_attention`."""
+    from vllm.v1.attention.backends.cpu_attn import CPUAttentionBackendImpl, _get_attn_isa
+
+    impl = layer.impl
+    if type(impl) is not CPUAttentionBackendImpl or impl.attn_type != "decoder":
+        return f"it is {type(impl).__name__}'s {layer.attn_type} attention"
+    if config.kv_transfer_config is not None:
+        return "a KV connector acts at each layer"
+    if layer.kv_cache_torch_dtype != layer.dtype:
+        return f"the cache is {layer.kv_cache_dtype}"
+    if impl.alibi_slopes is not None:
+        return "it has ALiBi"
+    isa = _get_attn_isa(layer.dtype, _CPU_BLOCK, layer.head_size)
+    return None if isa in _PLAIN_PAGES else f"it lays the cache out for {isa}"
 
 
 def tensor_parallel_group() -> Any:

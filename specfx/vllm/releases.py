@@ -28,6 +28,7 @@ NAMES = {
     "distributed": ("get_tp_group", "model_parallel_is_initialized"),
     "distributed.parallel_state": ("GroupCoordinator._all_reduce_out_place",),
     "logger": ("init_logger",),
+    f"{_LAYERS}.attention.attention": ("get_attention_context",),
     f"{_LAYERS}.fused_moe.runner.moe_runner": ("MoERunnerInterface",),
     f"{_LAYERS}.layernorm": ("RMSNorm", "GemmaRMSNorm", "LayerNorm"),
     f"{_LAYERS}.linear": ("LinearBase", "ReplicatedLinear"),
@@ -35,6 +36,7 @@ NAMES = {
     f"{_LAYERS}.utils": ("dispatch_cpu_unquantized_gemm",),
     f"{_LAYERS}.vocab_parallel_embedding": ("VocabParallelEmbedding",),
     "platforms": ("current_platform.pass_key",),
+    "v1.attention.backends.cpu_attn": ("CPUAttentionBackendImpl", "_get_attn_isa"),
     "v1.worker.worker_base": ("WorkerBase",),
 }
 # Attributes of instances, by the module that uses them. To set one that is gone raises nothing.

@@ -1,9 +1,13 @@
 """Attention against its reference, in every lowering."""
 
+from functools import partial
+
 import pytest
 import torch
+import torch.nn.functional as F
 from hypothesis import strategies as st
 
+from specfx.errors import ArgumentError
 from specfx.ir import ops
 from specfx.ir.ops.indexer import best_positions
 from tests.support.attending import attention_cases, check_attention, widened
@@ -18,7 +22,7 @@ from tests.support.operands import (
     layouts,
     random,
 )
-from tests.support.targets import INSTRUCTION_SETS, NPU, TRITON, slow_in_triton, with_draws
+from tests.support.targets import CPU, INSTRUCTION_SETS, NPU, TRITON, slow_in_triton, with_draws
 
 pytestmark = quiet_interpreter
 
@@ -57,6 +61,56 @@ def test_masked_attention(target, draw):
     mask = draw(st.sampled_from([None, one_run, torch.rand(rows, slots) < 0.5]))
     given = query, keys, values, mask, depth**-0.5
     assert_near(target.kernel(ops.masked_attention, *given), exactly(ops.masked_attention, *given))
+
+
+@pytest.mark.parametrize("target", INSTRUCTION_SETS, indirect=True)
+@with_draws(ops.paged_attention)
+def test_paged_attention(target, draw):
+    """Against PyTorch's attention to the same keys, before they are scattered over the pages."""
+    heads, group, size = (draw(st.integers(1, most)) for most in (3, 5, 40))
+    depth, dtype, is_causal = draw(st.integers(1, 70)), draw(dtypes), draw(st.booleans())
+    spans = draw(st.lists(st.tuples(st.integers(0, 60), st.integers(1, 20)), max_size=3))
+    window, padding = draw(st.sampled_from([0, 7])), draw(st.integers(0, 2))
+    table = torch.randperm(3 * (each := 80 // size + 1), dtype=torch.int32).view(3, each)
+    pages = torch.full((3 * each, heads, size, 2 * depth), torch.nan, dtype=dtype)
+    key_pages, value_pages = ops.halves_of(pages)
+
+    fresh, slots, places, exact = [], [], [], []
+    for row, (cached, count) in enumerate(spans):
+        query = random([count, heads * group, depth], dtype)
+        keys, values = random([2, cached + count, heads, depth], dtype)
+        at = torch.arange(cached + count)
+        page, slot, own = table[row, at // size], at % size, at[cached:, None]
+        key_pages[page[:cached], :, :, slot[:cached]] = keys[:cached]
+        value_pages[page[:cached], :, slot[:cached]] = values[:cached]
+        fresh.append((query, keys[cached:], values[cached:]))
+        slots += (page * size + slot)[cached:].tolist()
+        places += [(row, i, i + 1 if is_causal else len(at)) for i in range(cached, len(at))]
+        seen = ((at <= own) | (not is_causal)) & ((at - own).abs() < (window or len(at)))
+        wide = (x.double().transpose(0, 1) for x in (query, keys, values))
+        exact.append(F.scaled_dot_product_attention(*wide, seen, enable_gqa=True).transpose(0, 1))
+    fresh.append([random([padding, n, depth], dtype) for n in (heads * group, heads, heads)])
+    exact = torch.cat([*exact, torch.zeros(padding, heads * group, depth).double()])
+
+    query, key, value = map(torch.cat, zip(*fresh, strict=True))
+    where = torch.tensor([*slots, -1]), torch.tensor(places).long().view(-1, 3), table
+    for run in (ops.paged_attention, partial(target.kernel, ops.paged_attention)):
+        given = pages.clone(), *where, depth**-0.5, window
+        assert_near(run(query, key, value, *given, 0.0, None), exact)
+        assert_near(run(query, None, None, *given, 0.0, None), exact)  # as a layer that shares them
+    given = query, None, None, *given, 2.0, 3 * random([heads * group], draw(dtypes))
+    assert_near(target.kernel(ops.paged_attention, *given), exactly(ops.paged_attention, *given))
+
+
+@pytest.mark.parametrize(
+    ("slot", "place", "page"),
+    [(8, (0, 0, 1), 0), (0, (1, 0, 1), 0), (0, (0, 4, 5), 0), (0, (0, 0, 1), 2)],
+)
+def test_a_place_outside_the_pages_is_refused(slot, place, page):
+    x, pages = torch.ones(1, 1, 8), torch.ones(2, 1, 4, 16)
+    where = torch.tensor([slot]), torch.tensor([place]), torch.tensor([[page]], dtype=torch.int32)
+    with pytest.raises(ArgumentError, match="outside its cache"):
+        CPU.kernel(ops.paged_attention, x, x, x, pages, *where, 1.0, 0, 0.0, None)
 
 
 on_kernels = pytest.mark.parametrize(

@@ -56,8 +56,9 @@ def test_every_op_has_a_kernel(target):
     }
     foreign = {"cpu": set(), "triton": {ops.widen_int4pack}}
     foreign["npu"] = {ops.widen_int4pack, ops.widen, *states}
-    # Where PyTorch's own attention stays, no pass makes this op.
-    never_made = set() if target.lowering.reads_masks else {ops.masked_attention}
+    # Where PyTorch's and vLLM's own attention stay, no pass makes these ops.
+    stock = {ops.masked_attention, ops.paged_attention}
+    never_made = set() if target.lowering.reads_masks else stock
     kernels = target.lowering.kernels(torch.device(target.device))
     assert ops.DEFINITIONS.keys() - kernels.keys() == foreign[target.lowering.name] | never_made
 

@@ -49,8 +49,9 @@ def test_a_real_model_gives_its_eager_tokens_on_our_kernels():
     assert outcome.tokens == run(SMOLLM, prompts, enforce_eager=True).tokens
     (report,) = outcome.reports_of("target")
     kernels = {"rms_norm": 1, "add_rms_norm": 60, "linear": 90, "gated_mlp": 30, "rope": 60}
-    kernels["embedding"] = 1
+    kernels |= {"embedding": 1, "paged_attention": 30}
     assert (report.lowering, report.kernels, report.declined) == ("cpu", kernels, ())
+    assert report.code["plain"].count("cpu_program(") == 1
 
 
 @pytest.mark.filterwarnings("ignore:.*MoE layer is opaque")

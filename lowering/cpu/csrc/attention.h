@@ -20,6 +20,7 @@ struct Places {
 
   int64_t start(int64_t token) const { return starts.data[token * starts.stride(-1)]; }
   int64_t position(int64_t token) const { return positions.data[token * positions.stride(-1)]; }
+  int64_t end(int64_t token) const { return position(token) + 1; }
 
   void check(int64_t token, int64_t slots) const {
     const int64_t farthest = std::min(position(token), ring - 1);
@@ -87,6 +88,19 @@ struct Slots {
   int64_t stride;
 
   const T* at(int64_t slot) const { return data + slot * stride; }
+
+  // Gives score(out, out_stride, slot, count), which multiplies `rows` queries by a run of keys.
+  template <class RowIndex>
+  auto scorer(const Task& task, int64_t rows, RowIndex row_index) const {
+    const auto query = task.tensor<T>(1);
+    const int64_t depth = query.size(-1);
+    Vec* packed = task.workspace.inputs.vectors(rows * packed_vectors<T>(depth));
+    pack_rows<T>(packed, rows, depth, query.stride(-1),
+                 [&](int64_t m) { return query.row(row_index(m)); });
+    return [=, *this](float* out, int64_t out_stride, int64_t slot, int64_t count) {
+      times_transposed(out, out_stride, packed, rows, at(slot), stride, count, depth);
+    };
+  }
 };
 
 // The places of one token whose keys have been gathered.
@@ -94,6 +108,7 @@ struct Gathered {
   int64_t count;
 
   int64_t position(int64_t) const { return count - 1; }
+  int64_t end(int64_t) const { return count; }
 
   template <class Body>
   void for_slots(int64_t, Range span, Body body) const {
@@ -102,22 +117,21 @@ struct Gathered {
 };
 
 // The queries of `tokens`, all of one sequence, in a `part` of the heads that read these slots.
-template <class T, class Where>
-void attend_block(const Task& task, const Where& places, Range tokens, Range part, Slots<T> keys,
-                  Slots<T> values) {
-  const auto out = task.tensor<T>(0), query = task.tensor<T>(1);
+template <class T, class Where, class Keys = Slots<T>, class Values = Slots<T>>
+void attend_block(const Task& task, const Where& places, Range tokens, Range part, Keys keys,
+                  Values values) {
+  const auto out = task.tensor<T>(0);
   const float scale = task.call.scalars[1], softcap = task.call.scalars[3];
   const int64_t window = task.call.scalars[2];
   const bool is_chunked = task.call.scalars[4];
-  const int64_t heads = query.size(-2), group = part.end - part.begin;
-  const int64_t depth = query.size(-1), width = out.size(-1),
-                rows = (tokens.end - tokens.begin) * group;
+  const int64_t heads = out.size(-2), group = part.end - part.begin;
+  const int64_t width = out.size(-1), rows = (tokens.end - tokens.begin) * group;
 
   const auto visible = [&](int64_t token) {
-    const int64_t end = places.position(token) + 1;
+    const int64_t position = places.position(token), end = places.end(token);
     if (!window) return Range{0, end};
-    return Range{is_chunked ? (end - 1) / window * window : std::max<int64_t>(0, end - window),
-                 end};
+    const int64_t begin = is_chunked ? position / window * window : position + 1 - window;
+    return Range{std::max<int64_t>(0, begin), std::min(end, position + window)};
   };
   const auto row_index = [&](int64_t m) {
     return (tokens.begin + m / group) * heads + part.begin + m % group;
@@ -133,16 +147,13 @@ void attend_block(const Task& task, const Where& places, Range tokens, Range par
   const int64_t scores_stride = round_up(count, kLanes) + kLanes,
                 mixed_stride = round_up(width, kLanes);
 
-  Vec* packed = task.workspace.inputs.vectors(rows * packed_vectors<T>(depth));
   float* scores = task.workspace.partial_sums.floats(rows * scores_stride);
   float* mixed = task.workspace.results.floats(rows * mixed_stride + rows);
   float* totals = mixed + rows * mixed_stride;
 
-  pack_rows<T>(packed, rows, depth, query.stride(-1),
-               [&](int64_t m) { return query.row(row_index(m)); });
+  const auto score = keys.scorer(task, rows, row_index);
   places.for_slots(tokens.begin, seen, [&](int64_t position, int64_t slot, int64_t length) {
-    times_transposed(scores + position - seen.begin, scores_stride, packed, rows,
-                     keys.at(slot), keys.stride, length, depth);
+    score(scores + position - seen.begin, scores_stride, slot, length);
   });
   const auto of_head = [&](int operand, int64_t m, float absent) {
     const auto numbers = task.tensor<char>(operand);
@@ -200,39 +211,48 @@ void attend_to_chosen(const Task& task, const Places& places, int64_t token, Ran
                   {width ? rows + depth : rows, stride});
 }
 
+// Calls body(tokens, head, part) for this thread's share of the blocks. Each has up to `longest`
+// neighbouring tokens of one sequence, and a part of the query heads that read one cache head.
+template <class SequenceOf, class Body>
+void for_blocks(const Task& task, int64_t tokens, int64_t cache_heads, int64_t longest,
+                SequenceOf sequence_of, Body body) {
+  const int64_t group = task.tensor<char>(1).size(-2) / cache_heads;
+  // With fewer cache heads than threads, as for latents, threads share a head's queries.
+  const int64_t part = ceil_div(group, ceil_div(task.threads, cache_heads));
+  longest = std::clamp<int64_t>(kBlockQueries / part, 1, longest);
+  // Blocks differ in cost, so each thread takes a like share of every block's heads.
+  int64_t turn = 0;
+  for (int64_t begin = 0, end = 0; begin < tokens; begin = end) {
+    while (end < tokens && end - begin < longest && sequence_of(end) == sequence_of(begin)) ++end;
+    for (int64_t head = 0; head < cache_heads; ++head)
+      for (int64_t first = head * group, last = first + group; first < last; first += part)
+        if (turn++ % task.threads == task.thread)
+          body(Range{begin, end}, head, Range{first, std::min(first + part, last)});
+  }
+}
+
 // Operands: out, query, key cache, value cache, starts, positions, sinks, slopes, chosen.
 // Scalars: ring, scale, window, softcap, whether the window is a chunk.
 template <class T>
 void attend(const Task& task) {
   const Places places(task);
   const int64_t tokens = places.positions.size(-1), cache_heads = task.tensor<T>(2).size(-3);
-  const int64_t group = task.tensor<T>(1).size(-2) / cache_heads;
   const int64_t slots = task.tensor<T>(2).size(-2);
   for (int64_t token = 0; token < tokens; ++token) places.check(token, slots);
-  // With fewer cache heads than threads, as for latents, threads share a head's queries.
-  const int64_t part = ceil_div(group, ceil_div(task.threads, cache_heads));
   const bool is_sparse = task.tensor<int64_t>(8).data;
-  const int64_t block_tokens = is_sparse ? 1 : std::max<int64_t>(1, kBlockQueries / part);
   const auto slots_of = [&](int operand, int64_t head) {
     const auto cache = task.tensor<T>(operand);
     return Slots<T>{cache.data + cache.offset(head, 0), cache.stride(-2)};
   };
-  // Blocks differ in cost, so each thread takes a like share of every block's heads.
-  int64_t turn = 0;
-  for (int64_t begin = 0, end = 0; begin < tokens; begin = end) {
-    while (end < tokens && end - begin < block_tokens && places.start(end) == places.start(begin))
-      ++end;
-    for (int64_t head = 0; head < cache_heads; ++head) {
-      for (int64_t first = head * group, last = first + group; first < last; first += part) {
-        if (turn++ % task.threads != task.thread) continue;
-        const Range own{first, std::min(first + part, last)};
+  for_blocks(
+      task, tokens, cache_heads, is_sparse ? 1 : kBlockQueries,
+      [&](int64_t token) { return places.start(token); },
+      [&](Range block, int64_t head, Range part) {
         if (is_sparse)
-          attend_to_chosen(task, places, begin, own, slots_of(2, head), slots_of(3, head));
+          attend_to_chosen(task, places, block.begin, part, slots_of(2, head), slots_of(3, head));
         else
-          attend_block(task, places, {begin, end}, own, slots_of(2, head), slots_of(3, head));
-      }
-    }
-  }
+          attend_block<T>(task, places, block, part, slots_of(2, head), slots_of(3, head));
+      });
 }
 
 }  // namespace specfx

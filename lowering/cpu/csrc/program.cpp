@@ -9,6 +9,7 @@
 #include "indexer.h"
 #include "linear.h"
 #include "masked_attention.h"
+#include "paged_attention.h"
 #include "pointwise.h"
 #include "recurrent.h"
 #include "routing.h"
