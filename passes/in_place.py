@@ -21,7 +21,7 @@ from specfx.ir.graph import (
 from specfx.ir.report import Declined, StageRecord
 
 # It returns the op's one result, then each base's new value.
-_WRAPPER = torch.ops.higher_order.auto_functionalized_v2
+WRAPPER = torch.ops.higher_order.auto_functionalized_v2
 _FRESH = (aten.empty.memory_format, aten.empty_like.default, aten.new_empty.default)
 
 
@@ -29,7 +29,7 @@ def restore_cache_writes(graph: Graph) -> StageRecord:
     """Call each wrapped op directly on the graph's inputs. After this pass, node order matters."""
     record = StageRecord("in_place")
     for node in list(graph.nodes):
-        if node.target is _WRAPPER and node.args[0] in ops.DEFINITIONS:
+        if node.target is WRAPPER and node.args[0] in ops.DEFINITIONS:
             name = name_of(node)
             if reason := _obstacle(node):
                 reason = f"copies its cache: {reason}"
@@ -81,7 +81,7 @@ def _compute_places_first(graph: Graph, first_write: Node) -> None:
 
 def write_to_fresh_tensors(graph: Graph) -> None:
     """Call another library's op directly where all that it writes to was made for it alone."""
-    for node in graph.find_nodes(op="call_function", target=_WRAPPER):
+    for node in graph.find_nodes(op="call_function", target=WRAPPER):
         op, bases = node.args[0], node.kwargs["_all_bases"]
         is_alone = (all(u is node or is_number(u) for u in base.users) for base in bases)
         is_fresh = all(base.target in _FRESH for base in bases) and all(is_alone)

@@ -152,7 +152,11 @@ class Compiler:
 
     def bind(self, artifact: Artifact, stages: Stages | None = None) -> Dispatcher:
         """Publish an artifact's report, and make the function that runs it for this model."""
-        (plain, *sharded), report = artifact.variants, artifact.report
+        report, hosting = artifact.report, StageRecord("host")
+        plain, *sharded = (
+            replace(each, function=self._host.function_of(each, hosting))
+            for each in artifact.variants
+        )
         self.contexts.classify_graph(report.is_moe)
         report = replace(report, calls=dict(report.calls), replays=dict(report.replays))
         if report.replays and not self._caller_replays:
@@ -163,7 +167,7 @@ class Compiler:
             plain = replace(plain, function=function)
         if due := [record.joint_check for record in artifact.records if record.joint_check]:
             sharded = [self._checked_first(each, due, report.lowering) for each in sharded]
-        report = self.reporter.publish(report, artifact.records, stages)
+        report = self.reporter.publish(report, [*artifact.records, hosting], stages)
         return Dispatcher(
             artifact, plain, sharded, report, self.contexts, self._agreement, self.reporter
         )

@@ -5,8 +5,10 @@ from typing import Any
 
 from torch.fx import Graph, GraphModule
 
+from specfx.backend import dynamo
 from specfx.backend.artifact import Artifact
 from specfx.backend.capture import Capture
+from specfx.backend.pipeline import Lowered
 from specfx.ir.report import Declined, StageRecord
 
 
@@ -25,3 +27,7 @@ class Host:
 
     def keep(self, artifact: Artifact, graph: Graph) -> None:
         """For a host with a cache of its own. `graph` is the ATen graph, still being compiled."""
+
+    def function_of(self, lowered: Lowered, record: StageRecord) -> dynamo.Function:
+        """What runs a variant, whether it was compiled or loaded."""
+        return lowered.function

@@ -16,7 +16,7 @@ _FREEZES = (
     "into the graph; call it from a custom op, or under torch.compiler.disable"
 )
 
-Describe = Callable[[], ForwardContext]
+Describe = Callable[[], ForwardContext | None]
 
 _current: ContextVar[Describe | None] = ContextVar("specfx_forward_context", default=None)
 

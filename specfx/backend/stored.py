@@ -163,7 +163,7 @@ def circumstances(options: Options, device: torch.device, group: Group | None) -
     """What an artifact depends on besides its model. A key has the `repr` of this."""
     machine = lowering_for(options.lowering, device, options.npu_chip).environment(device)
     ranks = group and (group.name, group.rank, group.size, group.backend, why_unshared(group))
-    return options, ranks, device, machine, sys.version, torch.__version__, _own_source()
+    return options, ranks, device, machine, sys.version, torch.__version__, own_source()
 
 
 def require_kernels(artifact: Artifact, options: Options) -> None:
@@ -191,7 +191,7 @@ def _digests(files: Iterable[str]) -> dict[str, str]:
 
 
 @cache
-def _own_source() -> str:
+def own_source() -> str:
     """It stands for specfx's version, since a checkout changes without a new one."""
     root = Path(__file__).parents[1]
     packages = (child.resolve() for child in root.iterdir() if child.is_dir())  # two are links

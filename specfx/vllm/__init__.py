@@ -22,7 +22,7 @@ def compilation_config(*, passes_only: bool = False, **options: Any) -> dict[str
     if passes_only:
         passes = {settings.PASS_KEY: settings.PASS_NAME}
         return {"inductor_passes": passes, "use_inductor_graph_partition": True, **carried}
-    return {"mode": 2, "backend": settings.BACKEND_NAME, **carried}
+    return {"backend": settings.BACKEND_NAME, **carried}
 
 
 def reports(llm: Any) -> list[list["Report"]]:

@@ -18,6 +18,7 @@ from specfx.backend.stored import circumstances, require_kernels
 from specfx.errors import SpecfxError
 from specfx.parallel.agreement import PeerFailed
 from specfx.vllm import models, private
+from specfx.vllm.pieces import InPieces
 
 _KEY_BYTES = hashlib.sha256().digest_size
 
@@ -64,7 +65,8 @@ class Loaded:
     """It is bound when first called, since vLLM may still find that the traced code has changed."""
 
     def __init__(self, model: models.ServedModel, artifact: Artifact, captured: Any) -> None:
-        self._compiler, self._artifact, self._captured = model.compiler(), artifact, captured
+        self._compiler = model.compiler(InPieces(model.config))
+        self._artifact, self._captured = artifact, captured
 
     def finalize_loading(self, _config: Any) -> None:
         """vLLM calls this on whatever it has loaded."""

@@ -10,17 +10,24 @@ from specfx.backend import dynamo
 from specfx.backend.artifact import Artifact
 from specfx.backend.capture import Capture
 from specfx.backend.dynamo.facts import CannotStore
-from specfx.backend.host import Host
 from specfx.backend.stored import NEEDS_WRAPPER, not_stored
+from specfx.errors import CompileError
 from specfx.ir.layouts import REPLICATED
 from specfx.ir.origin import Origin
 from specfx.ir.report import Declined, StageRecord
 from specfx.passes.recognise import apply_rules
 from specfx.vllm import attention, caching, models, private, rules
+from specfx.vllm.pieces import InPieces
+
+_TRACED_A_BREAK = (
+    "this model breaks its CUDA graphs in Python, which a compiled graph would skip; set "
+    "VLLM_USE_BREAKABLE_CUDAGRAPH=0, or take specfx out of the compilation config"
+)
 
 
-class _Vllm(Host):
+class _Vllm(InPieces):
     def __init__(self, model: models.ServedModel, captured: GraphModule) -> None:
+        super().__init__(model.config)
         self._model, self._captured = model, captured
         self.serialised = b""
         self.why_not_stored: Declined | None = None
@@ -47,7 +54,7 @@ class _Vllm(Host):
         apply_rules(graph, [*rules.SUMS, *rules.KERNELS])
         if not private.platform().is_cpu():
             return ()
-        return attention.raise_to_pages(graph, self._model.module.vllm_config)
+        return attention.raise_to_pages(graph, self._config)
 
     def keep(self, artifact: Artifact, graph: Graph) -> None:
         try:
@@ -68,6 +75,8 @@ def _other(node: Node, value: Any) -> Origin:
 
 def compile_graph(captured: GraphModule, inputs: Sequence[Any]) -> dynamo.Function:
     model = models.being_compiled()
+    if private.has_traced_a_break(model.config):
+        raise CompileError(_TRACED_A_BREAK)
     compiler = model.compiler(host := _Vllm(model, captured))
     compiled = compiler(captured, inputs)
     for report in compiler.reporter.reports[-1:]:  # ranks report a failure when they first run

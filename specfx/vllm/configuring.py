@@ -1,7 +1,8 @@
 """Complete a config that selects specfx, and say where vLLM would then ignore it."""
 
+import os
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -9,6 +10,11 @@ from specfx.errors import ArgumentError, SpecfxWarning
 from specfx.options import Options
 from specfx.vllm import private, settings
 from specfx.vllm.inductor_pass import SequenceParallelPass
+
+_NOT_INVARIANT = (
+    "specfx's Triton kernels split a sum by the size of the batch; unset VLLM_BATCH_INVARIANT, or "
+    "take specfx out of the compilation config"
+)
 
 
 @contextmanager
@@ -36,22 +42,38 @@ def _prepare(config: Any) -> None:
     if settings.selects_backend(compilation) and settings.selects_passes(compilation):
         raise ArgumentError("specfx is both the backend and in inductor_passes; keep one")
     if settings.selects_backend(compilation) and not private.is_ascend():
-        _prepare_backend(compilation)
+        _prepare_backend(config)
     else:
         _prepare_passes(config, given, list(options.values()))
 
 
-def _prepare_backend(compilation: Any) -> None:
+def _prepare_backend(config: Any) -> None:
+    compilation, modes = config.compilation_config, private.modes()
     compilation.backend = settings.BACKEND_NAME
-    if compilation.mode is None:
-        compilation.mode = private.modes().DYNAMO_TRACE_ONCE
-    if compilation.mode == private.modes().STOCK_TORCH_COMPILE:
+    if os.environ.get("VLLM_BATCH_INVARIANT") == "1" and not private.platform().is_cpu():
+        raise ArgumentError(_NOT_INVARIANT)
+    if compilation.mode is None:  # only in mode 3 does vLLM allow piecewise CUDA graphs
+        has_graphs = private.platform().support_static_graph_mode()
+        compilation.mode = modes.VLLM_COMPILE if has_graphs else modes.DYNAMO_TRACE_ONCE
+    compilation.use_inductor_graph_partition = False
+    private.around_choice_of_breakable_graphs(_go_on_compiling)
+    if compilation.mode == modes.STOCK_TORCH_COMPILE:
         raise ArgumentError('vLLM would never call specfx in mode 1; set "mode": 2')
     # So that the graph shows the norms, rotations and activations for which there are kernels.
     if not {"all", "none"} & set(compilation.custom_ops):
         compilation.custom_ops.append("none")
     if compilation.ir_enable_torch_wrap is None:
         compilation.ir_enable_torch_wrap = True
+
+
+def _go_on_compiling(choose: Callable[..., bool], config: Any) -> bool:
+    """Breakable CUDA graphs end inside the attention ops, which a lowered graph still calls."""
+    compilation, modes = config.compilation_config, private.modes()
+    is_asked = settings.selects_backend(compilation) and compilation.mode != modes.NONE
+    has_them = choose(config)
+    if has_them and is_asked and not private.is_meant_to_run_uncompiled(config):
+        compilation.mode = modes.DYNAMO_TRACE_ONCE
+    return has_them
 
 
 def _keep_fused_quantisers(config: Any) -> None:
@@ -104,7 +126,8 @@ def _remedy(config: Any, asked_mode: Any) -> str | None:
     if compilation.mode in (modes.NONE, modes.STOCK_TORCH_COMPILE):
         mode = 2 if settings.selects_backend(compilation) else 3
         remedies = list(private.reasons_not_to_compile(config))
-        if asked_mode != mode and (asked_mode is not None or config.optimization_level == 0):
+        is_asked = asked_mode is not None and asked_mode >= mode
+        if not is_asked and (asked_mode is not None or config.optimization_level == 0):
             remedies.append(f'set "mode": {mode}')
         return "; ".join(remedies) or "vLLM has turned compiling off, and its log says why"
     if settings.selects_backend(compilation):

@@ -6,17 +6,17 @@ No dispatcher runs there, so a graph is rewritten only if all its token counts r
 import hashlib
 import json
 from dataclasses import replace
-from functools import cache
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 from torch.fx import Graph, GraphModule, Node
 
-import specfx
 from specfx.backend.counts import count_collectives, describe_rows
+from specfx.backend.dynamo.facts import CannotStore
 from specfx.backend.pipeline import Unit, run_passes
+from specfx.backend.stored import own_source
+from specfx.cache import IMPORTED_AT
 from specfx.ir.comm import collectives
 from specfx.ir.graph import copy_of, module_paths, name_of, source_line, static_int, value_of
 from specfx.ir.layouts import REPLICATED, Layout, undeclared
@@ -49,19 +49,18 @@ class SequenceParallelPass(private.pass_base()):  # type: ignore[misc]
         options = json.dumps(self.specfx_options, sort_keys=True, default=sorted)
         model = private.model_being_compiled()
         place = private.tensor_parallel_name(), model is not None and private.is_drafter(model)
-        return hashlib.sha256(f"{options} {place} {_digest_of_sources()}".encode()).hexdigest()
+        return hashlib.sha256(f"{options} {place} {_sources()}".encode()).hexdigest()
 
     def __call__(self, graph: Graph | GraphModule) -> None:
         """vllm-ascend passes the module."""
         rewrite(graph.graph if isinstance(graph, GraphModule) else graph, models.being_compiled())
 
 
-@cache
-def _digest_of_sources() -> str:
-    root, digest = Path(specfx.__file__).parent, hashlib.sha256()
-    for path in sorted({*root.rglob("*.py"), *root.glob("passes/**/*.py")}):  # that may be a link
-        digest.update(path.read_bytes())
-    return digest.hexdigest()
+def _sources() -> object:
+    try:
+        return own_source()
+    except CannotStore:  # so that no other process finds this one's graphs
+        return IMPORTED_AT
 
 
 def rewrite(graph: Graph, model: models.ServedModel) -> None:
@@ -72,7 +71,7 @@ def rewrite(graph: Graph, model: models.ServedModel) -> None:
     stages.keep("traced", graph, "as vLLM's own passes left it")
     compilation, report = model.module.compilation_config, reporter.blank("vllm")
     has_ranges = compilation.mode == private.modes().VLLM_COMPILE
-    fewest = private.fewest_tokens_compiled() if has_ranges else 1
+    fewest = (tokens := private.tokens_compiled(model.config)).start
     threshold = model.options.sp_threshold if model.options.sequence_parallel else None
     if model.group is None or threshold is None:
         record.declined.append(Declined(WHAT, "it is off" if model.group else "there is one rank"))
@@ -88,7 +87,7 @@ def rewrite(graph: Graph, model: models.ServedModel) -> None:
         _take_over(graph, unit.sharded.graph)
         report = replace(report, sp_min_tokens=fewest, sp_rows=describe_rows(unit))
     report = replace(report, collectives=count_collectives(graph))
-    private.log(f"specfx: {reporter.publish(report, [record], stages)}")
+    model.ranges.add(tokens, report, record, stages)
 
 
 def _parallelised(

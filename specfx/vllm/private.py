@@ -2,12 +2,16 @@
 
 import inspect
 import os
-from collections.abc import Callable, Iterator
+import sys
+from collections.abc import Callable, Iterator, Sequence
 from functools import wraps
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
+
+from specfx.vllm import settings
 
 # vllm-ascend cuts the graph for every piecewise mode, whatever `splitting_ops` it was given.
 UNCUT_ON_ASCEND = '"cudagraph_mode": "FULL_DECODE_ONLY"'
@@ -36,6 +40,33 @@ def around_config(hook: Callable[..., None]) -> None:
     _wrap(VllmConfig, "__post_init__", hook)
 
 
+def around_choice_of_breakable_graphs(hook: Callable[..., bool]) -> None:
+    """With those, it turns compiling off."""
+    from vllm.config import VllmConfig
+
+    _wrap(VllmConfig, "_maybe_enable_breakable_cudagraph", hook)
+
+
+def around_choice_of_backend(hook: Callable[..., Any]) -> None:
+    """In mode 3 it gives vLLM's own pipeline, whichever backend is named."""
+    from vllm.config import CompilationConfig
+
+    _wrap(CompilationConfig, "init_backend", hook)
+
+
+def around_check_of_new_model(hook: Callable[..., None]) -> None:
+    """It is a method of the compilation config, and runs once a model's layers are made."""
+    from vllm.config import CompilationConfig
+
+    _wrap(CompilationConfig, "custom_op_log_check", hook)
+
+
+def has_a_compilable_model() -> bool:
+    from vllm.compilation.counter import compilation_counter
+
+    return bool(compilation_counter.num_models_seen)
+
+
 def _compiled_class() -> Any:
     from vllm.compilation.wrapper import TorchCompileWithNoGuardsWrapper
 
@@ -45,6 +76,11 @@ def _compiled_class() -> Any:
 def around_compile_setup(hook: Callable[..., None]) -> None:
     """It runs for each model that vLLM means to compile, once its layers are made."""
     _wrap(_compiled_class(), "__init__", hook)
+
+
+def around_calls(model: Any, hook: Callable[..., Any]) -> None:
+    """Of all models of its class. Dynamo traces `forward`, so that cannot be wrapped."""
+    _wrap(type(model), "__call__", hook)
 
 
 def around_cpu_linear_setup(hook: Callable[..., None]) -> None:
@@ -233,10 +269,28 @@ def pass_base() -> Any:
     return VllmInductorPass
 
 
-def fewest_tokens_compiled() -> int:
+def tokens_compiled(config: Any) -> range:
+    """Those that the graph in the pass serves. In mode 2 there is one graph for all."""
     from vllm.compilation.passes.inductor_pass import get_pass_context
 
-    return int(get_pass_context().compile_range.start)
+    if config.compilation_config.mode != modes().VLLM_COMPILE:
+        return range(1, sys.maxsize)
+    own = get_pass_context().compile_range
+    return range(own.start, own.end + 1)
+
+
+def cache_folder() -> Path:
+    from vllm import envs
+
+    return Path(envs.VLLM_CACHE_ROOT, "torch_compile_cache")
+
+
+def cache_key(model: Any, config: Any) -> str:
+    """It differs wherever the key of one rank's compiled model does."""
+    from vllm.compilation.caching import aot_compile_hash_factors
+
+    ranks = config.parallel_config.rank, config.parallel_config.data_parallel_index
+    return repr((aot_compile_hash_factors(config), type(model), model._compile_tag, ranks))
 
 
 def modes() -> Any:
@@ -251,6 +305,32 @@ def graph_modes() -> Any:
     return CUDAGraphMode
 
 
+def ops_outside_graphs(config: Any) -> Sequence[str]:
+    """Those at which piecewise CUDA graphs end, if the config has such."""
+    compilation = config.compilation_config
+    is_cut = compilation.mode == modes().VLLM_COMPILE
+    has_pieces = is_cut and compilation.cudagraph_mode.has_piecewise_cudagraphs()
+    return compilation.splitting_ops if has_pieces else ()
+
+
+def as_piecewise_graph(piece: Any, config: Any, is_first: bool, is_last: bool) -> Any:
+    from vllm.compilation.backends import wrap_with_cudagraph_if_needed
+
+    compilation = config.compilation_config
+    return wrap_with_cudagraph_if_needed(piece, config, compilation, is_first, is_last)
+
+
+def is_meant_to_run_uncompiled(config: Any) -> bool:
+    """vLLM gives such models breakable CUDA graphs by default, and does not test them otherwise."""
+    return bool(config._uses_breakable_cudagraph_by_default())
+
+
+def has_traced_a_break(config: Any) -> bool:
+    """A break inside a custom op is not traced, and so still happens."""
+    files = map(os.path.basename, config.compilation_config.traced_files)
+    return _has_breakable_graphs(config) and "breakable_cudagraph.py" in files
+
+
 def reasons_not_to_compile(config: Any) -> Iterator[str]:
     """What to change, for each setting under which vLLM turns compiling off."""
     if config.model_config is not None and config.model_config.enforce_eager:
@@ -259,7 +339,8 @@ def reasons_not_to_compile(config: Any) -> Iterator[str]:
         yield "unset TORCH_COMPILE_DISABLE"
     if config.lora_config is not None and platform().is_cpu():
         yield "turn LoRA off, which a CPU runs eagerly"
-    if _has_breakable_graphs(config):
+    is_backend = settings.selects_backend(config.compilation_config)
+    if _has_breakable_graphs(config) and (is_meant_to_run_uncompiled(config) or not is_backend):
         yield "set VLLM_USE_BREAKABLE_CUDAGRAPH=0, if the model supports torch.compile"
     elif is_ascend() and config.compilation_config.cudagraph_mode == graph_modes().NONE:
         yield f"set {UNCUT_ON_ASCEND}, since vllm-ascend does not compile without NPU graphs"

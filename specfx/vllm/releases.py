@@ -18,15 +18,22 @@ OLDEST, NEWEST = (0, 32), (0, 35)  # of those that are tested
 _LAYERS = "model_executor.layers"
 # All that `private` imports, by module.
 NAMES = {
+    "compilation.backends": ("wrap_with_cudagraph_if_needed",),
+    "compilation.caching": ("aot_compile_hash_factors",),
+    "compilation.counter": ("compilation_counter.num_models_seen",),
     "compilation.passes.inductor_pass": ("get_pass_context",),
     "compilation.passes.vllm_inductor_pass": ("VllmInductorPass",),
     "compilation.wrapper": ("TorchCompileWithNoGuardsWrapper",),
     "config": (
         *("VllmConfig.__post_init__", "get_current_vllm_config", "CUDAGraphMode.FULL_DECODE_ONLY"),
         *("CompilationMode.DYNAMO_TRACE_ONCE", "CompilationMode.VLLM_COMPILE"),
+        *("CompilationConfig.init_backend", "CompilationConfig.custom_op_log_check"),
+        "VllmConfig._maybe_enable_breakable_cudagraph",
+        "VllmConfig._uses_breakable_cudagraph_by_default",
     ),
     "distributed": ("get_tp_group", "model_parallel_is_initialized"),
     "distributed.parallel_state": ("GroupCoordinator._all_reduce_out_place",),
+    "envs": ("VLLM_CACHE_ROOT",),
     "logger": ("init_logger",),
     f"{_LAYERS}.attention.attention": ("get_attention_context",),
     f"{_LAYERS}.fused_moe.runner.moe_runner": ("MoERunnerInterface",),
@@ -42,7 +49,10 @@ NAMES = {
 # Attributes of instances, by the module that uses them. To set one that is gone raises nothing.
 ATTRIBUTES = {
     "compilation.decorators": ("_compile_tag", "do_not_compile", "save_aot_compiled_function"),
-    "config.compilation": ("inductor_passes", "ir_enable_torch_wrap", "compile_ranges_endpoints"),
+    "config.compilation": (
+        *("inductor_passes", "ir_enable_torch_wrap", "compile_ranges_endpoints"),
+        *("splitting_ops", "traced_files", "static_forward_context"),
+    ),
     "distributed.parallel_state": ("use_custom_op_call", "unique_name"),
     f"{_LAYERS}.utils": ("cpu_linear",),
 }

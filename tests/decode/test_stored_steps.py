@@ -190,7 +190,7 @@ def _edited(module):
     def edit(patch):
         read = Path.read_bytes
         patch.setattr(Path, "read_bytes", lambda p: read(p) + b"#" * p.samefile(module.__file__))
-        patch.setattr(stored, "_own_source", stored._own_source.__wrapped__)
+        patch.setattr(stored, "own_source", stored.own_source.__wrapped__)
 
     return edit
 
@@ -202,7 +202,7 @@ SURROUNDINGS = {
     "torch": lambda patch: patch.setattr(torch, "__version__", f"{torch.__version__}.post1"),
     "transformers": lambda patch: patch.setattr(compiled_model, "version", lambda _: "0.1"),
     "an edit since the import": lambda patch: (
-        patch.setattr(stored, "_own_source", stored._own_source.__wrapped__),
+        patch.setattr(stored, "own_source", stored.own_source.__wrapped__),
         patch.setattr(stored, "IMPORTED_AT", 0),
     ),
     "what a function of torch calls": lambda patch: patch.setattr(

@@ -48,6 +48,22 @@ def keeping_mode_3(original=CpuPlatform.check_and_update_config):
     return mock.patch.object(CpuPlatform, "check_and_update_config", staticmethod(update))
 
 
+def keeping_the_graphs(original=CpuPlatform.check_and_update_config):
+    def update(config):
+        compilation = config.compilation_config
+        mode, sizes = compilation.mode, compilation.cudagraph_capture_sizes
+        compilation.mode = CompilationMode.DYNAMO_TRACE_ONCE
+        with mock.patch("vllm.triton_utils.HAS_TRITON", True):
+            original(config)
+        compilation.mode, compilation.cudagraph_capture_sizes = mode, sizes
+
+    return mock.patch.object(CpuPlatform, "check_and_update_config", staticmethod(update))
+
+
+AS_ON_A_GPU = (
+    keeping_the_graphs(),
+    mock.patch.object(CpuPlatform, "support_static_graph_mode", return_value=True),
+)
 # That pass looks up kernels that only a GPU's build has.
 OWN_PIPELINE = keeping_mode_3(), mock.patch.object(FixFunctionalizationPass, "__call__")
 
@@ -133,7 +149,18 @@ def gpus_quantiser():
         yield
 
 
+def compare_at_several_counts(model, config):
+    with set_forward_context(None, config):
+        for count in (8, 1, 2, 3, 5, WIDTH):
+            torch.manual_seed(count)
+            x = torch.randn(count, WIDTH)
+            rest = [torch.randint(64, (count,))] * isinstance(model, Rotations)
+            ours, theirs = model(x.clone(), *rest), model.forward(x, *rest)
+            torch.testing.assert_close(ours, theirs, rtol=1e-4, atol=1e-4)
+
+
 def _check(rank, store, folder, compilation, settings, parts):
+    calls = parts.pop("calls", compare_at_several_counts)
     config = config_of(folder, compilation, tensor_parallel_size=2, **settings)
     config.parallel_config.rank = rank  # as a worker does; each rank has its own cache
     with set_current_vllm_config(config), torch.no_grad():
@@ -146,17 +173,8 @@ def _check(rank, store, folder, compilation, settings, parts):
         for layer in (each for each in model.modules() if isinstance(each, LinearBase)):
             layer.quant_method.process_weights_after_loading(layer)
     wrapping = config.compilation_config.ir_enable_torch_wrap
-    with (
-        torch.inference_mode(),
-        set_forward_context(None, config),
-        vllm_ir.enable_torch_wrap(wrapping),
-    ):
-        for count in (8, 1, 2, 3, 5, WIDTH):
-            torch.manual_seed(count)
-            x = torch.randn(count, WIDTH)
-            rest = [torch.randint(64, (count,))] * isinstance(model, Rotations)
-            ours, theirs = model(x.clone(), *rest), model.forward(x, *rest)
-            torch.testing.assert_close(ours, theirs, rtol=1e-4, atol=1e-4)
+    with torch.inference_mode(), vllm_ir.enable_torch_wrap(wrapping):
+        calls(model, config)
     dist.barrier()
 
 

@@ -12,8 +12,10 @@ from types import SimpleNamespace
 from unittest import mock
 
 import pytest
+import torch
 import vllm
-from vllm.config import CompilationMode, VllmConfig
+from vllm.compilation.counter import compilation_counter
+from vllm.config import CompilationMode, VllmConfig, set_current_vllm_config
 
 import specfx
 from specfx.vllm import compilation_config, private, releases
@@ -77,6 +79,16 @@ def test_the_advice_on_a_models_default_of_breakable_graphs_works(folders, passe
             assert make().compilation_config.mode == CompilationMode.NONE
         os.environ["VLLM_USE_BREAKABLE_CUDAGRAPH"] = "0"
         assert make().compilation_config.mode == CompilationMode.DYNAMO_TRACE_ONCE
+
+
+def test_a_model_that_vllm_never_compiles_warns(folders):
+    config = config_of(folders["dense"], compilation_config())
+    with (
+        mock.patch.object(compilation_counter, "num_models_seen", 0),
+        pytest.warns(specfx.SpecfxWarning, match="not run it: .* no @support_torch_compile"),
+        set_current_vllm_config(config, check_compile=True),
+    ):
+        torch.nn.Linear(1, 1)
 
 
 @pytest.mark.parametrize("method", ["draft_model", "ngram"])

@@ -165,8 +165,11 @@ def test_the_passes_alone_shard_the_graphs_above_the_threshold(folders):
     settings = {"patches": patches, "compilation_config": config, "optimization_level": 0}
     outcome, from_the_cache = (run_on_two(folders["dense"], **settings) for _ in range(2))
     assert outcome.tokens == from_the_cache.tokens == eager_tokens(folders["dense"])
-    assert from_the_cache.reports == [[], []]
-    for few, many in outcome.reports:
+    for few, many in (*outcome.reports, *from_the_cache.reports):
+        assert (few.forward_context.sequence_parallel, many.forward_context.role) == (
+            False,
+            "target",
+        )
         assert [each.reason for each in few.declined] == ["this graph is for fewer than 3 tokens"]
         assert (many.sp_min_tokens, many.collectives["reduce_scatter"], many.declined) == (3, 5, ())
 

@@ -1,5 +1,10 @@
 """The hooks and rules, on graphs of vLLM's layers."""
 
+import os
+import shutil
+import warnings
+from functools import partial
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -8,13 +13,15 @@ import torch.distributed as dist
 from vllm.model_executor.layers import utils
 from vllm.model_executor.layers.layernorm import GemmaRMSNorm, RMSNorm
 
+import specfx
 from specfx.backend import compiler, stored
 from specfx.backend.dump.folders import read
-from specfx.vllm import compilation_config, compiling
+from specfx.vllm import compilation_config, compiling, inductor_pass
 from specfx.vllm.settings import SP_MIN_TOKENS
 from tests.vllm.layers import (
     OWN_PIPELINE,
     SUMS_AS_OPS,
+    WIDTH,
     Fp8,
     Halves,
     Rotations,
@@ -68,7 +75,7 @@ def test_a_second_start_traces_nothing_unless_its_graph_would_differ(folders, tm
     assert (second.kernels, second.collectives) == (first.kernels, first.collectives)
     assert second.declined == ()
 
-    other_release = mock.patch.object(stored, "_own_source", return_value="another")
+    other_release = mock.patch.object(stored, "own_source", return_value="another")
     dumping = mock.patch.dict("os.environ", SPECFX_DUMP_DIR=str(tmp_path))
     for contexts, parts in (([other_release], {}), ([dumping], {}), ([], {"norm": GemmaRMSNorm})):
         with pytest.raises(pytest.fail.Exception, match="it traced"):
@@ -76,10 +83,10 @@ def test_a_second_start_traces_nothing_unless_its_graph_would_differ(folders, tm
 
 
 def test_a_rank_with_a_stored_graph_follows_one_that_fails_to_eager_mode(folders):
-    config, source = compilation_config(sp_min_tokens=3, on_error="eager"), stored._own_source()
+    config, source = compilation_config(sp_min_tokens=3, on_error="eager"), stored.own_source()
     compile_on_two(folders["dense"], config)
     second_misses = mock.patch.object(
-        stored, "_own_source", side_effect=lambda: source + "!" * dist.get_rank()
+        stored, "own_source", side_effect=lambda: source + "!" * dist.get_rank()
     )
     fails = mock.patch.object(compiler, "run_passes", side_effect=ValueError("planted"))
     reports, (warning,) = compile_on_two(folders["dense"], config, [second_misses, fails])
@@ -119,6 +126,32 @@ def test_the_passes_alone_run_under_plain_inductor(folders, tmp_path):
     (report,), warned = compile_on_two(folders["dense"], config)
     assert (report.lowering, report.collectives["reduce_scatter"], warned) == ("vllm", 2, [])
     assert [graph.stages[-1].name for graph in read(tmp_path).graphs] == ["sequence_parallel"] * 2
+
+
+@torch.library.custom_op("specfx_tests::note_context", mutates_args=())
+def note_context(x: torch.Tensor) -> torch.Tensor:
+    if context := specfx.forward_context():  # which the eager model that checks the values lacks
+        assert (context.num_tokens, context.sequence_parallel) == (len(x), len(x) >= 3)
+        warnings.warn(f"{context.role} in context", specfx.SpecfxWarning, stacklevel=1)
+    return x.clone()
+
+
+note_context.register_fake(torch.empty_like)
+
+
+def test_the_passes_give_the_context_and_their_reports_at_each_start(folders):
+    config = compilation_config(passes_only=True, sp_min_tokens=3) | {"splitting_ops": []}
+    contexts, parts = (*OWN_PIPELINE, SUMS_AS_OPS), {"after": note_context}
+    start = partial(compile_on_two, folders["dense"], config, parts=parts, optimization_level=0)
+    no_pass = mock.patch.object(inductor_pass, "rewrite", side_effect=AssertionError)
+    for reports, warned in (start(contexts), start([*contexts, no_pass])):
+        assert warned == ["target in context"] * 6
+        last_calls = {each.sp_min_tokens: each.forward_context.num_tokens for each in reports}
+        assert last_calls == {None: 2, 3: WIDTH}
+
+    shutil.rmtree(Path(os.environ["VLLM_CACHE_ROOT"], "torch_compile_cache", "specfx"))
+    _, (warning,) = start([*contexts, no_pass])
+    assert "the forward context: vLLM's cache has this graph, but not specfx's report" in warning
 
 
 def test_the_passes_decline_a_graph_that_is_cut_into_pieces(folders):
