@@ -15,9 +15,18 @@ from specfx.ir import ops
 from specfx.ir.comm import collectives
 from specfx.ir.comm.fused import matmuls_in
 from specfx.ir.comm.groups import Group
-from specfx.ir.graph import arguments_of, aten, is_plain_view, static_int, value_of
+from specfx.ir.graph import (
+    arguments_of,
+    aten,
+    is_plain_view,
+    is_row_major,
+    static_int,
+    tensors_among,
+    value_of,
+)
 from specfx.ir.ops.attention import PLACES
 from specfx.ir.shapes import width_of
+from specfx.lowering.npu import vendor
 from specfx.lowering.npu.chips import Chip
 
 HALVES = (torch.bfloat16, torch.float16)
@@ -25,6 +34,7 @@ _ON_EVERY_CHIP = (
     *(ops.linear, ops.rms_norm, ops.add_rms_norm, ops.layer_norm, ops.embedding),
     *(ops.activation, ops.scale, ops.soft_cap),
 )
+_FUSED_BUFFER_MEGABYTES = 200
 _ANY = range(1, 2**63)
 MAX_QUANTISED_SIZE = 65535  # of a weight, along either dimension
 
@@ -162,6 +172,10 @@ def fused_refusal(node: Node, device: torch.device, chip: Chip) -> str | None:
             return reason
     if arguments_of(node).get("bias") is not None:
         return "the kernel takes no bias"
+    if not all(map(is_row_major, value_of(tensors_among(node.args[1:])))):
+        return "its weights must be contiguous"
+    if chip.fused_mode == "aiv" and vendor.buffer_bytes() < _FUSED_BUFFER_MEGABYTES << 20:
+        return f"the kernel needs an HCCL_BUFFSIZE of at least {_FUSED_BUFFER_MEGABYTES}"
     x, group = value_of(node.args[0]), Group(arguments_of(node)["group"])
     return (
         not_in_halves(x)

@@ -24,8 +24,9 @@ def _constants(device: torch.device) -> tuple[Tensor, ...]:
 def _words(seed: Tensor, stream: int, position: Tensor, quads: Tensor) -> Tensor:
     """[plane, row, quad, word], of which only the low 32 bits count."""
     multipliers, shifts, steps, planes = _constants(seed.device)
-    keys = (seed[:, None] >> shifts) + steps
-    low, high = (position[:, None] >> shifts) & WORD
+    # torch_npu gives a shift the shape of its left operand, and so does not broadcast that.
+    seed, position = (x[:, None].expand(2, 1, -1, -1) >> shifts for x in (seed, position))
+    keys, (low, high) = seed + steps, position & WORD
     a, c, b, d = torch.broadcast_tensors(quads, high, low, planes + 2 * stream)
     multiplied, passed = torch.stack((a, c)), torch.stack((b, d))
     for key in keys:

@@ -158,6 +158,24 @@ def test_ranks_that_would_fuse_differently_keep_their_all_reduce():
         torch.testing.assert_close(compiled(make(5, 256), make(8, 256)), make(5, 8))
 
 
+@on_ranks(2)
+def test_a_matmul_is_not_fused_beyond_what_the_vendors_kernel_checks():
+    group, torch_ops = npu_group(), torch.ops._c10d_functional
+    x, wide = (torch.ones(n, 512, dtype=torch.float16, device=NPU_DEVICE) for n in (5, 8))
+
+    def block(x, weight):
+        term = torch.nn.functional.linear(x[:, : weight.shape[1]] + 0, weight)
+        total = torch_ops.wait_tensor(torch_ops.all_reduce(term, "sum", group.group_name))
+        return torch.nn.functional.rms_norm(total, [8])
+
+    cases = {"must be contiguous": (wide[:, :256], "200"), "HCCL_BUFFSIZE of": (wide, "100")}
+    for reason, (weight, megabytes) in cases.items():
+        compiled = specfx.compile(block, lowering="npu", npu_chip="A2", sequence_parallel=True)
+        with vendor_ops(), mock.patch.dict("os.environ", HCCL_BUFFSIZE=megabytes):
+            torch.testing.assert_close(compiled(x, weight), x[:, :8])
+        assert reason in str(specfx.reports()[-1])
+
+
 @on_ranks(2, 4)
 def test_tokens_go_by_mc2_while_they_fit_and_padding_is_masked():
     group = npu_group()

@@ -143,6 +143,10 @@ class Launches(TorchDispatchMode):
         self.sizes = []
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if (
+            op is torch.ops.aten.__rshift__.Tensor
+        ):  # torch_npu's result has its left operand's shape
+            assert args[0].shape == torch.broadcast_shapes(args[0].shape, args[1].shape)
         result = op(*args, **kwargs or {})
         if not op.is_view:
             self.sizes.append((result[0] if isinstance(result, tuple) else result).numel())
