@@ -14,12 +14,15 @@ import torch
 import transformers
 import triton
 from torch._inductor import config, scheduler
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.fx import GraphModule
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from benchmarks.gpu.models import DRAFTS, MODELS, config_of
 from specfx.cli.bench.steps import our_step, their_cache
 from specfx.decode.steps.runner import ModelRunner
+from specfx.ir.graph import copy_of
 from specfx.lowering.triton import kernels, launching
+from specfx.lowering.triton.inductor import Fused
 from specfx.options import Options
 
 H100 = launching.Chip(132, 232_448, True)
@@ -54,12 +57,22 @@ def counted_launches():
     def launcher(*_):
         return lambda *_, **__: counts.update(["launches"])
 
+    def fused(segment, tensors, numbers):
+        with _disable_current_modes():
+            on_a_cpu = [torch.empty_strided(x.shape, x.stride(), dtype=x.dtype) for x in tensors]
+            graph = copy_of(segment.graph)
+            for node in (node for node in graph.nodes if "device" in node.kwargs):
+                node.update_kwarg("device", torch.device("cpu"))
+            counts.update(scheduled(GraphModule({}, graph), *on_a_cpu, *numbers))
+            return segment.op_by_op(*tensors, *numbers)
+
     with ExitStack() as stack:
         stack.enter_context(mock.patch.object(triton.JITFunction, "__getitem__", launcher))
         stack.enter_context(mock.patch.object(kernels, "require_memory"))
         for name, module in [*sys.modules.items()]:
             if name.startswith(kernels.__package__) and hasattr(module, "chip_of"):
                 stack.enter_context(mock.patch.object(module, "chip_of", return_value=H100))
+        stack.enter_context(mock.patch.object(Fused, "__call__", fused))
         stack.enter_context(Counting(counts))
         yield counts
 
@@ -82,7 +95,7 @@ def ours(model, tokens):
     return counts
 
 
-def inductors(model, tokens):
+def scheduled(function, *args, **kwargs):
     counts = {}
 
     def count(nodes):
@@ -91,17 +104,20 @@ def inductors(model, tokens):
         counts.update(launches=len(launched) - kinds["MultiOutput"], waits=kinds["DynamicScalar"])
         raise NotImplementedError("there is no GPU to make code for")
 
-    model.to_empty(device="cpu")
-    cache = their_cache(model, [0], CONTEXT + tokens)
     torch.compiler.reset()
     as_on_a_gpu = {"cpu_backend": "triton", "force_pointwise_cat": True}
     with (
         config.patch(**as_on_a_gpu, _post_fusion_custom_pass=count),
         suppress(torch._inductor.exc.InductorError),
     ):
-        step = torch.compile(model, dynamic=False, fullgraph=True)
-        step(torch.zeros(1, tokens, dtype=torch.int64), **cache)
+        torch.compile(function, dynamic=False, fullgraph=True)(*args, **kwargs)
     return counts
+
+
+def inductors(model, tokens):
+    model.to_empty(device="cpu")
+    cache = their_cache(model, [0], CONTEXT + tokens)
+    return scheduled(model, torch.zeros(1, tokens, dtype=torch.int64), **cache)
 
 
 def layer_and_step(count, name, tokens):

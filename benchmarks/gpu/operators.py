@@ -9,6 +9,7 @@ import torch.nn.functional as F
 
 from benchmarks.gpu.table import print_table
 from specfx.ir import ops
+from specfx.lowering.triton import flash
 from specfx.lowering.triton.kernels import KERNELS, linears, rotary_attention
 
 
@@ -91,7 +92,9 @@ def attention(rig, tokens, sequences, context):
         return F.scaled_dot_product_attention(query, *caches, mask, enable_gqa=True)
 
     nbytes = 512 * (sequences * slots * key_heads + query_heads * count)
-    return Case(rotary_attention, peer, inputs, nbytes)
+    is_flashed = not context and flash.is_available(torch.device(rig.device))
+    ours = partial(rotary_attention, prompts=[0, tokens, 0, tokens] * is_flashed)
+    return Case(ours, peer, inputs, nbytes)
 
 
 def route(rig, tokens):

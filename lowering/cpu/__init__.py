@@ -21,8 +21,8 @@ from specfx.lowering.cpu import build, glue, int8, overlap, packed, ranks
 from specfx.lowering.cpu.abi import MAX_DIMS
 from specfx.lowering.cpu.kernels import KERNELS
 from specfx.lowering.cpu.program import Program
-from specfx.lowering.cpu.segments import fuse_segments
 from specfx.lowering.packed import move_to_users
+from specfx.lowering.segments import fuse_segments
 
 _CPU, _META = torch.device("cpu"), torch.device("meta")
 

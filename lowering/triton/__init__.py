@@ -23,7 +23,7 @@ from specfx.ir.ops.definition import why_unreadable
 from specfx.ir.report import Declined, StageRecord
 from specfx.lowering.base import Kernel, Lowering
 from specfx.lowering.packed import move_to_users
-from specfx.lowering.triton import fusion, packed, symmetric_memory
+from specfx.lowering.triton import flash, fusion, inductor, packed, symmetric_memory
 
 
 class TritonLowering(Lowering):
@@ -40,6 +40,9 @@ class TritonLowering(Lowering):
     @property
     def machine(self) -> Machine:
         return H100
+
+    def takes_in(self, graph: Graph) -> Set[Node]:
+        return inductor.fusable(graph, main_device(graph))
 
     def lower(
         self, graph: Graph, moe_comm: str | None = None, int8_weights: Set[Node] | None = None
@@ -63,6 +66,7 @@ class TritonLowering(Lowering):
         )
         fusion.join_linears(graph, accepted, kernels.linears)
         packed.pass_bytes(graph, unmade, kernels.ON_PACKED)
+        prompts = fusion.find_prompts(graph, accepted) if flash.is_available(device) else {}
         fusion.rotate_while_caching(graph, accepted, kernels.rotary_attention)
         for node in graph.find_nodes(op="call_function", target=collectives.split_tokens):
             if not why_unreadable(value_of(node.args[0]), kernels.SPLIT_DTYPES, device.type):
@@ -71,6 +75,9 @@ class TritonLowering(Lowering):
         for node in accepted.intersection(graph.nodes):
             if node.target in kernels.KERNELS:  # the others are on their kernels already
                 node.target = kernels.KERNELS[node.target].emit
+        for node, pieces in prompts.items():
+            node.update_kwarg("prompts", pieces)
+        inductor.fuse(graph, device)
         return record
 
     def run(self, op: Any, *arguments: Any) -> Tensor:

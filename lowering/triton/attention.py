@@ -14,7 +14,9 @@ import triton.language as tl
 from torch import Tensor
 
 from specfx.ir import ops
+from specfx.ir.devices import MAX_REPLAYED_TOKENS
 from specfx.ir.ops.attention import Reach
+from specfx.lowering.triton import flash
 from specfx.lowering.triton.elements import (
     INF,
     LAST,
@@ -57,14 +59,15 @@ def tiling_for(chip: Chip, query: Tensor, key_heads: int, width: int) -> Tiling:
     (tokens, heads, depth), group = query.shape, query.shape[1] // key_heads
     row_bytes = sum(_padded(depth, width)) * query.itemsize
     is_wide = row_bytes > 512 or query.itemsize > 2
-    rows, keys = (16, 32) if is_wide else (32 if tokens <= _SMALL_STEP else 64, 64)
+    is_a_prompt = tokens > MAX_REPLAYED_TOKENS and not is_wide  # which is bound by arithmetic
+    rows, keys = (16, 32) if is_wide else (32 if tokens <= _SMALL_STEP else 64 << is_a_prompt, 64)
     if max(depth, width) > _WIDEST:
         group, keys = max(size for size in range(1, rows + 1) if group % size == 0), 16
     rows = power_of_two(group, rows)
     programs = heads // group * blocks(tokens, _SMALL_STEP)
     splits = min(32, power_of_two(2 * chip.processors // programs + 1) // 2) or 1
     stages = chip.stages(3, keys * row_bytes, rows * row_bytes)
-    return Tiling(group, rows, keys, splits, 4, stages)
+    return Tiling(group, rows, keys, splits, 4 << is_a_prompt, stages)
 
 
 @triton.jit
@@ -164,6 +167,7 @@ def _attend(
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
     SPLITS: tl.constexpr,
+    MENDS: tl.constexpr,  # whether `out` is right already, but for its NaNs
     OVERLAPS: tl.constexpr,
 ) -> None:
     """There is a program for every token, but only those at the head of a run have work."""
@@ -192,6 +196,10 @@ def _attend(
     depth, width = tl.arange(0, PADDED[0])[None, :], tl.arange(0, PADDED[1])[None, :]
     is_depth, is_width = depth < FEATURES[0], width < FEATURES[1]
     row = (tokens[:, None], heads[:, None])
+    if MENDS:
+        known = read(out, (row[0], row[1], width), is_own[:, None] & is_width)
+        if tl.max((known != known).to(tl.int32)) == 0:
+            return
     queries = tl.load(at(query, (row[0], row[1], depth)), is_own[:, None] & is_depth, 0.0)
     query_ends = queries
     if PADDED[2]:
@@ -264,7 +272,10 @@ def attention(query: Tensor, key: Tensor, value: Tensor, scale: float, **rest: A
     if not out.numel():
         return out
     tiling, statistics = tiling_for(chip_of(out.device), query, key_heads, width), None
-    if tiling.splits > 1:
+    flashed = flash.attend(query, caches, rest.get("prompts", ()), scale, window)
+    if flashed is not None:
+        out, totals, tiling = flashed, flashed, tiling._replace(splits=1)
+    elif tiling.splits > 1:
         totals = out.new_empty((tokens, heads, tiling.splits, width), dtype=torch.float32)
         statistics = totals.new_empty((tokens, heads, 2, tiling.splits))
     padded = constants(*_padded(depth, width))
@@ -282,6 +293,7 @@ def attention(query: Tensor, key: Tensor, value: Tensor, scale: float, **rest: A
         ROWS=tiling.rows,
         KEYS=tiling.keys,
         SPLITS=tiling.splits,
+        MENDS=flashed is not None,
         num_warps=tiling.warps,
         num_stages=tiling.stages,
     )

@@ -7,7 +7,7 @@ from typing import Any
 from torch.fx import Graph, Node
 
 from specfx.ir import ops
-from specfx.ir.editing import replace_together
+from specfx.ir.editing import insert_typed, replace_together
 from specfx.ir.graph import (
     arguments_of,
     aten,
@@ -19,6 +19,7 @@ from specfx.ir.graph import (
     value_of,
 )
 from specfx.ir.shapes import same_shape, same_size
+from specfx.lowering.triton import flash
 
 _MOST_JOINED = 4  # each adds a copy of the kernel's loop
 _ROTATED = ("x", "cos", "sin")
@@ -37,6 +38,18 @@ def join_linears(graph: Graph, accepted: Set[Node], linears: Any) -> None:
     for group in (group[:_MOST_JOINED] for group in siblings.values() if len(group) > 1):
         inputs, weights, biases = zip(*(node.args for node in group), strict=True)
         replace_together(group, linears, (inputs[0], list(weights), list(biases)))
+
+
+def find_prompts(graph: Graph, accepted: Set[Node]) -> dict[Node, Node]:
+    """For each attention op that flash attention could serve, the node that lists its prompts."""
+    found = dict[Node, Node]()
+    for node in graph.find_nodes(op="call_function", target=ops.cached_attention):
+        operands = arguments_of(node)
+        if node in accepted and flash.takes(**value_of(operands)):
+            places = operands["starts"], operands["positions"]
+            known = (each for each in found.values() if all(map(_is_same_view, each.args, places)))
+            found[node] = next(known, None) or insert_typed(node, [], flash.prompts_in, places)
+    return found
 
 
 def rotate_while_caching(graph: Graph, accepted: Set[Node], rotary_attention: Any) -> None:
@@ -76,7 +89,7 @@ def _path_to_rope(operand: Node, attention: Node) -> list[Node]:
     return path if fits and is_shared and is_row_major(value) else []
 
 
-def _is_same_view(left: Node, right: Node) -> bool:
+def _is_same_view(left: Any, right: Any) -> bool:
     while left is not right:
         is_alike = (left.target, left.args[1:]) == (right.target, right.args[1:])
         if not (is_alike and is_plain_view(left)):

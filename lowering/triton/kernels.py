@@ -66,9 +66,9 @@ def _linears(x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor | Non
 
 
 linears = ops.register(_guarded(_linears), _fake_linears, suffix="_triton")
-_ANGLES = "Tensor? cos=None", "Tensor? sin=None"
+_FURTHER = "Tensor? cos=None", "Tensor? sin=None", "int[] prompts=[]"
 rotary_attention = ops.twin_of(
-    ops.cached_attention, "rotary_attention_triton", _guarded(attention.attention), *_ANGLES
+    ops.cached_attention, "rotary_attention_triton", _guarded(attention.attention), *_FURTHER
 )
 _layer_norm = partial(norm.normalise, centres=True)
 

@@ -11,6 +11,7 @@ import tempfile
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import torch
 import triton
@@ -58,6 +59,9 @@ def layer(tokens, hidden, key_heads):
     rope.rope(query, angles, angles)
     slots = {"key_cache": cache, "value_cache": cache, "starts": places, "positions": places}
     attention.attention(query, key, key, 0.1, cos=angles, sin=angles, **slots)
+    if tokens > attention.flash.MIN_TOKENS:
+        with mock.patch.object(attention.flash, "attend", return_value=query):
+            attention.attention(query, key, key, 0.1, cos=angles, sin=angles, **slots)
     shard_of(x, 1, 1, 4)
     return x
 

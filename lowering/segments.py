@@ -8,13 +8,27 @@ from typing import Any
 from torch.fx import Graph, Node
 
 from specfx.ir.comm import collectives
-from specfx.ir.graph import is_number, is_plain_view, mutates, schema_of, sources_of, subgraph
+from specfx.ir.graph import (
+    inputs_of,
+    is_number,
+    is_plain_view,
+    mutates,
+    schema_of,
+    sources_of,
+    subgraph,
+    value_of,
+)
 
 Members = dict[Node, bool]  # in graph order: whether each is a kernel's result, or a view of one
 
 
-def fuse_segments(graph: Graph, kernels: set[Node], build: Callable[[Graph], Any]) -> None:
-    """Replace each segment with `build(segment)(tensors, numbers)`, where the segment ended."""
+def fuse_segments(
+    graph: Graph, kernels: set[Node], build: Callable[[Graph], Any], least: int = 0
+) -> None:
+    """Replace each segment with `build(segment)(tensors, numbers)`, where the segment ended.
+
+    One with fewer kernels than the `least` stays as it is.
+    """
     # Values that cross a boundary must be tensors, so a tuple is taken apart where it is made.
     for item in graph.find_nodes(op="call_function", target=operator.getitem):
         if is_plain_view(item) or _is_result(item, kernels):
@@ -27,7 +41,8 @@ def fuse_segments(graph: Graph, kernels: set[Node], build: Callable[[Graph], Any
             members[node] = not is_plain_view(node) or members.get(node.all_input_nodes[0], False)
             mutating |= mutates(node)
         elif members and not _can_run_first(node, members, mutating):
-            _fuse(graph, members, node, build)
+            if len(kernels.intersection(members)) >= least:
+                _fuse(graph, members, node, build)
             members, mutating = {}, False
 
 
@@ -62,6 +77,8 @@ def _fuse(graph: Graph, members: Members, end: Node, build: Callable[[Graph], An
         sources = sources_of(nodes)
         tensors, numbers = [*filterfalse(is_number, sources)], [*filter(is_number, sources)]
         segment = subgraph([*tensors, *numbers], nodes, results)
+        for given, source in zip(inputs_of(segment), [*tensors, *numbers], strict=True):
+            given.meta["val"] = value_of(source)
         with graph.inserting_before(end):
             call = graph.call_function(build(segment), (tensors, numbers))
             for index, result in enumerate(results):
