@@ -11,6 +11,7 @@ from specfx.backend.graph_summary import summary_of
 from specfx.backend.pipeline import Lowered, Unit
 from specfx.backend.replay import inputs_in_place, plan_replay
 from specfx.backend.tokens import TokenCount
+from specfx.ir.devices import MAX_REPLAYED_TOKENS
 from specfx.ir.graph import main_device
 from specfx.ir.report import Report, StageRecord
 from specfx.parallel.agreement import GraphSummary
@@ -33,7 +34,7 @@ class Artifact:
         unit: Unit, tracing: StageRecord, capture: Capture, is_a_step: bool, has_effects: bool
     ) -> "Artifact":
         """Of a unit that has been through all passes."""
-        lowered = unit.lowered[0].module.graph
+        lowered = [v.module.graph for v in unit.lowered if v.min_tokens <= MAX_REPLAYED_TOKENS]
         is_replayed, replay = plan_replay(lowered, unit.options.replay, is_a_step, has_effects)
         return Artifact(
             unit.lowered,

@@ -50,6 +50,17 @@ def draw(logits: Tensor, slots: list[Slot], stream: Stream, **filters: Any) -> T
     return sample(logits, **filters, seed=seeds, position=positions, stream=stream.value)
 
 
+def best_tokens(logits: Tensor) -> Tensor:
+    best, tokens = logits.max(-1)
+    return tokens.where(best > -torch.inf, BAD_ROW)
+
+
+def needs_only_the_sampler(sequence: SeqState) -> bool:
+    """Whether its `Choices` are those of the sampler on the logits as they are."""
+    own = sequence.sampling
+    return not (own.logit_bias or own.repetition_penalty != 1 or (own.keeps_ties and own.top_k))
+
+
 class Choices:
     """A row of logits for each slot, with its sequence's bias and penalty applied.
 
@@ -80,8 +91,7 @@ class Choices:
     def tokens(self, stream: Stream) -> Tensor:
         if not self.are_greedy:
             return draw(self._logits, self.slots, stream, **self._filters)
-        best, tokens = self._logits.max(-1)
-        return tokens.where(best > -torch.inf, BAD_ROW)
+        return best_tokens(self._logits)
 
     def probabilities(self) -> Tensor:
         """Those with which `tokens` draws, in float64. A bad row has NaN."""

@@ -23,6 +23,7 @@ from specfx.decode.sequence import SeqState
 from specfx.decode.steps.cache import BatchCache
 from specfx.decode.steps.runner import ModelRunner, StepOutput
 from specfx.decode.verdicts import Judge
+from specfx.decode.whole_rounds import Verdicts, WholeRounds
 from specfx.errors import SpecfxError
 from specfx.ir.devices import upload
 from specfx.ir.sampling import BAD_ROW
@@ -33,6 +34,7 @@ COLLAPSED, _ENOUGH_DRAFTS = 0.1, 5
 
 Progress = list[tuple[SeqState, list[int]]]  # the tokens that each sequence has just gained
 Pieces = dict[SeqState, list[int]]  # the tokens of prompts that a round reads
+States = list[Tensor] | None  # the tapped ones, of each sequence
 
 
 class BadLogits(SpecfxError):
@@ -54,6 +56,7 @@ class Loop:
     acceptance: Acceptance = field(default_factory=Match)
     clock: Callable[[], float] = perf_counter
     lookup: Lookup | None = None  # may go ahead of the drafter
+    whole_rounds: WholeRounds | None = None
     max_rows: int = sys.maxsize
     in_step: bool = False  # whether all prompts are read in one round, for a guide that they share
     may_reuse: Callable[[], bool] = lambda: True
@@ -111,17 +114,23 @@ class Loop:
         room = max((sequence.room for sequence in decoding), default=0)
         slowest = () if waiting else tuple(at for at, s in enumerate(decoding) if s.room == room)
         batch = BatchState(len(decoding), room, backlog, is_reading, slowest)
-        proposal, is_looked_up = self._draft(decoding, batch)
+        whole = None if is_reading else self.whole_rounds
+        whole = whole if whole and whole.takes(decoding, rows.cache) else None
+        proposal, is_looked_up = self._draft(decoding, batch, may_chain=whole is not None)
         drafted, verified = self.clock(), len(decoding) + sum(proposal.counts)
 
         pieces = self._pieces(rows, active, waiting, verified) if is_reading else {}
-        progress, accepted = self._step(rows.cache, decoding, proposal, pieces)
+        if verdicts := whole and whole.run(rows.cache, decoding, proposal):
+            progress, accepted = self._take(rows.cache, decoding, proposal, verdicts)
+        else:
+            progress, accepted = self._step(rows.cache, decoding, proposal, pieces)
 
         seconds, read = self.clock() - drafted, sum(map(len, pieces.values()))
         reading = seconds * read / (read + verified)
         if decoding:
             outcome = Outcome(proposal.counts, accepted, drafted - started, seconds, is_looked_up)
-            self.length.record(batch, outcome)
+            if not (verdicts and verdicts.was_recorded):
+                self.length.record(batch, outcome)
             if self.lookup:
                 self.lookup.learn()
             self._count(outcome)
@@ -149,13 +158,15 @@ class Loop:
             budget -= len(pieces[sequence])
         return pieces
 
-    def _draft(self, decoding: list[SeqState], batch: BatchState) -> tuple[Proposal, bool]:
+    def _draft(
+        self, decoding: list[SeqState], batch: BatchState, may_chain: bool
+    ) -> tuple[Proposal, bool]:
         """And whether it was looked up."""
         if not decoding:
             return self._no_drafts(decoding), False
         length = self.length.choose(batch)
         looked_up = self._look_up(decoding, batch)
-        return looked_up or self._propose(decoding, length), looked_up is not None
+        return looked_up or self._propose(decoding, length, may_chain), looked_up is not None
 
     def _look_up(self, active: list[SeqState], batch: BatchState) -> Proposal | None:
         """A copy of earlier text, where that is a better bet than the drafter's round."""
@@ -171,7 +182,7 @@ class Loop:
         own = self.lookup.propose(active, [min(length, s.room - 1) for s in active])
         return replace(own, tokens=own.tokens.to(self.target.device, non_blocking=True))
 
-    def _propose(self, active: list[SeqState], length: int) -> Proposal:
+    def _propose(self, active: list[SeqState], length: int, may_chain: bool) -> Proposal:
         """The same proposal on every rank, or none on any: a sharded drafter needs them all."""
         if (drafter := self.drafter) is None:
             return self._no_drafts(active)
@@ -179,6 +190,9 @@ class Loop:
         all_may_stop, *limits = self.ranks.all_reduce_min([int(stop is not None), *wanted])
         if not any(limits):
             return self._no_drafts(active)
+        if may_chain and len({*limits}) == 1 and (chain := drafter.chain(active, limits[0])):
+            unknown = torch.empty(len(active), limits[0], dtype=torch.int64, device="meta")
+            return Proposal(limits, unknown, chain=chain)
         if stop:
             stop.on_any_rank = self.ranks.stage.any
         own = drafter.propose(active, limits, stop if all_may_stop else None)
@@ -211,21 +225,43 @@ class Loop:
         if begin:
             tokens = F.pad(proposal.tokens, (0, 0, 0, len(begin)))
             proposal = replace(proposal, counts=proposal.counts + [0] * len(begin), tokens=tokens)
-        judge = Judge(self.acceptance, self.target.spec.vocabulary, self.ranks, self.users_code)
-        gained = judge.gains(step.logits, answered, proposal)
-        logprobs = judge.logprobs(step.logits, answered, proposal, gained)
+        gained = self._judge.gains(step.logits, answered, proposal)
+        logprobs = self._judge.logprobs(step.logits, answered, proposal, gained)
 
-        progress = [(s, _extend(s, tokens)) for s, tokens in zip(answered, gained, strict=True)]
+        progress = self._extend(answered, gained)
         for (sequence, added), own in zip(progress, logprobs, strict=True):
             sequence.logprobs += own[: len(added)]
-            self.stats.num_new_tokens += len(added)
+        kept = [*map(len, gained[: len(decoding)])]
+        self._settle(cache, decoding, pieces, _kept_states(step.states, counts, kept))
+        return progress, [count - 1 for count in kept]
+
+    def _take(
+        self, cache: BatchCache, decoding: list[SeqState], proposal: Proposal, verdicts: Verdicts
+    ) -> tuple[Progress, list[int]]:
+        """As `_step`, after a whole round."""
+        gained = self._judge.read(verdicts.table)
+        progress, kept = self._extend(decoding, gained), [*map(len, gained)]
+        counts = [count + 1 for count in proposal.counts]
+        self._settle(cache, decoding, {}, _kept_states(verdicts.states, counts, kept))
+        return progress, [count - 1 for count in kept]
+
+    @property
+    def _judge(self) -> Judge:
+        return Judge(self.acceptance, self.target.spec.vocabulary, self.ranks, self.users_code)
+
+    def _extend(self, answered: list[SeqState], gained: list[list[int]]) -> Progress:
+        progress = [(s, _extended(s, tokens)) for s, tokens in zip(answered, gained, strict=True)]
+        self.stats.num_new_tokens += sum(len(added) for _, added in progress)
+        return progress
+
+    def _settle(
+        self, cache: BatchCache, decoding: list[SeqState], pieces: Pieces, states: States
+    ) -> None:
+        """Undo the rejected drafts, and show the drafter what is left."""
         sound = [sequence for sequence in decoding if not sequence.error]
         cache.roll_back([s.row for s in sound], [len(s.tokens) - 1 for s in sound])
-        kept = [*map(len, gained[: len(decoding)])]
         if self.drafter:
-            states = _kept_states(step, counts, [*kept, *counts[len(kept) :]])
             self.drafter.observe([*decoding, *pieces], states)
-        return progress, [count - 1 for count in kept]
 
     def _run_target(
         self,
@@ -280,13 +316,14 @@ def _has_next(waiting: deque[SeqState]) -> bool:
     return bool(waiting)
 
 
-def _kept_states(step: StepOutput, counts: list[int], kept: list[int]) -> list[Tensor] | None:
-    if step.states is None:
+def _kept_states(states: Tensor | None, counts: list[int], kept: list[int]) -> States:
+    """The rows after those that `kept` speaks of are prompts, and keep all."""
+    if states is None:
         return None
-    return [own[:count] for own, count in zip(step.states.split(counts), kept, strict=True)]
+    return [own[:count] for own, count in zip_longest(states.split(counts), kept)]
 
 
-def _extend(sequence: SeqState, tokens: list[int]) -> list[int]:
+def _extended(sequence: SeqState, tokens: list[int]) -> list[int]:
     """Where no token could be chosen, this sequence ends and the others go on."""
     if tokens[-1] != BAD_ROW:
         return sequence.extend(tokens)

@@ -33,6 +33,7 @@ from specfx.decode.steps.compiled_model import CompiledModel
 from specfx.decode.steps.context_length import context_of
 from specfx.decode.steps.runner import ModelRunner
 from specfx.decode.steps.taps import Tap
+from specfx.decode.whole_rounds import WholeRounds
 from specfx.ir.devices import GRAPH_NAMES
 from specfx.options import Options
 from specfx.parallel.communicator import Communicator
@@ -92,6 +93,7 @@ class Pair:
             self._announce_drafter()
         self._auto = self._auto_length(self.drafter) if self.drafter else AutoLength(0)
         self._lookup = Lookup() if self.has_draft_network else None
+        self._whole_rounds = WholeRounds(self.target, config.acceptance)
         self.kept = KeptRows([each.model for each in self.runners], self._private(), self.ranks)
 
     def _private(self) -> set[Tensor]:
@@ -222,6 +224,7 @@ class Pair:
         for runner in self.runners:
             runner.check_again()
         loop, holds = self._loop(num_draft_tokens), self.kept.still_hold
+        loop.whole_rounds = self._whole_rounds if self.ranks.size == 1 else None
         return replace(loop, max_rows=max_rows, may_reuse=holds, users_code=self.users_code)
 
     @contextmanager

@@ -36,7 +36,10 @@ class Judge:
         """Each sequence's accepted drafts, and the target's next token."""
         if not active:
             return []
-        table = torch.cat([self._verdicts(logits, active, proposal), proposal.tokens], dim=1)
+        return self.read(torch.cat([self._verdicts(logits, active, proposal), proposal.tokens], 1))
+
+    def read(self, table: Tensor) -> list[list[int]]:
+        """The same, from rows of the number of kept drafts, the next token and the drafts."""
         if not table.is_cpu:  # a rank that has failed would leave this device waiting for ever
             self.ranks.barrier()
         # The round's one transfer to the host.

@@ -93,8 +93,13 @@ class GroupCommunicator(Communicator):
     def is_near(self) -> bool:
         return self._channel.shares_memory
 
-    def call(self) -> AbstractContextManager[None]:
-        return self._channel.call(vouches=True, always_tells=True)
+    @contextmanager
+    def call(self) -> Iterator[None]:
+        with self._channel.call(vouches=True, always_tells=True):
+            try:
+                yield
+            finally:  # the user may destroy the group next
+                self._group.drop_graphs()
 
     def callback(self) -> AbstractContextManager[None]:
         return self._channel.handing_over()

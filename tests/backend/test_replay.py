@@ -1,6 +1,7 @@
 """Steps replayed as CUDA graphs, and what keeps a graph from being one."""
 
 import warnings
+from unittest import mock
 
 import pytest
 import torch
@@ -11,6 +12,8 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 import specfx
 from specfx.backend.replay import obstacle_to_replay
 from specfx.ir import ops
+from specfx.ir.comm import collectives, expert_exchange
+from specfx.ir.comm.groups import Group
 from tests.support.devices import needs_gpu
 from tests.support.heads import DFlash, Eagle3, checking_every_round
 from tests.support.models import noisy_copy, random_prompt, tiny
@@ -47,6 +50,34 @@ def test_what_needs_the_host_is_found_in_the_graph(reason):
     with FakeTensorMode(shape_env=ShapeEnv()):
         graph = make_fx(lambda x: OBSTACLES[reason](x))(torch.empty(4, 4, device="cuda")).graph
     assert getattr(obstacle_to_replay(graph), "reason", None) == reason
+
+
+@pytest.mark.parametrize(
+    ("backend", "is_a_step", "reason"),
+    [
+        ("cuda:nccl", True, None),
+        ("cuda:nccl", False, "all_reduce is a collective"),
+        ("cpu:gloo,cuda:gloo", True, "all_reduce is a collective that needs the host"),
+    ],
+)
+def test_only_a_steps_collectives_are_replayed(backend, is_a_step, reason):
+    with FakeTensorMode(), mock.patch.object(Group, "backend", backend):
+        graph = make_fx(lambda x: collectives.all_reduce(x, "0"))(
+            torch.empty(4, device="cuda")
+        ).graph
+        assert getattr(obstacle_to_replay(graph, is_a_step), "reason", None) == reason
+
+
+@pytest.mark.parametrize("fixed_up_to", [0, 512])
+def test_an_all_to_all_is_replayed_if_it_needs_no_counts(fixed_up_to):
+    def there_and_back(x, ids):
+        x, _, _, *way = expert_exchange.dispatch_tokens(x, x, ids, 8, 4, fixed_up_to, "0")
+        return expert_exchange.combine_tokens(x, *way, 8, fixed_up_to, "0")
+
+    with FakeTensorMode(), mock.patch.multiple(Group, backend="cuda:nccl", size=2):
+        x = torch.empty(4, 2, device="cuda")
+        graph = make_fx(there_and_back)(x, x.long()).graph
+        assert (obstacle_to_replay(graph, is_a_step=True) is None) == bool(fixed_up_to)
 
 
 def test_on_a_cpu_the_mode_is_declined_aloud_and_other_modes_are_refused():
@@ -106,8 +137,10 @@ def test_a_head_is_replayed_and_drafts_as_on_a_cpu(kind, tmp_path, new_reports):
     target, head = tiny(), kind("speculators").reduce_vocabulary(range(0, 97, 2))
     speculator = specfx.Speculator(tiny().cuda(), head.save(tmp_path), 3)
     rounds = checking_every_round(speculator, head, target)
-    speculator.generate(PROMPTS, 12)
+    by_steps = speculator.generate(PROMPTS, 12, logprobs=1)
     assert len(rounds) > 5
+    whole = speculator.generate(PROMPTS, 12)
+    assert whole.stats.num_accepted_by_position == by_steps.stats.num_accepted_by_position
     assert all(r.lowering == "triton" and r.replays["replayed"] > 3 for r in new_reports())
 
 

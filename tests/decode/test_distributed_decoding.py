@@ -2,6 +2,7 @@
 
 import copy
 import tempfile
+from contextlib import contextmanager, nullcontext
 from unittest import mock
 
 import pytest
@@ -11,10 +12,12 @@ import transformers
 from torch.distributed.device_mesh import init_device_mesh
 
 import specfx
+from specfx.backend.replay import obstacles
 from specfx.decode.confidence import Calibration, EarlyStop
 from specfx.decode.draft_length import AutoLength
 from specfx.parallel.replication import sharding_group
 from tests.support.cluster import on_ranks, same_everywhere, shared_folder
+from tests.support.graphs import CpuGraph, graphs_on_the_cpu
 from tests.support.models import noisy_copy, plain_decoding, random_prompt, tiny
 from tests.support.ranks import as_if_on_several_hosts, one_folder
 
@@ -37,6 +40,44 @@ def counts(stats):
 
 def on_all(*models, **settings):
     return specfx.Speculator(*models, mesh=dist.group.WORLD, **settings)
+
+
+@contextmanager
+def as_if_on_devices():
+    """Whose collectives a graph can hold."""
+    no_obstacle = dict.fromkeys(["{} is a collective that needs the host"], lambda _: False)
+    with graphs_on_the_cpu() as graphs, mock.patch.dict(obstacles.OBSTACLES, no_obstacle):
+        yield graphs
+
+
+@on_ranks(2)
+def test_steps_with_collectives_are_recorded_by_all_ranks_at_once_and_for_one_call():
+    with as_if_on_devices() as graphs:
+        speculator = on_all(*pair(), 2, lowering="reference")
+        replays = speculator._pair.target._replays
+        with speculator.stream(PROMPTS[:1], 40) as stream:
+            for turn, _ in enumerate(stream):
+                if turn == 6 and dist.get_rank():  # as if this rank's weights had moved
+                    replays.forget()
+            assert stream.result().tokens == expected(40, PROMPTS[:1])
+        reports = [runner.reporter.reports[-1] for runner in speculator._pair.runners]
+        assert same_everywhere([report.replays for report in reports])
+        assert (bool(reports[0].collectives), graphs.replays > 15) == (True, True)
+        assert not replays._recordings._recordings  # which would keep NCCL from ending
+
+
+@on_ranks(2)
+def test_if_one_rank_cannot_capture_none_replays():
+    fails = mock.patch.object(CpuGraph, "capture_end", autospec=True, side_effect=capture_fails)
+    with as_if_on_devices() as graphs, fails if dist.get_rank() else nullcontext():
+        with pytest.warns(specfx.SpecfxWarning, match="CPU graphs: capturing failed"):
+            result = on_all(tiny(), lowering="reference").generate(PROMPTS[:1], 8)
+        assert (result.tokens, graphs.replays) == (expected(8, PROMPTS[:1]), 0)
+
+
+def capture_fails(graph, end=CpuGraph.capture_end):
+    end(graph)
+    raise RuntimeError("planted")
 
 
 @on_ranks(4)

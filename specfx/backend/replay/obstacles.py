@@ -1,7 +1,7 @@
 """What keeps a lowered graph from being replayed: anything that needs the host in each call."""
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -10,8 +10,10 @@ from torch.fx import Graph, Node
 
 from specfx.ir import ops
 from specfx.ir.comm import collectives
-from specfx.ir.devices import GRAPH_NAMES, graphs_on
+from specfx.ir.comm.expert_exchange import combine_tokens
+from specfx.ir.devices import GRAPH_NAMES, MAX_REPLAYED_TOKENS, graphs_on
 from specfx.ir.graph import (
+    arguments_of,
     aten,
     main_device,
     name_of,
@@ -30,8 +32,9 @@ _INDEXING = (aten.index.Tensor, aten.index_put.default, aten.index_put_.default)
 
 
 def _is_off_the_device(node: Node) -> bool:
-    value = value_of(node)
-    return isinstance(value, Tensor) and value.device.type not in GRAPH_NAMES and bool(node.users)
+    """What an exchange leaves on the host for its way back is judged with that exchange."""
+    value, is_read = value_of(node), any(user.target is not combine_tokens for user in node.users)
+    return isinstance(value, Tensor) and value.device.type not in GRAPH_NAMES and is_read
 
 
 def _waits(node: Node) -> bool:
@@ -41,6 +44,14 @@ def _waits(node: Node) -> bool:
         )
     tags = getattr(node.target, "tags", ())
     return node.target in _WAITING_REFERENCES or any(tag in tags for tag in _WAITING)
+
+
+def _exchanges_on_the_host(node: Node) -> bool:
+    """An all-to-all is given the number of rows for each rank, unless that is fixed."""
+    if (kind := collectives.kind_of(node)) is None or (group := collectives.group_of(node)) is None:
+        return False
+    is_fixed = arguments_of(node).get("fixed_up_to", 0) >= MAX_REPLAYED_TOKENS
+    return (kind == "all_to_all" and not is_fixed) or not group.has_device_backend
 
 
 def _is_foreign(node: Node) -> bool:
@@ -66,15 +77,21 @@ def _shares_memory(node: Node) -> bool:
 
 OBSTACLES: dict[str, Callable[[Node], bool]] = {
     "{} is not on the accelerator": _is_off_the_device,
-    "{} is a collective": lambda node: collectives.kind_of(node) is not None,
+    "{} is a collective that needs the host": _exchanges_on_the_host,
     "{} waits for the device": _waits,
     "{} may do work on the host": _is_foreign,
     "{} shares memory with an input or another result": _shares_memory,
 }
 
 
-def obstacle_to_replay(graph: Graph) -> Declined | None:
-    for reason, applies in OBSTACLES.items():
+# All ranks must capture at once. Only a Speculator's are known to meet before each step.
+_OUTSIDE_STEPS: dict[str, Callable[[Node], bool]] = {
+    "{} is a collective": lambda node: collectives.kind_of(node) is not None
+}
+
+
+def obstacle_to_replay(graph: Graph, is_a_step: bool = False) -> Declined | None:
+    for reason, applies in (OBSTACLES if is_a_step else _OUTSIDE_STEPS | OBSTACLES).items():
         if node := next(filter(applies, graph.nodes), None):
             names = {"placeholder": "an input", "get_attr": "a constant", "output": "a result"}
             subject = names.get(node.op) or name_of(node)
@@ -85,16 +102,16 @@ def obstacle_to_replay(graph: Graph) -> Declined | None:
 
 
 def plan_replay(
-    graph: Graph, option: bool | str, is_a_step: bool, has_effects: bool = False
+    graphs: Sequence[Graph], option: bool | str, is_a_step: bool, has_effects: bool = False
 ) -> tuple[bool, StageRecord]:
-    """Whether a lowered graph is to be replayed. A Speculator's steps are, by default."""
-    record, is_on_device = StageRecord("replay"), main_device(graph).type in GRAPH_NAMES
+    """Whether these lowered variants are to be replayed. A Speculator's steps are, by default."""
+    record, is_on_device = StageRecord("replay"), main_device(graphs[0]).type in GRAPH_NAMES
     if not (option is True or (option and is_a_step)):
         return False, record
     if has_effects:
         obstacle: Declined | None = _EFFECTS
     elif is_on_device:
-        obstacle = obstacle_to_replay(graph)
+        obstacle = next(filter(None, (obstacle_to_replay(g, is_a_step) for g in graphs)), None)
     else:  # a step's graph is itself called again, so nothing in it is in the way
         obstacle = None if is_a_step else _NO_DEVICE
     if obstacle:

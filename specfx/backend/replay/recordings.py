@@ -27,13 +27,23 @@ class Recordings:
     """Results are copied out at once, so the graphs of a stream can share their working memory."""
 
     def __init__(self, on_failure: Callable[[Declined], object]) -> None:
-        self._on_failure, self._has_failed = on_failure, False
+        self._on_failure, self.has_failed = on_failure, False
         self._lock = threading.Lock()
         self._recordings: dict[Hashable, _Recording] = {}
         self._pools: dict[Hashable, tuple[Any, Any]] = {}  # by stream: memory, and a side stream
 
     def clear(self) -> None:
         self._recordings, self._pools = {}, {}
+
+    def stop(self, cause: Declined) -> None:
+        """For good."""
+        self.clear()
+        if not self.has_failed:
+            self.has_failed = True
+            self._on_failure(cause)
+
+    def has(self, key: Hashable, device: torch.device) -> bool:
+        return (key, torch.get_device_module(device).current_stream(device)) in self._recordings
 
     def record(
         self,
@@ -43,7 +53,7 @@ class Recordings:
         device: torch.device,
     ) -> bool:
         """Capture `call(*moving)`, which must have run before. This runs none of its kernels."""
-        if self._has_failed:
+        if self.has_failed:
             return False
         runtime = torch.get_device_module(device)
         with self._lock, runtime.device(device):
@@ -67,10 +77,7 @@ class Recordings:
                     finally:
                         graph.capture_end()
             except RuntimeError as error:
-                self._has_failed = True
-                self._on_failure(
-                    Declined(graphs_on(device), f"capturing failed ({summarise(error)})")
-                )
+                self.stop(Declined(graphs_on(device), f"capturing failed ({summarise(error)})"))
                 return False
             self._recordings[key, stream] = _Recording(graph, list(map(_span, inputs)), result)
             return True
@@ -82,7 +89,7 @@ class Recordings:
             if not (recording := self._recordings.get((key, stream))):
                 return None
             for own, given in zip(recording.inputs, moving, strict=True):
-                own.copy_(_span(given))
+                own.copy_(_span(given), non_blocking=True)
             recording.graph.replay()
             return tree_map_only(Tensor, _copy, recording.result)
 

@@ -1,15 +1,31 @@
 """What the loop asks of a drafter."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from torch import Tensor
 
 from specfx.decode.confidence import EarlyStop
 from specfx.decode.sequence import SeqState
 from specfx.decode.steps.cache import BatchCache
+from specfx.decode.steps.compiled_model import CompiledModel
 from specfx.decode.steps.taps import Tap
+
+
+@dataclass(frozen=True)
+class Chain:
+    """A round's draft steps, of which the host has done its part and the device nothing yet.
+
+    `run(*tables, *tensors, choose)` gives each step's tokens, and reads nothing else that changes.
+    It is given each table of integers as a tensor, and `choose(logits, step)` picks tokens.
+    """
+
+    run: Callable[..., list[Tensor]]
+    tables: Sequence[Sequence[Any]]
+    tensors: Sequence[Tensor]
+    users: Sequence[tuple[CompiledModel, BatchCache]]
 
 
 @dataclass(frozen=True)
@@ -24,6 +40,7 @@ class Proposal:
     tokens: Tensor  # [sequences, max(counts)]; a row's entries past its count are ignored
     probabilities: Tensor | None = None  # [sequences, max(counts), vocabulary]; None: certain
     logits: tuple[Tensor, ...] = ()  # of each of the drafter's steps, for inspection
+    chain: Chain | None = None  # that is still to make the tokens
 
 
 class Drafter(ABC):
@@ -63,6 +80,10 @@ class Drafter(ABC):
         self, sequences: list[SeqState], limits: list[int], early_stop: EarlyStop | None = None
     ) -> Proposal:
         """Guess up to `limits[i]` next tokens of each sequence. Rounds may have been skipped."""
+
+    def chain(self, sequences: list[SeqState], length: int) -> Chain | None:
+        """In place of `propose`, so that drafting and verifying can be one recording."""
+        return None
 
     def observe(self, sequences: list[SeqState], states: list[Tensor] | None) -> None:  # noqa: B027
         """Called after each target step, once the sequences that it has answered have grown.

@@ -39,10 +39,10 @@ class BlockRunner(CompiledModel):
 
         Returns the head's results for every draft of every block, with the logits first.
         """
-        return tuple(self._launch(cache, _inputs(self.model, cache, rows, counts, states, newest)))
+        return tuple(self.launch(cache, _inputs(self.model, cache, rows, counts, states, newest)))
 
     def _first_step(self) -> None:
-        self._launch(*_sample(self.model))
+        self.launch(*_sample(self.model))
 
     def _forward(
         self,

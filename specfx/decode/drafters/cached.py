@@ -76,6 +76,17 @@ class CachedDrafter(Drafter):
     def _count_unread(self, sequence: SeqState) -> int:
         return len(sequence.tokens) - self._read[sequence.row]
 
+    def _places_of_chain(
+        self, rows: list[int], read: list[int], counts: list[int], length: int
+    ) -> list[list[tuple[int, ...]]]:
+        """For a step that reads `counts` tokens after those `read`, and one for each draft."""
+        (cache,), ones = self.caches, [1] * len(rows)
+        cache.roll_back(rows, read)
+        ends = (first + count + length - 1 for first, count in zip(read, counts, strict=True))
+        cache.make_room(dict(zip(rows, ends, strict=True)))  # so that no row moves between steps
+        first = cache.append_on_host(rows, counts)
+        return [first, *(cache.append_on_host(rows, ones, ones) for _ in range(length - 1))]
+
     def _new_drafts(self, sequences: list[SeqState], width: int) -> Drafts:
         config = self._config
         return Drafts(sequences, width, config.vocabulary, config.acceptance, self._device)

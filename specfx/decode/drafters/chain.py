@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from specfx.decode.confidence import EarlyStop
-from specfx.decode.drafters.base import Proposal
+from specfx.decode.drafters.base import Chain, Proposal
 from specfx.decode.drafters.cached import DrafterConfig, TappedDrafter
 from specfx.decode.drafters.drafts import Drafts
 from specfx.decode.drafters.networks import ChainHead
@@ -77,6 +77,27 @@ class ChainDrafter(TappedDrafter):
             drafts.choose(step.logits, [(place, position) for place in places])
             states = step.states
         return drafts.proposal(limits)
+
+    def chain(self, sequences: list[SeqState], length: int) -> Chain | None:
+        rows = [sequence.row for sequence in sequences]
+        read, counts = [self._read[row] for row in rows], [*map(self._count_unread, sequences)]
+        if self._modules[1:] or max(counts) > self.usual_unread:
+            return None
+        places = self._places_of_chain(rows, read, counts, length)
+        known = [t for s, at in zip(sequences, read, strict=True) for t in s.tokens[at + 1 :]]
+        last = [end - 1 for end in accumulate(counts)]
+        users = [(runner, self.caches[0]) for runner in self._modules[0][:length]]
+        return Chain(self._run_chain, [known, last, *places], [self._take(sequences)], users)
+
+    def _run_chain(self, tokens: Tensor, keep: Tensor, *rest: Any) -> list[Tensor]:
+        *steps, states, choose = rest
+        drafts = list[Tensor]()
+        for step, places in enumerate(steps):
+            runner = self._modules[0][step > 0]
+            logits, states = runner.launch(self.caches[0], [tokens, places, keep, states])
+            drafts.append(tokens := choose(logits, step))
+            states, keep = states[keep], torch.arange(len(tokens), device=tokens.device)
+        return drafts
 
     def _catch_up(self, sequences: list[SeqState], places: list[int], drafts: Drafts) -> Any:
         """Draft one token with each head, and return each sequence's last state."""

@@ -2,11 +2,13 @@
 
 from collections.abc import Sequence
 from itertools import accumulate
+from typing import Any
 
+import torch
 from torch import Tensor
 
 from specfx.decode.confidence import EarlyStop
-from specfx.decode.drafters.base import Proposal
+from specfx.decode.drafters.base import Chain, Proposal
 from specfx.decode.drafters.cached import CachedDrafter, DrafterConfig
 from specfx.decode.sequence import SeqState
 from specfx.decode.steps.runner import ModelRunner
@@ -38,6 +40,28 @@ class ModelDrafter(CachedDrafter):
                 break
         return drafts.proposal(limits)
 
+    def chain(self, sequences: list[SeqState], length: int) -> Chain | None:
+        rows = [sequence.row for sequence in sequences]
+        read, counts = [self._read[row] for row in rows], [*map(self._count_unread, sequences)]
+        if max(counts) > self.usual_unread or self._with_a_prompt_to_mark(sequences):
+            return None
+        places = self._places_of_chain(rows, read, counts, length)
+        self._read.update({row: n + length - 1 for row, n in zip(rows, counts, strict=True)})
+        unread = [token for s, at in zip(sequences, read, strict=True) for token in s.tokens[at:]]
+        last = [end - 1 for end in accumulate(counts)]
+        users = [(self._runner, self.caches[0])]
+        return Chain(self._run_chain, [unread, last, *places], (), users)
+
+    def _run_chain(self, tokens: Tensor, keep: Tensor, *rest: Any) -> list[Tensor]:
+        *steps, choose = rest
+        drafts = list[Tensor]()
+        for step, places in enumerate(steps):
+            tokens = tokens.clamp(max=self._runner.spec.vocabulary - 1)
+            logits, _ = self._runner.launch(self.caches[0], [tokens, places, keep])
+            drafts.append(tokens := choose(logits, step))
+            keep = torch.arange(len(tokens), device=tokens.device)
+        return drafts
+
     def observe(self, sequences: list[SeqState], states: list[Tensor] | None) -> None:
         for sequence in sequences:  # its last token is the target's, in place of any rejected draft
             self._read[sequence.row] = min(self._read[sequence.row], len(sequence.tokens) - 1)
@@ -45,10 +69,13 @@ class ModelDrafter(CachedDrafter):
     def _catch_up(self, sequences: list[SeqState]) -> Tensor:
         rows = [sequence.row for sequence in sequences]
         self.caches[0].roll_back(rows, [self._read[row] for row in rows])
-        new = [s for s in sequences if s.is_kept and self._read[s.row] < s.prompt_length]
-        if new and self.caches[0].is_recurrent:
+        if new := self._with_a_prompt_to_mark(sequences):
             self._read_prompts(new)
         return self._read_to(sequences, [len(sequence.tokens) for sequence in sequences])
+
+    def _with_a_prompt_to_mark(self, sequences: list[SeqState]) -> list[SeqState]:
+        kept = (s for s in sequences if s.is_kept and self.caches[0].is_recurrent)
+        return [sequence for sequence in kept if self._read[sequence.row] < sequence.prompt_length]
 
     def _read_prompts(self, sequences: list[SeqState]) -> None:
         """In a step of their own, so that their ends can be marked as the target's are."""

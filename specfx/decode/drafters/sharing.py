@@ -40,7 +40,7 @@ class SharingRunner(CompiledModel):
     @torch.inference_mode()
     def run(self, cache: BatchCache, rows: list[int], tokens: Tensor, states: Tensor) -> Any:
         """Each row's logits, and its state for the next step."""
-        return self._launch(cache, [tokens, cache.places_of_last(rows), states])
+        return self.launch(cache, [tokens, cache.places_of_last(rows), states])
 
     def _sample(self, head: Head) -> tuple[BatchCache, list[Tensor]]:
         rows = [0, 1]
@@ -56,7 +56,7 @@ class SharingRunner(CompiledModel):
         self._forward(*inputs, memory=cache.memory)
 
     def _first_step(self) -> None:
-        self._launch(*self._sample(self.model))
+        self.launch(*self._sample(self.model))
 
     def _key(self) -> tuple[Any, ...]:
         return *super()._key(), self._uses, self._rings

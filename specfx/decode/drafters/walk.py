@@ -28,7 +28,7 @@ class WalkRunner(CompiledModel):
 
     @torch.inference_mode()
     def run(self, cache: BatchCache, *inputs: Tensor) -> Walk:
-        return Walk(*self._launch(cache, list(inputs)))
+        return Walk(*self.launch(cache, list(inputs)))
 
     def _first_step(self) -> None:
         self.run(self.new_cache([]), *_sample(self.model))

@@ -108,7 +108,7 @@ class StageRunner(ModelRunner):
         self, cache: BatchCache, inputs: list[Tensor], arrived: Tensor | None
     ) -> tuple[Tensor, list[Tensor]]:
         """Its logits or its hidden states, and the states of the taps so far."""
-        result, own = self._launch(cache, inputs if arrived is None else [*inputs, arrived[:, 0]])
+        result, own = self.launch(cache, inputs if arrived is None else [*inputs, arrived[:, 0]])
         earlier = [arrived[:, 1:]] if arrived is not None and self._shape[0] > 1 else []
         return result, earlier if own is None else [*earlier, own]
 

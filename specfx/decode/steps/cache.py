@@ -76,6 +76,11 @@ class BatchCache:
         The last `drafts[i]` new tokens of `rows[i]` may be undone. Any other token settles all
         before it.
         """
+        return upload(self.append_on_host(rows, counts, drafts), self._places_device)
+
+    def append_on_host(
+        self, rows: list[int], counts: list[int], drafts: Sequence[int] = ()
+    ) -> list[tuple[int, ...]]:
         self.make_room({row: self.lengths[row] + n for row, n in zip(rows, counts, strict=True)})
         places: list[tuple[int, ...]] = []
         for row, count, unsettled in zip(rows, counts, drafts or [0] * len(rows), strict=True):
@@ -92,7 +97,7 @@ class BatchCache:
                 (row, at, base if at == first else min(at, settled), settled, *starts)
                 for at in range(first, end)
             )
-        return upload(places, self._places_device)
+        return places
 
     def make_room(self, lengths: Mapping[int, int]) -> None:
         """For these rows to grow so long. Any row may move, which outdates its places."""

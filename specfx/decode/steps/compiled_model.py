@@ -55,9 +55,10 @@ class CompiledModel(ABC):
         self.reporter = self._compiled.reporter
         self.reporter.unreported += declined_in_loading(model)
         self._replays: StepReplays | StepShortcuts | None = None
-        if options.replay and not options.eager:
-            has_graphs = self.device.type in GRAPH_NAMES
-            self._replays = (StepReplays if has_graphs else StepShortcuts)(self.reporter)
+        if options.replay and not options.eager and self.device.type in GRAPH_NAMES:
+            self._replays = StepReplays(self.reporter, sharding_group(model))
+        elif options.replay and not options.eager:
+            self._replays = StepShortcuts(self.reporter)
         self._watch: Watch | None = None
         self._rounds = options.rounds_weights
         in_context = self._compiled.eager_scope(lambda: PROBE_TOKENS)
@@ -127,6 +128,10 @@ class CompiledModel(ABC):
                 self._first_step()
             self.is_warm = True
 
+    def epoch(self, cache: BatchCache) -> object | None:
+        """As `StepReplays.epoch`. None too where steps are not recorded."""
+        return self._replays.epoch(cache) if isinstance(self._replays, StepReplays) else None
+
     def _label(self) -> str:
         millions = sum(weight.numel() for weight in self.model.parameters()) / 1e6
         dtype = str(self.model.dtype).removeprefix("torch.")
@@ -141,7 +146,8 @@ class CompiledModel(ABC):
     def _for_a_step(self, traced: bool) -> AbstractContextManager[None]:
         return self._patch.for_a_step(traced)
 
-    def _launch(self, cache: BatchCache, inputs: list[Tensor]) -> Any:
+    def launch(self, cache: BatchCache, inputs: list[Tensor]) -> Any:
+        """One step, for which the cache has been lengthened."""
         # Copies, because Dynamo would guard on whether each one is a view.
         inputs, step = [tensor.clone() for tensor in inputs], partial(self._step, cache)
         return self._replays.run(step, inputs, cache) if self._replays else step(*inputs)

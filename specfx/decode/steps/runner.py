@@ -85,7 +85,7 @@ class ModelRunner(CompiledModel):
         pieces = self._pieces(tokens, cache.append(rows, counts, drafts), keep, states)
         logits, tapped = [], []
         for inputs, kept in pieces:
-            piece, own = self._launch(cache, inputs)
+            piece, own = self.launch(cache, inputs)
             logits.append(piece[:kept])
             tapped.append(own)
         return StepOutput(joined(logits), None if tapped[0] is None else joined(tapped))

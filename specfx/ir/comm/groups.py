@@ -4,12 +4,20 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any
+from typing import Any, Protocol
+from weakref import WeakKeyDictionary, WeakSet
 
 import torch
 import torch.distributed as dist
 
 from specfx.errors import RankError
+
+
+class GraphHolder(Protocol):
+    def clear(self) -> None: ...
+
+
+_graph_holders: WeakKeyDictionary[Any, WeakSet[GraphHolder]] = WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -79,7 +87,16 @@ class Group:
     def abort(self) -> None:
         """End the collectives that devices are waiting in, before torch's watchdog ends us."""
         if self.has_device_backend:
+            self.drop_graphs()
             self.handle.abort()
+
+    def keep_graphs_in(self, holder: GraphHolder) -> None:
+        _graph_holders.setdefault(self.handle, WeakSet()).add(holder)
+
+    def drop_graphs(self) -> None:
+        """NCCL can neither end nor abort a group while a CUDA graph holds its collectives."""
+        for holder in _graph_holders.pop(self.handle, ()) if _graph_holders else ():
+            holder.clear()
 
     @contextmanager
     def waiting(self, during: str, peer: int | None = None) -> Iterator[None]:
