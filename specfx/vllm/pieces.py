@@ -43,7 +43,7 @@ class InPieces(Host):
         captured = [place for place, (is_eager, _) in enumerate(pieces) if not is_eager]
         for place in captured:
             name, ends = f"submod_{place}", (place == captured[0], place == captured[-1])
-            piece = dynamo.forward_of(cut.get_submodule(name))
+            piece = dynamo.forward_of(getattr(cut, name))
             vars(cut)[name] = private.as_piecewise_graph(piece, self._config, *ends)
         return dynamo.forward_of(cut)
 

@@ -14,6 +14,7 @@ import tarfile
 import tempfile
 import venv
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 BUILD_TOOLS = ["setuptools>=78.1.1,<81", "setuptools-scm", "setuptools-rust", "wheel", "packaging"]
@@ -23,6 +24,8 @@ KERNELS = [  # the slowest to compile come first
     *("pos_encoding", "dynamic_4bit_int_moe_cpu"),
 ]
 FLAGS = ["-std=c++20", "-O1", "-w", "-fPIC", "-fopenmp", "-mavx2", "-mf16c"]
+# The bindings stay on AVX2, since for AVX-512 they would name kernels that are not built.
+FOR_SPEED = ["-O3", "-mfma", "-mavx512f", "-mavx512vl", "-mavx512bw", "-mavx512dq"]
 DEFINES = ["VLLM_CPU_EXTENSION", "VLLM_NUMA_DISABLED", "Py_LIMITED_API=3"]
 
 
@@ -59,7 +62,7 @@ class Environment:
         return folder / f"vllm-{version}"
 
 
-def build_kernels(environment, source):
+def build_kernels(environment, source, for_speed):
     """For heads of 64 and 80 features, without oneDNN."""
     folder, torch = source / "csrc" / "cpu", environment.path("purelib") / "torch"
     generator = folder / "generate_cpu_attn_dispatch.py"
@@ -73,7 +76,8 @@ def build_kernels(environment, source):
 
     def compiled(name):
         files = "-c", folder / f"{name}.cpp", "-o", folder / f"{name}.o"
-        run("g++", *FLAGS, *(f"-D{each}" for each in DEFINES), *includes, *files)
+        flags = FLAGS + FOR_SPEED * (for_speed and name != "torch_bindings")
+        run("g++", *flags, *(f"-D{each}" for each in DEFINES), *includes, *files)
         return files[-1]
 
     with ThreadPoolExecutor(os.cpu_count()) as pool:
@@ -99,15 +103,15 @@ def main():
     parser.add_argument("--vllm", required=True)
     parser.add_argument("--torch", required=True)
     parser.add_argument("--no-kernels", action="store_true")
+    parser.add_argument("--for-speed", action="store_true", help="for benchmarks; needs AVX-512")
     arguments = parser.parse_args()
 
     environment, torch = Environment(arguments.folder.resolve()), f"torch=={arguments.torch}"
     environment.install(torch, *BUILD_TOOLS)
     with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(1) as meanwhile:
         source = environment.fetch_source(arguments.vllm, Path(scratch))
-        library = (
-            None if arguments.no_kernels else meanwhile.submit(build_kernels, environment, source)
-        )
+        build = partial(build_kernels, environment, source, arguments.for_speed)
+        library = None if arguments.no_kernels else meanwhile.submit(build)
         environment.install(torch, "numba", "pytest", "-r", source / "requirements" / "common.txt")
         environment.install("--no-deps", f"vllm=={arguments.vllm}")
         if library:

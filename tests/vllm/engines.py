@@ -5,7 +5,7 @@ import multiprocessing
 import os
 import signal
 import traceback
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from unittest import mock
@@ -81,21 +81,32 @@ def _serve(pipe, patches, *arguments):
     signal.pause()
 
 
-def run(model, prompts=PROMPTS, new_tokens=12, patches=(), **settings):
+@contextmanager
+def started(model, prompts=PROMPTS, new_tokens=12, patches=(), **settings):
+    """Gives a function that waits for the outcome."""
     ours, theirs = _forking.Pipe()
     process = _forking.Process(
         target=_serve, args=(theirs, patches, model, prompts, new_tokens, settings)
     )
     process.start()
     theirs.close()
-    try:
+
+    def outcome():
         assert ours.poll(TIMEOUT), f"the engine hung for {TIMEOUT} s"
-        outcome = ours.recv()
+        sent = ours.recv()
+        return pytest.fail(sent, False) if isinstance(sent, str) else sent
+
+    try:
+        yield outcome
     finally:
         with suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGKILL)
         process.join()
-    return pytest.fail(outcome, False) if isinstance(outcome, str) else outcome
+
+
+def run(*arguments, **settings):
+    with started(*arguments, **settings) as outcome:
+        return outcome()
 
 
 run_on_two = partial(run, tensor_parallel_size=2, skip_tokenizer_init=True)

@@ -14,11 +14,16 @@ from unittest import mock
 
 import pytest
 import torch
+import torch.distributed as dist
+import transformers
+from vllm.distributed.device_communicators.cpu_communicator import CpuCommunicator
 from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 
 from specfx.backend.dump.folders import read
-from specfx.vllm import compilation_config, compiling
-from tests.vllm.engines import PROMPTS, TIMEOUT, run, run_on_two
+from specfx.vllm import compilation_config, compiling, private
+from tests.support.families import tiny_config, tiny_model
+from tests.vllm.conftest import SIZES
+from tests.vllm.engines import PROMPTS, TIMEOUT, run, run_on_two, started
 from tests.vllm.layers import OWN_PIPELINE, SUMS_AS_OPS
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -93,6 +98,50 @@ def test_pipeline_stages_give_the_eager_tokens(folders):
     first, last = outcome.reports_of("target")
     assert [each.kernels["gated_mlp"] for each in (first, last)] == [1, 1]
     assert ("embedding" in first.kernels, "embedding" in last.kernels) == (True, False)
+
+
+def test_attention_that_lays_its_cache_out_otherwise_stays_vllms(folders):
+    other = mock.patch.object(private, "_PLAIN_PAGES", ())
+    config = compilation_config(sp_min_tokens=500)  # a key of its own in the cache
+    outcome = run_on_two(folders["dense"], patches=[other], compilation_config=config)
+    assert outcome.tokens == eager_tokens(folders["dense"])
+    for report in outcome.reports_of("target"):
+        assert "paged_attention: vLLM's own kernel runs, since it lays" in str(report)
+        assert "paged_attention" not in report.kernels
+
+
+run_on_one = functools.partial(run, skip_tokenizer_init=True)
+
+
+def test_a_hybrid_gives_transformers_tokens(tmp_path):
+    """vLLM's eager mode on a CPU does not, for this family."""
+    model = tiny_model("lfm2", **SIZES, num_hidden_layers=2, layer_types=["conv", "full_attention"])
+    model.config.update({"conv_dim": 128, "block_dim": 128})  # which only vLLM reads
+    model.save_pretrained(tmp_path)
+    outcome = run_on_one(str(tmp_path), compilation_config=compilation_config())
+    for prompt, tokens in zip(PROMPTS * 2, outcome.tokens, strict=True):
+        logits = model(torch.tensor([prompt + tokens])).logits[0, len(prompt) - 1 : -1]
+        assert tokens == logits.argmax(-1).tolist()
+    (report,) = outcome.reports_of("target")
+    assert (report.kernels["paged_attention"], report.aten_ops["vllm::short_conv"]) == (1, 1)
+
+
+def test_gemmas_assistant_is_a_drafter_and_reads_the_pages_that_the_target_wrote(tmp_path):
+    """Its target has windows, and layers that share their keys."""
+    kinds = ["sliding_attention", "full_attention"]
+    sizes = SIZES | {"global_head_dim": 64, "num_kv_shared_layers": 2, "vocab_size": 8}
+    sizes |= {"hidden_size_per_layer_input": 0, "vocab_size_per_layer_input": 0}
+    target = tiny_model("gemma4_text", **sizes, num_hidden_layers=4, layer_types=kinds * 2)
+    own = tiny_config("gemma4_text", **sizes, num_hidden_layers=2, layer_types=kinds)
+    config = transformers.Gemma4AssistantConfig(text_config=own, backbone_hidden_size=128)
+    transformers.Gemma4AssistantForCausalLM(config).save_pretrained(tmp_path / "assistant")
+    target.save_pretrained(tmp_path / "target")
+    drafting = {"model": str(tmp_path / "assistant"), "num_speculative_tokens": 2, "method": "mtp"}
+    start = functools.partial(run_on_one, str(tmp_path / "target"), speculative_config=drafting)
+    ours, theirs = start(compilation_config=compilation_config()), start(enforce_eager=True)
+    assert (ours.tokens, ours.acceptance) == (theirs.tokens, theirs.acceptance)
+    layers = [ours.reports_of(role)[0].kernels["paged_attention"] for role in ("target", "draft")]
+    assert layers == [4, 2]
 
 
 def speculation(folders, method, **settings):
@@ -177,6 +226,41 @@ def test_the_passes_alone_shard_the_graphs_above_the_threshold(folders):
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as listener:
         return listener.getsockname()[1]
+
+
+def gather_rows(communicator, tensors, dim, sizes):
+    gathered = [[None] * communicator.world_size for _ in tensors]
+    for parts, tensor in zip(gathered, tensors, strict=True):
+        dist.all_gather_object(parts, tensor, communicator.cpu_group)
+    return [torch.cat(parts, dim) for parts in gathered]
+
+
+def sum_own_rows(communicator, tensor, dim, sizes):
+    dist.all_reduce(total := tensor.clone(), group=communicator.cpu_group)
+    return total.split(sizes, dim)[communicator.rank_in_group]
+
+
+def test_data_parallel_ranks_that_share_their_experts_give_the_eager_tokens(folders):
+    """A CPU's communicator lacks the two collectives by which tokens reach the experts."""
+    uneven = mock.patch.multiple(
+        CpuCommunicator, all_gatherv=gather_rows, reduce_scatterv=sum_own_rows
+    )
+    meeting = {"VLLM_DP_SIZE": "2", "VLLM_DP_MASTER_PORT": str(free_port())}
+
+    def start(rank):
+        own = {"VLLM_DP_RANK": str(rank), "VLLM_DP_RANK_LOCAL": str(rank), **meeting}
+        patches = uneven, *CUDA_SPELLINGS, mock.patch.dict(os.environ, own)
+        return started(
+            folders["moe"],
+            patches=patches,
+            skip_tokenizer_init=True,
+            compilation_config=compilation_config(),
+        )
+
+    with start(0) as first, start(1) as second:
+        for outcome in (first(), second()):
+            assert outcome.tokens == eager_tokens(folders["moe"])
+            assert outcome.reports_of("target")[0].kernels["paged_attention"] == 3
 
 
 def test_a_request_through_vllm_serve(folders, tmp_path):
