@@ -12,7 +12,7 @@ constexpr int64_t kBlockRows = 20 * kTileRows;
 
 // Each piece of a weight begins with a wait for memory, so small shares are not cut up. In bytes.
 constexpr int64_t kLeastPiece = 128 << 10, kLeastShare = 2 << 20;
-constexpr int64_t kRoundedBytes = 256 << 10;
+constexpr int64_t kPackedBytes = 600 << 10, kRoundedBytes = 256 << 10;
 
 // A weight of [features, depth]. One of its strides is 1.
 template <class T>
@@ -68,7 +68,11 @@ void project_rows(Workspace& workspace, const Tensor<T>& x, int64_t rows, RowAt 
   // nn.Linear stores [out, in]. GPT-2's Conv1D stores [in, out], and wants long runs of columns.
   bool by_rows = true;
   for (const Matrix<T>& w : weights) by_rows &= w.depth_stride == 1;
-  const int64_t block_rows = round_up(ceil_div(rows, ceil_div(rows, kBlockRows)), kTileRows);
+  // Every panel reads all rows of a block, so those should stay in the second cache.
+  const int64_t fitting =
+      kPackedBytes / std::max<int64_t>(1, packed_vectors<T>(depth) * sizeof(Vec));
+  const int64_t most_rows = std::clamp<int64_t>(fitting, 6 * kTileRows, kBlockRows);
+  const int64_t block_rows = round_up(ceil_div(rows, ceil_div(rows, most_rows)), kTileRows);
   const int64_t panels = reads_in_streams(rows, depth) ? 64 : 4;
   const int64_t chunk = by_rows ? panels * kPanel : rows <= 2 * kTileRows ? 2048 : 256;
   const int64_t share = ceil_div(features.whole.end - features.whole.begin, features.threads);

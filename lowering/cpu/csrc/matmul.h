@@ -163,10 +163,12 @@ __attribute__((noinline)) void dot_panel(float* out, int64_t out_stride, const V
                                          const T* const* w, int64_t depth, Prefetcher& shared) {
   using D = Dot<T>;
   constexpr int N = tile_width(M);
-  // Narrow tiles read x faster than L2 delivers it, so they take it in blocks that stay in L1.
-  // Blocks would break up streams, which costs more.
-  constexpr bool kInBlocks = kRegisters < 32 && std::is_same_v<Prefetcher, NextPanel>;
-  constexpr int64_t kBlockSteps = kInBlocks ? 16384 / (M * D::kParts * sizeof(Vec)) : INT64_MAX;
+  // A tile reads x faster than L2 delivers it, so it takes x in blocks that stay in L1. Wide tiles
+  // have more of that cache to spare. Blocks would break up streams, which costs more.
+  constexpr int64_t kBlockBytes = kRegisters < 32 ? 16 << 10 : 24 << 10;
+  constexpr bool kInBlocks = std::is_same_v<Prefetcher, NextPanel>;
+  constexpr int64_t kBlockSteps =
+      kInBlocks ? kBlockBytes / (M * D::kParts * sizeof(Vec)) : INT64_MAX;
   Prefetcher prefetcher = shared;
   Vec sums[M * kPanel];
   const int64_t steps = depth / D::kStep, rest = depth % D::kStep;

@@ -17,7 +17,9 @@ struct ValuePages {
         page_stride(pages.stride(-4)),
         stride(pages.size(-1)) {}
 
-  T* at(int64_t slot) const { return data + slot / page_size * page_stride + slot % page_size * stride; }
+  T* at(int64_t slot) const {
+    return data + slot / page_size * page_stride + slot % page_size * stride;
+  }
 };
 
 // Its keys. Each is a column of its page, so the scores are sums of the page's rows.
@@ -82,7 +84,8 @@ void write_pages(const Task& task) {
   // By heads, since neighbouring tokens' keys share their cache lines.
   const Range mine = task.share(heads * tokens);
   for (int64_t i = mine.begin; i < mine.end; ++i) {
-    const int64_t head = i / tokens, token = i % tokens, slot = slots.data[token * slots.stride(-1)];
+    const int64_t head = i / tokens, token = i % tokens,
+                  slot = slots.data[token * slots.stride(-1)];
     if (slot < 0) continue;
     if (slot >= pages.size(-4) * pages.size(-2)) throw std::out_of_range("slot");
     T *column = KeyPages(task.tensor<T>(2), head).at(slot), *row = ValuePages(pages, head).at(slot);
