@@ -129,9 +129,11 @@ def main():
     parser.add_argument("--repeats", type=int, default=3)
     arguments = parser.parse_args()
     os.environ.update(VLLM_NO_USAGE_STATS="1", VLLM_LOGGING_LEVEL="ERROR", VLLM_HOST_IP="127.0.0.1")
-    if not torch.accelerator.is_available():
-        os.environ.setdefault("VLLM_TARGET_DEVICE", "cpu")
     common = {"enable_prefix_caching": False, "dtype": arguments.dtype}
+    if not torch.accelerator.is_available():
+        # In one process, since vLLM would otherwise keep a core from the model.
+        os.environ.update(VLLM_TARGET_DEVICE="cpu", VLLM_ENABLE_V1_MULTIPROCESSING="0")
+        common["distributed_executor_backend"] = "uni"
     if arguments.draft:
         speculation = {"method": "draft_model", "num_speculative_tokens": 3}
         common["speculative_config"] = {"model": arguments.draft, **speculation}

@@ -1,5 +1,6 @@
 """What no op covers goes to Inductor, which makes one kernel of several small ops."""
 
+import inspect
 import warnings
 from collections.abc import Callable, Sequence
 from functools import cached_property
@@ -109,5 +110,10 @@ class Fused:
         for tensor, dims in zip(tensors, self._dynamic, strict=True):
             torch._dynamo.maybe_mark_dynamic(tensor, dims)
         self._compiled = torch.compile(self.op_by_op, options=_OPTIONS)
-        with shape_config.patch(backed_size_oblivious=True):  # type: ignore[attr-defined]
+        names = [*inspect.signature(self.op_by_op).parameters][len(tensors) :]
+        sizes = ",".join(f"L['{name}']" for name in names)
+        with (
+            shape_config.patch(backed_size_oblivious=True),  # type: ignore[attr-defined]
+            torch.compiler.config.patch(dynamic_sources=sizes),  # type: ignore[attr-defined]
+        ):
             return self._compiled(*tensors, *numbers)

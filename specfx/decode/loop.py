@@ -125,6 +125,9 @@ class Loop:
         else:
             progress, accepted = self._step(rows.cache, decoding, proposal, pieces)
 
+        if proposal.chain and self.drafter:  # no clock tells its steps from the target's
+            cost = self.drafter.relative_cost * max(proposal.counts)
+            drafted += (self.clock() - drafted) * cost / (1 + cost)
         seconds, read = self.clock() - drafted, sum(map(len, pieces.values()))
         reading = seconds * read / (read + verified)
         if decoding:

@@ -224,7 +224,8 @@ class Pair:
         for runner in self.runners:
             runner.check_again()
         loop, holds = self._loop(num_draft_tokens), self.kept.still_hold
-        loop.whole_rounds = self._whole_rounds if self.ranks.size == 1 else None
+        if self.ranks.size == 1 and len({runner.device for runner in self.runners}) == 1:
+            loop.whole_rounds = self._whole_rounds
         return replace(loop, max_rows=max_rows, may_reuse=holds, users_code=self.users_code)
 
     @contextmanager

@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import Tensor
 from torch.fx import Graph, GraphModule, Node
+from torch.fx.experimental.symbolic_shapes import free_symbols
 
 from specfx.backend import dynamo
 from specfx.backend.artifact import Artifact
@@ -12,9 +13,11 @@ from specfx.backend.capture import Capture
 from specfx.backend.dynamo.facts import CannotStore
 from specfx.backend.stored import NEEDS_WRAPPER, not_stored
 from specfx.errors import CompileError
+from specfx.ir.graph import name_of, value_of
 from specfx.ir.layouts import REPLICATED
 from specfx.ir.origin import Origin
 from specfx.ir.report import Declined, StageRecord
+from specfx.passes.in_place import WRAPPER
 from specfx.passes.recognise import apply_rules
 from specfx.vllm import attention, caching, models, private, rules
 from specfx.vllm.pieces import InPieces
@@ -51,6 +54,7 @@ class _Vllm(InPieces):
         return Capture(captured.graph, [weights.get(id(x)) or _other(node, x) for node, x in given])
 
     def recognise(self, graph: Graph) -> Sequence[Declined]:
+        _refuse_late_writes(graph, private.attention_ops(self._config))
         apply_rules(graph, [*rules.SUMS, *rules.KERNELS])
         if not private.platform().is_cpu():
             return ()
@@ -63,6 +67,17 @@ class _Vllm(InPieces):
             self.serialised = caching.serialise(artifact, self._captured, self._model)
         except Exception as error:  # the graph has compiled, and nothing here may undo that
             self.why_not_stored = not_stored(error)
+
+
+def _refuse_late_writes(graph: Graph, attention_ops: Sequence[str]) -> None:
+    """A functional graph writes to its inputs at its end, too late for an indexer's buffer."""
+    for node in graph.find_nodes(op="call_function", target=WRAPPER):
+        inputs = (base for base in node.kwargs["_all_bases"] if base.op == "placeholder")
+        if name_of(node) in attention_ops and any(not free_symbols(value_of(x)) for x in inputs):
+            raise CompileError(
+                f"{name_of(node)} writes to a buffer of the model, which another op may read "
+                "behind the graph's back; use passes_only=True"
+            )
 
 
 def _other(node: Node, value: Any) -> Origin:

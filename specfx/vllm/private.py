@@ -305,6 +305,12 @@ def graph_modes() -> Any:
     return CUDAGraphMode
 
 
+def attention_ops(config: Any) -> Sequence[str]:
+    """Those that find their state through the forward context."""
+    compilation = config.compilation_config
+    return [*compilation._attention_ops, *(compilation.splitting_ops or ())]
+
+
 def ops_outside_graphs(config: Any) -> Sequence[str]:
     """Those at which piecewise CUDA graphs end, if the config has such."""
     compilation = config.compilation_config

@@ -51,7 +51,7 @@ ATTRIBUTES = {
     "compilation.decorators": ("_compile_tag", "do_not_compile", "save_aot_compiled_function"),
     "config.compilation": (
         *("inductor_passes", "ir_enable_torch_wrap", "compile_ranges_endpoints"),
-        *("splitting_ops", "traced_files", "static_forward_context"),
+        *("splitting_ops", "traced_files", "static_forward_context", "_attention_ops"),
     ),
     "distributed.parallel_state": ("use_custom_op_call", "unique_name"),
     f"{_LAYERS}.utils": ("cpu_linear",),

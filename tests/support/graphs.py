@@ -131,6 +131,7 @@ def graphs_on_the_cpu():
     runtime = {
         "CPUGraph": CpuGraph,
         "graph_pool_handle": object,
+        "empty_cache": lambda: None,
         "device": lambda _: nullcontext(),
         "stream": lambda _: nullcontext(),
         "is_current_stream_capturing": lambda: Graph.recorder is not None,

@@ -151,6 +151,21 @@ def test_a_break_that_tracing_would_lose_is_refused(start, monkeypatch):
         start(with_a_break_in_python, 3, is_breakable=True)
 
 
+class IntoABuffer(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.chosen = torch.zeros(64, WIDTH)
+
+    def forward(self, x):
+        attend_into(x, self.chosen[: len(x)])
+        return x
+
+
+def test_an_op_that_fills_a_buffer_of_the_model_is_refused(start):
+    with pytest.raises(pytest.fail.Exception, match="attend writes to a buffer of the model"):
+        start(IntoABuffer(), 0)
+
+
 def test_batch_invariance_is_refused_on_a_gpu(folders, monkeypatch):
     monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
     on_a_gpu = mock.patch.object(CpuPlatform, "is_cpu", return_value=False)

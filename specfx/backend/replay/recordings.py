@@ -31,8 +31,10 @@ class Recordings:
         self._lock = threading.Lock()
         self._recordings: dict[Hashable, _Recording] = {}
         self._pools: dict[Hashable, tuple[Any, Any]] = {}  # by stream: memory, and a side stream
+        self._has_dead_pools = False
 
     def clear(self) -> None:
+        self._has_dead_pools |= bool(self._pools)
         self._recordings, self._pools = {}, {}
 
     def stop(self, cause: Declined) -> None:
@@ -59,6 +61,9 @@ class Recordings:
         with self._lock, runtime.device(device):
             if len(self._recordings) >= MAX_RECORDINGS:
                 self.clear()  # those in use are soon made again
+            if self._has_dead_pools:  # nothing else frees them while a capture is under way
+                runtime.empty_cache()
+                self._has_dead_pools = False
             stream = runtime.current_stream()
             graph = getattr(runtime, f"{device.type.upper()}Graph")()
             if stream not in self._pools:

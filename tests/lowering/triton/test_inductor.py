@@ -19,7 +19,8 @@ pytestmark = [quiet_interpreter, pytest.mark.usefixtures("no_grad")]
 def layers(x, weight):
     for _ in range(3):
         first, second = F.linear(x, weight).chunk(2, -1)
-        x = torch.cat([first.sin() * second, second.erf()], -1).clamp(-1, 2)
+        x = torch.cat([first.sin() * second, second.erf()], -1)
+        x = x.view(len(x), 2, 4).clamp(-1, 2).view(len(x), 8)
     return F.linear(x, weight).cos()
 
 
@@ -39,7 +40,7 @@ def test_like_layers_share_a_segment_and_a_lone_op_has_none(new_reports):
     first, *others = segments_of(specfx.compile(layers, lowering="triton"), *inputs_of(3))
     assert (others, new_reports()[0].aten_ops) == ([first] * 2, {"cos": 1})
     x = torch.randn(2, 8, device=TRITON_DEVICE)
-    torch.testing.assert_close(pickle.loads(pickling.dumps(first))([x], []), first([x], []))
+    torch.testing.assert_close(pickle.loads(pickling.dumps(first))([x], [2]), first([x], [2]))
 
 
 @pytest.mark.slow
@@ -52,7 +53,7 @@ def test_one_kernel_serves_every_layer_and_every_token_count():
         torch._dynamo.config.patch(error_on_recompile=True),
     ):
         (fused, *_), _ = (segments_of(compiled, *inputs_of(count)) for count in (3, 7))
-        fused([torch.randn(1, 8, device=TRITON_DEVICE)], [])
+        fused([torch.randn(1, 8, device=TRITON_DEVICE)], [1])
     assert (
         1 <= metrics.generated_kernel_count <= 3
     )  # of five ops; a CPU's join has a loop for each part
