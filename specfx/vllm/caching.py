@@ -17,7 +17,7 @@ from specfx.backend.observers import observers_for
 from specfx.backend.stored import circumstances, require_kernels
 from specfx.errors import SpecfxError
 from specfx.parallel.agreement import PeerFailed
-from specfx.vllm import models, private
+from specfx.vllm import attention, models, private  # noqa: F401  (a stored graph names its op)
 from specfx.vllm.pieces import InPieces
 
 _KEY_BYTES = hashlib.sha256().digest_size

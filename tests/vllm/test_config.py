@@ -171,6 +171,12 @@ assert "specfx.backend.compiler" not in sys.modules
     subprocess.run([sys.executable, "-c", script], cwd=ROOT, check=True, timeout=200)
 
 
+def test_what_loads_a_stored_graph_defines_the_ops_that_it_names():
+    """A start from the cache never imports what compiles."""
+    script = "import torch, specfx.vllm.caching; torch.ops.specfx.states_of"
+    subprocess.run([sys.executable, "-c", script], cwd=ROOT, check=True, timeout=200)
+
+
 def test_without_the_plugin_the_error_says_what_to_set():
     with pytest.raises(specfx.ArgumentError, match="VLLM_PLUGINS"):
         specfx.vllm_passes(None)
