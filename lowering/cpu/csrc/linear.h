@@ -3,6 +3,7 @@
 
 #include "functions.h"
 #include "matmul.h"
+#include "outer_products.h"
 #include "packed_matmul.h"
 
 namespace specfx {
@@ -12,7 +13,10 @@ constexpr int64_t kBlockRows = 20 * kTileRows;
 
 // Each piece of a weight begins with a wait for memory, so small shares are not cut up. In bytes.
 constexpr int64_t kLeastPiece = 128 << 10, kLeastShare = 2 << 20;
-constexpr int64_t kPackedBytes = 600 << 10, kRoundedBytes = 256 << 10;
+
+// A block of rows, in bytes. Dot products read it from the second cache, and outer ones from the
+// third.
+constexpr int64_t kPackedBytes = 600 << 10, kRoundedBytes = 256 << 10, kOuterBytes = 4 << 20;
 
 // A weight of [features, depth]. One of its strides is 1.
 template <class T>
@@ -58,55 +62,67 @@ SPECFX_INLINE void emit_sums(const float* sums, int64_t stride, Range rows, Rang
   }
 }
 
+// The fewest blocks of equal height, of at most `most` rows and whole tiles.
+inline int64_t block_height(int64_t rows, int64_t most, int64_t tile) {
+  return round_up(ceil_div(rows, ceil_div(rows, most)), tile);
+}
+
 // Multiplies `rows` rows of x, each found by row_at(m), by some features of each weight.
 // Calls emit(m, n, projected, count): one vector for each weight, of `count` features from n on.
 template <class T, int Count, class RowAt, class Emit>
 void project_rows(Workspace& workspace, const Tensor<T>& x, int64_t rows, RowAt row_at,
                   const Matrix<T> (&weights)[Count], Claims features, Emit emit) {
-  const int64_t depth = x.size(-1);
+  const int64_t depth = x.size(-1), length = packed_vectors<T>(depth);
 
   // nn.Linear stores [out, in]. GPT-2's Conv1D stores [in, out], and wants long runs of columns.
   bool by_rows = true;
   for (const Matrix<T>& w : weights) by_rows &= w.depth_stride == 1;
-  // Every panel reads all rows of a block, so those should stay in the second cache.
+  const bool is_outer = by_rows && takes_outer_products(rows, depth);
   const int64_t fitting =
-      kPackedBytes / std::max<int64_t>(1, packed_vectors<T>(depth) * sizeof(Vec));
-  const int64_t most_rows = std::clamp<int64_t>(fitting, 6 * kTileRows, kBlockRows);
-  const int64_t block_rows = round_up(ceil_div(rows, ceil_div(rows, most_rows)), kTileRows);
+      (is_outer ? kOuterBytes : kPackedBytes) / std::max<int64_t>(1, length * sizeof(Vec));
+  const int64_t most_rows = is_outer ? std::clamp(fitting, kBlockRows, 2 * kBlockRows)
+                                     : std::clamp<int64_t>(fitting, 6 * kTileRows, kBlockRows);
+  const int64_t block_rows = block_height(rows, most_rows, kTileRows);
+  const int64_t panel = is_outer ? kOuterPanel : kPanel;
   const int64_t panels = reads_in_streams(rows, depth) ? 64 : 4;
-  const int64_t chunk = by_rows ? panels * kPanel : rows <= 2 * kTileRows ? 2048 : 256;
+  const int64_t chunk = by_rows ? panels * panel : rows <= 2 * kTileRows ? 2048 : 256;
   const int64_t share = ceil_div(features.whole.end - features.whole.begin, features.threads);
   const int64_t row_bytes = depth * sizeof(T);
   const bool in_pieces = by_rows && share * row_bytes >= kLeastShare;
-  const int64_t least = round_up(in_pieces ? ceil_div(kLeastPiece, row_bytes) : share, kPanel);
-  const int64_t x_stride =
-      by_rows ? packed_vectors<T>(depth) * kLanes : round_up(depth, kLanes) + kLanes;
-  const int64_t sums_stride =
-      chunk + kLanes;  // off a power of two, where rows would share cache sets
-  float* inputs = workspace.inputs.floats(block_rows * x_stride);
+  const int64_t least = round_up(in_pieces ? ceil_div(kLeastPiece, row_bytes) : share, panel);
+  const int64_t x_stride = by_rows ? length * kLanes : round_up(depth, kLanes) + kLanes;
+  // Off a power of two, where rows would share cache sets.
+  const int64_t sums_stride = chunk + kLanes;
+  float* inputs = workspace.inputs.floats(is_outer ? kLanes * lane_floats<T>(block_rows, depth)
+                                                   : block_rows * x_stride);
   float* sums = workspace.partial_sums.floats(Count * block_rows * sums_stride);
 
   for (int64_t first = 0; first < rows; first += block_rows) {
     const int64_t height = std::min(block_rows, rows - first);
-    if (by_rows) {
-      pack_rows<T>(reinterpret_cast<Vec*>(inputs), height, depth, x.stride(-1),
-                   [&](int64_t m) { return row_at(first + m); });
+    const auto own_row = [&](int64_t m) { return row_at(first + m); };
+    if (is_outer) {
+      pack_by_lanes<T>(inputs, workspace.results, height, depth, x.stride(-1), own_row);
+    } else if (by_rows) {
+      pack_rows<T>(reinterpret_cast<Vec*>(inputs), height, depth, x.stride(-1), own_row);
     } else {
-      for (int64_t m = 0; m < height; ++m) {
-        const T* row = row_at(first + m);
-        for (int64_t k = 0; k < depth; k += kLanes) store(inputs + m * x_stride + k, x.at(row, k));
-      }
+      for (int64_t m = 0; m < height; ++m)
+        for (int64_t k = 0; k < depth; k += kLanes)
+          store(inputs + m * x_stride + k, x.at(own_row(m), k));
     }
     while (true) {
-      const auto [n, end] = features.next(first / block_rows, kPanel, least, chunk);
+      const auto [n, end] = features.next(first / block_rows, panel, least, chunk);
       const int64_t width = end - n;
       if (!width) break;
       for (int i = 0; i < Count; ++i) {
         const Matrix<T>& w = weights[i];
+        const T* own = w.data + n * w.feature_stride;
         float* to = sums + i * height * sums_stride;
-        if (by_rows) {
-          times_transposed(to, sums_stride, reinterpret_cast<Vec*>(inputs), height,
-                           w.data + n * w.feature_stride, w.feature_stride, width, depth);
+        if (is_outer) {
+          outer_products(to, sums_stride, workspace.results, inputs, height, own, w.feature_stride,
+                         width, depth);
+        } else if (by_rows) {
+          times_transposed(to, sums_stride, reinterpret_cast<Vec*>(inputs), height, own,
+                           w.feature_stride, width, depth);
         } else {
           times(to, sums_stride, inputs, x_stride, height, w.data + n, w.depth_stride, width,
                 depth);
@@ -126,7 +142,7 @@ void project_rows(Workspace& workspace, const Tensor<T>& x, int64_t rows, RowAt 
   const int64_t group_bytes = groups * (fine || differs ? sizeof(Fine) : sizeof(Rounded));
   // Every panel reads all rounded rows of a block, so those should stay in the second cache.
   const int64_t most_rows = std::clamp<int64_t>(kRoundedBytes / group_bytes, 16, kBlockRows);
-  const int64_t block_rows = round_up(ceil_div(rows, ceil_div(rows, most_rows)), kPackedTileRows);
+  const int64_t block_rows = block_height(rows, most_rows, kPackedTileRows);
   const int64_t chunk = (rows <= 2 * kPackedTileRows ? 64 : 4) * kFeatures, stride = chunk + kLanes;
   const int64_t share = ceil_div(features.whole.end - features.whole.begin, features.threads);
   const int64_t piece = round_up(ceil_div(kLeastPiece, x.size(-1)), kFeatures);

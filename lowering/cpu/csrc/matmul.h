@@ -64,9 +64,23 @@ int64_t packed_vectors(int64_t depth) {
   return ceil_div(depth, Dot<T>::kStep) * Dot<T>::kParts;
 }
 
-// Lays rows out as tiles read them: [tile][step][part][row of the tile], zero-padded.
+// A product of a few long rows waits on memory, which a core reads up to a third faster as several
+// long streams than as one.
+constexpr bool reads_in_streams(int64_t rows, int64_t depth) {
+  return rows <= 2 * kTileRows && depth >= 256;
+}
+
+// Such rows outgrow L1, and a tile of two columns would wait for L2 to deliver them. In bf16 they
+// are half the size, and AVX2 widens them on ports that the multiply-adds leave idle.
+template <class T>
+constexpr bool kStreamsNarrowRows = std::is_same_v<T, BF16> && kLanes == 8;
+
+// Lays rows out as tiles read them: [tile][step][part][row of the tile], zero-padded. Narrow rows
+// have no parts. They lie one value further on, so that a mask widens either part from its own
+// address.
 template <class T, class RowAt>
-void pack_rows(Vec* packed, int64_t rows, int64_t depth, int64_t stride, RowAt row_at) {
+void pack_rows(Vec* packed, int64_t rows, int64_t depth, int64_t stride, RowAt row_at,
+               bool are_narrow) {
   using D = Dot<T>;
   for_row_tiles(rows, [&](int64_t first, int count) {
     for (int m = 0; m < count; ++m) {
@@ -80,10 +94,22 @@ void pack_rows(Vec* packed, int64_t rows, int64_t depth, int64_t stride, RowAt r
             gathered[i] = k + i < depth ? row[(k + i) * stride] : T{};
           from = gathered;
         }
-        for (int p = 0; p < D::kParts; ++p, to += count) *to = D::part(from, p);
+        if (are_narrow) {
+          std::memcpy(reinterpret_cast<T*>(to) + 1, from, sizeof(Vec));
+          to += count;
+        } else {
+          for (int p = 0; p < D::kParts; ++p, to += count) *to = D::part(from, p);
+        }
       }
     }
   });
+}
+
+// As `times_transposed` takes them.
+template <class T, class RowAt>
+void pack_rows(Vec* packed, int64_t rows, int64_t depth, int64_t stride, RowAt row_at) {
+  const bool are_narrow = kStreamsNarrowRows<T> && reads_in_streams(rows, depth);
+  pack_rows<T>(packed, rows, depth, stride, row_at, are_narrow);
 }
 
 // Walks ahead of the tiles through memory that is needed next, so that reading overlaps arithmetic.
@@ -122,11 +148,36 @@ constexpr int tile_width(int rows) { return 4 * rows + 5 <= kRegisters ? 4 : 2; 
 // A panel is kPanel rows of the right-hand matrix: one vector of results for each left-hand row.
 constexpr int kPanel = kLanes;
 
+// The vectors that a packed row has for each step.
+template <class T, class Prefetcher>
+constexpr int kRowParts =
+    kStreamsNarrowRows<T> && std::is_same_v<Prefetcher, AlongStreams> ? 1 : Dot<T>::kParts;
+
+// total[n] += x * weights[n], for every other value from x[1] on.
+template <int N>
+SPECFX_INLINE void add_narrow(Vec (&total)[N], const BF16* x, const Vec (&weights)[N]) {
+#if defined(__AVX2__)
+  // In one piece, or GCC widens the next row early, and spills a total of the tallest tile.
+  if constexpr (N == 2) {
+    Vec input;
+    asm volatile("vandps %3, %4, %2; vfmadd231ps %5, %2, %0; vfmadd231ps %6, %2, %1"
+                 : "+x"(total[0]), "+x"(total[1]), "=&x"(input)
+                 : "m"(*reinterpret_cast<const char (*)[sizeof(Vec)]>(x)), "x"(Bits{} + 0xffff0000),
+                   "x"(weights[0]), "x"(weights[1]));
+    return;
+  }
+#endif
+  const Vec input = Dot<BF16>::part(x, 1);
+  SPECFX_UNROLL
+  for (int n = 0; n < N; ++n) total[n] = accumulate(input, weights[n], total[n]);
+}
+
 // sums[m][n] += x[m] * w[n] lane by lane, over `steps` steps.
 template <class T, int M, int N, class Prefetcher>
 SPECFX_INLINE void dot_tile(Vec* sums, bool fresh, const Vec* x, const T* const* w, int64_t from,
                             int64_t steps, Prefetcher& prefetcher) {
   using D = Dot<T>;
+  constexpr int kParts = kRowParts<T, Prefetcher>;
   Vec total[M][N];
   const T* rows[N];
   SPECFX_UNROLL
@@ -135,19 +186,25 @@ SPECFX_INLINE void dot_tile(Vec* sums, bool fresh, const Vec* x, const T* const*
     SPECFX_UNROLL
     for (int m = 0; m < M; ++m) total[m][n] = fresh ? Vec{} : sums[m * kPanel + n];
   }
-  for (int64_t k = from; k < from + steps * D::kStep; k += D::kStep) {
+  for (int64_t k = from; k < from + steps * D::kStep; k += D::kStep, x += kParts * M) {
     prefetcher.advance(rows, k);
     SPECFX_UNROLL
-    for (int p = 0; p < D::kParts; ++p, x += M) {
+    for (int p = 0; p < D::kParts; ++p) {
       Vec weights[N];
       SPECFX_UNROLL
       for (int n = 0; n < N; ++n) weights[n] = D::part(rows[n] + k, p);
       SPECFX_UNROLL
       for (int m = 0; m < M; ++m) {
-        const Vec input = in_register(x[m]);
-        SPECFX_UNROLL
-        for (int n = 0; n < N; ++n) total[m][n] = D::add(input, weights[n], total[m][n]);
+        if constexpr (kParts < D::kParts) {
+          add_narrow(total[m], reinterpret_cast<const T*>(x + m) + p, weights);
+        } else {
+          const Vec input = in_register(x[p * M + m]);
+          SPECFX_UNROLL
+          for (int n = 0; n < N; ++n) total[m][n] = D::add(input, weights[n], total[m][n]);
+        }
       }
+      // To load the weights again for the next part is cheaper than to keep them.
+      if constexpr (kParts < D::kParts) asm volatile("" ::: "memory");
     }
   }
   SPECFX_UNROLL
@@ -162,7 +219,7 @@ template <class T, int M, class Prefetcher>
 __attribute__((noinline)) void dot_panel(float* out, int64_t out_stride, const Vec* x,
                                          const T* const* w, int64_t depth, Prefetcher& shared) {
   using D = Dot<T>;
-  constexpr int N = tile_width(M);
+  constexpr int N = tile_width(M), kParts = kRowParts<T, Prefetcher>;
   // A tile reads x faster than L2 delivers it, so it takes x in blocks that stay in L1. Wide tiles
   // have more of that cache to spare. Blocks would break up streams, which costs more.
   constexpr int64_t kBlockBytes = kRegisters < 32 ? 16 << 10 : 24 << 10;
@@ -176,8 +233,8 @@ __attribute__((noinline)) void dot_panel(float* out, int64_t out_stride, const V
   do {
     const int64_t block = std::min(kBlockSteps, steps - step);
     for (int n = 0; n < kPanel; n += N) {
-      dot_tile<T, M, N>(sums + n, step == 0, x + step * D::kParts * M, w + n, step * D::kStep,
-                        block, prefetcher);
+      dot_tile<T, M, N>(sums + n, step == 0, x + step * kParts * M, w + n, step * D::kStep, block,
+                        prefetcher);
     }
     step += block;
   } while (step < steps);
@@ -185,16 +242,10 @@ __attribute__((noinline)) void dot_panel(float* out, int64_t out_stride, const V
     T padded[D::kStep] = {};
     std::memcpy(padded, w[n] + steps * D::kStep, rest * sizeof(T));
     const T* row = padded;
-    dot_tile<T, M, 1>(sums + n, false, x + steps * D::kParts * M, &row, 0, 1, prefetcher);
+    dot_tile<T, M, 1>(sums + n, false, x + steps * kParts * M, &row, 0, 1, prefetcher);
   }
   for (int m = 0; m < M; ++m) store(out + m * out_stride, sum_each(sums + m * kPanel));
   shared = prefetcher;
-}
-
-// A product of a few long rows waits on memory, which a core reads up to a third faster as several
-// long streams than as one.
-constexpr bool reads_in_streams(int64_t rows, int64_t depth) {
-  return rows <= 2 * kTileRows && depth >= 256;
 }
 
 // Each column of a tile walks through its own run of w's rows.

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.fx.experimental.proxy_tensor import make_fx
 
@@ -128,6 +128,20 @@ def test_a_row_of_linear_does_not_depend_on_its_batch_or_the_threads(dtype, layo
             assert torch.equal(kernel(ops.linear, x[-rows:], weight, None), whole[-rows:])
     finally:
         torch.set_num_threads(threads)
+
+
+@settings(max_examples=12)
+@given(dtypes, st.integers(60, 260), st.integers(256, 300), st.integers(1, 70), seeds)
+def test_a_prompts_tiles_give_the_bits_of_a_steps(dtype, rows, depth, features, seed):
+    torch.manual_seed(seed)
+    x = random([rows, depth], dtype, "stepped")
+    gate, up = (random([features, depth], dtype, scale=depth**-0.5) for _ in range(2))
+    x[0, -1], up[-1, 0] = torch.nan, torch.inf  # neither may reach a neighbour
+    whole = kernel(ops.gated_mlp, x, gate, None, up, None, "silu")
+    assert whole[1:, :-1].isfinite().all()
+    for count in (5, 30):
+        parts = [kernel(ops.gated_mlp, own, gate, None, up, None, "silu") for own in x.split(count)]
+        torch.testing.assert_close(torch.cat(parts), whole, rtol=0, atol=0, equal_nan=True)
 
 
 @given(
