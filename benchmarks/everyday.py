@@ -14,7 +14,7 @@ from llama_server import gguf, serving
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import specfx
-from specfx.decode.spread import Figure
+from specfx.cli.estimates import Estimate
 
 SLOTS = 16
 
@@ -36,7 +36,7 @@ def in_turns(systems, cases):
 
 
 def over(seconds, ours, theirs):
-    return Figure.rate_of([*zip(seconds[theirs], seconds[ours], strict=True)]).shown(unit="x")
+    return Estimate.rate_of([*zip(seconds[theirs], seconds[ours], strict=True)]).shown(unit="x")
 
 
 def drop_in(tokenizer, given):
@@ -83,8 +83,10 @@ def fifth_turn(tokenizer, given):
     print("\n| First token | ms | Over the new tokens alone |")
     alone = next(iter(seconds.values()))
     for name, own in seconds.items():
-        ratio = Figure.median_of([a / b for a, b in zip(own, alone, strict=False)]).shown(unit="x")
-        print(f"| {name} | {1000 * Figure.median_of(own).value:.0f} | {ratio} |", flush=True)
+        ratio = Estimate.median_of([a / b for a, b in zip(own, alone, strict=False)]).shown(
+            unit="x"
+        )
+        print(f"| {name} | {1000 * Estimate.median_of(own).value:.0f} | {ratio} |", flush=True)
 
 
 def unlike_requests(tokenizer, count):
@@ -157,7 +159,8 @@ def batch_sizes(tokenizer, given):
                 stream.close()
         rates = (f"{48 * size * len(runs) / sum(own):.1f}" for own in zip(*runs, strict=True))
         print(
-            f"| {size} | {' | '.join(rates)} | {Figure.rate_of(runs).shown(unit='x')} |", flush=True
+            f"| {size} | {' | '.join(rates)} | {Estimate.rate_of(runs).shown(unit='x')} |",
+            flush=True,
         )
 
 

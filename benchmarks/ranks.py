@@ -23,10 +23,11 @@ from two_hosts import group_across, two_hosts
 
 import specfx
 from specfx.cli.bench.reading import read
+from specfx.cli.estimates import Estimate
 from specfx.cli.prompts.files import read_rows
-from specfx.decode.loading.checkpoints import Checkpoint, Loading
+from specfx.decode.loading.arguments import Loading
+from specfx.decode.loading.checkpoints import Checkpoint
 from specfx.decode.speculator import current_pair
-from specfx.decode.spread import Figure
 from specfx.decode.steps.runner import ModelRunner
 from specfx.ir.comm import collectives
 from specfx.ir.comm.channel import channel_of
@@ -58,7 +59,7 @@ def in_turns(steps: dict[str, Step], repeats: int) -> dict[str, list[float]]:
 
 
 def ratio(times: list[float], others: list[float]) -> str:
-    return Figure.median_of([a / b for a, b in zip(times, others, strict=True)]).shown(2, "x")
+    return Estimate.median_of([a / b for a, b in zip(times, others, strict=True)]).shown(2, "x")
 
 
 def say(line: str) -> None:
@@ -98,7 +99,7 @@ def against_one_process(repeats: int) -> None:
                         rank.send((prompt, drafts))
                     runs[1].append([rank.recv() for rank in ranks][-1])
                 one, two = ([tokens / seconds for tokens, seconds in own[1:]] for own in runs)
-                speeds = " | ".join(f"{Figure.rate_of(own[1:]).value:.1f}" for own in runs)
+                speeds = " | ".join(f"{Estimate.rate_of(own[1:]).value:.1f}" for own in runs)
                 say(f"| {kind} | {drafts and pair[1]} | {speeds} | {ratio(two, one)} |")
             for rank in ranks:
                 rank.send(None)

@@ -8,7 +8,7 @@ import transformers
 from demo_pair import DRAFT
 
 import specfx
-from specfx.decode.spread import Figure
+from specfx.cli.estimates import Estimate
 
 PROMPT = "Write a long story about a lighthouse keeper."
 
@@ -52,8 +52,8 @@ def main() -> None:
                 model.generate(**inputs, **length, **settings)
                 seconds[label] += [time.perf_counter() - started] * (turn > 1)
         for label, own in seconds.items():
-            ratio = Figure.median_of([e / s for e, s in zip(seconds["eager"], own, strict=True)])
-            speed = given.tokens / Figure.median_of(own).value
+            ratio = Estimate.median_of([e / s for e, s in zip(seconds["eager"], own, strict=True)])
+            speed = given.tokens / Estimate.median_of(own).value
             print(f"| {cache} | {label} | {speed:.1f} | {ratio.shown(unit='x')} |", flush=True)
 
 

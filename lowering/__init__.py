@@ -8,7 +8,7 @@ from torch.fx import Graph, Node
 
 from specfx.errors import Unavailable
 from specfx.ir.graph import main_device
-from specfx.ir.report import Declined, StageRecord
+from specfx.ir.report import Declined, PassRecord
 from specfx.ir.sampling import TopK
 from specfx.lowering.base import Lowering
 from specfx.lowering.cpu import CpuLowering
@@ -24,7 +24,7 @@ class _NoLowering(Lowering):
 
     top_k: ClassVar[TopK] = None
 
-    def lower(self, graph: Graph, *_: object, **__: object) -> StageRecord:
+    def lower(self, graph: Graph, *_: object, **__: object) -> PassRecord:
         raise Unavailable(f"specfx has none for {main_device(graph).type}")
 
 
@@ -38,7 +38,7 @@ def lower(
     lowering: Lowering,
     moe_comm: str | None = None,
     int8_weights: Set[Node] | None = None,
-) -> StageRecord:
+) -> PassRecord:
     """Lower in place, or else to the references. The record is named for what was in fact used."""
     try:
         record = lowering.lower(graph, moe_comm, int8_weights)

@@ -15,7 +15,7 @@ from specfx.ir.comm.sharing import ON_SEVERAL_HOSTS
 from specfx.ir.devices import GRAPH_NAMES
 from specfx.ir.graph import count_ops, name_of, source_line, value_of
 from specfx.ir.machines import H100, ONE_HOST, OVER_GLOO, SEVERAL_HOSTS, Machine
-from specfx.ir.report import Declined, StageRecord
+from specfx.ir.report import Declined, PassRecord
 from specfx.ir.sampling import TopK
 from specfx.lowering.packed import obstacle
 
@@ -66,7 +66,7 @@ class Lowering:
         return {None: ONE_HOST, ON_SEVERAL_HOSTS: SEVERAL_HOSTS}.get(self.why_unshared, OVER_GLOO)
 
     def expert_methods(
-        self, asked: str, layers: Sequence[Node], group: Group, record: StageRecord
+        self, asked: str, layers: Sequence[Node], group: Group, record: PassRecord
     ) -> dict[str, int] | None:
         """From which token count each way to the experts runs, if the target has its own rule."""
         return None
@@ -77,9 +77,9 @@ class Lowering:
 
     def lower(
         self, graph: Graph, moe_comm: str | None = None, int8_weights: Set[Node] | None = None
-    ) -> StageRecord:
+    ) -> PassRecord:
         """Edit the graph in place. `int8_weights` are the inputs that may be read as int8."""
-        return StageRecord(self.name, count_ops(graph))
+        return PassRecord(self.name, count_ops(graph))
 
     def run(self, op: Any, *arguments: Any) -> Tensor:
         """Run an op on its kernel outside a graph, or raise `Unavailable`."""
@@ -99,7 +99,7 @@ class Lowering:
         readers = self.readers.get(node.target)
         return alone(node) or (obstacle(node, readers, alone) if readers else None)
 
-    def _accepted(self, graph: Graph, device: torch.device, record: StageRecord) -> list[Node]:
+    def _accepted(self, graph: Graph, device: torch.device, record: PassRecord) -> list[Node]:
         """The nodes that get a kernel. `record` counts them, and has a reason for each other op."""
         accepted = []
         # On an accelerator a reference is many launches, and one that waits ends graph capture.

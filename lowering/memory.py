@@ -5,12 +5,12 @@ from operator import le
 
 from torch import Tensor, UntypedStorage
 
+from specfx.ir.shapes import span_of
+
 
 def extent_of(tensor: Tensor) -> int:
     """The bytes from a tensor's first element to the end of its last."""
-    steps = zip(tensor.shape, tensor.stride(), strict=True)
-    last = sum((size - 1) * stride for size, stride in steps)
-    return (last + 1) * tensor.itemsize if tensor.numel() else 0
+    return span_of(tensor) * tensor.itemsize if tensor.numel() else 0
 
 
 def require_memory(tensors: Iterable[Tensor]) -> None:

@@ -34,7 +34,7 @@ from specfx.ir.graph import (
     value_of,
 )
 from specfx.ir.machines import Machine
-from specfx.ir.report import Declined, StageRecord
+from specfx.ir.report import Declined, PassRecord
 from specfx.ir.shapes import same_shape
 from specfx.passes.cost import break_even
 from specfx.passes.layouts.experts import holds_its_share
@@ -49,7 +49,7 @@ _ANY_COUNT = 2**62
 _FIXED_UP_TO = {"all_to_all": FEW_TOKENS, "all_to_all_fixed": _ANY_COUNT, "mc2": _ANY_COUNT}
 
 # A target's own rule: each method and the token count from which it runs, or None if it has none.
-MethodChooser = Callable[[str, Sequence[Node], Group, StageRecord], dict[str, int] | None]
+MethodChooser = Callable[[str, Sequence[Node], Group, PassRecord], dict[str, int] | None]
 
 
 @dataclass(frozen=True)
@@ -88,9 +88,9 @@ def _by_cost(graph: Graph, group: Group, machine: Machine, layers: Sequence[Node
 
 def expert_parallel(
     graph: Graph, group: Group, moe_comm: str, choose: MethodChooser, machine: Machine
-) -> tuple[list[Variant], StageRecord]:
+) -> tuple[list[Variant], PassRecord]:
     """A variant for each method that some token count calls for. The graph stays as it is."""
-    record, layers = StageRecord("expert parallel"), summed_experts(graph, group)
+    record, layers = PassRecord("expert parallel"), summed_experts(graph, group)
     scattered = [layer for layer in layers if _scatter_of(layer)]
     if not scattered:
         return [Variant(graph, 0, plain_method(graph, group))], record

@@ -18,16 +18,16 @@ from specfx.ir.graph import (
     source_line,
     value_of,
 )
-from specfx.ir.report import Declined, StageRecord
+from specfx.ir.report import Declined, PassRecord
 
 # It returns the op's one result, then each base's new value.
 WRAPPER = torch.ops.higher_order.auto_functionalized_v2
 _FRESH = (aten.empty.memory_format, aten.empty_like.default, aten.new_empty.default)
 
 
-def restore_cache_writes(graph: Graph) -> StageRecord:
+def restore_cache_writes(graph: Graph) -> PassRecord:
     """Call each wrapped op directly on the graph's inputs. After this pass, node order matters."""
-    record = StageRecord("in_place")
+    record = PassRecord("in_place")
     for node in list(graph.nodes):
         if node.target is WRAPPER and node.args[0] in ops.DEFINITIONS:
             name = name_of(node)
@@ -40,7 +40,7 @@ def restore_cache_writes(graph: Graph) -> StageRecord:
     return record
 
 
-def restore_slot_writes(graph: Graph, record: StageRecord) -> None:
+def restore_slot_writes(graph: Graph, record: PassRecord) -> None:
     """The same for `index_copy_`, with which transformers fills a static cache."""
     copies = graph.find_nodes(op="call_function", target=aten.index_copy.default)
     if not (writes := [node for node in copies if _may_write_in_place(node)]):

@@ -29,7 +29,7 @@ from specfx.ir.graph import (
     tensors_among,
     value_of,
 )
-from specfx.ir.report import Declined, StageRecord
+from specfx.ir.report import Declined, PassRecord
 
 # Stock attention, with its copies and its cache, takes up to seven.
 MANY_OPS = 8
@@ -41,9 +41,9 @@ _PARTIAL_WRITE = re.compile("scatter|index_(copy|put|add)|auto_functionalized")
 
 
 def name_leftovers(
-    graph: Graph, weights: Set[int], earlier: Iterable[StageRecord], taken_in: Set[Node]
-) -> StageRecord:
-    """`weights` are places among the inputs. What an `earlier` stage declined is named already.
+    graph: Graph, weights: Set[int], earlier: Iterable[PassRecord], taken_in: Set[Node]
+) -> PassRecord:
+    """`weights` are places among the inputs. What an `earlier` pass declined is named already.
 
     An op that is `taken_in` by the lowering has no launch of its own.
     """
@@ -54,7 +54,7 @@ def name_leftovers(
         if node not in taken_in or _cost_of(node, stored):
             by_module[tuple(module_paths(node)[-1:])].append(node)
     found = (each for nodes in by_module.values() for each in _costly(nodes, stored, known))
-    return StageRecord("leftovers", declined=list(found))
+    return PassRecord("leftovers", declined=list(found))
 
 
 def _costly(

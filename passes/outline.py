@@ -122,12 +122,12 @@ def wiring_of(graph: Graph) -> dict[Node, tuple[Label, list[Label]]]:
     return wiring
 
 
-def rank_dependent(graph: Graph, everyones: Sequence[Mapping[Label, list[Label]]]) -> set[Node]:
+def rank_dependent(graph: Graph, by_rank: Sequence[Mapping[Label, list[Label]]]) -> set[Node]:
     """The nodes that some rank lacks, or feeds with other values that all ranks have."""
-    common = set.intersection(*map(set, everyones))
+    common = set.intersection(*map(set, by_rank))
     return {
         node
         for node, (label, operands) in wiring_of(graph).items()
         if label not in common
-        or any(o[label] != operands and {*o[label], *operands} <= common for o in everyones)
+        or any(o[label] != operands and {*o[label], *operands} <= common for o in by_rank)
     }

@@ -9,7 +9,7 @@ from torch.fx import Graph
 
 from specfx.errors import VerificationError
 from specfx.ir.graph import tensors_among, value_of
-from specfx.ir.report import Declined, StageRecord
+from specfx.ir.report import Declined, PassRecord
 from specfx.ir.shapes import same_type
 from specfx.passes.layouts import Typing, infer_unfused
 from specfx.passes.layouts.faults import Fault, Problem
@@ -24,9 +24,9 @@ def refuse(faults: Iterable[Fault | str], preface: str = "") -> None:
         raise VerificationError(preface + "\n".join(lines[:_MOST_SHOWN] + more))
 
 
-def verify_model(typing: Typing) -> StageRecord:
+def verify_model(typing: Typing) -> PassRecord:
     """Judge the graph as the model wrote it. Its own sums keep their meaning."""
-    record = StageRecord("verify")
+    record = PassRecord("verify")
     sums = [fault for fault in typing.faults if fault.problem is Problem.SUMS_REPLICATED]
     refuse(fault for fault in typing.faults if fault.certain and fault not in sums)
     for fault in sums:
@@ -65,9 +65,9 @@ def guards_of(graph: Graph) -> list[str]:
     return []
 
 
-def verify_no_new_guards(graph: Graph, before: list[str], is_parallel: bool) -> StageRecord:
+def verify_no_new_guards(graph: Graph, before: list[str], is_parallel: bool) -> PassRecord:
     """In one process a guard only costs a recompile, so there it is reported and not refused."""
-    record = StageRecord("guards")
+    record = PassRecord("guards")
     if added := guards_of(graph)[len(before) :]:
         reason = f"a specfx pass assumed {added[0]}, so the graph does not serve every token count"
         if is_parallel:

@@ -26,7 +26,7 @@ from .errors import VerificationError as VerificationError
 from .ir.context import ForwardContext as ForwardContext
 from .ir.report import Declined as Declined
 from .ir.report import Report as Report
-from .parallel.sharding import shard as shard
+from .parallel.sharding.shard import shard as shard
 from .parallel.tokens import gather_tokens as gather_tokens
 from .parallel.tokens import split_tokens as split_tokens
 

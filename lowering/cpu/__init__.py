@@ -15,7 +15,7 @@ from specfx.ir.comm.fused import fused_nodes, unfuse
 from specfx.ir.comm.groups import Group
 from specfx.ir.comm.sharing import ON_SEVERAL_HOSTS
 from specfx.ir.graph import main_device
-from specfx.ir.report import StageRecord
+from specfx.ir.report import PassRecord
 from specfx.lowering.base import Kernel, Lowering
 from specfx.lowering.cpu import build, glue, int8, overlap, packed, ranks
 from specfx.lowering.cpu.abi import MAX_DIMS
@@ -47,15 +47,15 @@ class CpuLowering(Lowering):
 
     def takes_in(self, graph: Graph) -> Set[Node]:
         device = _device_of(graph)
-        kernels = self._accepted(graph, device, record := StageRecord(self.name))
+        kernels = self._accepted(graph, device, record := PassRecord(self.name))
         if group := self._group_in_plan(graph, record):
             kernels += ranks.accepted(graph, group, device.type, record)
         return glue.between({*kernels}, device.type)
 
     def lower(
         self, graph: Graph, moe_comm: str | None = None, int8_weights: Set[Node] | None = None
-    ) -> StageRecord:
-        record, device = StageRecord(self.name), _device_of(graph)
+    ) -> PassRecord:
+        record, device = PassRecord(self.name), _device_of(graph)
         is_a_variant = bool(fused_nodes(graph))  # only the sequence-parallel pass makes those
         unfuse(graph)
         if group := self._group_in_plan(graph, record):
@@ -81,7 +81,7 @@ class CpuLowering(Lowering):
             raise Unavailable(f"they cannot read a tensor on {tensors[0].device.type}")
         return _alone(op, len(tensors), arguments[len(tensors) :])(tensors, ())[0]
 
-    def _group_in_plan(self, graph: Graph, record: StageRecord) -> Group | None:
+    def _group_in_plan(self, graph: Graph, record: PassRecord) -> Group | None:
         joins = ranks.can_join_the_plan(graph, self.group, self.why_unshared, record)
         return self.group if joins else None
 

@@ -15,7 +15,7 @@ from specfx.ir import ops
 from specfx.ir.formats import GROUP
 from specfx.ir.graph import base_of, name_of, operands_of, source_line, static_int, value_of
 from specfx.ir.packing import rounded
-from specfx.ir.report import Declined, StageRecord
+from specfx.ir.report import Declined, PassRecord
 from specfx.lowering.memory import extent_of
 
 FORMAT = "q8_0"
@@ -26,7 +26,7 @@ _SAMPLE_BYTES = 64
 _version = attrgetter("_version")
 
 
-def mark(kernels: Sequence[Node], weights: Set[Node], record: StageRecord) -> None:
+def mark(kernels: Sequence[Node], weights: Set[Node], record: PassRecord) -> None:
     """Choose the projections by `weights`, which are the graph's inputs that outlast a call."""
     for node in kernels:
         name, matrices = name_of(node), operands_of(node, ops.DEFINITIONS[node.target].weights)

@@ -24,7 +24,7 @@ from specfx.ir.comm.transport import add_in_order, described, parts_of
 from specfx.ir.editing import insert_typed
 from specfx.ir.graph import is_number, reachable, sources_of, subgraph, value_of
 from specfx.ir.machines import OVERLAP_ROWS
-from specfx.ir.report import StageRecord
+from specfx.ir.report import PassRecord
 
 _MOST_PIECES = 4  # each costs a wait for the labels, and reads the weights once more
 
@@ -32,7 +32,7 @@ Matmuls = Callable[[Tensor], list[Tensor]]  # of some rows
 
 
 def pipeline(
-    graph: Graph, kernels: Set[Node], build: Callable[[Graph], Any], record: StageRecord
+    graph: Graph, kernels: Set[Node], build: Callable[[Graph], Any], record: PassRecord
 ) -> set[Node]:
     """Join each collective with the matmuls beside it, and return the kernels that it took.
 

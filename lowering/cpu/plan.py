@@ -14,7 +14,7 @@ from torch.fx.node import map_arg
 from specfx.errors import ArgumentError
 from specfx.ir import ops
 from specfx.ir.formats import FORMATS
-from specfx.ir.graph import operands_of
+from specfx.ir.graph import inputs_of, operands_of
 from specfx.lowering.cpu import abi, int8
 from specfx.lowering.cpu.templates import Refusal, Strided, Template, Widened, template_for
 from specfx.lowering.memory import Bounds
@@ -46,7 +46,7 @@ class _Step(NamedTuple):
 
 class Planner:
     def __init__(self, segment: Graph, refusal: Refusal) -> None:
-        self._inputs, self._refusal = segment.find_nodes(op="placeholder"), refusal
+        self._inputs, self._refusal = inputs_of(segment), refusal
         self._results = segment.output_node().all_input_nodes
         kinds: dict[Any, int] = {}
         self._steps = [_step_of(n, kinds) for n in segment.nodes if n.op == "call_function"]

@@ -23,7 +23,7 @@ from specfx.ir.graph import (
     value_of,
 )
 from specfx.ir.ops.definition import DTYPES, INDEX, why_unreadable
-from specfx.ir.report import Declined, StageRecord
+from specfx.ir.report import Declined, PassRecord
 from specfx.lowering.cpu.abi import MAX_DIMS
 from specfx.lowering.cpu.collectives import PLANS, WITH_SUM
 
@@ -31,7 +31,7 @@ _SUMS = collectives.all_reduce, collectives.reduce_scatter
 
 
 def can_join_the_plan(
-    graph: Graph, group: Group | None, cause: str | None, record: StageRecord
+    graph: Graph, group: Group | None, cause: str | None, record: PassRecord
 ) -> bool:
     """Whether the group's collectives become kernels. `cause` is why they could not."""
     if group is None or cause == NOT_SHARDED:  # only a sharded model's collectives have kernels
@@ -41,7 +41,7 @@ def can_join_the_plan(
     return not cause and (not group.is_fake or main_device(graph).type == "meta")
 
 
-def read_tokens_in_place(graph: Graph, group: Group, record: StageRecord) -> None:
+def read_tokens_in_place(graph: Graph, group: Group, record: PassRecord) -> None:
     """Turn each dispatch and its combine into a gather and a reduce-scatter, with the same bits.
 
     In shared memory a rank writes its tokens once for all, so sorting them would only add a round.
@@ -59,7 +59,7 @@ def read_tokens_in_place(graph: Graph, group: Group, record: StageRecord) -> Non
         record.fusions.append("a dispatch that is read in place")
 
 
-def accepted(graph: Graph, group: Group, device: str, record: StageRecord) -> list[Node]:
+def accepted(graph: Graph, group: Group, device: str, record: PassRecord) -> list[Node]:
     """The collectives and splits that get a kernel."""
     nodes = []
     for node in (n for n in graph.nodes if n.target in PLANS and collectives.group_of(n) == group):

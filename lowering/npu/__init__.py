@@ -14,7 +14,7 @@ from specfx.ir.comm.fused import fused_nodes, matmuls_in, unfuse
 from specfx.ir.comm.groups import Group
 from specfx.ir.graph import main_device, name_of, source_line
 from specfx.ir.machines import ASCEND_A2, Machine
-from specfx.ir.report import Declined, StageRecord
+from specfx.ir.report import Declined, PassRecord
 from specfx.ir.sampling import TopK
 from specfx.lowering.base import Kernel, Lowering
 from specfx.lowering.npu import exchanges, limits, quantised, vendor
@@ -64,7 +64,7 @@ class NpuLowering(Lowering):
         return ASCEND_A2
 
     def expert_methods(
-        self, asked: str, layers: Sequence[Node], group: Group, record: StageRecord
+        self, asked: str, layers: Sequence[Node], group: Group, record: PassRecord
     ) -> dict[str, int]:
         device = main_device(layers[0].graph)
         refusals = (self._refusal_of(layer, device) for layer in layers)
@@ -73,10 +73,10 @@ class NpuLowering(Lowering):
 
     def lower(
         self, graph: Graph, moe_comm: str | None = None, int8_weights: Set[Node] | None = None
-    ) -> StageRecord:
+    ) -> PassRecord:
         if (device := main_device(graph)).type != "meta":
             vendor.require_ops(device)
-        record = StageRecord(self.name)
+        record = PassRecord(self.name)
         if self.npu_chip == "auto" and vendor.installed_chip() is None:
             record.declined.append(_NO_CHIP)
         fused = self._accepted_fused(graph, device, record)
@@ -96,9 +96,7 @@ class NpuLowering(Lowering):
         record.changed.update(["mc2"] * rewrite.exchanges)
         return record
 
-    def _accepted_fused(
-        self, graph: Graph, device: torch.device, record: StageRecord
-    ) -> list[Node]:
+    def _accepted_fused(self, graph: Graph, device: torch.device, record: PassRecord) -> list[Node]:
         accepted = []
         for node in fused_nodes(graph):
             is_packed = any(each.target in ops.WIDENINGS for each in node.all_input_nodes)

@@ -7,7 +7,7 @@ from torch.fx import Node
 from specfx.ir.comm.expert_exchange import most_choices
 from specfx.ir.comm.groups import Group
 from specfx.ir.graph import arguments_of, operands_of, static_int, value_of
-from specfx.ir.report import Declined, StageRecord
+from specfx.ir.report import Declined, PassRecord
 from specfx.lowering.npu import limits, vendor
 from specfx.lowering.npu.chips import Chip
 
@@ -19,7 +19,7 @@ def methods_on(
     asked: str,
     layers: Sequence[Node],
     group: Group,
-    record: StageRecord,
+    record: PassRecord,
     refusal: str | None,
 ) -> dict[str, int]:
     """Each method, and the token count from which it runs. `refusal` is the experts' kernel's."""

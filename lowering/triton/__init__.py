@@ -20,7 +20,7 @@ from specfx.ir.comm.groups import Group
 from specfx.ir.graph import arguments_of, main_device, name_of, value_of
 from specfx.ir.machines import H100, Machine
 from specfx.ir.ops.definition import why_unreadable
-from specfx.ir.report import Declined, StageRecord
+from specfx.ir.report import Declined, PassRecord
 from specfx.lowering.base import Kernel, Lowering
 from specfx.lowering.packed import move_to_users
 from specfx.lowering.triton import flash, fusion, inductor, packed, symmetric_memory
@@ -46,9 +46,9 @@ class TritonLowering(Lowering):
 
     def lower(
         self, graph: Graph, moe_comm: str | None = None, int8_weights: Set[Node] | None = None
-    ) -> StageRecord:
+    ) -> PassRecord:
         device = main_device(graph)
-        kernels, record = _load(device), StageRecord(self.name)
+        kernels, record = _load(device), PassRecord(self.name)
         fused = [
             node
             for node in fused_nodes(graph)

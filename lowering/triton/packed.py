@@ -8,16 +8,16 @@ from torch.fx.node import map_arg
 from torch.utils._pytree import tree_leaves
 
 from specfx.ir import ops
-from specfx.ir.graph import arguments_of, name_of, source_line
-from specfx.ir.report import Declined, StageRecord
+from specfx.ir.graph import arguments_of, inputs_of, name_of, source_line
+from specfx.ir.report import Declined, PassRecord
 from specfx.lowering.packed import READS, obstacle, widenings_in
 
 
 def read_in_place(
-    graph: Graph, accepted: Set[Node], refusal_of: Callable[[Node], str | None], record: StageRecord
+    graph: Graph, accepted: Set[Node], refusal_of: Callable[[Node], str | None], record: PassRecord
 ) -> set[Node]:
     """The widenings that never run. Each moves up to its source, so that layers can be joined."""
-    found, last_input = set(), [*graph.find_nodes(op="placeholder")][-1:]
+    found, last_input = set(), inputs_of(graph)[-1:]
     for widen in (each for each in widenings_in(graph) if each in accepted):
         if reason := obstacle(widen, READS, refusal_of):
             reason = f"a kernel makes all of the matrix in each call, since {reason}"

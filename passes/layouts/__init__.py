@@ -15,6 +15,7 @@ from specfx.ir.comm.groups import Group
 from specfx.ir.graph import (
     aten,
     copy_of,
+    inputs_of,
     is_number,
     is_uninitialised,
     name_of,
@@ -54,7 +55,7 @@ def infer_layouts(
     compared graphs, `rank_dependent` holds the nodes that differ.
     """
     typing = Typing(group, inputs, declared, rank_dependent)
-    typing.layouts.update(zip(graph.find_nodes(op="placeholder"), inputs, strict=True))
+    typing.layouts.update(zip(inputs_of(graph), inputs, strict=True))
     agreed = _agreed_sizes(graph, typing.layouts, group)
     for node in graph.nodes:
         if node.op == "output":

@@ -7,7 +7,7 @@ from torch.fx import Graph
 from specfx.ir.editing import replace
 from specfx.ir.graph import count_ops, inputs_of, source_line
 from specfx.ir.patterns import Pattern, Rule
-from specfx.ir.report import Declined, StageRecord
+from specfx.ir.report import Declined, PassRecord
 from specfx.ir.sampling import TopK
 from specfx.passes.recognise import (
     attention,
@@ -72,7 +72,7 @@ def recognise(
     top_k: TopK = "per row",
     weights: Set[int] = frozenset(),
     reads_masks: bool = True,
-) -> StageRecord:
+) -> PassRecord:
     """Rewrite a functional ATen graph. Values and the strides of every result stay as they were.
 
     `top_k` is what the target's sampler takes. Its reference is slower than the user's own code.
@@ -90,4 +90,4 @@ def recognise(
         for name, (telltale, requirements) in NEAR_MISSES.items()
         if telltale.fits(node)
     ]
-    return StageRecord("recognise", count_ops(graph), declined)
+    return PassRecord("recognise", count_ops(graph), declined)

@@ -9,7 +9,7 @@ from torch.fx import Graph, Node
 from specfx.ir.comm import collectives
 from specfx.ir.graph import copy_of, is_number, reachable, state_of
 from specfx.ir.layouts import REPLICATED, TokenSplit
-from specfx.ir.report import StageRecord
+from specfx.ir.report import PassRecord
 from specfx.passes.layouts import Typing
 from specfx.passes.locality import is_uniform
 from specfx.passes.sequence_parallel.declines import explain
@@ -30,7 +30,7 @@ class Sharded:
     moved: Mapping[Node, Any]
 
 
-def sequence_parallel(graph: Graph, typing: Typing) -> tuple[Sharded | None, StageRecord]:
+def sequence_parallel(graph: Graph, typing: Typing) -> tuple[Sharded | None, PassRecord]:
     """The sequence-parallel variant of a graph, if it has one. The graph itself stays as it is."""
     grown = grow_regions(graph, typing.group, lambda node: typing.layouts.get(node) == REPLICATED)
     regions = trim(grown)

@@ -10,7 +10,7 @@ from specfx.ir import ops
 from specfx.ir.comm import collectives
 from specfx.ir.graph import aten, is_plain_view, name_of, source_line, value_of
 from specfx.ir.layouts import REPLICATED, Kind
-from specfx.ir.report import Declined, StageRecord
+from specfx.ir.report import Declined, PassRecord
 from specfx.passes.layouts import Typing
 from specfx.passes.locality import MATMULS, locality_of, works_across_tokens
 from specfx.passes.sequence_parallel.regions import Regions, grow_regions, sums_of, whole_users
@@ -19,8 +19,8 @@ from specfx.passes.sequence_parallel.sizes import can_build
 WHAT = "sequence parallel"
 
 
-def explain(graph: Graph, typing: Typing, grown: Regions, kept: Regions) -> StageRecord:
-    record = StageRecord(WHAT)
+def explain(graph: Graph, typing: Typing, grown: Regions, kept: Regions) -> PassRecord:
+    record = PassRecord(WHAT)
     if missing := _missing_declarations(graph, typing):
         names, first = missing
         others = {n for layout in typing.layouts.values() for n in layout.unknowns} - names

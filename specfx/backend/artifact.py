@@ -13,7 +13,7 @@ from specfx.backend.replay import inputs_in_place, plan_replay
 from specfx.backend.tokens import TokenCount
 from specfx.ir.devices import MAX_REPLAYED_TOKENS
 from specfx.ir.graph import main_device
-from specfx.ir.report import Report, StageRecord
+from specfx.ir.report import PassRecord, Report
 from specfx.parallel.agreement import GraphSummary
 
 
@@ -24,14 +24,14 @@ class Artifact:
     variants: Sequence[Lowered]  # the plain graph, then the others in the order of their thresholds
     tokens: TokenCount
     report: Report  # as it is before the first call
-    records: Sequence[StageRecord]
+    records: Sequence[PassRecord]
     summary: GraphSummary | None  # None for a graph without collectives
     device: torch.device
     in_place: Set[int]  # the inputs that a replay uses where they lie
 
     @staticmethod
     def of(
-        unit: Unit, tracing: StageRecord, capture: Capture, is_a_step: bool, has_effects: bool
+        unit: Unit, tracing: PassRecord, capture: Capture, is_a_step: bool, has_effects: bool
     ) -> "Artifact":
         """Of a unit that has been through all passes."""
         lowered = [v.module.graph for v in unit.lowered if v.min_tokens <= MAX_REPLAYED_TOKENS]

@@ -10,6 +10,7 @@ from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_aggregate
 
 from specfx.backend import dynamo
+from specfx.backend.dynamo.current import is_outermost_frame
 from specfx.backend.origins import origins_of
 from specfx.ir.origin import Origin
 
@@ -30,7 +31,7 @@ class Capture:
             return Capture(captured.graph)
         ends_call = dynamo.graph_break(captured) is None
         origins = origins_of(captured, inputs)
-        return Capture(captured.graph, origins, dynamo.is_outermost_frame(), ends_call)
+        return Capture(captured.graph, origins, is_outermost_frame(), ends_call)
 
     def spelling(self, stack_traces: Set[str]) -> str:
         """A digest of the calls made from these places: their literals, and what feeds what."""

@@ -13,12 +13,13 @@ from specfx.backend.compiler import Compiler
 from specfx.backend.dynamo.exporting import export_guards
 from specfx.backend.dynamo.frames import Attempt, Frames, KeepsRecompiling
 from specfx.backend.dynamo.modules import call_with_own_hooks, eager_stance, has_compiled_parts
+from specfx.backend.dynamo.sizes import dynamic_dims
 from specfx.backend.scopes import scope, token_dims, tokens_in
 from specfx.errors import ArgumentError, SpecfxError
 from specfx.options import Options, parse_options, warn_of_unused
 from specfx.parallel.agreement import Agreement
-from specfx.parallel.calls import joint_call
 from specfx.parallel.replication import sharding_group
+from specfx.parallel.sharding.calls import joint_call
 
 
 class CompiledCall:
@@ -116,7 +117,7 @@ def _untraced(function: dynamo.Function, owner: Any) -> dynamo.Function:
 
 def dynamic_tokens(arguments: Any) -> AbstractContextManager[None]:
     given = [t for t in dynamo.tensors_in(arguments) if not isinstance(t, nn.Parameter)]
-    return dynamo.dynamic_dims([(tensor, token_dims(tensor)) for tensor in given])
+    return dynamic_dims([(tensor, token_dims(tensor)) for tensor in given])
 
 
 def _with_dynamic_tokens(function: dynamo.Function, options: Options) -> dynamo.Function:

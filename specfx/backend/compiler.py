@@ -13,6 +13,8 @@ from specfx.backend.artifact import Artifact
 from specfx.backend.capture import Capture
 from specfx.backend.counts import count_aten_ops
 from specfx.backend.dispatch import Dispatcher
+from specfx.backend.dynamo.aot import RecordsGradients, static_inputs
+from specfx.backend.dynamo.current import current_compilation
 from specfx.backend.dynamo.exporting import export_frame
 from specfx.backend.dynamo.frames import KeepsRecompiling, exhausted_limit
 from specfx.backend.dynamo.guards import (
@@ -29,7 +31,7 @@ from specfx.backend.replay import Recordings, replayed
 from specfx.backend.reporter import Call, Reporter
 from specfx.backend.scopes import scope, tokens_in
 from specfx.errors import ArgumentError, CompileError, SpecfxWarning, VerificationError, summarise
-from specfx.ir.report import COMPILING, Declined, Report, StageRecord
+from specfx.ir.report import COMPILING, Declined, PassRecord, Report
 from specfx.ir.stages import Stages
 from specfx.options import Options, parse_options, warn_of_unused
 from specfx.parallel.agreement import Agreement, PeerFailed
@@ -83,7 +85,7 @@ class Compiler:
             compiled = repeats.through_aten(captured, inputs, pipeline)
         except (dynamo.Restart, SpecfxWarning):
             raise
-        except dynamo.RecordsGradients:
+        except RecordsGradients:
             self._classify(captured)
             self.reporter.report_eager(_NEEDS_NO_GRAD, tracing)
             return as_captured
@@ -129,10 +131,10 @@ class Compiler:
         self.contexts.classify_graph(computes_experts(captured.graph, dynamo.example_of))
 
     def _pipeline(
-        self, tracing: StageRecord, capture: Capture, stages: Stages, module: GraphModule
+        self, tracing: PassRecord, capture: Capture, stages: Stages, module: GraphModule
     ) -> dynamo.Function:
         graph = module.graph
-        unit = Unit(graph, self.options, stages, self._host.recognise, dynamo.static_inputs())
+        unit = Unit(graph, self.options, stages, self._host.recognise, static_inputs())
         if stages.is_wanted:
             stages.input_names = [o.names[0] for o in in_aten_order(graph, capture.origins)]
             stages.keep("traced", graph, f"{sum(count_aten_ops(graph).values())} ATen ops")
@@ -152,7 +154,7 @@ class Compiler:
 
     def bind(self, artifact: Artifact, stages: Stages | None = None) -> Dispatcher:
         """Publish an artifact's report, and make the function that runs it for this model."""
-        report, hosting = artifact.report, StageRecord("host")
+        report, hosting = artifact.report, PassRecord("host")
         plain, *sharded = (
             replace(each, function=self._host.function_of(each, hosting))
             for each in artifact.variants
@@ -177,14 +179,14 @@ class Compiler:
     ) -> Lowered:
         def run(*inputs: Any) -> Any:
             if due and (declined := due.pop()()):
-                record = StageRecord("agree", declined=[declined])
+                record = PassRecord("agree", declined=[declined])
                 self.reporter.publish(self.reporter.blank(lowering), [record])
             return lowered.function(*inputs)
 
         return replace(lowered, function=run)
 
     def _failed(
-        self, as_captured: dynamo.Function, error: Exception, tracing: StageRecord
+        self, as_captured: dynamo.Function, error: Exception, tracing: PassRecord
     ) -> dynamo.Function:
         if not self._agreement.concerns_others:
             self.fail(error, tracing)
@@ -212,7 +214,7 @@ class Compiler:
         self._agreement.tell_of_turning_eager(str(cause))
         self.reporter.report_eager(Declined(COMPILING, f"{cause}, so the model runs eagerly"))
 
-    def fail(self, error: BaseException, tracing: StageRecord | None = None) -> None:
+    def fail(self, error: BaseException, tracing: PassRecord | None = None) -> None:
         """Do what `on_error` says about a failed compile."""
         role = self.options.role
         cause = str(error) if isinstance(error, PeerFailed) else summarise(error)
@@ -225,8 +227,8 @@ class Compiler:
         self.reporter.report_eager(fallback, tracing)
 
 
-def _tracing_record(captured: GraphModule) -> StageRecord:
-    record = StageRecord("trace")
+def _tracing_record(captured: GraphModule) -> PassRecord:
+    record = PassRecord("trace")
     if cause := dynamo.graph_break(captured):
         record.declined.append(cause)
     if limit := exhausted_limit():
@@ -257,6 +259,6 @@ def backend(
             "use specfx.compile(model, eager=True)"
         )
     warn_of_unused(compiler.options)
-    if (compilation := dynamo.current_compilation()) is not None:
+    if (compilation := current_compilation()) is not None:
         compiler = _compilers.setdefault(compilation, compiler)
     return compiler(captured, inputs)

@@ -11,7 +11,7 @@ from specfx.backend.origins import in_aten_order
 from specfx.backend.pipeline import Unit
 from specfx.ir.comm.groups import Group
 from specfx.ir.editing import stack_traces_of
-from specfx.ir.graph import tensors_among, value_of
+from specfx.ir.graph import inputs_of, tensors_among, value_of
 from specfx.ir.layouts import expression_of
 from specfx.ir.origin import Origin
 from specfx.parallel.agreement import GraphSummary, ShardingRequirements
@@ -38,7 +38,7 @@ def _requirements(
 ) -> ShardingRequirements | None:
     if (sharded := unit.sharded) is None:
         return None
-    inputs = list(sharded.graph.find_nodes(op="placeholder"))
+    inputs = inputs_of(sharded.graph)
     names = {node: origin.names[0] for node, origin in zip(inputs, origins, strict=True)}
     sizes = symbol_sources(tensors_among(inputs))
     relied_on = set(sharded.relies_on)

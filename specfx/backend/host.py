@@ -9,14 +9,14 @@ from specfx.backend import dynamo
 from specfx.backend.artifact import Artifact
 from specfx.backend.capture import Capture
 from specfx.backend.pipeline import Lowered
-from specfx.ir.report import Declined, StageRecord
+from specfx.ir.report import Declined, PassRecord
 
 
 class Host:
     """Adapts the backend to an engine that calls it. This base class is plain `torch.compile`."""
 
     def capture(
-        self, captured: GraphModule, inputs: Sequence[Any], record: StageRecord, needs_names: bool
+        self, captured: GraphModule, inputs: Sequence[Any], record: PassRecord, needs_names: bool
     ) -> Capture:
         """May edit Dynamo's graph, and add to `record` what cannot work under this host."""
         return Capture.of(captured, inputs, needs_names)
@@ -28,6 +28,6 @@ class Host:
     def keep(self, artifact: Artifact, graph: Graph) -> None:
         """For a host with a cache of its own. `graph` is the ATen graph, still being compiled."""
 
-    def function_of(self, lowered: Lowered, record: StageRecord) -> dynamo.Function:
+    def function_of(self, lowered: Lowered, record: PassRecord) -> dynamo.Function:
         """What runs a variant, whether it was compiled or loaded."""
         return lowered.function

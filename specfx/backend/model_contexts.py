@@ -10,7 +10,7 @@ from specfx.ir.comm.groups import Group
 from specfx.ir.comm.transport import rows_per_rank
 from specfx.ir.context import ForwardContext
 from specfx.options import Options
-from specfx.parallel.layers import is_stacked_experts, spreads_experts
+from specfx.parallel.sharding.layers import is_stacked_experts, spreads_experts
 
 
 class ModelContexts:

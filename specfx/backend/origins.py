@@ -8,7 +8,8 @@ from typing import Any
 from torch import nn
 from torch.fx import Graph, GraphModule
 
-from specfx.backend import dynamo
+from specfx.backend.dynamo.current import frame_place, frame_scope, is_outermost_frame
+from specfx.ir.graph import inputs_of
 from specfx.ir.origin import Origin
 
 _STEP = re.compile(r"\['([^']*)'\]|\[(\d+)\]|\.(\w+)")
@@ -18,10 +19,10 @@ _CALLEES = ("function", "fn", "func")  # as specfx's, torch's and transformers' 
 
 def origins_of(captured: GraphModule, inputs: Sequence[Any]) -> list[Origin]:
     """One for each input of Dynamo's graph. Call it while that is being compiled."""
-    frame, origins = _Frame(dynamo.frame_scope()), []
-    for node, value in zip(captured.graph.find_nodes(op="placeholder"), inputs, strict=True):
+    frame, origins = _Frame(frame_scope()), []
+    for node, value in zip(inputs_of(captured.graph), inputs, strict=True):
         source = getattr(node.meta.get("grapharg"), "source", None)
-        path = "" if source is None else source.name() if callable(source.name) else source.name
+        path = "" if source is None else source.name
         names, modules = frame.read(path)
         origins.append(Origin(names or (node.name,), modules, value))
     return origins
@@ -30,7 +31,7 @@ def origins_of(captured: GraphModule, inputs: Sequence[Any]) -> list[Origin]:
 def in_aten_order(graph: Graph, origins: Sequence[Origin]) -> list[Origin]:
     """One for each input of the ATen graph, in which a DTensor has been taken apart."""
     ordered = []
-    for node in graph.find_nodes(op="placeholder"):
+    for node in inputs_of(graph):
         description: Any = node.meta.get("desc")
         while hasattr(description, "base"):
             description = description.base
@@ -53,7 +54,7 @@ class _Frame:
     def __init__(self, scope: Mapping[str, Any]) -> None:
         self._scope = scope
         # Behind a graph break, a variable named like an argument may hold something else.
-        self._place = None if dynamo.is_outermost_frame() else dynamo.frame_place()
+        self._place = None if is_outermost_frame() else frame_place()
         local = scope.get("L", {})
         callee = next((name for name in _CALLEES if callable(local.get(name))), None)
         self._positional = argument_names(local[callee]) if callee else []

@@ -13,21 +13,21 @@ from specfx.backend import dynamo
 from specfx.ir.comm import collectives
 from specfx.ir.comm.groups import Group
 from specfx.ir.comm.sharing import NOT_SHARDED
-from specfx.ir.comm.transport import rows_per_rank, why_unshared
-from specfx.ir.graph import copy_of, main_device
+from specfx.ir.comm.transport import why_unshared
+from specfx.ir.graph import copy_of, inputs_of, main_device
 from specfx.ir.layouts import Layout, TokenSplit
-from specfx.ir.report import Declined, StageRecord
+from specfx.ir.report import Declined, PassRecord
 from specfx.ir.stages import Stages
 from specfx.lowering import lower, lowering_for
 from specfx.lowering.base import Lowering
 from specfx.options import Options
-from specfx.passes.cost import break_even, seconds_per_token
 from specfx.passes.expert_parallel import Variant, expert_parallel, in_use, plain_method
 from specfx.passes.in_place import restore_cache_writes, restore_slot_writes, write_to_fresh_tensors
 from specfx.passes.layouts import Typing, infer_layouts, layouts_with_fused_ops, main_group
 from specfx.passes.leftovers import name_leftovers
 from specfx.passes.recognise import recognise
 from specfx.passes.sequence_parallel import Sharded, sequence_parallel
+from specfx.passes.threshold import first_gain
 from specfx.passes.verify import guards_of, verify_model, verify_no_new_guards, verify_variant
 
 _OF_A_SHARDED_MODEL = collectives.all_reduce, collectives.gather_features
@@ -58,7 +58,7 @@ class Unit:
     group: Group | None = None
     inputs: Sequence[Layout] = ()
 
-    records: dict[str, StageRecord] = field(default_factory=dict)
+    records: dict[str, PassRecord] = field(default_factory=dict)
     typing: Typing | None = None
     sharded: Sharded | None = None
     variants: Sequence[Variant] = ()  # the sequence-parallel ones, in the order of their thresholds
@@ -90,7 +90,7 @@ class Snapshot:
 
 
 # A pass gives None where it does not apply.
-Outcome = tuple[StageRecord, Sequence[Snapshot]] | None
+Outcome = tuple[PassRecord, Sequence[Snapshot]] | None
 
 
 def _recognise(unit: Unit) -> Outcome:
@@ -123,7 +123,7 @@ def _layouts(unit: Unit) -> Outcome:
 def _sequence_parallel(unit: Unit) -> Outcome:
     if unit.typing is None or not unit.options.sequence_parallel:
         summary = "turned off" if unit.typing else "nothing to do on one rank"
-        return StageRecord("sequence parallel"), [Snapshot(summary)]
+        return PassRecord("sequence parallel"), [Snapshot(summary)]
     unit.sharded, record = sequence_parallel(unit.graph, unit.typing)
     return record, [Snapshot(record.summary, unit.sharded.graph if unit.sharded else None)]
 
@@ -131,7 +131,7 @@ def _sequence_parallel(unit: Unit) -> Outcome:
 def _expert_parallel(unit: Unit) -> Outcome:
     if unit.group is None:
         return None
-    asked, record = unit.options.moe_comm, StageRecord("expert parallel")
+    asked, record = unit.options.moe_comm, PassRecord("expert parallel")
     if unit.sharded:
         choose, least = unit.lowering.expert_methods, unit.options.sp_threshold
         if (
@@ -142,7 +142,9 @@ def _expert_parallel(unit: Unit) -> Outcome:
             least = 1  # every method but the all-reduce starts from shards
         machine = unit.lowering.machine
         variants, record = expert_parallel(unit.sharded.graph, unit.group, asked, choose, machine)
-        if (least := _break_even(unit, variants) if least is None else least) is None:
+        if least is None:
+            least = first_gain(unit.graph, unit.sharded, variants, unit.group.size, machine)
+        if least is None:
             reason = "it is predicted to be slower at every size; sequence_parallel=True forces it"
             record.declined.append(Declined("sequence parallelism", reason))
             unit.sharded = None
@@ -157,25 +159,6 @@ def _expert_parallel(unit: Unit) -> Outcome:
         )
         record.decline_loudly(Declined(f"moe_comm={asked!r}", reason))
     return record, [Snapshot(record.summary, each.graph, each.moe_comm) for each in exchanges]
-
-
-def _break_even(unit: Unit, variants: Sequence[Variant]) -> int | None:
-    """The fewest tokens from which the variant that would run is faster than the plain graph."""
-    assert unit.sharded is not None
-    assert unit.group is not None
-    machine, ranks, least = unit.lowering.machine, unit.group.size, None
-    each = seconds_per_token(unit.sharded.moved, machine)
-
-    def saved(tokens: int) -> float:
-        return (tokens - rows_per_rank(tokens, ranks)) * each - machine.offer
-
-    for variant in reversed(variants):
-        own = break_even(unit.graph, variant.graph, machine, saved)
-        if own is None or (least is not None and own >= least):
-            break
-        if (least := max(own, variant.min_tokens)) > variant.min_tokens:
-            break
-    return least
 
 
 def _verify(unit: Unit) -> Outcome:
@@ -200,7 +183,7 @@ def _lower(unit: Unit) -> Outcome:
     for place, variant in enumerate([unit.plain, *unit.variants]):
         name = (variant.moe_comm or "sequence_parallel") if place else None
         graph = copy_of(variant.graph)
-        inputs = graph.find_nodes(op="placeholder")
+        inputs = inputs_of(graph)
         rounded = {inputs[at] for at in unit.weights} if unit.options.rounds_weights else None
         records.append(record := lower(graph, unit.lowering, variant.moe_comm, rounded))
         write_to_fresh_tensors(graph)

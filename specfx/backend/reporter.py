@@ -10,7 +10,7 @@ from specfx.backend import dynamo, observers
 from specfx.backend.artifact import Artifact
 from specfx.backend.model_contexts import ModelContexts
 from specfx.errors import SpecfxWarning
-from specfx.ir.report import SHARDING_TOKENS, Declined, Report, StageRecord
+from specfx.ir.report import SHARDING_TOKENS, Declined, PassRecord, Report
 from specfx.ir.stages import Compilation, Stages
 from specfx.options import Options
 from specfx.parallel.agreement import Agreement
@@ -69,7 +69,7 @@ class Reporter:
         return Report(self._options.role, lowering, is_moe=self._contexts.is_moe)
 
     def publish(
-        self, report: Report, records: Sequence[StageRecord], stages: Stages | None = None
+        self, report: Report, records: Sequence[PassRecord], stages: Stages | None = None
     ) -> Report:
         declined = *self.unreported, *(each for record in records for each in record.declined)
         report, self.unreported = replace(report, declined=declined), []
@@ -94,12 +94,12 @@ class Reporter:
 
     def decline_loudly(self, cause: Declined, lowering: str | None = None) -> None:
         """Of a graph that is already compiled."""
-        record = StageRecord(cause.what)
+        record = PassRecord(cause.what)
         record.decline_loudly(cause)
         self.publish(self.blank(lowering or self.reports[-1].lowering), [record])
 
-    def report_eager(self, cause: Declined, tracing: StageRecord | None = None) -> None:
-        record = tracing or StageRecord("trace")
+    def report_eager(self, cause: Declined, tracing: PassRecord | None = None) -> None:
+        record = tracing or PassRecord("trace")
         record.decline_loudly(cause)
         self.publish(self.blank("eager"), [record])
 
@@ -112,9 +112,7 @@ class Reporter:
         if self.reports and not breaks:  # every call but the first few
             return
         known = {item.reason for report in self.reports for item in report.declined}
-        record = StageRecord(
-            "trace", declined=[item for item in breaks if item.reason not in known]
-        )
+        record = PassRecord("trace", declined=[item for item in breaks if item.reason not in known])
         if not self.reports:
             self.report_eager(
                 Declined("tracing", "Dynamo captured no graph, so it runs eagerly"), record

@@ -8,6 +8,7 @@ import sympy
 from torch.fx import Graph
 
 from specfx.backend.scopes import tokens_in
+from specfx.ir.graph import inputs_of
 from specfx.ir.layouts import TokenSplit
 from specfx.passes.sequence_parallel.sizes import symbol_sources, tokens_of_first_layer
 
@@ -29,7 +30,7 @@ class TokenCount:
         if not counts and (rows := tokens_of_first_layer(graph)) is not None:
             counts = [rows]
         symbols = set().union(*(count.free_symbols for count in counts))
-        sources = symbol_sources(graph.find_nodes(op="placeholder"))
+        sources = symbol_sources(inputs_of(graph))
         if not splits and not sources.keys() >= symbols:
             return TokenCount([], {}, weights)
         return TokenCount(counts, {symbol: sources[symbol] for symbol in symbols}, weights)

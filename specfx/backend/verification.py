@@ -11,6 +11,7 @@ from torch.fx import Graph, GraphModule
 
 from specfx.backend import dynamo, repeats
 from specfx.backend.compiled import dynamic_tokens, unwrapped
+from specfx.backend.dynamo.frames import Frames
 from specfx.backend.origins import in_aten_order, origins_of
 from specfx.backend.pipeline import Unit, run_passes
 from specfx.errors import ArgumentError, CompileError, SpecfxWarning, summarise
@@ -100,7 +101,7 @@ def _trace(function: dynamo.Function, inputs: Sequence[Any]) -> tuple[Graph, lis
         raise CompileError("verify needs Dynamo, which is switched off")
     try:
         with torch.no_grad(), dynamic_tokens(inputs):
-            dynamo.compile_apart(function, backend, whole=True)(*inputs)
+            Frames(function, backend, whole=True)(*inputs)
     except dynamo.TracingError as error:
         if not isinstance(traced := dynamo.root_cause(error), _Traced):
             raise

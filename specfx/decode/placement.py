@@ -11,8 +11,8 @@ from specfx.errors import ArgumentError
 from specfx.ir.comm.groups import Group
 from specfx.ir.comm.transport import why_unshared
 from specfx.parallel.meshes import Grid
-from specfx.parallel.plans import CannotShard
-from specfx.parallel.shares import check_heads, heads_divide
+from specfx.parallel.sharding.plans import CannotShard
+from specfx.parallel.sharding.shares import check_heads, heads_divide
 
 
 @dataclass(frozen=True)

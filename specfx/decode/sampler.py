@@ -17,7 +17,7 @@ from specfx.options import LOWERING_NAMES
 MAX_STREAM = 2**31 - 1
 
 _WIDE_ENOUGH = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
-_INTEGERS = ("top_k", "seed", "position")
+INTEGER_SETTINGS = ("top_k", "seed", "position")
 _RANGES = RANGES | {"seed": "an integer of up to 64 bits", "position": "an integer of at least 0"}
 _BOUNDS = {
     "temperature": (0, math.nextafter(math.inf, 0)),
@@ -121,13 +121,13 @@ def _checked(logits: Any) -> Tensor:
 def checked_setting(name: str, value: Any) -> Any:
     """One number, as the ops take it."""
     least, most = _BOUNDS[name]
-    kinds: Any = (int, Integral) if name in _INTEGERS else (int, float, Real)
+    kinds: Any = (int, Integral) if name in INTEGER_SETTINGS else (int, float, Real)
     if not isinstance(value, kinds) or isinstance(value, bool) or not least <= value <= most:
         whole = "an integer of " if name == "top_k" else ""
         raise ArgumentError(f"{name} must be {whole}{_RANGES[name]}, not {value!r}")
     if name == "seed":
         return int(value) - 2**64 if value >= 2**63 else int(value)
-    return min(int(value), 2**63 - 1) if name in _INTEGERS else float(value)
+    return min(int(value), 2**63 - 1) if name in INTEGER_SETTINGS else float(value)
 
 
 def _per_row(logits: Tensor, **settings: Any) -> list[Tensor]:
@@ -135,18 +135,20 @@ def _per_row(logits: Tensor, **settings: Any) -> list[Tensor]:
 
 
 def _column(name: str, value: Any, logits: Tensor) -> Tensor:
-    rows, dtype = logits.shape[0], torch.int64 if name in _INTEGERS else torch.float64
+    rows, dtype = logits.shape[0], torch.int64 if name in INTEGER_SETTINGS else torch.float64
     if not isinstance(value, int | float | Tensor) and hasattr(value, "tolist"):  # as NumPy's have
         value = value.tolist()
     if isinstance(value, Tensor):
-        is_fractional = name in _INTEGERS and value.is_floating_point()
+        is_fractional = name in INTEGER_SETTINGS and value.is_floating_point()
         if is_fractional or value.is_complex() or value.dtype == torch.bool:
             raise ArgumentError(f"{name} cannot be a tensor of {value.dtype}")
         column = value.detach().to(logits.device, dtype)
     elif isinstance(value, list | tuple | range):
         numbers = [checked_setting(name, each) for each in value]
         column = upload(numbers, logits.device, dtype)
-    elif name not in _INTEGERS:  # as a sum, since Dynamo would compile `full` anew for each float
+    elif (
+        name not in INTEGER_SETTINGS
+    ):  # as a sum, since Dynamo would compile `full` anew for each float
         column = torch.zeros((), dtype=dtype, device=logits.device) + checked_setting(name, value)
     else:
         return torch.full((rows,), checked_setting(name, value), dtype=dtype, device=logits.device)

@@ -22,8 +22,10 @@ from specfx.decode.drafters.opening import open_drafter
 from specfx.decode.job import Job
 from specfx.decode.kept import Keeping
 from specfx.decode.limits import MAX_DRAFT_TOKENS
-from specfx.decode.loading.checkpoints import Checkpoint, check_same_tokens, parse_loading
+from specfx.decode.loading.arguments import parse_loading
+from specfx.decode.loading.checkpoints import Checkpoint
 from specfx.decode.loading.opening import open_checkpoint
+from specfx.decode.loading.vocabularies import check_same_tokens
 from specfx.decode.pair import Pair, PairConfig
 from specfx.decode.placement import place
 from specfx.decode.prompts.requests import by_argument, parse_requests
@@ -117,10 +119,10 @@ class Speculator:
                 },
             )
 
-            def progress(stage: str) -> None:
+            def progress(message: str) -> None:
                 if on_progress:
                     with ranks.callback():
-                        on_progress(stage)
+                        on_progress(message)
 
             config = PairConfig(
                 checkpoint,

@@ -3,7 +3,6 @@
 The host first does all its part: it lengthens the caches, and works out each step's places.
 """
 
-from collections import Counter
 from collections.abc import Hashable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -16,7 +15,7 @@ from specfx.backend.replay import Recordings
 from specfx.decode.acceptance import Acceptance, Match
 from specfx.decode.choices import Stream, best_tokens, needs_only_the_sampler
 from specfx.decode.drafters.base import Chain, Proposal
-from specfx.decode.sampler import checked_setting, sample
+from specfx.decode.sampler import INTEGER_SETTINGS, checked_setting, sample
 from specfx.decode.sequence import SeqState
 from specfx.decode.steps.cache import BatchCache
 from specfx.decode.steps.compiled_model import CompiledModel
@@ -26,8 +25,7 @@ from specfx.lowering.direct import accept_drafts
 
 MAX_ROWS = 4  # more have many sizes of round, and keep the device busy between its launches
 _SIGHTS = 3  # of a size, before it is recorded
-_MAX_SEEN = 1024
-_WHOLE, _REAL = ("top_k", "seed", "position"), ("temperature", "top_p", "min_p")
+_REAL_SETTINGS = ("temperature", "top_p", "min_p")
 
 
 @dataclass(frozen=True)
@@ -40,7 +38,7 @@ class Verdicts:
 class WholeRounds:
     def __init__(self, target: ModelRunner, acceptance: Acceptance) -> None:
         self._target, self._acceptance = target, acceptance
-        self._recordings, self._seen = Recordings(target.reporter.decline_loudly), Counter[Any]()
+        self._recordings = Recordings(target.reporter.decline_loudly)
 
     def takes(self, sequences: list[SeqState], cache: BatchCache) -> bool:
         is_plain = all(
@@ -64,10 +62,8 @@ class WholeRounds:
             return Verdicts(table, states, False)
 
         results = round_(*(each.to(device, non_blocking=True) for each in inputs))
-        if len(self._seen) >= _MAX_SEEN:
-            self._seen.clear()
-        self._seen[key] += None not in epochs
-        is_due = self._seen[key] >= _SIGHTS and epochs == tuple(r.epoch(c) for r, c in users)
+        sights = 0 if None in epochs else self._recordings.count_sight(key)
+        is_due = sights >= _SIGHTS and epochs == tuple(r.epoch(c) for r, c in users)
         runners = {runner for runner, _ in users}
         return Verdicts(*results, is_due and self._record(key, round_, inputs, runners))
 
@@ -114,11 +110,11 @@ class _Round:
             [at * width + offset for at, offset in slots],
             cache.append_on_host(rows, [count + 1 for count in counts], counts),
             counts,
-            [[own[name] for own in settings] for name in _WHOLE],
+            [[own[name] for own in settings] for name in INTEGER_SETTINGS],
             *(chain.tables if chain else ()),
         ]
         integers = [torch.tensor(table, dtype=torch.int64, device="cpu") for table in tables]
-        reals = [[own[name] for own in settings] for name in _REAL]
+        reals = [[own[name] for own in settings] for name in _REAL_SETTINGS]
         inputs = [
             torch.cat([table.flatten() for table in integers]),
             torch.tensor(reals, dtype=torch.float64, device="cpu"),
@@ -134,7 +130,7 @@ class _Round:
     def __call__(self, integers: Tensor, reals: Tensor, *tensors: Tensor) -> tuple[Tensor, Any]:
         parts = integers.split([shape.numel() for shape in self.shapes])
         last, picks, places, counts, whole, *tables = map(Tensor.view, parts, self.shapes)
-        settings = dict(zip((*_WHOLE, *_REAL), (*whole, *reals), strict=True))
+        settings = dict(zip((*INTEGER_SETTINGS, *_REAL_SETTINGS), (*whole, *reals), strict=True))
 
         def choose(logits: Tensor, slots: slice = slice(None)) -> Tensor:
             if self.is_greedy:
@@ -157,4 +153,6 @@ class _Round:
 def _settings_of(sequence: SeqState, offset: int) -> dict[str, Any]:
     """The sampler's, after so many drafts. Drafter and target draw with the same noise there."""
     own = vars(sequence.sampling) | {"position": len(sequence.tokens) + offset}
-    return {name: checked_setting(name, own[name] or 0) for name in (*_WHOLE, *_REAL)}
+    return {
+        name: checked_setting(name, own[name] or 0) for name in (*INTEGER_SETTINGS, *_REAL_SETTINGS)
+    }

@@ -23,8 +23,8 @@ class Declined:
 
 
 @dataclass
-class StageRecord:
-    """One stage's account of itself. `warnings` repeats what a user should not have to look up.
+class PassRecord:
+    """One pass's account of itself. `warnings` repeats what a user should not have to look up.
 
     Compiling runs no collectives, so `joint_check` holds what only the ranks together can find out.
     It is due when a sequence-parallel variant first runs.
@@ -47,8 +47,8 @@ class StageRecord:
         self.declined.append(declined)
         self.warnings.append(f"{declined.what}: {declined.reason}")
 
-    def include(self, other: "StageRecord") -> None:
-        """What the same stage did to another variant of the graph, and not to this one."""
+    def include(self, other: "PassRecord") -> None:
+        """What the same pass did to another variant of the graph, and not to this one."""
         self.changed.update({op: n for op, n in other.changed.items() if op not in self.changed})
         self.declined += [each for each in other.declined if each not in self.declined]
         self.warnings += [each for each in other.warnings if each not in self.warnings]

@@ -123,3 +123,9 @@ def features_of(node: Node) -> Features | None:
             if is_last_dim(found["dim"], node) and start is not None:
                 return Features(found["base"], start, start + width)
     return None
+
+
+def span_of(tensor: torch.Tensor) -> int:
+    """The elements of memory from a tensor's first to its last, if it has any."""
+    steps = zip(tensor.shape, tensor.stride(), strict=True)
+    return 1 + sum((size - 1) * stride for size, stride in steps)

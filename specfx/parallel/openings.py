@@ -11,7 +11,7 @@ from specfx.ir import ops
 from specfx.ir.comm import collectives
 from specfx.ir.comm.groups import Group
 from specfx.ir.comm.transport import uses_channel
-from specfx.ir.graph import aten, main_device
+from specfx.ir.graph import aten, inputs_of, main_device, reachable
 from specfx.ir.origin import Origin
 from specfx.parallel.digests import digest_on_host
 from specfx.parallel.replication import MODEL_INPUTS, Slices
@@ -35,7 +35,7 @@ def opening_of(graph: Graph, group: Group, origins: Sequence[Origin]) -> Opening
     """`origins` are those of the graph's inputs."""
     first = next(node for node in graph.nodes if collectives.group_of(node) == group)
     is_ours = getattr(first.target, "namespace", None) == "specfx"
-    inputs = dict(zip(graph.find_nodes(op="placeholder"), origins, strict=True))
+    inputs = dict(zip(inputs_of(graph), origins, strict=True))
     owners = {node: Slices.of(own.modules[-1]) for node, own in inputs.items() if own.modules}
     lookups = (
         node for node in graph.nodes if node.target in (ops.embedding, aten.embedding.default)
@@ -57,10 +57,4 @@ def opening_of(graph: Graph, group: Group, origins: Sequence[Origin]) -> Opening
 
 def _sources(nodes: list[Any]) -> set[Node]:
     """All that this rank alone computes them from."""
-    found = set(nodes)
-    for node in nodes:
-        if not collectives.kind_of(node):
-            new = set(node.all_input_nodes) - found
-            found |= new
-            nodes += new
-    return found
+    return {*reachable(nodes, lambda n: () if collectives.kind_of(n) else n.all_input_nodes)}

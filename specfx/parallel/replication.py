@@ -13,8 +13,8 @@ from specfx.errors import SpecfxError
 from specfx.ir.comm.groups import Group
 from specfx.ir.layouts import PARTIAL, REPLICATED, UNKNOWN, Kind, Layout, undeclared
 from specfx.ir.origin import Origin
-from specfx.parallel.edits import Cut
-from specfx.parallel.overrides import NOT_PICKLED
+from specfx.parallel.sharding.edits import Cut
+from specfx.parallel.sharding.overrides import NOT_PICKLED
 
 # Tensor parallelism means that every rank gets the same of these.
 MODEL_INPUTS = {"input_ids", "inputs_embeds", "position_ids", "token_type_ids", "attention_mask"}

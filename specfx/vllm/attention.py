@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
-from specfx.backend import dynamo
+from specfx.backend.dynamo.aot import making_fakes
 from specfx.ir import ops
 from specfx.ir.editing import insert, insert_typed
 from specfx.ir.graph import aten, name_of, source_line, value_of
@@ -71,7 +71,7 @@ def raise_to_pages(graph: Graph, config: Any) -> list[Declined]:
             calls[node] = layer
     if calls:
         start = next(node for node in graph.nodes if node.op != "placeholder")
-        with dynamo.making_fakes():
+        with making_fakes():
             idle = [part for layer in calls.values() for part in _idle(layer)]
         names = " ".join(layer.layer_name for layer in calls.values())
         states = insert_typed(start, idle, states_of, (names,), like=min(calls))

@@ -10,13 +10,14 @@ from torch.fx.experimental.symbolic_shapes import free_symbols
 from specfx.backend import dynamo
 from specfx.backend.artifact import Artifact
 from specfx.backend.capture import Capture
+from specfx.backend.dynamo.aot import needs_no_wrapper
 from specfx.backend.dynamo.facts import CannotStore
 from specfx.backend.stored import NEEDS_WRAPPER, not_stored
 from specfx.errors import CompileError
-from specfx.ir.graph import name_of, value_of
+from specfx.ir.graph import inputs_of, name_of, value_of
 from specfx.ir.layouts import REPLICATED
 from specfx.ir.origin import Origin
-from specfx.ir.report import Declined, StageRecord
+from specfx.ir.report import Declined, PassRecord
 from specfx.passes.in_place import WRAPPER
 from specfx.passes.recognise import apply_rules
 from specfx.vllm import attention, caching, models, private, rules
@@ -36,7 +37,7 @@ class _Vllm(InPieces):
         self.why_not_stored: Declined | None = None
 
     def capture(
-        self, captured: GraphModule, inputs: Sequence[Any], record: StageRecord, needs_names: bool
+        self, captured: GraphModule, inputs: Sequence[Any], record: PassRecord, needs_names: bool
     ) -> Capture:
         self._model.note_declines(record)
         rules.without_donations(captured.graph)
@@ -50,7 +51,7 @@ class _Vllm(InPieces):
                 *module.named_buffers("", False),
             )
         }
-        given = zip(captured.graph.find_nodes(op="placeholder"), inputs, strict=True)
+        given = zip(inputs_of(captured.graph), inputs, strict=True)
         return Capture(captured.graph, [weights.get(id(x)) or _other(node, x) for node, x in given])
 
     def recognise(self, graph: Graph) -> Sequence[Declined]:
@@ -62,7 +63,7 @@ class _Vllm(InPieces):
 
     def keep(self, artifact: Artifact, graph: Graph) -> None:
         try:
-            if not dynamo.needs_no_wrapper(graph):
+            if not needs_no_wrapper(graph):
                 raise CannotStore(NEEDS_WRAPPER)
             self.serialised = caching.serialise(artifact, self._captured, self._model)
         except Exception as error:  # the graph has compiled, and nothing here may undo that

@@ -18,9 +18,17 @@ from specfx.backend.pipeline import Unit, run_passes
 from specfx.backend.stored import own_source
 from specfx.cache import IMPORTED_AT
 from specfx.ir.comm import collectives
-from specfx.ir.graph import copy_of, module_paths, name_of, source_line, static_int, value_of
+from specfx.ir.graph import (
+    copy_of,
+    inputs_of,
+    module_paths,
+    name_of,
+    source_line,
+    static_int,
+    value_of,
+)
 from specfx.ir.layouts import REPLICATED, Layout, undeclared
-from specfx.ir.report import Declined, StageRecord
+from specfx.ir.report import Declined, PassRecord
 from specfx.ir.stages import Stages
 from specfx.parallel.replication import is_declared
 from specfx.passes.locality import declare_by_rows
@@ -64,7 +72,7 @@ def _sources() -> object:
 
 
 def rewrite(graph: Graph, model: models.ServedModel) -> None:
-    record = StageRecord(WHAT)
+    record = PassRecord(WHAT)
     model.note_declines(record)
     reporter = model.compiler().reporter
     stages = reporter.new_stages()
@@ -91,10 +99,10 @@ def rewrite(graph: Graph, model: models.ServedModel) -> None:
 
 
 def _parallelised(
-    original: Graph, model: models.ServedModel, record: StageRecord, stages: Stages
+    original: Graph, model: models.ServedModel, record: PassRecord, stages: Stages
 ) -> Unit | None:
     graph = copy_of(original)
-    inputs = [_layout_of(node, model) for node in graph.find_nodes(op="placeholder")]
+    inputs = [_layout_of(node, model) for node in inputs_of(graph)]
     options = replace(model.options, moe_comm="auto")  # vLLM moves tokens to experts itself
     unit = Unit(graph, options, stages, is_moe=bool(options.moe), group=model.group, inputs=inputs)
     apply_rules(graph, rules.SUMS)
@@ -107,9 +115,9 @@ def _parallelised(
         record.decline_loudly(Declined(WHAT, _NO_SUMS))
         return None
     run_passes(unit, "layouts", "verify")
-    for stage in unit.records.values():
-        record.declined += stage.declined
-        record.warnings += stage.warnings
+    for each in unit.records.values():
+        record.declined += each.declined
+        record.warnings += each.warnings
     return unit
 
 
@@ -138,7 +146,7 @@ def _take_over(graph: Graph, variant: Graph) -> None:
         [n for n in graph.nodes if n.op not in ("placeholder", "output")],
         graph.output_node(),
     )
-    inputs = (each.find_nodes(op="placeholder") for each in (variant, graph))
+    inputs = (inputs_of(each) for each in (variant, graph))
     with graph.inserting_before(output):
         output.args = (graph.graph_copy(variant, dict(zip(*inputs, strict=True))),)
     for node in reversed(old):

@@ -14,7 +14,7 @@ from specfx.backend.origins import argument_names
 from specfx.backend.scopes import scope, tokens_in
 from specfx.errors import SpecfxError
 from specfx.ir.layouts import REPLICATED, VARYING, Layout
-from specfx.ir.report import Declined, StageRecord
+from specfx.ir.report import Declined, PassRecord
 from specfx.parallel.agreement import Agreement
 from specfx.vllm import collectives, private, settings, worker_reports
 from specfx.vllm.ranges import Ranges
@@ -30,7 +30,7 @@ class ServedModel:
         self.module, self.config, self.group = model, config, collectives.adopt_group()
         role = "draft" if private.is_drafter(model) else "target"
         options = settings.parse(settings.given_in(config.compilation_config))[role]
-        self._record = StageRecord("vLLM")
+        self._record = PassRecord("vLLM")
         if options.moe is None:
             options = replace(options, moe=private.has_experts(model))
         if options.moe and options.moe_comm != "auto":
@@ -43,7 +43,7 @@ class ServedModel:
         is_asked_eager = getattr(config.speculative_config, "enforce_eager", False)
         self.is_compiled = not (options.eager or (role == "draft" and is_asked_eager))
 
-    def note_declines(self, record: StageRecord) -> None:
+    def note_declines(self, record: PassRecord) -> None:
         record.declined += self._record.declined
         record.warnings += self._record.warnings
 

@@ -16,7 +16,7 @@ from specfx.backend import dynamo
 from specfx.backend.host import Host
 from specfx.backend.pipeline import Lowered
 from specfx.ir.graph import aten, copy_of, is_view, name_of, source_line
-from specfx.ir.report import Declined, StageRecord
+from specfx.ir.report import Declined, PassRecord
 from specfx.passes.in_place import WRAPPER
 from specfx.vllm import private
 
@@ -27,7 +27,7 @@ class InPieces(Host):
     def __init__(self, config: Any) -> None:
         self._config = config
 
-    def function_of(self, lowered: Lowered, record: StageRecord) -> dynamo.Function:
+    def function_of(self, lowered: Lowered, record: PassRecord) -> dynamo.Function:
         graph, names = copy_of(lowered.module.graph), private.ops_outside_graphs(self._config)
         if not (eager := {node for node in graph.nodes if name_of(node) in names}):
             return lowered.function

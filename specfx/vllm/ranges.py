@@ -14,7 +14,7 @@ from specfx.backend.scopes import scope
 from specfx.cache import read_entry, write_entry
 from specfx.ir.comm.groups import Group
 from specfx.ir.context import ForwardContext
-from specfx.ir.report import Declined, Report, StageRecord
+from specfx.ir.report import Declined, PassRecord, Report
 from specfx.ir.stages import Stages
 from specfx.vllm import private
 
@@ -29,13 +29,11 @@ class Ranges:
         key = hashlib.sha256(private.cache_key(model, config).encode()).hexdigest()
         self._file = private.cache_folder() / "specfx" / f"{key}.pickle"
         stored = read_entry(self._file)
-        self._known: dict[range, tuple[Report, StageRecord]] = (
-            pickle.loads(stored) if stored else {}
-        )
+        self._known: dict[range, tuple[Report, PassRecord]] = pickle.loads(stored) if stored else {}
         self._published: dict[range, Report] = {}
         self._has_run = False
 
-    def add(self, tokens: range, report: Report, record: StageRecord, stages: Stages) -> None:
+    def add(self, tokens: range, report: Report, record: PassRecord, stages: Stages) -> None:
         self._known[tokens] = report, record
         with suppress(OSError):  # the next start says that it is lost
             write_entry(self._file, pickle.dumps(self._known))

@@ -12,7 +12,7 @@ from torch.fx.node import map_arg
 from specfx.ir import ops
 from specfx.ir.comm import collectives
 from specfx.ir.editing import insert
-from specfx.ir.graph import aten, static_int, tensors_among, value_of
+from specfx.ir.graph import aten, inputs_of, static_int, tensors_among, value_of
 from specfx.ir.patterns import Bindings, Call, Cast, Item, Name, rule, tensor
 from specfx.ir.shapes import Features, features_of, is_contiguous, is_last_dim, width_of
 from specfx.passes.recognise import Rule
@@ -150,7 +150,7 @@ def _once(op: Any, *arguments: Any, like: Node) -> Node:
     """One call for all layers, and ahead of them, so that nothing stands between their kernels."""
     sources = [*tensors_among(arguments)]
     known = next((u for u in sources[0].users if (u.target, u.args) == (op, arguments)), None)
-    last = max([*sources, *like.graph.find_nodes(op="placeholder")])
+    last = max([*sources, *inputs_of(like.graph)])
     return known or insert(last.next, op, *arguments, like=like)
 
 

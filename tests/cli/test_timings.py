@@ -14,9 +14,9 @@ from transformers import LlamaForCausalLM
 from specfx.cli.check import speed
 from specfx.cli.check.checker import Checker
 from specfx.cli.check.speed import Rounds
+from specfx.cli.estimates import Estimate
 from specfx.decode.loop import Loop
 from specfx.decode.results import Stats
-from specfx.decode.spread import Figure
 from specfx.decode.steps.overrides import in_this_thread
 from specfx.decode.steps.runner import ModelRunner
 from tests.support.models import noisy_copy, random_prompt, tiny
@@ -98,16 +98,16 @@ def test_noise_is_never_a_fault_and_the_spread_holds_the_truth(jitter):
 
 
 def test_a_fault_needs_enough_samples_and_that_auto_gains_nothing_either():
-    assert speed.judge_cost(STATS, rounds(1), Figure(1, 0.9, 1.1)).verdict == "fault"
+    assert speed.judge_cost(STATS, rounds(1), Estimate(1, 0.9, 1.1)).verdict == "fault"
     assert speed.judge_cost(STATS, rounds(1, samples=3), None).verdict == "note"
-    assert speed.judge_cost(STATS, rounds(1), Figure(1.2, 1.1, 1.3)).verdict == "ok"
+    assert speed.judge_cost(STATS, rounds(1), Estimate(1.2, 1.1, 1.3)).verdict == "ok"
 
 
 def test_the_intervals_are_the_textbook_ones():
-    assert Figure.median_of(range(1, 13)) == (median(range(1, 13)), 3, 10)
-    assert Figure.median_of(range(1, 101)).spread == (40, 61)
-    assert Figure.median_of([3, 1, 2]) == (2, 1, 3)
-    assert Figure.share_of(81, 263).spread == pytest.approx((0.2553, 0.3662), abs=1e-4)
+    assert Estimate.median_of(range(1, 13)) == (median(range(1, 13)), 3, 10)
+    assert Estimate.median_of(range(1, 101)).spread == (40, 61)
+    assert Estimate.median_of([3, 1, 2]) == (2, 1, 3)
+    assert Estimate.share_of(81, 263).spread == pytest.approx((0.2553, 0.3662), abs=1e-4)
 
 
 def test_bench_gives_spreads_and_the_speed_without_the_prompt(run):

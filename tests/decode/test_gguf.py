@@ -9,7 +9,7 @@ import torch
 import transformers
 
 import specfx
-from specfx.decode.loading.checkpoints import Loading
+from specfx.decode.loading.arguments import Loading
 from specfx.decode.loading.gguf.tokenizers import tokenizer_of
 from specfx.decode.loading.opening import open_checkpoint
 from tests.support import STORED

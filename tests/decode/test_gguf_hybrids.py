@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 
 import specfx
-from specfx.decode.loading.checkpoints import Loading
+from specfx.decode.loading.arguments import Loading
 from specfx.decode.loading.opening import open_checkpoint
 from tests.support import STORED
 from tests.support.cluster import on_ranks

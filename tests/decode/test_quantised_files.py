@@ -13,13 +13,14 @@ import torch.distributed as dist
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 import specfx
-from specfx.decode.loading.checkpoints import Checkpoint, Loading
+from specfx.decode.loading.arguments import Loading
+from specfx.decode.loading.checkpoints import Checkpoint
 from specfx.decode.loading.quantised.settings import settings_of
 from specfx.decode.loading.quantised.weights import QuantisedWeights
 from specfx.decode.loading.stored_weights import NeedsWholeLoad, Source
 from specfx.decode.packed.layers import packed_weights_of, widened_copy
 from specfx.ir.formats import FORMATS
-from specfx.parallel.edits import Cut, cut_from
+from specfx.parallel.sharding.edits import Cut, cut_from
 from tests.support import STORED
 from tests.support import quantised_files as files
 from tests.support.cluster import on_ranks

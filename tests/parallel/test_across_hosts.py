@@ -11,7 +11,8 @@ import torch.distributed as dist
 
 import specfx
 from benchmarks.two_hosts import group_across, two_hosts
-from specfx.decode.loading.checkpoints import Checkpoint, Loading
+from specfx.decode.loading.arguments import Loading
+from specfx.decode.loading.checkpoints import Checkpoint
 from specfx.decode.steps.runner import ModelRunner
 from specfx.ir.comm import collectives
 from specfx.ir.comm.channel import channel_of

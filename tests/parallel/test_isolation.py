@@ -8,8 +8,8 @@ import torch
 import torch.distributed as dist
 
 import specfx
-from specfx.parallel import attention_plans
-from specfx.parallel.plans import CannotShard, plan_for
+from specfx.parallel.sharding import attention_plans
+from specfx.parallel.sharding.plans import CannotShard, plan_for
 from tests.support.blocks import assert_close
 from tests.support.cluster import on_ranks
 from tests.support.families import tiny_model
@@ -31,7 +31,7 @@ def test_layers_that_read_another_layers_keys_are_split_by_the_same_heads():
     ids, prompt = torch.randint(VOCAB, (1, 20)), random_prompt(20)
     for family, settings in GEMMAS:
         whole = tiny_model(family, **settings)
-        with mock.patch("specfx.parallel.sharding._warn_of_whole_weights"):
+        with mock.patch("specfx.parallel.sharding.shard._warn_of_whole_weights"):
             sharded = specfx.shard(copy.deepcopy(whole), dist.group.WORLD)
         for ours, theirs in zip(sharded.model.layers, whole.model.layers, strict=True):
             assert 2 * len(ours.self_attn.q_proj.weight) == len(theirs.self_attn.q_proj.weight)

@@ -14,7 +14,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 import specfx
 from specfx.ir.comm import collectives
 from specfx.ir.comm.channel import Channel
-from specfx.parallel.staging import staged
+from specfx.parallel.sharding.staging import staged
 from tests.support.blocks import assert_close
 from tests.support.cluster import on_ranks, shared_folder
 from tests.support.models import VOCAB, random_prompt, tiny

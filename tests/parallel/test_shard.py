@@ -12,7 +12,8 @@ from safetensors.torch import load_file, save_file
 from torch.distributed.device_mesh import init_device_mesh
 
 import specfx
-from specfx.decode.loading.checkpoints import Checkpoint, Loading
+from specfx.decode.loading.arguments import Loading
+from specfx.decode.loading.checkpoints import Checkpoint
 from specfx.ir.comm.groups import Group
 from specfx.ir.comm.transport import DIRECT, NATIVE, parts_of
 from specfx.parallel.communicator import GroupCommunicator

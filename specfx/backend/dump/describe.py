@@ -10,7 +10,7 @@ from specfx.backend.dump.formulas import Formulas, bytes_sent
 from specfx.backend.dump.operations import Transcriber
 from specfx.backend.dump.records import Context, GraphDump, Left, Pass, Sent, Traffic
 from specfx.ir.comm import collectives
-from specfx.ir.graph import layers_of
+from specfx.ir.graph import inputs_of, layers_of
 from specfx.ir.report import Report
 from specfx.ir.stages import Compilation, Stage
 
@@ -20,7 +20,7 @@ def graph_of(compilation: Compilation) -> GraphDump:
     graphs = [stage.graph for stage in stages if stage.graph is not None]
     passes, traffic = [Pass(s.name, s.summary) for s in stages], list[Traffic]()
     if graphs:
-        inputs = graphs[0].find_nodes(op="placeholder")
+        inputs = inputs_of(graphs[0])
         names = compilation.stages.input_names or [node.name for node in inputs]
         formulas = Formulas(graphs[min(1, len(graphs) - 1)], names)  # once it shows its layers
         transcriber = Transcriber(names, formulas)

@@ -12,6 +12,7 @@ from specfx.backend.dump.formulas import Formulas
 from specfx.backend.dump.records import INPUT, OPERAND, Operation
 from specfx.ir.comm import collectives
 from specfx.ir.graph import (
+    inputs_of,
     is_number,
     is_plain_view,
     layers_of,
@@ -39,7 +40,7 @@ class Transcriber:
 
     def operations(self, graph: Graph, layouts: Layouts) -> Iterator[Operation]:
         """An input stands just before its first use, so that a layer's weights fold with it."""
-        inputs = graph.find_nodes(op="placeholder")
+        inputs = inputs_of(graph)
         self._names.update(zip(inputs, self._input_names, strict=True))
         self._taken.clear()
         unlisted = set(tensors_among(inputs))
@@ -58,7 +59,7 @@ class Transcriber:
     def _segment(self, call: Any, inner: Graph) -> Iterator[Operation]:
         """A lowering has put these ops behind one call."""
         outer = [node for group in call.args for node in group]
-        for own, given in zip(inner.find_nodes(op="placeholder"), outer, strict=True):
+        for own, given in zip(inputs_of(inner), outer, strict=True):
             self._names[own], own.meta["val"] = self._names.get(given, ""), value_of(given)
         layers = {n: at for n, at in layers_of(inner).items() if n.op == "call_function"}
         yield Operation(self._name(call), name_of(call))

@@ -23,6 +23,7 @@ from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP, free_symbols
 from specfx.backend.dynamo.facts import USERS_CODE, CannotStore, fact, tensor_fact
 from specfx.backend.dynamo.frames import current_translator
 from specfx.backend.dynamo.guards import has_python_effects, traced_users_code
+from specfx.ir.graph import inputs_of
 
 _IDENTITY = ("ID", "CLASS", "MODULE", "FUNCTION", "CLOSURE", "BUILTIN")
 _VALUE = ("EQUALS", "CONSTANT", "BOOL", "NONE")
@@ -177,7 +178,7 @@ def export_frame(captured: GraphModule) -> None:
         output.shape_env.produce_guards_expression(values, ignore_static=False) or "True"
     )
     export.dynamic, export.globals = [each.source for each in fakes], dict(output.global_scope)
-    export.inputs = [n.meta["grapharg"].source for n in captured.graph.find_nodes(op="placeholder")]
+    export.inputs = [n.meta["grapharg"].source for n in inputs_of(captured.graph)]
     export.files = {code.co_filename for code in output.tracing_context.traced_code}
     if traced_users_code():
         export.obstacle = USERS_CODE

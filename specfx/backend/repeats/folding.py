@@ -14,17 +14,25 @@ from torch.fx.node import has_side_effect
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from specfx.backend import dynamo
+from specfx.backend.dynamo import aot
+from specfx.backend.dynamo.aot import (
+    aten_graph,
+    making_fakes,
+    prepare_for_aten,
+    with_graph,
+)
 from specfx.backend.repeats.stretches import (
     Stretch,
     caches_of,
-    layout_of,
     lone_writes,
+    metadata_of,
     repeated_stretches,
 )
 from specfx.errors import SpecfxError
 from specfx.ir import ops
 from specfx.ir.editing import replace_results
-from specfx.ir.graph import is_number, mutates, subgraph, value_of
+from specfx.ir.graph import inputs_of, is_number, mutates, subgraph, value_of
+from specfx.ir.shapes import span_of
 
 _PLACE = "specfx_place"  # of the node in a stretch that a traced node comes from
 _PROVENANCE = ("stack_trace", "nn_module_stack")
@@ -55,8 +63,8 @@ def through_aten(
     inputs: Sequence[Any],
     compile_aten: Callable[[GraphModule], dynamo.Function],
 ) -> dynamo.Function:
-    """As `dynamo.through_aten`, in less time."""
-    dynamo.prepare_for_aten(captured)
+    """As `aot.through_aten`, in less time."""
+    prepare_for_aten(captured)
     folds = [
         _Fold(stretch, template)
         for group in repeated_stretches(captured.graph)
@@ -65,7 +73,7 @@ def through_aten(
     ]
     folds += (_Fold(Stretch([node]), _as_written(node)) for node in lone_writes(captured.graph))
     if not folds:
-        return dynamo.through_aten(captured, inputs, compile_aten)
+        return aot.through_aten(captured, inputs, compile_aten)
 
     def expand_and_compile(module: GraphModule) -> dynamo.Function:
         _expand(module.graph, folds)
@@ -73,8 +81,8 @@ def through_aten(
 
     token = _folds.set(folds)
     try:
-        short = dynamo.with_graph(captured, _fold(captured.graph, folds))
-        return dynamo.through_aten(short, inputs, expand_and_compile)
+        short = with_graph(captured, _fold(captured.graph, folds))
+        return aot.through_aten(short, inputs, expand_and_compile)
     finally:
         _folds.reset(token)
 
@@ -89,15 +97,15 @@ def _graph_of(stretch: Stretch) -> Graph:
 def _trace(group: list[Stretch]) -> Graph | None:
     """None unless each stretch of the group is a function that gives new tensors."""
     stretch = group[0]
-    with dynamo.making_fakes():
+    with making_fakes():
         examples = [_empty_as(dynamo.example_of(source)) for source in stretch.inputs]
-    template = dynamo.aten_graph(GraphModule({}, _graph_of(stretch)), examples)
+    template = aten_graph(GraphModule({}, _graph_of(stretch)), examples)
 
-    given, results = template.find_nodes(op="placeholder"), _results(template)
-    expected = [layout_of(dynamo.example_of(node)) for node in stretch.outputs]
+    given, results = inputs_of(template), _results(template)
+    expected = [metadata_of(dynamo.example_of(node)) for node in stretch.outputs]
     taken, made = (_storages(value_of(nodes)) for nodes in (given, results))
     is_sound = (
-        [layout_of(value) for value in value_of(results)] == expected
+        [metadata_of(value) for value in value_of(results)] == expected
         and not any(mutates(node) or node.op == "get_attr" for node in template.nodes)
         and set(taken).isdisjoint(made)
         and all(
@@ -114,7 +122,7 @@ def _as_written(node: Node) -> Graph:
     """A template that keeps a write. To functionalize one takes longer than to trace a layer."""
     graph = subgraph(node.all_input_nodes, [node], [node])
     (call,) = _results(graph)
-    with dynamo.making_fakes():
+    with making_fakes():
         call.meta = {"val": _empty_as(dynamo.example_of(node)), "custom": {_PLACE: 0}}
     return graph
 
@@ -142,11 +150,10 @@ def _empty_as(value: Any) -> Any:
         return value
     shape, strides = value.shape, value.stride()
     empty = torch.empty_strided(shape, strides, dtype=value.dtype, device=value.device)
-    if layout_of(empty) == layout_of(value):
+    if metadata_of(empty) == metadata_of(value):
         return empty
-    span = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
     offset = value.storage_offset()
-    return empty.new_empty(offset + span).as_strided(shape, strides, offset)
+    return empty.new_empty(offset + span_of(value)).as_strided(shape, strides, offset)
 
 
 def _fold(graph: Graph, folds: Sequence[_Fold]) -> Graph:
@@ -175,7 +182,7 @@ def _expand(graph: Graph, folds: Sequence[_Fold]) -> None:
         arguments: Any = call.args
         fold, tensors, sizes = folds[arguments[0]], iter(arguments[1]), iter(arguments[2])
         given = [next(sizes if _is_size(source) else tensors) for source in fold.stretch.inputs]
-        copies = dict(zip(fold.template.find_nodes(op="placeholder"), given, strict=True))
+        copies = dict(zip(inputs_of(fold.template), given, strict=True))
         for node in filter(lambda node: node.op == "call_function", fold.template.nodes):
             with graph.inserting_before(call):
                 copies[node] = graph.node_copy(node, copies.__getitem__)

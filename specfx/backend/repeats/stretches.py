@@ -16,8 +16,9 @@ from torch.fx.node import map_arg
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from specfx.backend import dynamo
+from specfx.backend.dynamo.aot import is_plain_fake, mode_change
 from specfx.ir import ops
-from specfx.ir.graph import mutates, operands_of, sources_of
+from specfx.ir.graph import inputs_of, mutates, operands_of, sources_of
 
 # Below these, a trace of its own costs as much as it saves.
 _LEAST_NODES, _LEAST_REPEATS = 8, 3
@@ -46,7 +47,7 @@ class Stretch:
         calls = (
             (n.target, repr(map_arg((n.args, n.kwargs), places.__getitem__))) for n in self.nodes
         )
-        kinds = (layout_of(dynamo.example_of(node)) for node in self.inputs)
+        kinds = (metadata_of(dynamo.example_of(node)) for node in self.inputs)
         return (*kinds, *calls, *(places[node] for node in self.outputs))
 
 
@@ -55,7 +56,7 @@ class _Place:
     index: int
 
 
-def layout_of(value: Any) -> str:
+def metadata_of(value: Any) -> str:
     if isinstance(value, Tensor):
         return repr(
             (value.shape, value.stride(), value.storage_offset(), value.dtype, value.device)
@@ -82,7 +83,7 @@ def repeated_stretches(graph: Graph) -> list[list[Stretch]]:
 
 def lone_writes(graph: Graph) -> list[Node]:
     """The calls of ops whose caches nothing else can see, so that no trace needs to follow them."""
-    examples = {node: dynamo.example_of(node) for node in graph.find_nodes(op="placeholder")}
+    examples = {node: dynamo.example_of(node) for node in inputs_of(graph)}
     tensors = {node: value for node, value in examples.items() if isinstance(value, Tensor)}
     if not all(map(_is_ordinary, tensors.values())) or any(map(_reshapes_in_place, graph.nodes)):
         return []
@@ -124,7 +125,7 @@ def _cut(graph: Graph) -> Iterator[Stretch]:
             continue
         yield Stretch(run)
         run = []
-        if (change := dynamo.mode_change(node)) is None:
+        if (change := mode_change(node)) is None:
             return
         open_modes += change
 
@@ -160,6 +161,6 @@ def _is_ordinary(value: Any) -> bool:
     """No subclass, and no size that depends on data."""
     if isinstance(value, tuple | list):
         return all(map(_is_ordinary, value))
-    if dynamo.is_plain_fake(value):
+    if is_plain_fake(value):
         return value.layout == torch.strided and _is_ordinary(value.shape)
     return type(value) is int or (isinstance(value, SymInt) and value.node.has_hint())

@@ -9,15 +9,13 @@ from torch import Tensor
 from torch.fx import Graph
 
 from specfx.backend.replay.recordings import Recordings
-from specfx.ir.graph import base_of, written_by
-
-_MAX_SEEN = 1024
+from specfx.ir.graph import base_of, inputs_of, written_by
 
 
 def inputs_in_place(graph: Graph, weights: Set[int]) -> set[int]:
     """Weights, and inputs that are written to. Only before lowering does every write show."""
     written = {base_of(target) for node in graph.nodes for target in written_by(node)}
-    inputs = enumerate(graph.find_nodes(op="placeholder"))
+    inputs = enumerate(inputs_of(graph))
     return {*weights, *(place for place, node in inputs if node in written)}
 
 
@@ -30,7 +28,6 @@ def replayed(
 ) -> Callable[..., Any]:
     """The inputs `in_place` are used where they lie, and the other tensors are copied."""
     is_capturing = torch.get_device_module(device).is_current_stream_capturing
-    seen: set[Hashable] = set()
 
     def describe(place: int, given: Any) -> Hashable:
         if not isinstance(given, Tensor):
@@ -54,11 +51,8 @@ def replayed(
             return function(*(own.get(place, given) for place, given in enumerate(arguments)))
 
         result = function(*arguments)
-        if key in seen:
+        if recordings.count_sight(key) > 1:
             counts["captured"] += recordings.record(key, call, moving, device)
-        elif len(seen) >= _MAX_SEEN:
-            seen.clear()
-        seen.add(key)
         return result
 
     return run

@@ -22,7 +22,7 @@ from specfx.ir.graph import (
     tensors_among,
     value_of,
 )
-from specfx.ir.report import Declined, StageRecord
+from specfx.ir.report import Declined, PassRecord
 
 _NO_DEVICE = Declined("CUDA graphs", "the graph does not run on a GPU or an NPU")
 _EFFECTS = Declined("replaying steps", "a hook or a module changes Python objects in each")
@@ -103,9 +103,9 @@ def obstacle_to_replay(graph: Graph, is_a_step: bool = False) -> Declined | None
 
 def plan_replay(
     graphs: Sequence[Graph], option: bool | str, is_a_step: bool, has_effects: bool = False
-) -> tuple[bool, StageRecord]:
+) -> tuple[bool, PassRecord]:
     """Whether these lowered variants are to be replayed. A Speculator's steps are, by default."""
-    record, is_on_device = StageRecord("replay"), main_device(graphs[0]).type in GRAPH_NAMES
+    record, is_on_device = PassRecord("replay"), main_device(graphs[0]).type in GRAPH_NAMES
     if not (option is True or (option and is_a_step)):
         return False, record
     if has_effects:

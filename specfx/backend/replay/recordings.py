@@ -1,6 +1,7 @@
 """CUDA or NPU graphs of one function, each with its own copies of the inputs that move."""
 
 import threading
+from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -12,8 +13,10 @@ from torch.utils._pytree import tree_map_only
 from specfx.errors import summarise
 from specfx.ir.devices import graphs_on
 from specfx.ir.report import Declined
+from specfx.ir.shapes import span_of
 
 MAX_RECORDINGS = 128
+_MAX_SEEN = 1024
 
 
 @dataclass(frozen=True)
@@ -32,6 +35,14 @@ class Recordings:
         self._recordings: dict[Hashable, _Recording] = {}
         self._pools: dict[Hashable, tuple[Any, Any]] = {}  # by stream: memory, and a side stream
         self._has_dead_pools = False
+        self._seen = Counter[Hashable]()
+
+    def count_sight(self, key: Hashable) -> int:
+        """How often `key` has come lately, this time included. A rare one is not worth a graph."""
+        if key not in self._seen and len(self._seen) >= _MAX_SEEN:
+            self._seen.clear()
+        self._seen[key] += 1
+        return self._seen[key]
 
     def clear(self) -> None:
         self._has_dead_pools |= bool(self._pools)
@@ -103,8 +114,7 @@ def _span(x: Tensor) -> Tensor:
     """The memory from a tensor's first element to its last, whatever its strides."""
     if x.ndim == 1 and x.is_contiguous():
         return x
-    last = sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
-    return x.as_strided((last + 1 if x.numel() else 0,), (1,))
+    return x.as_strided((span_of(x) if x.numel() else 0,), (1,))
 
 
 def _copy(x: Tensor) -> Tensor:

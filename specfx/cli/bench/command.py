@@ -11,7 +11,7 @@ from typer import Option
 
 from specfx.cli import arguments, terminal
 from specfx.cli.bench.results import BenchResults
-from specfx.decode.spread import Figure
+from specfx.cli.estimates import Estimate
 
 FORMAT_VERSION = 1
 EXAMPLES = "specfx bench TARGET --draft DRAFTER --dtype bfloat16"
@@ -67,7 +67,7 @@ def _print(results: BenchResults) -> None:
         console.print(note)
 
 
-def _ratio(figure: Figure, base: Figure) -> str:
+def _ratio(figure: Estimate, base: Estimate) -> str:
     return "" if figure is base else figure.over(base).shown(unit="x")
 
 
@@ -82,7 +82,7 @@ def _steps(results: BenchResults) -> Table:
     return table
 
 
-def _rates(rates: dict[str, Figure], title: str) -> Table:
+def _rates(rates: dict[str, Estimate], title: str) -> Table:
     peer = max((rate for name, rate in rates.items() if "specfx" not in name), default=None)
     table = Table(title, "Tokens/s", "Over transformers' best", box=box.MARKDOWN)
     for name, rate in rates.items():

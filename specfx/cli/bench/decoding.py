@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from specfx.cli.bench.results import BenchResults
+from specfx.cli.estimates import Estimate
 from specfx.decode.speculator import Speculator
-from specfx.decode.spread import Figure
 from specfx.errors import summarise
 
 _WARM_UP_TOKENS = 8
@@ -108,10 +108,10 @@ def compare(
         for name in list(decoders):
             answers[name].append(attempt(name, prompt, max_new_tokens))
 
-    def rates(steps: int) -> dict[str, Figure]:
+    def rates(steps: int) -> dict[str, Estimate]:
         runs = {name: [each.after(steps) for each in answers[name]] for name in decoders}
         runs = {name: [run for run in own if run[0]] for name, own in runs.items()}
-        return {name: Figure.rate_of(own) for name, own in runs.items() if own}
+        return {name: Estimate.rate_of(own) for name, own in runs.items() if own}
 
     texts = {name: [each.tokens for each in own] for name, own in answers.items()}
     plain = texts["specfx, plain"]

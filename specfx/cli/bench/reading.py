@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from specfx.lowering.cpu.build import load_library
-from specfx.parallel.layers import is_stacked_experts
+from specfx.parallel.sharding.layers import is_stacked_experts
 
 
 def read(tensors: Sequence[Tensor]) -> Callable[[], object]:

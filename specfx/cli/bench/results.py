@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from specfx.decode.spread import Figure
+from specfx.cli.estimates import Estimate
 
 _TIMED = ("step_ms", "reading_ms", "tokens_per_second", "tokens_per_second_after_prompt")
 
@@ -18,11 +18,11 @@ class BenchResults:
     lossless: bool = True
     memory: dict[str, int] = field(default_factory=dict)  # specfx's, in bytes
     notes: list[str] = field(default_factory=list)  # on any system that did not run
-    step_ms: dict[str, dict[int, Figure]] = field(default_factory=dict)
-    reading_ms: dict[int, Figure] = field(default_factory=dict)  # only on a CPU
-    tokens_per_second: dict[str, Figure] = field(default_factory=dict)
+    step_ms: dict[str, dict[int, Estimate]] = field(default_factory=dict)
+    reading_ms: dict[int, Estimate] = field(default_factory=dict)  # only on a CPU
+    tokens_per_second: dict[str, Estimate] = field(default_factory=dict)
     # Once the prompt is read, if the answers go on so long.
-    tokens_per_second_after_prompt: dict[str, Figure] = field(default_factory=dict)
+    tokens_per_second_after_prompt: dict[str, Estimate] = field(default_factory=dict)
 
     def as_json(self) -> dict[str, Any]:
         """`spreads` repeats the keys of the timed figures, with the low and high end of each."""
@@ -32,6 +32,6 @@ class BenchResults:
 
 def _each(figures: Mapping[Any, Any], part: str) -> dict[Any, Any]:
     return {
-        key: getattr(own, part) if isinstance(own, Figure) else _each(own, part)
+        key: getattr(own, part) if isinstance(own, Estimate) else _each(own, part)
         for key, own in figures.items()
     }

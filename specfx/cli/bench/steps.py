@@ -1,17 +1,18 @@
 """One target step after a prompt: specfx against eager PyTorch and Inductor."""
 
-import inspect
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import torch
+import torch._dynamo
 from transformers import StaticCache
 
-from specfx.backend import dynamo
+from specfx.backend.dynamo import Function
 from specfx.cli.bench.reading import read, weights_used
 from specfx.cli.bench.results import BenchResults
 from specfx.cli.bench.timing import milliseconds
+from specfx.decode.steps.packed_cache import cache_keyword
 from specfx.decode.steps.runner import ModelRunner
 from specfx.errors import Unavailable, summarise
 from specfx.ir.devices import upload
@@ -42,7 +43,7 @@ def compare(
     elif with_inductor:
         # Inductor at its best: a graph for each exact shape, with and without repacked weights.
         peers["Inductor"] = torch.compile(model, dynamic=False)
-        peers["Inductor, frozen"] = dynamo.frozen_inductor(model)
+        peers["Inductor, frozen"] = frozen_inductor(model)
 
     steps = {"specfx": [our_step(runner, prompt, ids) for ids in tokens.values()]}
     for name, forward in peers.items():
@@ -101,8 +102,20 @@ def their_step(
 
 def their_cache(model: Any, prompt: list[int], slots: int) -> dict[str, StaticCache]:
     """A static cache that holds the prompt, as an argument of the model's `forward`."""
-    # transformers renamed the argument.
-    name = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
+    name = cache_keyword(model) or "past_key_values"
     with_cache = {name: StaticCache(config=model.config, max_cache_len=slots)}
     model(torch.tensor([prompt], device=model.device), **with_cache)
     return with_cache
+
+
+def frozen_inductor(model: Function) -> Function:
+    """The benchmark's peer. Dynamo must see the setting too, or the weights stay graph inputs."""
+    from torch._inductor import config
+
+    compiled = torch.compile(model, dynamic=False, options={"freezing": True})
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        with config.patch(freezing=True):
+            return compiled(*args, **kwargs)
+
+    return call

@@ -3,10 +3,10 @@
 from collections.abc import Callable, Sequence
 from time import perf_counter
 
-from specfx.decode.spread import Figure
+from specfx.cli.estimates import Estimate
 
 
-def milliseconds(runs: Sequence[Callable[[], object]], repeats: int) -> list[Figure]:
+def milliseconds(runs: Sequence[Callable[[], object]], repeats: int) -> list[Estimate]:
     """Each run's median time after one untimed call. They take turns, to share the noise."""
     samples: list[list[float]] = [[] for _ in runs]
     for _ in range(repeats + 1):
@@ -14,7 +14,7 @@ def milliseconds(runs: Sequence[Callable[[], object]], repeats: int) -> list[Fig
             started = perf_counter()
             run()
             times.append(1000 * (perf_counter() - started))
-    return [Figure.median_of(times[1:]) for times in samples]
+    return [Estimate.median_of(times[1:]) for times in samples]
 
 
 def median_milliseconds(runs: Sequence[Callable[[], object]], repeats: int) -> list[float]:

@@ -7,10 +7,10 @@ from torch import nn
 
 from specfx.cli.check.findings import Finding, Text
 from specfx.cli.check.trials import FEWEST_GAINED, Score, Setting, Trials, climb, modules_of
+from specfx.cli.estimates import Estimate
 from specfx.decode.drafters.parts import HEAD
 from specfx.decode.loop import COLLAPSED
 from specfx.decode.pair import Pair
-from specfx.decode.spread import Figure
 from specfx.parallel.communicator import Communicator
 
 # A fault needs a share under the first of these, and enough samples to rule out the second.
@@ -56,7 +56,7 @@ def unloaded_weights(drafter: nn.Module, ranks: Communicator) -> Iterator[Findin
 def vocabulary(pair: Pair, score: Score) -> Finding:
     if (ids := getattr(modules_of(pair)[0], "target_ids", None)) is not None:
         known = set(ids.tolist())
-        share, _, most = Figure.share_of(sum(t in known for t in score.wanted), len(score.wanted))
+        share, _, most = Estimate.share_of(sum(t in known for t in score.wanted), len(score.wanted))
         if share < _LEAST_COVERAGE and most < _USUAL_COVERAGE:
             text = f"the head's {len(known)} tokens hold only {share:.0%} of these answers'"
             return Finding(
@@ -121,7 +121,7 @@ def _change(old: Setting, new: Setting, pair: Pair) -> tuple[str, str]:
     return "sharing", f"the target's {part} in place of the head's own ({remedy})"
 
 
-def unexplained(pair: Pair, first_rate: Figure) -> Iterator[Finding]:
+def unexplained(pair: Pair, first_rate: Estimate) -> Iterator[Finding]:
     if first_rate.value < COLLAPSED and first_rate.high >= _POOR_FIT:
         yield Finding("fit", "note", "hardly a draft is accepted, but there are too few to judge")
     elif first_rate.value < COLLAPSED:

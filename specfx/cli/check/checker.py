@@ -13,11 +13,11 @@ from specfx.cli.check.findings import CheckResults, Finding, Text
 from specfx.cli.check.reference import reference_for
 from specfx.cli.check.rounding import rounding_of
 from specfx.cli.check.trials import Trials
-from specfx.decode.loading.checkpoints import VocabularyError
+from specfx.cli.estimates import Estimate
+from specfx.decode.loading.vocabularies import VocabularyError
 from specfx.decode.loop import BadLogits
 from specfx.decode.sequence import SeqState
 from specfx.decode.speculator import Speculator, current_pair
-from specfx.decode.spread import Figure
 from specfx.decode.steps.compiled_model import CompiledModel
 
 _FEW_TOKENS = 8
@@ -127,7 +127,7 @@ class Checker:
         pair, stats, results = self._pair, self._stats, self.results
         results.acceptance_by_position = rates = stats.acceptance_by_position
         results.mean_acceptance_length = stats.mean_acceptance_length if rates else None
-        shares = [Figure.share_of(n, stats.num_drafts) for n in stats.num_accepted_by_position]
+        shares = [Estimate.share_of(n, stats.num_drafts) for n in stats.num_accepted_by_position]
         results.num_drafts = stats.num_drafts
         results.acceptance_spreads = [each.spread for each in shares]
         found = [causes.context(pair, self._texts)]

@@ -11,8 +11,8 @@ from typer import Exit, Option
 
 from specfx.cli import arguments, terminal
 from specfx.cli.check.findings import CheckResults, Finding
+from specfx.cli.estimates import Estimate
 from specfx.cli.ranks import run_on_ranks
-from specfx.decode.spread import Figure
 from specfx.errors import ArgumentError
 
 FORMAT_VERSION = 1
@@ -104,13 +104,13 @@ def _by_length(results: CheckResults) -> list[tuple[str, ...]]:
     def speed_up(length: int | str, value: float | None) -> str:
         if value is None:
             return "-"
-        return Figure(value, *results.speed_up_spreads[length]).shown(unit="x")
+        return Estimate(value, *results.speed_up_spreads[length]).shown(unit="x")
 
     shares = zip(results.acceptance_by_position, results.acceptance_spreads, strict=True)
     return [
         ("draft tokens", "the last is accepted", "speed-up"),
         *(
-            (str(n), Figure(share, *spread).shown(), speed_up(n, results.speed_ups.get(n)))
+            (str(n), Estimate(share, *spread).shown(), speed_up(n, results.speed_ups.get(n)))
             for n, (share, spread) in enumerate(shares, 1)
         ),
         ("auto", "", speed_up("auto", results.auto_speed_up)),

@@ -34,6 +34,7 @@ from specfx.ir.graph import (
     name_of,
     reachable,
     source_line,
+    sources_of,
     value_of,
     written_by,
 )
@@ -211,7 +212,7 @@ def _kernel_errors(
         graph, sources = _alone(node)
         operands = [values[each] for each in sources]
         restore = _saved([values[each] for each in written_by(node)])
-        rounded = set(graph.find_nodes(op="placeholder")) if reads_int8 else None
+        rounded = set(inputs_of(graph)) if reads_int8 else None
         lowering = lowering_for(
             compilation.report.lowering, main_device(node.graph), compilation.npu_chip
         )
@@ -252,7 +253,7 @@ def _choices(logits: Tensor, weights: Tensor, ids: Tensor) -> list[Tensor]:
 def _alone(node: Node) -> tuple[Graph, list[Node]]:
     """A graph of one op and of what widens its weights, and the nodes that are its inputs."""
     members = sorted(reachable([node], lambda each: filter(_is_widened, each.all_input_nodes)))
-    sources = [*dict.fromkeys(n for m in members for n in m.all_input_nodes if n not in members)]
+    sources = sources_of(members)
     graph, copies = Graph(), {}
     for source in sources:
         copies[source] = graph.placeholder(source.name)

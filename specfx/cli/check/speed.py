@@ -10,11 +10,11 @@ from itertools import cycle, islice
 from typing import NamedTuple
 
 from specfx.cli.check.findings import Finding, Text
+from specfx.cli.estimates import ENOUGH_SAMPLES, Estimate
 from specfx.decode.draft_length import WORTHWHILE, BatchState, FixedLength, Outcome
 from specfx.decode.pair import Pair
 from specfx.decode.results import Stats
 from specfx.decode.sequence import SeqState
-from specfx.decode.spread import ENOUGH_SAMPLES, Figure
 
 _RUNS, _TURNS = 4, 3  # each run has this many rounds of each length
 _FEWEST_SAMPLES = 3
@@ -69,7 +69,7 @@ def time_rounds(pair: Pair, texts: list[Text], longest: int) -> dict[int, Rounds
     }
 
 
-def time_auto(pair: Pair, texts: list[Text]) -> Figure | None:
+def time_auto(pair: Pair, texts: list[Text]) -> Estimate | None:
     """The speed-up of `num_draft_tokens="auto"`, between that on its worst text and its best."""
     chosen = _shortest(texts)
     list(_beside_plain_steps(pair, chosen[0][0], _SETTLING_TOKENS))
@@ -78,7 +78,7 @@ def time_auto(pair: Pair, texts: list[Text]) -> Figure | None:
         if rounds := list(_beside_plain_steps(pair, prompt, len(answer))):
             tokens, seconds, plain = map(sum, zip(*rounds, strict=True))
             runs.append((tokens * plain / len(rounds), seconds))
-    return Figure.rate_of(runs) if len(runs) >= _FEWEST_SAMPLES else None
+    return Estimate.rate_of(runs) if len(runs) >= _FEWEST_SAMPLES else None
 
 
 def _beside_plain_steps(
@@ -96,27 +96,27 @@ def _beside_plain_steps(
         drafts, before = ours.num_drafts, now
 
 
-def _costs(times: Mapping[int, Rounds], count: int) -> list[Figure]:
+def _costs(times: Mapping[int, Rounds], count: int) -> list[Estimate]:
     """Of drafting and of verifying, in plain steps."""
-    plain = Figure.median_of(times[0].verifying)
-    return [Figure.median_of(seconds).over(plain) for seconds in times[count]]
+    plain = Estimate.median_of(times[0].verifying)
+    return [Estimate.median_of(seconds).over(plain) for seconds in times[count]]
 
 
-def speed_ups(stats: Stats, times: Mapping[int, Rounds]) -> dict[int, Figure]:
+def speed_ups(stats: Stats, times: Mapping[int, Rounds]) -> dict[int, Estimate]:
     """A round without a draft runs at plain speed, and none is faster than that."""
     rates, share = stats.acceptance_by_position, stats.num_drafts / stats.num_rounds
 
-    def speed_up(count: int) -> Figure:
+    def speed_up(count: int) -> Estimate:
         costs = (
             1 + share * (d + max(0, v - 1)) for d, v in zip(*_costs(times, count), strict=True)
         )
         gain = 1 + share * sum(rates[:count])
-        return Figure(gain, gain, gain).over(Figure(*costs))
+        return Estimate(gain, gain, gain).over(Estimate(*costs))
 
     return {count: speed_up(count) for count in times if 0 in times and 0 < count <= len(rates)}
 
 
-def judge_cost(stats: Stats, times: Mapping[int, Rounds], auto: Figure | None) -> Finding:
+def judge_cost(stats: Stats, times: Mapping[int, Rounds], auto: Estimate | None) -> Finding:
     """A fault needs the whole of each spread on its side."""
     if not (gains := speed_ups(stats, times)):
         return Finding("cost", "note", "there were too few drafts to time")

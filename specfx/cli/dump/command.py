@@ -79,7 +79,9 @@ def dump(
     bandwidth: Annotated[float | None, _predicting("Of a rank's memory, in GB/s.")] = None,
     tflops: Annotated[float | None, _predicting("A rank's arithmetic, in TFLOP/s.")] = None,
     link_bandwidth: Annotated[float | None, _predicting("What a rank sends, in GB/s.")] = None,
-    link_latency: Annotated[float | None, _predicting("Of a collective, in microseconds.")] = None,
+    link_latency: Annotated[
+        float | None, _predicting("Of one round of messages, in microseconds.")
+    ] = None,
 ) -> None:
     """Show what the compiler does to a model. It needs no weights and no devices."""
     if pass_name is not None and pass_name.partition(".")[0] not in PASSES:

@@ -18,7 +18,8 @@ from specfx.cli.dump.layers import keep_layers
 from specfx.cli.dump.prediction import Question, Traced, predict
 from specfx.decode.drafters.head_files.checkpoint import HeadOutline
 from specfx.decode.drafters.opening import open_drafter
-from specfx.decode.loading.checkpoints import Checkpoint, parse_loading
+from specfx.decode.loading.arguments import parse_loading
+from specfx.decode.loading.checkpoints import Checkpoint
 from specfx.decode.loading.opening import open_checkpoint
 from specfx.decode.loading.packing import pack_weightless
 from specfx.decode.placement import Placement, place
@@ -30,7 +31,7 @@ from specfx.ir.comm.groups import Group
 from specfx.options import Options, split_options, warn_of_unused_drafter
 from specfx.parallel.meshes import Grid, group_name
 from specfx.parallel.replication import sharding_group
-from specfx.parallel.sharding import shard_over
+from specfx.parallel.sharding.shard import shard_over
 
 
 @dataclass

@@ -187,7 +187,7 @@ def _answer(
 
 def _refuse_a_long_prompt(settings: dict[str, Any], request: dict[str, Any]) -> None:
     """Before the weights load, which may take minutes."""
-    from specfx.decode.loading.checkpoints import Loading
+    from specfx.decode.loading.arguments import Loading
     from specfx.decode.loading.opening import open_checkpoint
     from specfx.decode.prompts import PromptEncoder
     from specfx.decode.prompts.requests import check_longest

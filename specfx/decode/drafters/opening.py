@@ -122,7 +122,7 @@ def _read(found: HeadMetadata, is_targets: bool, needs_mtp: bool) -> HeadSpec | 
     if needs_mtp:
         raise ArgumentError(
             "it has no MTP module that specfx reads: no tensor is named `mtp.*`, "
-            "`*.eh_proj.weight` or `model.mtp_block.*`"
+            "`*.eh_proj.weight`, `model.mtp_block.*` or `model.mtp_layers.*`"
         )
     return detection.read_head(found)
 

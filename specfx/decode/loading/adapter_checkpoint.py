@@ -7,7 +7,8 @@ from typing import Any
 from transformers import PreTrainedModel
 
 from specfx.decode.loading.adapters import check_adapter, without_peft_wrapper
-from specfx.decode.loading.checkpoints import Checkpoint, Loading, explained
+from specfx.decode.loading.arguments import Loading
+from specfx.decode.loading.checkpoints import Checkpoint, explained
 from specfx.decode.loading.slices import quantisation_of
 from specfx.decode.pipeline.plan import PipelineStage
 from specfx.errors import ArgumentError

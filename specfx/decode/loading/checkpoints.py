@@ -6,7 +6,6 @@ import pickle
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
-from dataclasses import dataclass
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
@@ -22,6 +21,7 @@ from transformers.utils.hub import cached_file
 
 from specfx.backend.compiled import unwrapped
 from specfx.decode.loading.adapters import without_peft_wrapper
+from specfx.decode.loading.arguments import Loading
 from specfx.decode.loading.config_limits import check_config_file
 from specfx.decode.loading.packing import Formats, formats_for
 from specfx.decode.loading.slices import (
@@ -37,70 +37,22 @@ from specfx.decode.packed.layers import PACKING, note_declined
 from specfx.decode.pipeline.plan import PipelineStage
 from specfx.decode.steps.context_length import context_of
 from specfx.decode.text import has_vocabulary
-from specfx.errors import ArgumentError, RankError, SpecfxWarning, check_choice, suggest, summarise
+from specfx.errors import ArgumentError, RankError, SpecfxWarning, summarise
 from specfx.ir.comm.groups import Group
-from specfx.ir.packing import ROUNDERS
 from specfx.ir.report import Declined
-from specfx.parallel.plans import CannotShard
 from specfx.parallel.replication import sharding_group
 from specfx.parallel.sameness import WeightSource, require_same_model
-from specfx.parallel.sharding import shard_over
+from specfx.parallel.sharding.plans import CannotShard
+from specfx.parallel.sharding.shard import shard_over
 
-_SHORT_DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32", "fp64": "float64"}
-DTYPES = tuple(_SHORT_DTYPES.values())
 _TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json", "tokenizer.model", "vocab.json")
 _WEIGHT_SUFFIXES = (".safetensors", ".bin")
 _PARAMETERS_PER_BYTE = 16  # twice what the narrowest format stores
 _FEW_PARAMETERS = 1 << 26
 
 
-class VocabularyError(ArgumentError):
-    """A drafter's token ids are not its target's."""
-
-
 class NoVocabulary(ArgumentError):
     """A checkpoint has a tokenizer's settings, but not its tokens."""
-
-
-@dataclass(frozen=True)
-class Loading:
-    """How to load a model. The meta device needs only its config, which may be a bare file."""
-
-    device: torch.device | None = None
-    dtype: torch.dtype | None = None
-    trust_remote_code: bool = False
-    weights: str = "stored"  # or the format to which they are rounded
-
-    @property
-    def is_weightless(self) -> bool:
-        return self.device == torch.device("meta")
-
-
-def parse_loading(device: Any, dtype: Any, trust_remote_code: bool, weights: str) -> Loading:
-    check_choice("weights", weights, ("stored", *ROUNDERS))
-    return Loading(_parse_device(device), parse_dtype(dtype), trust_remote_code, weights)
-
-
-def parse_dtype(dtype: Any) -> torch.dtype | None:
-    name = str(dtype).removeprefix("torch.")
-    name = _SHORT_DTYPES.get(name, name)
-    if dtype is None or name == "auto":
-        return None
-    if name not in DTYPES:
-        raise ArgumentError(f"dtype cannot be {dtype!r}; {suggest(name, ('auto', *DTYPES))}")
-    parsed: torch.dtype = getattr(torch, name)
-    return parsed
-
-
-def _parse_device(device: Any) -> torch.device | None:
-    if device is None:
-        return None
-    try:
-        trial = torch.zeros(1, device=device)
-        trial.tolist()
-    except Exception as error:  # each backend has its own way of being absent
-        raise ArgumentError(f"device {device!r} cannot be used ({summarise(error)})") from error
-    return trial.device
 
 
 @contextmanager
@@ -378,26 +330,3 @@ class Checkpoint:
 
     def _error(self, what: str, cause: str) -> ArgumentError:
         return ArgumentError(f"cannot load the {self._role} {what} {self.name!r}: {cause}")
-
-
-def check_same_tokens(target: Checkpoint, tokenizer: Any, draft: Checkpoint) -> None:
-    """A drafter with other token ids would leave the text right, and only ever be rejected."""
-    advice = 'use a drafter of the target\'s family, or "ngram"'
-    theirs = draft.tokenizer() if tokenizer is not None else None
-    if theirs is None:
-        sizes = [checkpoint.config.get_text_config().vocab_size for checkpoint in (draft, target)]
-        if sizes[0] != sizes[1]:
-            raise VocabularyError(
-                f"the drafter's vocabulary has {sizes[0]} tokens and the target's {sizes[1]}, and "
-                f"there is no pair of tokenizers to show that their ids agree; {advice}"
-            )
-        return
-    # Base and chat models of one family differ in their added tokens, which does no harm.
-    added = {*tokenizer.get_added_vocab().values(), *theirs.get_added_vocab().values()}
-    ours, others = ({i: t for t, i in each.get_vocab().items()} for each in (tokenizer, theirs))
-    for index in sorted(ours.keys() & others.keys() - added):
-        if ours[index] != others[index]:
-            raise VocabularyError(
-                f"the drafter has another tokenizer: id {index} is {others[index]!r} to it and "
-                f"{ours[index]!r} to the target; {advice}"
-            )

@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from specfx.decode.loading.adapter_checkpoint import CONFIG, AdapterCheckpoint
-from specfx.decode.loading.checkpoints import Checkpoint, Loading
+from specfx.decode.loading.arguments import Loading
+from specfx.decode.loading.checkpoints import Checkpoint
 
 _ON_THE_HUB = re.compile(r"[\w.-]+/[\w.-]+:[\w-]+")
 

@@ -15,9 +15,9 @@ from specfx.ir import ops
 from specfx.ir.formats import FAMILIES, GROUP, WeightFormat
 from specfx.ir.packing import Packed, rounded
 from specfx.ir.report import Declined
-from specfx.parallel.edits import Cut
-from specfx.parallel.layers import is_stacked_experts
-from specfx.parallel.plans import CannotShard
+from specfx.parallel.sharding.edits import Cut
+from specfx.parallel.sharding.layers import is_stacked_experts
+from specfx.parallel.sharding.plans import CannotShard
 
 Formats = Mapping[Tensor, Sequence[WeightFormat]]  # those that may hold each weight
 

@@ -37,9 +37,9 @@ from specfx.decode.pipeline.plan import PipelineStage
 from specfx.errors import ArgumentError
 from specfx.ir.comm.groups import Group
 from specfx.parallel.digests import digest_of, digest_of_parts
-from specfx.parallel.edits import Cut, cut_from, is_transposed
 from specfx.parallel.sameness import WeightSource, require_same_model
-from specfx.parallel.sharding import shard_over
+from specfx.parallel.sharding.edits import Cut, cut_from, is_transposed
+from specfx.parallel.sharding.shard import shard_over
 
 
 def load_slices(

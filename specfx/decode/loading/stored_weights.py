@@ -14,7 +14,7 @@ from transformers.utils.hub import cached_file
 
 from specfx.errors import ArgumentError
 from specfx.ir.formats import WeightFormat
-from specfx.parallel.edits import Cut
+from specfx.parallel.sharding.edits import Cut
 
 FLOATS = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 

@@ -14,7 +14,7 @@ from specfx.ir import ops
 from specfx.ir.formats import PANEL
 from specfx.ir.packing import Packed
 from specfx.ir.report import Declined
-from specfx.parallel.layers import become
+from specfx.parallel.sharding.layers import become
 
 PACKING = "packed weights"  # in a report
 

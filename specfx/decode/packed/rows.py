@@ -9,8 +9,8 @@ from specfx.decode.packed.layers import Reordered, packed_weights_of
 from specfx.ir import ops
 from specfx.ir.formats import FORMATS
 from specfx.ir.packing import Packed
-from specfx.parallel.layers import become
 from specfx.parallel.replication import Slices
+from specfx.parallel.sharding.layers import become
 
 _PARTS = ("weight", "weight_scales", "weight_zeros")
 

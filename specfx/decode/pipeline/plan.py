@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from specfx.decode.steps.taps import stack_of
 from specfx.errors import ArgumentError, summarise
 from specfx.ir.comm.groups import Group
-from specfx.parallel.isolation import run_twin, twins_of
+from specfx.parallel.sharding.isolation import run_twin, twins_of
 
 
 @dataclass(frozen=True)

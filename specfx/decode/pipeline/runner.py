@@ -15,7 +15,7 @@ from specfx.decode.steps.cache import BatchCache, Memory
 from specfx.decode.steps.overrides import replaced
 from specfx.decode.steps.runner import ModelRunner, StepOutput, joined
 from specfx.decode.steps.step import CachedStep, call_packed
-from specfx.decode.steps.taps import FINAL, Tap
+from specfx.decode.steps.taps import FINAL, Tap, layer_of
 from specfx.ir.comm import collectives
 from specfx.ir.comm.channel import channel_of
 from specfx.ir.comm.transport import rows_per_rank
@@ -40,14 +40,12 @@ class StageRunner(ModelRunner):
         ranks: Communicator,
     ) -> None:
         self._stage, self._ranks, self._tp = stage, ranks, sharding_group(model)
-        layer_of = {
-            tap: len(stage.results) - 1 if tap == FINAL else max(tap - 1, 0) for tap in taps
-        }
-        carried = sorted(layer_of, key=layer_of.__getitem__)
+        layers = {tap: len(stage.results) - 1 if tap == FINAL else layer_of(tap) for tap in taps}
+        carried = sorted(layers, key=layers.__getitem__)
         self._order = [carried.index(tap) for tap in taps]
-        earlier = sum(layer < stage.layers.start for layer in layer_of.values())
+        earlier = sum(layer < stage.layers.start for layer in layers.values())
         self._shape = 1 + earlier, model.get_input_embeddings().embedding_dim
-        own = tuple(tap for tap in carried if layer_of[tap] in stage.layers)
+        own = tuple(tap for tap in carried if layers[tap] in stage.layers)
         super().__init__(model, options, own)
 
     def meet_other_stages(self) -> None:

@@ -14,7 +14,7 @@ from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedM
 from specfx.decode.packed.layers import has_packed_weights
 from specfx.decode.steps.mixers import mixers_in, stand_ins_for
 from specfx.decode.steps.overrides import in_this_thread, overridden, replaced
-from specfx.parallel.layers import is_stacked_experts
+from specfx.parallel.sharding.layers import is_stacked_experts
 
 _NAME = "specfx"
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from specfx.backend import dynamo
+from specfx.backend.dynamo.sizes import mark_dynamic
 from specfx.decode.steps.runs import Runs
 from specfx.decode.steps.states import Blank, LayerState, Room, Slots
 from specfx.errors import ArgumentError, SpecfxError
@@ -251,5 +251,5 @@ class BatchCache:
 
 def _tensor_for(blank: Blank, device: torch.device) -> Tensor:
     tensor = torch.empty(blank.shape, dtype=blank.dtype, device=device)
-    dynamo.mark_dynamic(tensor, [*blank.dynamic])
+    mark_dynamic(tensor, [*blank.dynamic])
     return tensor

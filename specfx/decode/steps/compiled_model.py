@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from specfx.backend import dynamo
 from specfx.backend.dynamo.frames import KeepsRecompiling
+from specfx.backend.dynamo.sizes import mark_dynamic, without_special_case_for_one
 from specfx.backend.origins import argument_names
 from specfx.backend.stored import StoredCall
 from specfx.decode.packed.layers import (
@@ -154,10 +154,10 @@ class CompiledModel(ABC):
 
     def _step(self, cache: BatchCache, *inputs: Tensor) -> Any:
         for tensor in inputs:
-            dynamo.mark_dynamic(tensor, [0])
+            mark_dynamic(tensor, [0])
         patch = self._for_a_step(self._compiled.is_traced)
         try:
-            with patch, dynamo.without_special_case_for_one():
+            with patch, without_special_case_for_one():
                 return self._call(cache, *inputs)
         except KeepsRecompiling:
             if not (self.is_warm or sharding_group(self.model)):  # whose other ranks may go on

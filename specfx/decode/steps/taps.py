@@ -18,12 +18,17 @@ FINAL: Final = "final"  # the state after the final norm
 Tap = int | Literal["final"]
 
 
+def layer_of(tap: int) -> int:
+    """The layer whose hook sees a tap. Tap 0 is the first layer's input, and tap 1 its output."""
+    return max(tap - 1, 0)
+
+
 class Taps:
     def __init__(self, model: Any, taps: tuple[Tap, ...]) -> None:
         self._model, self.taps, self._seen = model, taps, dict[Tap, Tensor]()
         by_layer: dict[Tap, list[Tap]] = {}
         for tap in dict.fromkeys(taps):
-            by_layer.setdefault(tap if tap == FINAL else max(tap - 1, 0), []).append(tap)
+            by_layer.setdefault(tap if tap == FINAL else layer_of(tap), []).append(tap)
         self._hooks = {layer: partial(self._note, own) for layer, own in by_layer.items()}
         self._hooks_by_module()  # refuses a model that cannot be tapped
 

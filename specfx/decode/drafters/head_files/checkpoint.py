@@ -12,7 +12,7 @@ from specfx.decode.loading.checkpoints import explained
 from specfx.decode.loading.slices import fill, keep_in_float32
 from specfx.decode.loading.stored_weights import StoredWeights
 from specfx.ir.comm.groups import Group
-from specfx.parallel.sharding import shard_over
+from specfx.parallel.sharding.shard import shard_over
 
 
 class HeadOutline:

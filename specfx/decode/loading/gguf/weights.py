@@ -13,7 +13,7 @@ from specfx.decode.loading.stored_weights import FLOATS, Source, StoredWeights, 
 from specfx.errors import ArgumentError, Unavailable
 from specfx.ir.formats import FAMILIES, WeightFormat
 from specfx.lowering.cpu.gguf import TYPES, addresses_of, repacked
-from specfx.parallel.edits import Cut, cut_from
+from specfx.parallel.sharding.edits import Cut, cut_from
 
 
 class GgufWeights(StoredWeights):

@@ -10,7 +10,7 @@ from specfx.decode.loading.quantised.weights import packed_parts
 from specfx.decode.loading.stored_weights import Source, StoredWeights, kept_experts
 from specfx.errors import ArgumentError
 from specfx.ir.formats import FAMILIES, GROUP, WeightFormat
-from specfx.parallel.edits import Cut
+from specfx.parallel.sharding.edits import Cut
 
 
 class BlockWeights(StoredWeights):

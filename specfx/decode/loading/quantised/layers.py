@@ -199,28 +199,28 @@ def fp4(layer: Layer) -> Coded:
     return Coded("nvfp4", layer.shape, codes, [whole, layer.tiles("weight_scale", (1, 16))])
 
 
-class Layout(NamedTuple):
+class Scheme(NamedTuple):
     read: Callable[[Layer], Coded]
     others: tuple[str, ...]  # the tensors that it reads beside the codes
 
 
 _OF_INTEGERS = "weight_scale", "weight_zero_point", "weight_g_idx"
-_FP4 = Layout(fp4, ("weight_scale", "weight_global_scale", "weight_scale_2"))
+_FP4 = Scheme(fp4, ("weight_scale", "weight_global_scale", "weight_scale_2"))
 _TRANSPOSED = {
-    "gptq": Layout(_gptq, ("scales", "qzeros", "g_idx")),
-    "awq": Layout(_awq, ("scales", "qzeros")),
+    "gptq": Scheme(_gptq, ("scales", "qzeros", "g_idx")),
+    "awq": Scheme(_awq, ("scales", "qzeros")),
 }
 # By the name and the type of the tensor of codes.
-_LAYOUTS = {
-    ("weight", "F8_E4M3"): Layout(_fp8, ("weight_scale", "weight_scale_inv")),
-    ("weight", "I8"): Layout(_int8, _OF_INTEGERS),
+_SCHEMES = {
+    ("weight", "F8_E4M3"): Scheme(_fp8, ("weight_scale", "weight_scale_inv")),
+    ("weight", "I8"): Scheme(_int8, _OF_INTEGERS),
     ("weight", "U8"): _FP4,
     ("weight_packed", "U8"): _FP4,
-    ("weight_packed", "I32"): Layout(_packed_integers, (*_OF_INTEGERS, "weight_shape")),
+    ("weight_packed", "I32"): Scheme(_packed_integers, (*_OF_INTEGERS, "weight_shape")),
 }
 
 
-def layout_of(part: str, kind: str, settings: Settings) -> Layout | None:
+def scheme_of(part: str, kind: str, settings: Settings) -> Scheme | None:
     if (part, kind) == ("qweight", "I32"):
         return _TRANSPOSED.get(settings.method)
-    return _LAYOUTS.get((part, kind))
+    return _SCHEMES.get((part, kind))

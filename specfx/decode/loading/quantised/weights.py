@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 
 from specfx.decode.loading.quantised.coded import Coded
-from specfx.decode.loading.quantised.layers import Layer, Layout, layout_of
+from specfx.decode.loading.quantised.layers import Layer, Scheme, scheme_of
 from specfx.decode.loading.quantised.settings import Settings
 from specfx.decode.loading.stored_weights import NeedsWholeLoad, Source, StoredWeights, kept_experts
 from specfx.ir.formats import WeightFormat
 from specfx.ir.packing import packed
-from specfx.parallel.edits import Cut
+from specfx.parallel.sharding.edits import Cut
 
 # For rounding activations or the cache, which specfx does by its own rule or not at all.
 _NOT_OF_WEIGHTS = re.compile(
@@ -24,7 +24,7 @@ _NOT_OF_WEIGHTS = re.compile(
 
 class QuantisedWeights(StoredWeights):
     def __init__(self, name: str, settings: Settings) -> None:
-        self._layers: dict[str, tuple[Layout, dict[str, list[int]]]] = {}
+        self._layers: dict[str, tuple[Scheme, dict[str, list[int]]]] = {}
         self._coded: dict[str, Coded] = {}  # once `misfit` has been told their shapes
         self._settings = settings
         super().__init__(name)
@@ -37,16 +37,16 @@ class QuantisedWeights(StoredWeights):
                 by_layer[layer][part] = shape
         for layer, shapes in by_layer.items():
             for part in shapes:
-                if layout := layout_of(part, self.types[f"{layer}.{part}"], self._settings):
-                    self._gather(layer, part, layout, shapes)
+                if scheme := scheme_of(part, self.types[f"{layer}.{part}"], self._settings):
+                    self._gather(layer, part, scheme, shapes)
         if left := [key for key in self.shapes if key.endswith(".scales")]:  # AWQ's, of activations
             raise NeedsWholeLoad(f"specfx cannot apply its tensor {left[0]}")
 
-    def _gather(self, layer: str, part: str, layout: Layout, shapes: dict[str, list[int]]) -> None:
+    def _gather(self, layer: str, part: str, scheme: Scheme, shapes: dict[str, list[int]]) -> None:
         for each in shapes:
             del self.shapes[f"{layer}.{each}"]
         self.shapes[f"{layer}.weight"] = shapes[part]
-        self._layers[f"{layer}.weight"] = layout._replace(others=(part, *layout.others)), shapes
+        self._layers[f"{layer}.weight"] = scheme._replace(others=(part, *scheme.others)), shapes
 
     def is_float(self, key: str) -> bool:
         return key in self._layers or super().is_float(key)
@@ -54,13 +54,13 @@ class QuantisedWeights(StoredWeights):
     def misfit(self, source: Source, shape: Sequence[int]) -> str | None:
         own = source.shape_of_a_key(shape)
         for key in (key for key in source.keys if key in self._layers):
-            (layout, shapes), name = self._layers[key], key.removesuffix(".weight")
-            if unknown := shapes.keys() - {*layout.others}:
+            (scheme, shapes), name = self._layers[key], key.removesuffix(".weight")
+            if unknown := shapes.keys() - {*scheme.others}:
                 raise NeedsWholeLoad(f"specfx cannot apply its tensor {name}.{min(unknown)}")
             if len(own) != 2:
                 return f"the tensor {key} is quantised, and is no matrix"
             layer = Layer(name, (own[0], own[1]), shapes, super().mapped, self._settings)
-            self._coded[key], self.shapes[key] = layout.read(layer), own
+            self._coded[key], self.shapes[key] = scheme.read(layer), own
         return super().misfit(source, shape)
 
     def mapped(self, key: str) -> Tensor:

@@ -6,8 +6,8 @@ from typing import Any
 
 from torch import nn
 
-from specfx.parallel.edits import Cut, Edit, columns, inputs_of, outputs_of, rows
-from specfx.parallel.shares import Place
+from specfx.parallel.sharding.edits import Cut, Edit, columns, inputs_of, outputs_of, rows
+from specfx.parallel.sharding.shares import Place
 
 
 def _parts(place: Place, *sizes: int) -> list[range]:

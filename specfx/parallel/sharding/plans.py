@@ -11,13 +11,26 @@ from specfx.errors import ArgumentError
 from specfx.ir.comm.expert_exchange import experts_of
 from specfx.ir.comm.transport import rows_per_rank
 from specfx.ir.ops import ACTIVATIONS, GATINGS
-from specfx.parallel.attention_plans import attention_plan
-from specfx.parallel.edits import Cut, Edit, columns, holds_only, inputs_of, outputs_of, rows
-from specfx.parallel.isolation import find_leak
-from specfx.parallel.layers import GatheredHead, SpreadExperts, VocabularySlice, is_stacked_experts
-from specfx.parallel.mixer_plans import mixer_plan
-from specfx.parallel.separable import is_separable
-from specfx.parallel.shares import Place, check_heads, heads_divide
+from specfx.parallel.sharding.attention_plans import attention_plan
+from specfx.parallel.sharding.edits import (
+    Cut,
+    Edit,
+    columns,
+    holds_only,
+    inputs_of,
+    outputs_of,
+    rows,
+)
+from specfx.parallel.sharding.isolation import find_leak
+from specfx.parallel.sharding.layers import (
+    ParallelLMHead,
+    SpreadExperts,
+    VocabParallelEmbedding,
+    is_stacked_experts,
+)
+from specfx.parallel.sharding.mixer_plans import mixer_plan
+from specfx.parallel.sharding.separable import is_separable
+from specfx.parallel.sharding.shares import Place, check_heads, heads_divide
 
 MLPS = (
     ("gate_proj", "up_proj", "down_proj"),
@@ -88,10 +101,10 @@ def _vocabulary(model: Any, place: Place) -> Iterator[Edit]:
         mine = range(total)[place.rank * length : (place.rank + 1) * length]
         if layer is head:
             edit = columns(head, mine)
-            yield Edit(head, edit.cuts, edit.attributes | {"vocabulary": total}, GatheredHead)
+            yield Edit(head, edit.cuts, edit.attributes | {"vocabulary": total}, ParallelLMHead)
         else:
             attributes = {"first_token": mine.start, "padding_idx": None}
-            yield Edit(layer, {"weight": Cut(0, (mine,))}, attributes, VocabularySlice)
+            yield Edit(layer, {"weight": Cut(0, (mine,))}, attributes, VocabParallelEmbedding)
 
 
 def require_heads(model: Any, size: int) -> None:

@@ -6,10 +6,18 @@ from typing import Any
 
 from torch import nn
 
-from specfx.parallel.edits import Cut, Edit, columns, holds_only, inputs_of, outputs_of, rows
-from specfx.parallel.layers import OwnFeatures
 from specfx.parallel.replication import plan_key
-from specfx.parallel.shares import Place
+from specfx.parallel.sharding.edits import (
+    Cut,
+    Edit,
+    columns,
+    holds_only,
+    inputs_of,
+    outputs_of,
+    rows,
+)
+from specfx.parallel.sharding.layers import OwnFeatures
+from specfx.parallel.sharding.shares import Place
 
 
 def _head_counts(attention: nn.Module, place: Place) -> Edit:

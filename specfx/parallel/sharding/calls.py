@@ -12,10 +12,10 @@ from torch._dynamo.eval_frame import skip_code
 
 from specfx.ir.comm.channel import channel_of
 from specfx.parallel.digests import digest_on_host
-from specfx.parallel.layers import become
-from specfx.parallel.overrides import Override, call_override
 from specfx.parallel.replication import Slices, sharding_group
 from specfx.parallel.sameness import weights_in_common
+from specfx.parallel.sharding.layers import become
+from specfx.parallel.sharding.overrides import Override, call_override
 
 # These say what a call returns beside its result, so one rank alone may ask for more.
 _INCIDENTAL = ("use_cache", "return_dict", "output_attentions", "output_hidden_states")

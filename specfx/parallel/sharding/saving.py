@@ -12,11 +12,11 @@ from specfx.errors import ArgumentError, RankError
 from specfx.ir.comm.channel import channel_of
 from specfx.ir.comm.groups import Group
 from specfx.parallel.digests import digest_of_parts
-from specfx.parallel.edits import Cut, cut_from
-from specfx.parallel.layers import become
 from specfx.parallel.ledger import try_barrier
 from specfx.parallel.replication import Slices
-from specfx.parallel.staging import staged
+from specfx.parallel.sharding.edits import Cut, cut_from
+from specfx.parallel.sharding.layers import become
+from specfx.parallel.sharding.staging import staged
 
 
 def keep_weights_whole(module: nn.Module) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from specfx.parallel.layers import Summed
+from specfx.parallel.sharding.layers import RowParallelLinear
 
 
 @dataclass(frozen=True)
@@ -70,7 +70,9 @@ def columns(layer: Any, *ranges: range) -> Edit:
 def rows(layer: Any, inputs: range) -> Edit:
     transposed = is_transposed(layer)
     attributes = {"is_transposed": transposed, "nx" if transposed else "in_features": len(inputs)}
-    return Edit(layer, {"weight": Cut(int(not transposed), (inputs,))}, attributes, Summed)
+    return Edit(
+        layer, {"weight": Cut(int(not transposed), (inputs,))}, attributes, RowParallelLinear
+    )
 
 
 def holds_only(block: Any, names: tuple[str, ...], others: tuple[str, ...] = ()) -> bool:

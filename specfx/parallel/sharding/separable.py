@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from specfx.parallel.edits import inputs_of, outputs_of
+from specfx.parallel.sharding.edits import inputs_of, outputs_of
 
 _FEATURES, _WIDTH = 4, 8
 

@@ -13,8 +13,8 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from specfx.errors import summarise
-from specfx.parallel.edits import Cut, Edit
-from specfx.parallel.layers import Summed
+from specfx.parallel.sharding.edits import Cut, Edit
+from specfx.parallel.sharding.layers import RowParallelLinear
 
 _PRODUCTS = (torch.ops.aten.mm.default, torch.ops.aten.bmm.default, torch.ops.aten.addmm.default)
 
@@ -28,7 +28,7 @@ def find_leak(model: Any, edits: list[Edit]) -> str | None:
     twins, by_module = twins_of(model), {id(e.module): e for e in edits if "weight" in e.cuts}
     for name, module in model.named_modules():
         edit, own = by_module.get(id(module)), twins[id(module)]
-        if edit and edit.role is Summed:
+        if edit and edit.role is RowParallelLinear:
             own.register_forward_pre_hook(partial(_read, name, edit.cuts["weight"]))
         elif any(weight.ndim > 1 for weight in module.parameters(recurse=False)):
             own.register_forward_pre_hook(partial(_read, name, None))

@@ -19,7 +19,7 @@ def is_stacked_experts(module: nn.Module) -> bool:
     return hasattr(module, "_apply_gate")
 
 
-class Summed(nn.Module):
+class RowParallelLinear(nn.Module):
     """Holds some input features of a projection. The bias is whole, and added after the sum."""
 
     weight: Tensor
@@ -83,7 +83,7 @@ class OwnFeatures(nn.Module):
         return normed.index_select(-1, self.own_features)
 
 
-class VocabularySlice(nn.Module):
+class VocabParallelEmbedding(nn.Module):
     """Holds some rows of an embedding, and gives zeros for the other tokens before the sum."""
 
     weight: Tensor
@@ -105,7 +105,7 @@ class VocabularySlice(nn.Module):
         return total
 
 
-class GatheredHead(nn.Module):
+class ParallelLMHead(nn.Module):
     """Holds some rows of the output head. Every rank gets all logits."""
 
     group_name: str

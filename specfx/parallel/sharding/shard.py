@@ -11,14 +11,14 @@ from torch import Tensor, nn
 from specfx.errors import ArgumentError, SpecfxWarning
 from specfx.ir.comm.channel import channel_of
 from specfx.ir.comm.groups import Group
-from specfx.parallel.calls import join_calls_of
-from specfx.parallel.edits import Cut, Edit, cut_from
-from specfx.parallel.layers import become
 from specfx.parallel.meshes import device_of, group_name
-from specfx.parallel.plans import plan_for, require_heads
 from specfx.parallel.replication import Slices, sharding_group
 from specfx.parallel.sameness import WeightSource, require_same_model
-from specfx.parallel.saving import keep_weights_whole
+from specfx.parallel.sharding.calls import join_calls_of
+from specfx.parallel.sharding.edits import Cut, Edit, cut_from
+from specfx.parallel.sharding.layers import become
+from specfx.parallel.sharding.plans import plan_for, require_heads
+from specfx.parallel.sharding.saving import keep_weights_whole
 
 _MOST_LEFT_WHOLE = 0.05  # of the weights, before it is worth a warning
 
