@@ -1,10 +1,14 @@
 """A kernel gets only memory that is there."""
 
+from unittest import mock
+
 import pytest
 import torch
 from torch import nn
 
 import specfx
+from specfx.lowering.memory import Bounds
+from specfx.lowering.pins import Pins, call_with
 from tests.support.models import plain_decoding, random_prompt, tiny
 
 pytestmark = pytest.mark.usefixtures("no_grad")
@@ -62,3 +66,46 @@ def test_a_weight_that_is_offloaded_between_two_steps():
     weight.untyped_storage().resize_(values.nbytes)
     weight.copy_(values)
     assert speculator.generate([prompt], 8).tokens == [plain_decoding(model, prompt, 8)]
+
+
+@pytest.mark.parametrize("has_a_callback", [False, True])
+def test_weights_are_checked_again_only_after_the_users_code(has_a_callback):
+    model, prompt = tiny(num_hidden_layers=1), random_prompt(5)
+    speculator, on_chunk = specfx.Speculator(model, reuse=False), [].append
+    speculator.generate([prompt], 40)
+    with mock.patch.object(Bounds, "check", autospec=True, side_effect=Bounds.check) as check:
+        out = speculator.generate([prompt], 12, on_chunk=on_chunk if has_a_callback else None)
+    assert out.tokens == [plain_decoding(model, prompt, 12)]
+    assert check.call_count == 12 if has_a_callback else 3 <= check.call_count <= 7
+
+
+def test_a_weight_that_is_transposed_in_its_own_memory_between_two_steps():
+    model, prompt = tiny(num_hidden_layers=1), random_prompt(5)
+    weight = model.model.layers[0].self_attn.o_proj.weight
+    weight.mul_(30)
+
+    def answer(**options):
+        chunks = []
+
+        def transpose(chunk):
+            chunks.append(chunk)
+            if len(chunks) in (4, 12):  # the second time takes it back
+                weight.data = weight.data.t()
+
+        speculator = specfx.Speculator(model, **options)
+        return speculator.generate([prompt], 12, on_chunk=transpose).tokens[0]
+
+    assert answer() == answer(eager=True) != plain_decoding(model, prompt, 12)
+
+
+def test_an_operand_that_is_not_pinned_is_checked_in_each_call():
+    layer, x = nn.Linear(8, 4), torch.randn(2, 8)
+    compiled, pins = specfx.compile(layer), Pins(layer.parameters())
+    for given in (x, torch.randn(2, 8), torch.randn(3, 8), torch.randn(2, 8)):
+        torch.testing.assert_close(call_with(pins, compiled, given), layer(given))
+    layer.weight = nn.Parameter(torch.randn(4, 8))
+    torch.testing.assert_close(call_with(pins, compiled, x), layer(x))
+    assert pins.notes
+    x.untyped_storage().resize_(0)
+    with pytest.raises(RuntimeError, match=EAGERS_ERROR):
+        call_with(pins, compiled, x)

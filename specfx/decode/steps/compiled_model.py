@@ -98,6 +98,10 @@ class CompiledModel(ABC):
             self._replays.forget()
         self._compiled.check_again()
 
+    def renew_pins(self) -> None:
+        if isinstance(self._replays, StepShortcuts):
+            self._replays.renew_pins()
+
     @property
     def weight_bytes(self) -> int:
         return sum(parameter.nbytes for parameter in self.model.parameters())

@@ -1,7 +1,7 @@
 """Call a step's graph directly, where Dynamo's guards would take as long as a small model does."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import chain
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -10,7 +10,9 @@ from torch import Tensor
 
 from specfx.backend.reporter import GraphCall, Reporter
 from specfx.decode.steps.cache import Allocation, BatchCache
+from specfx.ir.graph import mutates
 from specfx.ir.report import Report
+from specfx.lowering.pins import Pins, call_with
 
 _MAX_SHORTCUTS = 256
 
@@ -49,32 +51,57 @@ class _Shortcut:
         return tuple(None if place is None else made[place] for place in self.results)
 
 
+@dataclass
+class _Known:
+    """Of the steps over one allocation."""
+
+    shortcuts: dict[tuple[int, ...], _Shortcut] = field(default_factory=dict)
+    pins: dict[int, Pins | None] = field(default_factory=dict)  # by the id of a graph's report
+
+
 class StepShortcuts:
-    """Skips Dynamo in all but a call's first step of each size.
+    """Skips Dynamo in all but a call's first step of each size, and pins the weights meanwhile.
 
     No shortcut outlives its cache's allocation, whose sizes are among its arguments.
     """
 
     def __init__(self, reporter: Reporter) -> None:
-        self._reporter = reporter
-        self._known = WeakKeyDictionary[Allocation, dict[tuple[int, ...], _Shortcut]]()
+        self._reporter, self._known = reporter, WeakKeyDictionary[Allocation, _Known]()
 
     def forget(self) -> None:
         self._known.clear()
 
+    def renew_pins(self) -> None:
+        for known in self._known.values():
+            for pins in filter(None, known.pins.values()):
+                pins.renew()
+
     def run(self, call: Callable[..., Any], inputs: Sequence[Tensor], cache: BatchCache) -> Any:
-        shortcuts, sizes = self._known.setdefault(cache.allocation, {}), tuple(map(len, inputs))
+        known, sizes = self._known.setdefault(cache.allocation, _Known()), tuple(map(len, inputs))
         tensors = [*inputs, *chain.from_iterable(cache.memory)]
-        if shortcut := shortcuts.get(sizes):
+        if shortcut := known.shortcuts.get(sizes):
             shortcut.report.replays["replayed"] += 1
-            return shortcut(tensors)
+            return call_with(known.pins[id(shortcut.report)], shortcut, tensors)
 
         with self._reporter.watching() as calls:
             results = call(*inputs)
         may_skip = len(calls) == 1 and calls[0].report.replays
         if may_skip and (shortcut := _Shortcut.of(calls[0], tensors, results)):
-            if len(shortcuts) >= _MAX_SHORTCUTS:
-                shortcuts.clear()  # those in use are soon made again
-            shortcuts[sizes] = shortcut
+            if len(known.shortcuts) >= _MAX_SHORTCUTS:
+                known.shortcuts.clear()  # those in use are soon made again
+            if id(shortcut.report) not in known.pins:
+                known.pins[id(shortcut.report)] = _pins_for(calls[0], inputs)
+            known.shortcuts[sizes] = shortcut
             shortcut.report.replays["captured"] += 1
+        else:  # the model's own Python has run
+            self.renew_pins()
         return results
+
+
+def _pins_for(call: GraphCall, moving: Sequence[Tensor]) -> Pins | None:
+    """The weights and the cache, unless an op that is not specfx's writes to anything."""
+    nodes = (node for variant in call.artifact.variants for node in variant.module.graph.nodes)
+    if any(mutates(node) and node.target.namespace != "specfx" for node in nodes):
+        return None
+    own = set(map(id, moving))
+    return Pins(x for x in call.inputs if isinstance(x, Tensor) and id(x) not in own)
