@@ -1,4 +1,4 @@
-"""specfx and llama.cpp side by side: whole answers, prefill, and steps against reading."""
+"""specfx and llama.cpp side by side: whole answers, and prefill."""
 
 import argparse
 import itertools
@@ -15,10 +15,7 @@ from llama_server import gguf, serving
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import specfx
-from specfx.cli.bench.reading import read
-from specfx.cli.bench.steps import our_step
 from specfx.cli.bench.timing import median_milliseconds
-from specfx.decode.speculator import current_pair
 
 # The drafter's weights, the most draft tokens, and the confidence below which a draft ends.
 LLAMA_DRAFTS = [("bf16", 3, 0), ("bf16", 5, 0), ("bf16", 8, 0), ("bf16", 12, 0.5)]
@@ -80,20 +77,6 @@ def compare_prefill(systems, text):
         print(f"| {length} |", *(f"{1000 * length / ms:.0f} |" for ms in times))
 
 
-def compare_steps(speculators, prompt):
-    (target, stored), (_, rounded) = (current_pair(each).runners for each in speculators)
-    print("\n| Step | Tokens | ms | Reading the stored weights, ms | Ratio |")
-    for name, runner, counts in [
-        ("Target", target, (1, 5, 9)),
-        ("Drafter", stored, (1,)),
-        ("Drafter, int8", rounded, (1,)),
-    ]:
-        steps = [our_step(runner, prompt, prompt[:count]) for count in counts]
-        reading, *times = median_milliseconds([read([*runner.model.parameters()]), *steps], 31)
-        for count, ms in zip(counts, times, strict=True):
-            print(f"| {name} | {count} | {ms:.1f} | {reading:.1f} | {ms / reading:.2f} |")
-
-
 def plot(rates, path):
     from matplotlib.figure import Figure
 
@@ -127,7 +110,6 @@ def main():
         systems |= {name: partial(answer, speculator) for name, speculator in ours.items()}
         rates = compare_answers(systems, prompts, arguments.tokens)
         compare_prefill(systems, [token for _, prompt in prompts for token in prompt])
-    compare_steps(list(ours.values())[1:], prompts[0][1])
     if arguments.plot:
         plot(rates, arguments.plot)
 

@@ -5,42 +5,28 @@ both measured here, with the kernels' own threads and instructions.
 """
 
 import argparse
-import ctypes
-import subprocess
-import tempfile
-from pathlib import Path
 
 import torch
 import torch.nn.functional as F
+from roofline import multiply_add
 
 import specfx
 from specfx.cli.bench.reading import read
 from specfx.cli.bench.timing import median_milliseconds
-from specfx.lowering.cpu.build import SOURCES, compiler_command
 
 WEIGHT_BYTES = 512 << 20  # over several matrices, so that none stays in the cache
-
-
-def load_roofline() -> ctypes.CDLL:
-    with tempfile.TemporaryDirectory() as folder:
-        library = Path(folder, "roofline.so")
-        source = Path(__file__).with_name("roofline.cpp")
-        subprocess.run([*compiler_command(), f"-I{SOURCES}", source, "-o", library], check=True)
-        roofline = ctypes.CDLL(str(library))
-    roofline.multiply_add.argtypes = [ctypes.c_int64, ctypes.c_bool, ctypes.c_int]
-    return roofline
 
 
 def project(x, weights):
     return [F.linear(x, weight) for weight in weights]
 
 
-def measure(roofline, compiled, weights, rows):
+def measure(compiled, weights, rows):
     x = torch.randn(rows, weights[0].shape[1]).to(weights[0].dtype)
-    threads, products = torch.get_num_threads(), rows * sum(w.numel() for w in weights)
+    products = rows * sum(w.numel() for w in weights)
     runs = [
         read(weights),
-        lambda: roofline.multiply_add(products, x.dtype == torch.bfloat16, threads),
+        multiply_add(products, x.dtype),
         lambda: compiled(x, weights),
         lambda: project(x, weights),
     ]
@@ -59,11 +45,11 @@ def main():
     weight = torch.randn(arguments.shape).to(getattr(torch, arguments.dtype))
     weight = weight.t().contiguous().t() if arguments.transposed else weight
     weights = [torch.nn.Parameter(weight.clone()) for _ in range(WEIGHT_BYTES // weight.nbytes)]
-    roofline, compiled = load_roofline(), specfx.compile(project)
+    compiled = specfx.compile(project)
     print("| Rows | Reading, ms | Multiply-adds, ms | specfx, ms | Of roofline | PyTorch, ms |")
     print("|---|---|---|---|---|---|")
     for rows in arguments.rows:
-        reading, arithmetic, ours, theirs = measure(roofline, compiled, weights, rows)
+        reading, arithmetic, ours, theirs = measure(compiled, weights, rows)
         ratio = ours / max(reading, arithmetic)
         times = f"{reading:.2f} | {arithmetic:.2f} | {ours:.2f}"
         print(f"| {rows} | {times} | {ratio:.2f}x | {theirs:.2f} |")
