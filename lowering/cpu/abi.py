@@ -16,11 +16,11 @@ MAX_DIMS, MAX_OPERANDS, MAX_SCALARS, _LABEL_BYTES = 5, 11, 6, 160
 ACTIVATIONS, GATINGS, SCORINGS = list(ops.ACTIVATIONS), list(ops.GATINGS), list(ops.SCORINGS)
 POINTWISE = (
     *("cast", "add", "sub", "mul", "div", "neg", "square", "clamp"),
-    *("exp", "sigmoid", "tanh", "softplus", "activation", "soft_cap"),
+    *("exp", "sigmoid", "tanh", "softplus", "activation", "soft_cap", "cos", "sin"),
 )
 # The functions in csrc/ that run a call. Each is a template over its first operand's dtype.
 FUNCTIONS = (
-    *("linear", "head_linear", "gated_mlp", "pointwise"),
+    *("linear", "head_linear", "gated_mlp", "pointwise", "cast_integers"),
     *("rms_norm", "add_rms_norm", "layer_norm", "add_layer_norm", "rope", "interleaved_rope"),
     *("activation", "embedding", "write_cache", "attend", "top_keys"),
     *("write_slots", "attend_under_mask", "write_pages", "attend_to_pages"),

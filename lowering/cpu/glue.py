@@ -26,20 +26,24 @@ from specfx.lowering.cpu.abi import ACTIVATIONS, MAX_DIMS, POINTWISE, Call
 from specfx.lowering.cpu.collectives import copy_rows
 
 _PICK, _JOIN, _CLEAR = aten.index.Tensor, aten.cat.default, aten.masked_fill.Scalar
-_WRITE = aten.index_copy_.default
-OPS = {*pointwise.OPS, _PICK, _JOIN, _CLEAR, _WRITE}
+_WRITE, _CAST = aten.index_copy_.default, aten._to_copy.default
+_WAVES = {aten.cos.default: "cos", aten.sin.default: "sin"}
+OPS = {*pointwise.OPS, *_WAVES, _PICK, _JOIN, _CLEAR, _WRITE}
 
 
 def between(kernels: Set[Node], device: str) -> set[Node]:
     """The nodes that a kernel can run, on a path of such from one of `kernels` to another.
 
-    After a write to a cache nothing may run ahead of a segment, so there any path to a kernel does.
+    A path may also start where positions become floats, as a rotary table does. After a write to a
+    cache nothing may run ahead of a segment, so there any path to a kernel does.
     """
 
     def joins(node: Node) -> bool:
         return node.target is operator.getitem or is_plain_view(node) or _fits(node, device)
 
-    reached = set(reachable(kernels, lambda node: filter(joins, node.users)))
+    nodes = next(iter(kernels)).graph.nodes if kernels else ()
+    positions = [node for node in nodes if _casts_integers(node, device) and joins(node)]
+    reached = set(reachable([*kernels, *positions], lambda node: filter(joins, node.users)))
     writes = {node for node in reached if node.target is _WRITE}
     first_write = min(filter(mutates, kernels | writes), default=None)
 
@@ -63,7 +67,19 @@ def _fits(node: Node, device: str) -> bool:
         result, parts = value_of((node, node.args[0]))
         are_alike = all(part.ndim == result.ndim and part.dtype == result.dtype for part in parts)
         return are_alike and is_row_major(result) and pointwise.are_readable(parts, device)
-    return pointwise.fits(node, device) and is_row_major(value_of(node).permute(memory_order(node)))
+    if node.target in _WAVES:
+        is_known = pointwise.are_readable(value_of(node.args), device)
+    else:
+        is_known = _casts_integers(node, device) or pointwise.fits(node, device)
+    return is_known and is_row_major(value_of(node).permute(memory_order(node)))
+
+
+def _casts_integers(node: Node, device: str) -> bool:
+    return (
+        node.target is _CAST
+        and not why_unreadable(value_of(node.args[0]), INDEX, device)
+        and not why_unreadable(value_of(node), [torch.float32], device)
+    )
 
 
 def _picks_rows(node: Node, device: str) -> bool:
@@ -142,12 +158,17 @@ def plan(
         return cache, [Call("write_slots", new, [cache, slots])]
     if op is _JOIN:
         return _plan_join(*arguments, **keywords)
-    kind, tensors, constants = pointwise.operation_of(op, arguments, keywords)
+    if op in _WAVES:
+        kind, tensors, constants = pointwise.Operation(_WAVES[op], (*arguments,))
+    else:
+        kind, tensors, constants = pointwise.operation_of(op, arguments, keywords)
     if kind in ACTIVATIONS:
         kind, constants = "activation", (ACTIVATIONS.index(kind),)
     dtype = keywords.get("dtype") or reduce(torch.promote_types, (x.dtype for x in tensors))
     shape = _broadcast([tensor.shape for tensor in tensors])
     out = torch.empty(shape, dtype=dtype, device="meta")
+    if not tensors[0].is_floating_point():
+        return out, [Call("cast_integers", out, tensors)]
     operands = [tensor.expand(shape) for tensor in tensors]
     return out, [Call("pointwise", out, operands, [POINTWISE.index(kind), *constants])]
 

@@ -60,7 +60,7 @@ def test_an_unknown_op_stays_between_the_kernels(compile_, new_reports):
 def test_the_pieces_of_one_split_in_two_segments():
     def function(x, w):
         first, second = F.linear(x, w).chunk(2)
-        return F.linear(F.linear(first, w).sin(), w) + F.linear(second, w)
+        return F.linear(F.linear(first, w).erf(), w) + F.linear(second, w)
 
     inputs = torch.randn(4, 5), torch.randn(5, 5)
     assert_close(torch.compile(function, backend="specfx")(*inputs), function(*inputs))

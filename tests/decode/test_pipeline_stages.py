@@ -63,7 +63,7 @@ def test_each_stage_reads_only_its_layers_and_all_stream_the_tokens_of_one_proce
     assert same_everywhere((out.stats.num_accepted_by_position, len(chunks)))
     report = specfx.reports()[-1]
     assert report.kernels["cached_attention"] == len(layers_by_stage(3, size)[rank])
-    assert report.aten_ops["sin"] == 1  # the rotary table's, so no stand-in is left
+    assert "sin" not in report.aten_ops  # a stand-in's, since the rotary table's has a kernel
     assert not [each for each in report.declined if each.what == "storing the graph"]
 
 

@@ -33,6 +33,29 @@ SPECFX_INLINE Vec tanh(Vec x) {
   return square < 0.09f ? series : 1.f - 2.f / (exp(x + x) + 1.f);
 }
 
+// The cosine or the sine. Angles of far positions are large, so half turns come off in fp64.
+template <bool IsCosine>
+SPECFX_INLINE Vec wave(Vec x) {
+  typedef double Wide __attribute__((vector_size(8 * kLanes)));
+  typedef uint64_t WideBits __attribute__((vector_size(8 * kLanes)));
+  constexpr double kRound = 0x1.8p52, kPhase = IsCosine ? 0.5 : 0;
+  const Wide angle = __builtin_convertvector(x, Wide);
+  const Wide shifted = angle * M_1_PI + kPhase + kRound, turns = shifted - kRound - kPhase;
+  const Wide r = angle - turns * 0x1.921fb54p1 - turns * 0x1.10b4611a62633p-29;
+  Wide series = Wide{} + 1;
+  SPECFX_UNROLL
+  for (int n = 14; n; n -= 2) series = 1. - series * (r * r) * (1. / (n * (n + 1)));
+  Vec result =
+      __builtin_convertvector((Wide)((WideBits)(r * series) ^ (WideBits)shifted << 63), Vec);
+  // Beyond this, the first product with pi would be rounded.
+  constexpr float kExact = 0x1p24f;
+  if (!(sum(max(x, -x)) < kExact)) {
+    for (int i = 0; i < kLanes; ++i)
+      if (!(std::abs(x[i]) < kExact)) result[i] = IsCosine ? std::cos(x[i]) : std::sin(x[i]);
+  }
+  return result;
+}
+
 // log(1 + e^x) = max(x, 0) + log(1 + y) for y = e^-|x|, and that is 2 atanh(y / (2 + y)).
 SPECFX_INLINE Vec softplus(Vec x) {
   const Vec y = exp(-max(x, -x)), z = y / (2.f + y);

@@ -43,6 +43,10 @@ void apply(Pointwise kind, float* a, const float* b, int64_t count, const double
       return each([&](Vec x, Vec) { return activate(Activation(int(constants[0])), x); });
     case Pointwise::kSoftCap:
       return each([](Vec x, Vec y) { return round_to<T>(tanh(round_to<T>(x / y))) * y; });
+    case Pointwise::kCos:
+      return each([](Vec x, Vec) { return wave<true>(x); });
+    case Pointwise::kSin:
+      return each([](Vec x, Vec) { return wave<false>(x); });
   }
 }
 
@@ -64,6 +68,19 @@ void pointwise(const Task& task) {
     if (right.data) task.gather(b, 2, right.row_offset(r) + first * right.stride(-1), count);
     apply<T>(kind, a, b, count, task.call.scalars + 1);
     task.scatter(0, out.row_offset(r) + first, a, count);
+  }
+}
+
+// Operands: out, in float32, and integers of its shape.
+template <class>
+void cast_integers(const Task& task) {
+  const auto out = task.tensor<float>(0);
+  const auto x = task.tensor<int64_t>(1);
+  const Range mine = task.share(out.rows());
+  for (int64_t r = mine.begin; r < mine.end; ++r) {
+    const int64_t* from = x.row(r);
+    float* to = out.row(r);
+    for (int64_t i = 0; i < out.size(-1); ++i) to[i] = from[i * x.stride(-1)];
   }
 }
 

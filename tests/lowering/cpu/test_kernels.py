@@ -218,3 +218,19 @@ def test_the_tokens_whose_logits_are_wanted_are_picked_inside_the_program():
     for bad in (5, -6):
         with pytest.raises(IndexError, match="out of range"):
             module(x, weight, torch.tensor([0, 1, 2, bad]))
+
+
+@pytest.mark.parametrize("wave", [torch.cos, torch.sin])
+def test_a_rotary_table_is_right_at_any_position(wave, new_reports):
+    def table(positions, frequencies, identity):
+        return torch.nn.functional.linear(wave(positions[:, None].float() * frequencies), identity)
+
+    far = torch.tensor([2**24 - 1, 2**24 + 1, 2**40 + 3, 2**63 - 1])
+    positions = torch.cat([torch.arange(-50, 400), torch.arange(400, 2**25, 9973), far])
+    positions = positions.repeat_interleave(2)[::2]
+    frequencies = torch.cat([torch.logspace(0, -6, 17), torch.tensor([torch.pi / 2, 1e-30])])
+    with torch.no_grad():
+        actual = specfx.compile(table)(positions, frequencies, torch.eye(19))
+    exact = wave((positions[:, None].float() * frequencies).double())
+    torch.testing.assert_close(actual.double(), exact, rtol=2**-23, atol=0)
+    assert new_reports()[0].aten_ops == {}

@@ -48,3 +48,9 @@ def test_a_step_is_one_segment_with_nothing_of_a_layer_outside_it(family, monkey
     assert segments == (3 if family == "gemma4_text" else 1)
     in_layers = (node for node, layer in layers_of(graph).items() if layer is not None)
     assert [node for node in in_layers if schema_of(node) and not is_plain_view(node)] == []
+
+
+def test_a_llamas_step_leaves_nothing_to_aten(new_reports):
+    model, prompt = tiny(num_hidden_layers=1), random_prompt(7)
+    tokens = specfx.Speculator(model).generate([prompt], 6).tokens
+    assert (tokens, new_reports()[0].aten_ops) == ([plain_decoding(model, prompt, 6)], {})
