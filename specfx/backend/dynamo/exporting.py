@@ -17,6 +17,7 @@ from typing import Any
 
 from torch import is_tensor
 from torch._dynamo.guards import _get_closure_vars
+from torch._dynamo.source import CodeSource, NNModuleSource
 from torch.fx import GraphModule
 from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP, free_symbols
 
@@ -25,12 +26,18 @@ from specfx.backend.dynamo.frames import current_translator
 from specfx.backend.dynamo.guards import has_python_effects, traced_users_code
 from specfx.ir.graph import inputs_of
 
-_IDENTITY = ("ID", "CLASS", "MODULE", "FUNCTION", "CLOSURE", "BUILTIN")
-_VALUE = ("EQUALS", "CONSTANT", "BOOL", "NONE")
+_IDENTITY = ("ID", "CLASS", "MODULE", "FUNCTION", "CLOSURE", "BUILTIN", "NATIVE_METHOD")
+_VALUE = ("EQUALS", "CONSTANT", "BOOL", "NONE", "FUNCTION_CODE")
+_KEYS = (
+    "DICT_KEYS_MATCH",
+    "MAPPING_KEYS_CHECK",
+    "ORDERED_DICT_KEYS_MATCH",
+    "ORDERED_DICT_ORDER_MATCH",
+)
 # For each kind of guard, what it depends on, as an expression of the guarded value `x`.
 _CHECKS = {
     **{f"{kind}_MATCH": "fact(x)" for kind in (*_IDENTITY, *_VALUE)},
-    **dict.fromkeys(["DICT_KEYS_MATCH", "MAPPING_KEYS_CHECK"], "fact([type(x), *x.keys()])"),
+    **dict.fromkeys(_KEYS, "fact([type(x), *x.keys()])"),
     **dict.fromkeys(["DICT_CONTAINS", "DICT_NOT_CONTAINS"], "dict.__contains__(x, {key!r})"),
     **dict.fromkeys(["SET_CONTAINS", "SET_NOT_CONTAINS"], "{key!r} in x"),
     "TYPE_MATCH": "fact(type(x))",
@@ -46,6 +53,7 @@ _COVERED = (
     *("GRAD_MODE", "GLOBAL_STATE", "DETERMINISTIC_ALGORITHMS", "DEFAULT_DEVICE", "DUAL_LEVEL"),
     *("TORCH_FUNCTION_STATE", "AUTOGRAD_SAVED_TENSORS_HOOKS", "SHAPE_ENV"),
     "EMPTY_NN_MODULE_HOOKS_DICT",
+    "FX_ANNOTATION",  # which only labels nodes
 )
 _GLOBAL = re.compile(r"\bG\['(\w+)'\]")
 
@@ -137,14 +145,21 @@ class Export:
                 continue
             if kind not in _CHECKS:
                 raise CannotStore(f"no other process can check its guard {kind} on {guard.name}")
-            place = place_of(guard.originating_source)
-            given = getattr(guard.create_fn, "keywords", {})
+            source, given = guard.originating_source, getattr(guard.create_fn, "keywords", {})
+            if kind == "HASATTR" and not given:  # torch 2.11 guards the attribute, not its owner
+                source, given = _owner_and_attribute(source)
+            place = place_of(source)
             checks.append(
                 read(place, _CHECKS[kind].format(**given, is_static=place not in dynamic))
             )
         aliases = {alias for _, text in reads for alias in _GLOBAL.findall(text)}
         modules = {alias: _module_name(alias, self.globals[alias]) for alias in aliases}
         return Guards([*reads], modules, sorted(set(checks)), inputs, dynamic, self.shapes)
+
+
+def _owner_and_attribute(source: Any) -> tuple[Any, dict[str, str]]:
+    source = source.base if isinstance(source, NNModuleSource) else source
+    return source.base, {"attr": "__code__" if isinstance(source, CodeSource) else source.member}
 
 
 def _module_name(alias: str, value: Any) -> str:
