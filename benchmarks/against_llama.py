@@ -2,12 +2,14 @@
 
 import argparse
 import itertools
+import operator
 import sys
 import time
 from collections import defaultdict
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
+from statistics import median
 
 import torch
 from demo_pair import DRAFT, TARGET, chat_prompts
@@ -15,11 +17,11 @@ from llama_server import gguf, serving
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import specfx
-from specfx.cli.bench.timing import median_milliseconds
+from specfx.cli.bench.timing import in_turns
+from specfx.cli.estimates import Estimate
 
 # The drafter's weights, the most draft tokens, and the confidence below which a draft ends.
-LLAMA_DRAFTS = [("bf16", 3, 0), ("bf16", 5, 0), ("bf16", 8, 0), ("bf16", 12, 0.5)]
-LLAMA_DRAFTS += [("q8_0", 7, 0), ("q8_0", 12, 0.5)]
+LLAMA_DRAFTS = [("bf16", 5, 0), ("q8_0", 3, 0), ("q8_0", 7, 0), ("q8_0", 12, 0.5)]
 PLAIN = ("llama.cpp, plain", "specfx, plain")
 
 
@@ -40,41 +42,49 @@ def answer(speculator, prompt, count):
 
 
 def time_answers(systems, prompts, count):
-    """Tokens per second by system and kind of prompt, and each system's answers."""
-    seconds, answers = defaultdict(list), defaultdict(list)
+    """Each system's answers, and their seconds. The systems take turns."""
+    answers, seconds = defaultdict(list), defaultdict(list)
     for kind, prompt in prompts:
         for name, decode in systems.items():
             started = time.perf_counter()
             answers[name].append(decode(prompt, count))
             seconds[name].append(time.perf_counter() - started)
         print(f"{kind}, s:", *(f"{each[-1]:.1f}" for each in seconds.values()), file=sys.stderr)
-
-    def rate(name, kind):
-        own = [at for at, (each, _) in enumerate(prompts) if kind in (each, "all")]
-        return sum(len(answers[name][at]) for at in own) / sum(seconds[name][at] for at in own)
-
-    kinds = ["all", *dict(prompts)]
-    return {name: {kind: rate(name, kind) for kind in kinds} for name in systems}, answers
+    return answers, seconds
 
 
 def compare_answers(systems, prompts, count):
+    """Each system's tokens per second. A ratio's spread runs from the worst prompt to the best."""
     for decode in systems.values():  # on other text, so that each has met most sizes of step
         decode(prompts[0][1][:-5], count // 2)
-    rates, answers = time_answers(systems, prompts, count)
-    print("| System, tokens/s |", " | ".join(rates[PLAIN[0]]), "| Answers as its plain ones |")
-    for name, row in rates.items():
-        plain = answers[PLAIN[name.startswith("specfx")]]
-        same = sum(a == b for a, b in zip(answers[name], plain, strict=True))
-        print(f"| {name} |", *(f"{rate:.1f} |" for rate in row.values()), f"{same} |")
-    return {name: row["all"] for name, row in rates.items()}
+    answers, seconds = time_answers(systems, prompts, count)
+
+    def rate(name, places):
+        tokens = sum(len(answers[name][at]) for at in places)
+        return tokens / sum(seconds[name][at] for at in places)
+
+    every = range(len(prompts))
+    kinds = {kind: [at for at in every if prompts[at][0] == kind] for kind, _ in prompts}
+    rates = {name: rate(name, every) for name in systems}
+    best = max((name for name in systems if name.startswith("llama.cpp")), key=rates.get)
+    print("\n| Tokens/s | All |", " | ".join(kinds), "| Over llama.cpp's best | Unchanged |")
+    for name in systems:
+        ratios = [rate(name, [at]) / rate(best, [at]) for at in every]
+        ratio = Estimate(rates[name] / rates[best], min(ratios), max(ratios)).shown(unit="x")
+        same = sum(map(operator.eq, answers[name], answers[PLAIN[name.startswith("specfx")]]))
+        cells = (f"{rate(name, places):.1f} |" for places in (every, *kinds.values()))
+        print(f"| {name} |", *cells, f"{ratio} | {same} |", flush=True)
+    return rates
 
 
 def compare_prefill(systems, text):
-    print("\n| Prefill, tokens/s |", " | ".join(PLAIN), "|")
+    print("\n| Prefill, tokens/s |", " | ".join(PLAIN), "| Ratio |")
     for length, repeats in ((256, 7), (2048, 3)):
         prompt = list(itertools.islice(itertools.cycle(text), length))
-        times = median_milliseconds([partial(systems[name], prompt, 1) for name in PLAIN], repeats)
-        print(f"| {length} |", *(f"{1000 * length / ms:.0f} |" for ms in times))
+        times = in_turns([partial(systems[name], prompt, 1) for name in PLAIN], repeats)
+        ratio = Estimate.median_of([*map(operator.truediv, *times)]).shown(unit="x")
+        rates = (f"{1000 * length / median(own):.0f} |" for own in times)
+        print(f"| {length} |", *rates, f"{ratio} |", flush=True)
 
 
 def plot(rates, path):
@@ -96,7 +106,8 @@ def main():
     parser.add_argument("--plot", type=Path, help="a picture of the answers' speeds")
     arguments = parser.parse_args()
 
-    prompts = list(chat_prompts(AutoTokenizer.from_pretrained(TARGET)))
+    tokenizer = AutoTokenizer.from_pretrained(TARGET)
+    prompts, tasks = ([*chat_prompts(tokenizer, name)] for name in ("prompts", "tasks"))
     target, draft = (
         AutoModelForCausalLM.from_pretrained(name, dtype=torch.bfloat16) for name in (TARGET, DRAFT)
     )
@@ -109,6 +120,7 @@ def main():
         systems = dict(llama_systems(servers, arguments.llama))
         systems |= {name: partial(answer, speculator) for name, speculator in ours.items()}
         rates = compare_answers(systems, prompts, arguments.tokens)
+        compare_answers(systems, tasks, arguments.tokens)
         compare_prefill(systems, [token for _, prompt in prompts for token in prompt])
     if arguments.plot:
         plot(rates, arguments.plot)

@@ -7,10 +7,10 @@ TARGET = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 DRAFT = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
-def chat_prompts(tokenizer):
-    """Each prompt's kind and ids."""
-    for line in Path(__file__).with_name("prompts.jsonl").read_text().splitlines():
+def chat_prompts(tokenizer, name="prompts"):
+    """Each prompt's kind and ids. Those named "tasks" are of Spec-Bench's six kinds."""
+    for line in Path(__file__).with_name(f"{name}.jsonl").read_text("utf-8").splitlines():
         entry = json.loads(line)
-        chat = [{"role": "user", "content": entry["prompt"]}]
+        chat = entry.get("messages") or [{"role": "user", "content": entry["prompt"]}]
         ids = tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
         yield entry["kind"], ids

@@ -19,7 +19,8 @@ from llama_server import gguf, serving
 import specfx
 from specfx.cli.bench.reading import read, weights_used
 from specfx.cli.bench.steps import our_step
-from specfx.cli.bench.timing import median_milliseconds
+from specfx.cli.bench.timing import in_turns
+from specfx.cli.estimates import Estimate
 from specfx.decode.speculator import current_pair
 
 MIXTURE = "ibm-granite/granite-3.1-1b-a400m-instruct"
@@ -36,7 +37,7 @@ def compare_speeds(source, model, kind, draft):
         specfx.Speculator(path, reuse=False),
         specfx.Speculator(path, draft, reuse=False),
     )
-    prompts = [*chat_prompts(plain.tokenizer)][::2]
+    prompts = [*chat_prompts(plain.tokenizer), *chat_prompts(plain.tokenizer, "tasks")][::2]
     with ExitStack() as servers:
         systems = {PLAIN[0]: servers.enter_context(serving(source, path, []))}
         for most, confidence in LLAMA_DRAFTS if draft != "ngram" else ():
@@ -69,10 +70,11 @@ def compare_phases(systems, prompts):
     for name, rate, repeats in [
         ("Decoding", decoding, 3),
         ("Prefill of 256", partial(prefill, 256), 3),
-        ("Prefill of 2,048", partial(prefill, 2048), 1),
+        ("Prefill of 2,048", partial(prefill, 2048), 2),
     ]:
-        theirs, ours = np.median([[*map(rate, systems)] for _ in range(repeats)], 0)
-        print(f"| {name} | {theirs:.1f} | {ours:.1f} | {ours / theirs:.2f} |", flush=True)
+        rates = [[*map(rate, systems)] for _ in range(repeats)]
+        ratio = Estimate.median_of([ours / theirs for theirs, ours in rates]).shown(unit="x")
+        print(f"| {name} |", *(f"{x:.1f} |" for x in np.median(rates, 0)), ratio, "|", flush=True)
 
 
 @torch.no_grad()
@@ -81,8 +83,9 @@ def compare_steps(speculator, prompt):
     print("\n| Tokens | Step, ms | Reading, ms | Ratio |")
     for own in (tokens[:1], tokens):
         used = weights_used(runner.model, prompt, own)
-        step, reading = median_milliseconds([our_step(runner, prompt, own), read(used)], 31)
-        print(f"| {len(own)} | {step:.1f} | {reading:.1f} | {step / reading:.2f} |", flush=True)
+        times = in_turns([our_step(runner, prompt, own), read(used)], 31)
+        ratio = Estimate.median_of(np.divide(*times).tolist()).shown(unit="x")
+        print(f"| {len(own)} |", *(f"{x:.1f} |" for x in np.median(times, 1)), ratio, "|")
 
 
 def compare_divergence(source, dtype):

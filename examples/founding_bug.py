@@ -1,4 +1,4 @@
-"""The bug that specfx was founded on: sequence parallelism corrupting an EAGLE-3 drafter.
+"""How sequence parallelism can corrupt an EAGLE-3 drafter, and how specfx prevents it.
 
 A target's hidden states are equal on all ranks, so each rank must take its own rows of them. Sent
 through a reduce-scatter, they are multiplied by the number of ranks. The text stays right, since
