@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable
 from contextvars import ContextVar
 from typing import Any
+from weakref import WeakSet
 
 from torch import Tensor
 
@@ -10,10 +11,7 @@ _current: ContextVar["Pins | None"] = ContextVar("specfx_pins", default=None)
 
 
 class Pins:
-    """Tensors that keep their sizes, their strides and their memory until the next `renew`.
-
-    The caller renews them whenever code has run that might change one, or write to a weight.
-    """
+    """Tensors that keep their sizes, their strides and their memory until their board renews."""
 
     def __init__(self, tensors: Iterable[Tensor]) -> None:
         self._tensors = {id(tensor): tensor for tensor in tensors}
@@ -22,8 +20,21 @@ class Pins:
     def __contains__(self, tensor: Tensor) -> bool:
         return id(tensor) in self._tensors
 
+
+class Pinboard:
+    """The pins of some models, which may share weights."""
+
+    def __init__(self) -> None:
+        self._pins = WeakSet[Pins]()
+
+    def pin(self, tensors: Iterable[Tensor]) -> Pins:
+        self._pins.add(pins := Pins(tensors))
+        return pins
+
     def renew(self) -> None:
-        self.notes.clear()
+        """Due whenever code has run that might have moved a weight, or written to one."""
+        for pins in self._pins:
+            pins.notes.clear()
 
 
 def current_pins() -> Pins | None:

@@ -73,6 +73,8 @@ class _Pinned:
     def __init__(self, pins: Pins, tensors: Sequence[Tensor]) -> None:
         self._mask = [tensor in pins for tensor in tensors]
         self._tensors = [*compress(tensors, self._mask)]
+        # If another thread replaces a weight meanwhile, its old memory is still there to be read.
+        self._storages = [*map(Tensor.untyped_storage, self._tensors)]
         self._others = [at for at, is_pinned in enumerate(self._mask) if not is_pinned]
         self._known: dict[tuple[Any, ...], Binding] = {}
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
+from specfx.errors import ArgumentError
 from specfx.ir.editing import insert, insert_typed, replace_results
 from specfx.ir.graph import (
     aten,
@@ -168,6 +169,8 @@ def plan(
     shape = _broadcast([tensor.shape for tensor in tensors])
     out = torch.empty(shape, dtype=dtype, device="meta")
     if not tensors[0].is_floating_point():
+        if reason := why_unreadable(tensors[0], INDEX, "meta"):
+            raise ArgumentError(f"a cast cannot take these inputs: {reason}")
         return out, [Call("cast_integers", out, tensors)]
     operands = [tensor.expand(shape) for tensor in tensors]
     return out, [Call("pointwise", out, operands, [POINTWISE.index(kind), *constants])]

@@ -91,6 +91,8 @@ class Pair:
         self._is_at_hand = self.target.device.type == "cpu" and self.ranks.stage.is_near
         if self._stage and self.has_draft_network:
             self._announce_drafter()
+        for runner in self.runners:
+            runner.pinboard = self.target.pinboard
         self._auto = self._auto_length(self.drafter) if self.drafter else AutoLength(0)
         self._lookup = Lookup() if self.has_draft_network else None
         self._whole_rounds = WholeRounds(self.target, config.acceptance)
@@ -234,6 +236,7 @@ class Pair:
         following = following_changes(self.runners, self.kept.note_a_change)
         with self.kept.around_users_code(), following, self.ranks.callback():
             yield
+        self.target.pinboard.renew()  # nothing shows a write through `.data`
 
     def _loop(self, num_draft_tokens: int | Literal["auto"]) -> Loop:
         count = num_draft_tokens if self._drafts(num_draft_tokens) else 0

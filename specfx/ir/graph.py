@@ -95,6 +95,11 @@ def mutates(node: Node) -> bool:
     return schema is not None and bool(schema.is_mutable)
 
 
+def is_foreign(node: Node) -> bool:
+    """Whether it is an op of neither PyTorch nor specfx, and so may do anything."""
+    return getattr(node.target, "namespace", None) not in (None, "aten", "prims", "specfx")
+
+
 def name_of(node: Node) -> str:
     """As messages and reports spell an op: `add`, or `library::op` outside ATen."""
     is_wrapped = getattr(node.target, "__name__", "").startswith("auto_functionalized")

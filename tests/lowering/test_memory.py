@@ -109,3 +109,33 @@ def test_an_operand_that_is_not_pinned_is_checked_in_each_call():
     x.untyped_storage().resize_(0)
     with pytest.raises(RuntimeError, match=EAGERS_ERROR):
         call_with(pins, compiled, x)
+
+
+def move(weight):
+    """As offloading does. Its old memory is then put to another use."""
+    old, weight.data = weight.data, weight.data.clone()
+    old.zero_()
+
+
+def test_a_shared_weight_that_an_eager_drafters_hook_moves():
+    model, draft = tiny(num_hidden_layers=1), tiny(num_hidden_layers=1)
+    prompt, draft.lm_head.weight = random_prompt(5), model.lm_head.weight
+    draft.model.norm.register_forward_pre_hook(lambda *_: move(model.lm_head.weight))
+    speculator = specfx.Speculator(model, draft, 2, draft_eager=True)
+    assert speculator.generate([prompt], 24).tokens == [plain_decoding(model, prompt, 24)]
+
+
+def test_a_weight_that_a_custom_op_moves_within_each_step():
+    model, prompt = tiny(num_hidden_layers=1), random_prompt(5)
+    expected = plain_decoding(model, prompt, 12)
+
+    @torch.library.custom_op("specfx_tests::moving", mutates_args=())
+    def moving(x: torch.Tensor) -> torch.Tensor:
+        move(model.lm_head.weight)
+        return x.clone()
+
+    moving.register_fake(torch.empty_like)
+    model.model.norm.register_forward_hook(lambda _, __, out: moving(out))
+    speculator = specfx.Speculator(model)
+    assert speculator.generate([prompt], 12).tokens == [expected]
+    assert specfx.reports()[-1].replays["replayed"] > 0

@@ -15,6 +15,7 @@ from specfx.ir.devices import GRAPH_NAMES, MAX_REPLAYED_TOKENS, graphs_on
 from specfx.ir.graph import (
     arguments_of,
     aten,
+    is_foreign,
     main_device,
     name_of,
     schema_of,
@@ -54,11 +55,6 @@ def _exchanges_on_the_host(node: Node) -> bool:
     return (kind == "all_to_all" and not is_fixed) or not group.has_device_backend
 
 
-def _is_foreign(node: Node) -> bool:
-    namespace = getattr(node.target, "namespace", None)
-    return namespace not in (None, "aten", "prims", "specfx")
-
-
 def _base(node: Node) -> Node:
     while True:
         source: Any = node.args[0] if node.target is operator.getitem else node
@@ -79,7 +75,7 @@ OBSTACLES: dict[str, Callable[[Node], bool]] = {
     "{} is not on the accelerator": _is_off_the_device,
     "{} is a collective that needs the host": _exchanges_on_the_host,
     "{} waits for the device": _waits,
-    "{} may do work on the host": _is_foreign,
+    "{} may do work on the host": is_foreign,
     "{} shares memory with an input or another result": _shares_memory,
 }
 

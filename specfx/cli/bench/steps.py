@@ -5,7 +5,6 @@ from functools import partial
 from typing import Any
 
 import torch
-import torch._dynamo
 from transformers import StaticCache
 
 from specfx.backend.dynamo import Function

@@ -61,8 +61,6 @@ class Watched(Protocol):
 
     def forget_steps(self, has_changed: bool) -> None: ...
 
-    def renew_pins(self) -> None: ...
-
 
 @contextmanager
 def following_changes(runners: Iterable[Watched], on_change: Callable[[], None]) -> Iterator[None]:
@@ -70,7 +68,6 @@ def following_changes(runners: Iterable[Watched], on_change: Callable[[], None])
     before = [(runner, runner.watch, runner.watch.state()) for runner in runners]
     yield
     for runner, watch, state in before:
-        runner.renew_pins()  # nothing shows a write through `.data`
         if has_changed := watch.state() != state:
             on_change()
         if watch.ran_users_code() or has_changed:

@@ -31,6 +31,7 @@ from specfx.decode.steps.shortcuts import StepShortcuts
 from specfx.decode.steps.states import LayerState
 from specfx.ir.devices import GRAPH_NAMES
 from specfx.lowering import lowering_for
+from specfx.lowering.pins import Pinboard
 from specfx.options import Options
 from specfx.parallel.replication import sharding_group
 
@@ -60,6 +61,7 @@ class CompiledModel(ABC):
         elif options.replay and not options.eager:
             self._replays = StepShortcuts(self.reporter)
         self._watch: Watch | None = None
+        self.pinboard = Pinboard()  # which models that take turns must share
         self._rounds = options.rounds_weights
         in_context = self._compiled.eager_scope(lambda: PROBE_TOKENS)
         with torch.no_grad(), self._for_a_step(traced=False), in_context:
@@ -97,10 +99,6 @@ class CompiledModel(ABC):
         if self._replays:
             self._replays.forget()
         self._compiled.check_again()
-
-    def renew_pins(self) -> None:
-        if isinstance(self._replays, StepShortcuts):
-            self._replays.renew_pins()
 
     @property
     def weight_bytes(self) -> int:
@@ -154,7 +152,11 @@ class CompiledModel(ABC):
         """One step, for which the cache has been lengthened."""
         # Copies, because Dynamo would guard on whether each one is a view.
         inputs, step = [tensor.clone() for tensor in inputs], partial(self._step, cache)
-        return self._replays.run(step, inputs, cache) if self._replays else step(*inputs)
+        if isinstance(self._replays, StepShortcuts):
+            return self._replays.run(step, inputs, cache, self.pinboard)
+        results = self._replays.run(step, inputs, cache) if self._replays else step(*inputs)
+        self.pinboard.renew()
+        return results
 
     def _step(self, cache: BatchCache, *inputs: Tensor) -> Any:
         for tensor in inputs:

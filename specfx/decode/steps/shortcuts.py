@@ -1,4 +1,4 @@
-"""Call a step's graph directly, where Dynamo's guards would take as long as a small model does."""
+"""Call a step's graph directly, where Dynamo's guards would take much of a small model's step."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -10,9 +10,9 @@ from torch import Tensor
 
 from specfx.backend.reporter import GraphCall, Reporter
 from specfx.decode.steps.cache import Allocation, BatchCache
-from specfx.ir.graph import mutates
+from specfx.ir.graph import is_foreign, mutates
 from specfx.ir.report import Report
-from specfx.lowering.pins import Pins, call_with
+from specfx.lowering.pins import Pinboard, Pins, call_with
 
 _MAX_SHORTCUTS = 256
 
@@ -58,6 +58,12 @@ class _Known:
     shortcuts: dict[tuple[int, ...], _Shortcut] = field(default_factory=dict)
     pins: dict[int, Pins | None] = field(default_factory=dict)  # by the id of a graph's report
 
+    def add(self, sizes: tuple[int, ...], shortcut: _Shortcut) -> None:
+        if len(self.shortcuts) >= _MAX_SHORTCUTS:
+            self.shortcuts.clear()  # those in use are soon made again
+        self.shortcuts[sizes] = shortcut
+        shortcut.report.replays["captured"] += 1
+
 
 class StepShortcuts:
     """Skips Dynamo in all but a call's first step of each size, and pins the weights meanwhile.
@@ -71,37 +77,32 @@ class StepShortcuts:
     def forget(self) -> None:
         self._known.clear()
 
-    def renew_pins(self) -> None:
-        for known in self._known.values():
-            for pins in filter(None, known.pins.values()):
-                pins.renew()
-
-    def run(self, call: Callable[..., Any], inputs: Sequence[Tensor], cache: BatchCache) -> Any:
+    def run(
+        self, call: Callable[..., Any], inputs: Sequence[Tensor], cache: BatchCache, board: Pinboard
+    ) -> Any:
         known, sizes = self._known.setdefault(cache.allocation, _Known()), tuple(map(len, inputs))
-        tensors = [*inputs, *chain.from_iterable(cache.memory)]
+        tensors, pins = [*inputs, *chain.from_iterable(cache.memory)], None
         if shortcut := known.shortcuts.get(sizes):
             shortcut.report.replays["replayed"] += 1
-            return call_with(known.pins[id(shortcut.report)], shortcut, tensors)
-
-        with self._reporter.watching() as calls:
-            results = call(*inputs)
-        may_skip = len(calls) == 1 and calls[0].report.replays
-        if may_skip and (shortcut := _Shortcut.of(calls[0], tensors, results)):
-            if len(known.shortcuts) >= _MAX_SHORTCUTS:
-                known.shortcuts.clear()  # those in use are soon made again
-            if id(shortcut.report) not in known.pins:
-                known.pins[id(shortcut.report)] = _pins_for(calls[0], inputs)
-            known.shortcuts[sizes] = shortcut
-            shortcut.report.replays["captured"] += 1
-        else:  # the model's own Python has run
-            self.renew_pins()
+            results = call_with(pins := known.pins[id(shortcut.report)], shortcut, tensors)
+        else:
+            with self._reporter.watching() as calls:
+                results = call(*inputs)
+            may_skip = len(calls) == 1 and calls[0].report.replays
+            if may_skip and (shortcut := _Shortcut.of(calls[0], tensors, results)):
+                if id(shortcut.report) not in known.pins:
+                    known.pins[id(shortcut.report)] = _pins_for(calls[0], inputs, board)
+                pins = known.pins[id(shortcut.report)]
+                known.add(sizes, shortcut)
+        if pins is None:  # so the step may have run any code
+            board.renew()
         return results
 
 
-def _pins_for(call: GraphCall, moving: Sequence[Tensor]) -> Pins | None:
-    """The weights and the cache, unless an op that is not specfx's writes to anything."""
+def _pins_for(call: GraphCall, moving: Sequence[Tensor], board: Pinboard) -> Pins | None:
+    """The weights and the cache, unless the graph itself might move one."""
     nodes = (node for variant in call.artifact.variants for node in variant.module.graph.nodes)
-    if any(mutates(node) and node.target.namespace != "specfx" for node in nodes):
+    if any(is_foreign(n) or (mutates(n) and n.target.namespace != "specfx") for n in nodes):
         return None
     own = set(map(id, moving))
-    return Pins(x for x in call.inputs if isinstance(x, Tensor) and id(x) not in own)
+    return board.pin(x for x in call.inputs if isinstance(x, Tensor) and id(x) not in own)
