@@ -68,6 +68,7 @@ lint: .venv/.installed-dev
 
 bench: .venv/.installed-bench $(LLAMA)/.built
 	$(BIN)/python benchmarks/against_llama.py $(LLAMA) --plot docs/speed.png
+	$(BIN)/python benchmarks/against_llama.py $(LLAMA) --prompts tasks
 	$(BIN)/python benchmarks/limits.py
 	$(BIN)/python benchmarks/quantised.py $(LLAMA)
 	$(BIN)/python benchmarks/hybrids.py $(LLAMA)

@@ -102,12 +102,13 @@ def plot(rates, path):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("llama", type=Path, help="llama.cpp's source, with its build in build/")
+    parser.add_argument("--prompts", choices=("prompts", "tasks"), default="prompts")
     parser.add_argument("--tokens", type=int, default=64)
     parser.add_argument("--plot", type=Path, help="a picture of the answers' speeds")
     arguments = parser.parse_args()
 
     tokenizer = AutoTokenizer.from_pretrained(TARGET)
-    prompts, tasks = ([*chat_prompts(tokenizer, name)] for name in ("prompts", "tasks"))
+    prompts = [*chat_prompts(tokenizer, arguments.prompts)]
     target, draft = (
         AutoModelForCausalLM.from_pretrained(name, dtype=torch.bfloat16) for name in (TARGET, DRAFT)
     )
@@ -120,7 +121,6 @@ def main():
         systems = dict(llama_systems(servers, arguments.llama))
         systems |= {name: partial(answer, speculator) for name, speculator in ours.items()}
         rates = compare_answers(systems, prompts, arguments.tokens)
-        compare_answers(systems, tasks, arguments.tokens)
         compare_prefill(systems, [token for _, prompt in prompts for token in prompt])
     if arguments.plot:
         plot(rates, arguments.plot)

@@ -10,7 +10,6 @@ import transformers
 
 import specfx
 from specfx.decode.loading.arguments import Loading
-from specfx.decode.loading.gguf.tokenizers import tokenizer_of
 from specfx.decode.loading.opening import open_checkpoint
 from tests.support import STORED
 from tests.support.gguf_files import model_for, write_gguf
@@ -210,6 +209,12 @@ def test_a_missing_compiler_is_named(file, monkeypatch):
         specfx.Speculator(file[0])
 
 
+def test_a_transformers_that_cannot_read_the_tokenizer_is_named(file, monkeypatch):
+    monkeypatch.setattr(transformers, "__version__", "5.17.0")
+    with pytest.raises(specfx.ArgumentError, match=r"needs transformers 5\.18 or later"):
+        specfx.Speculator(file[0])
+
+
 def test_special_tokens_keep_their_ids_whatever_their_letters(tmp_path):
     tokens = [
         *sorted(vocabulary := byte_tokenizer().get_vocab(), key=vocabulary.get),
@@ -236,5 +241,7 @@ def test_a_sentencepiece_vocabulary(adds_space, ids):
     tokens = ["<unk>", "<s>", "</s>", "\u2581", "a", "b", "\u2581a"]
     stated = {"model": "llama", "tokens": tokens, "scores": [0.0] * 7, "bos_token_id": 1}
     stated |= {"add_space_prefix": adds_space, "token_type": [2, 3, 3, 1, 1, 1, 1]}
+    from specfx.decode.loading.gguf.tokenizers import tokenizer_of  # needs transformers 5.18
+
     tokenizer = tokenizer_of(stated | {"general.architecture": "llama"})
     assert (tokenizer("a")["input_ids"], tokenizer.decode(ids[1:])) == (ids, "a")

@@ -3,6 +3,8 @@
 from typing import Any
 
 import torch
+import transformers
+from packaging.version import Version
 from transformers import PreTrainedModel
 
 from specfx.decode.loading.checkpoints import Checkpoint
@@ -14,6 +16,7 @@ from specfx.decode.loading.packing import formats_for
 from specfx.decode.loading.slices import fill, match_weights, unfilled_model
 from specfx.decode.loading.stored_weights import StoredWeights
 from specfx.decode.pipeline.plan import PipelineStage
+from specfx.errors import ArgumentError
 from specfx.ir.comm.groups import Group
 
 _ENDS = {
@@ -25,7 +28,10 @@ _ENDS = {
 class GgufCheckpoint(Checkpoint):
     def tokenizer(self) -> Any:
         with self._explained("tokenizer"):
-            # Only a recent transformers has the conversion, and `tokenizer=` does without it.
+            if Version(transformers.__version__).release < (5, 18):
+                raise ArgumentError(
+                    "that needs transformers 5.18 or later; upgrade it, or pass `tokenizer=`"
+                )
             from specfx.decode.loading.gguf.tokenizers import tokenizer_of
 
             return tokenizer_of(self._files.metadata)
