@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import specfx
-from specfx.backend import dynamo
+from specfx.backend.dynamo import aot
 from specfx.backend.repeats import folding
 from specfx.ir import ops
 from specfx.ir.graph import is_number, source_line
@@ -62,7 +62,7 @@ def test_the_ops_their_lines_and_their_modules_are_a_whole_traces(family, folds)
         return model(ids, use_cache=False).logits
 
     (ours, folded), (theirs, whole) = (
-        traced(logits, way.through_aten, ids) for way in (folding, dynamo)
+        traced(logits, way.through_aten, ids) for way in (folding, aot)
     )
     assert folds[0] >= 6
     if family in MIXTURES:
