@@ -77,6 +77,13 @@ def test_what_a_packed_step_cannot_answer_truly_is_refused(asked, dtype):
         specfx.Speculator(scaled_when(is_far, dtype))
 
 
+def test_a_refusal_under_an_old_transformers_names_its_version(monkeypatch):
+    model = scaled_when(ASKS["the cached keys"][0], torch.float32)
+    monkeypatch.setattr(transformers, "__version__", "5.16.1")
+    with pytest.raises(specfx.ArgumentError, match=r"upgrade transformers from 5\.16\.1"):
+        specfx.Speculator(model)
+
+
 def test_a_tokens_own_position_may_be_used_in_any_way():
     model = scaled_when(lambda position_ids, **_: position_ids > 20)
     tokens = specfx.Speculator(model, "ngram", 3, eager=True).generate(PROMPTS, 24).tokens

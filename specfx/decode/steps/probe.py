@@ -10,6 +10,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+import transformers
+from packaging.version import Version
 from torch import Tensor
 from transformers import DynamicCache, PreTrainedModel
 
@@ -78,7 +80,14 @@ def probe(model: PreTrainedModel, fed: tuple[int, ...] | None, slack: int | None
     except RankError:
         raise
     except SpecfxError as error:
-        raise ArgumentError(f"{type(model).__name__} is not supported: {error}") from None
+        message = f"{type(model).__name__} is not supported: {error}{_advice()}"
+        raise ArgumentError(message) from None
+
+
+def _advice() -> str:
+    if Version(installed := transformers.__version__).release >= (5, 25, 1):
+        return ""
+    return f". If it is a hybrid or has an indexer, upgrade transformers from {installed}"
 
 
 class _NoAttention(SpecfxError):
