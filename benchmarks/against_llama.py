@@ -12,7 +12,7 @@ from pathlib import Path
 from statistics import median
 
 import torch
-from demo_pair import DRAFT, TARGET, chat_prompts
+from demo_pair import DRAFT, PROMPT_SETS, TARGET, chat_prompts
 from llama_server import gguf, serving
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -21,7 +21,8 @@ from specfx.cli.bench.timing import in_turns
 from specfx.cli.estimates import Estimate
 
 # The drafter's weights, the most draft tokens, and the confidence below which a draft ends.
-LLAMA_DRAFTS = [("bf16", 5, 0), ("q8_0", 3, 0), ("q8_0", 7, 0), ("q8_0", 12, 0.5)]
+LLAMA_DRAFTS = [("bf16", 3, 0), ("bf16", 5, 0), ("bf16", 8, 0), ("bf16", 12, 0.5)]
+LLAMA_DRAFTS += [("q8_0", 7, 0), ("q8_0", 12, 0.5)]
 PLAIN = ("llama.cpp, plain", "specfx, plain")
 
 
@@ -102,7 +103,7 @@ def plot(rates, path):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("llama", type=Path, help="llama.cpp's source, with its build in build/")
-    parser.add_argument("--prompts", choices=("prompts", "tasks"), default="prompts")
+    parser.add_argument("--prompts", choices=PROMPT_SETS, default="prompts")
     parser.add_argument("--tokens", type=int, default=64)
     parser.add_argument("--plot", type=Path, help="a picture of the answers' speeds")
     arguments = parser.parse_args()

@@ -5,6 +5,7 @@ from pathlib import Path
 
 TARGET = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 DRAFT = "HuggingFaceTB/SmolLM2-135M-Instruct"
+PROMPT_SETS = ("prompts", "tasks")
 
 
 def chat_prompts(tokenizer, name="prompts"):

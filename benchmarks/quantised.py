@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 import torch
 from against_llama import PLAIN, answer, compare_answers
-from demo_pair import DRAFT, TARGET, chat_prompts
+from demo_pair import DRAFT, PROMPT_SETS, TARGET, chat_prompts
 from llama_server import gguf, serving
 
 import specfx
@@ -30,14 +30,14 @@ LLAMA_DRAFTS = [(3, 0), (12, 0.5)]
 TEXT, CHUNKS, CHUNK = Path(__file__).parents[1] / "docs/architecture.md", 4, 256
 
 
-def compare_speeds(source, model, kind, draft):
+def compare_speeds(source, model, kind, draft, prompt_set):
     print(f"\n## {model}, {kind.upper()}\n")
     path = gguf(source, model, kind)
     plain, drafted = (
         specfx.Speculator(path, reuse=False),
         specfx.Speculator(path, draft, reuse=False),
     )
-    prompts = [*chat_prompts(plain.tokenizer), *chat_prompts(plain.tokenizer, "tasks")][::2]
+    prompts = [*chat_prompts(plain.tokenizer, prompt_set)][::2]
     with ExitStack() as servers:
         systems = {PLAIN[0]: servers.enter_context(serving(source, path, []))}
         for most, confidence in LLAMA_DRAFTS if draft != "ngram" else ():
@@ -136,13 +136,14 @@ def main():
     parser.add_argument("llama", type=Path, help="llama.cpp's source, with its build in build/")
     parser.add_argument("--only", nargs="+", choices=parts, default=parts)
     parser.add_argument("--dtype", help="of specfx's activations, for the divergence")
-    source, only, dtype = vars(parser.parse_args()).values()
+    parser.add_argument("--prompts", choices=PROMPT_SETS, default="prompts")
+    source, only, dtype, prompt_set = vars(parser.parse_args()).values()
     if "divergence" in only:
         compare_divergence(source, dtype)
     for kind in (kind for kind in KINDS if kind in only):
-        compare_speeds(source, TARGET, kind, gguf(source, DRAFT, "q8_0"))
+        compare_speeds(source, TARGET, kind, gguf(source, DRAFT, "q8_0"), prompt_set)
     if "mixture" in only:
-        compare_speeds(source, MIXTURE, "q4_k_m", "ngram")
+        compare_speeds(source, MIXTURE, "q4_k_m", "ngram", prompt_set)
 
 
 if __name__ == "__main__":
