@@ -6,7 +6,7 @@ its cache once, and doing its multiply-adds in registers.
 
 import argparse
 import gc
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import chain
 from statistics import median
@@ -94,25 +94,25 @@ def timing_native_calls() -> Iterator[list[float]]:
         yield seconds
 
 
-def pythons_share(speculator: specfx.Speculator, on_chunk: Callable[..., None] | None) -> Estimate:
+def pythons_share(speculator: specfx.Speculator) -> Estimate:
     """Of whole rounds, those that read the prompt included."""
     runs = []
     for _, prompt in [*chat_prompts(speculator.tokenizer)][::2]:
         with timing_native_calls() as native:
-            stats = speculator.generate([prompt], 64, on_chunk=on_chunk).stats
+            stats = speculator.generate([prompt], 64).stats
         seconds = stats.prefill_seconds + stats.decode_seconds
         runs.append((100 * (seconds - sum(native)), seconds))
     return Estimate.rate_of(runs)
 
 
 def compare_python() -> None:
-    print("\n| Drafter's weights | Python's share | With a callback |")
+    print("\n| Drafter's weights | Python's share | For the same prompts again |")
     for weights in ("stored", "int8"):
         speculator = specfx.Speculator(TARGET, DRAFT, draft_weights=weights, reuse=False)
-        speculator.generate(["Count to thirty in words."], 96, chat=True)  # meets most sizes
+        speculator.generate(["Count to thirty in words."], 96, chat=True)
         gc.collect()
         gc.freeze()
-        shares = (pythons_share(speculator, callback) for callback in (None, lambda _: None))
+        shares = [pythons_share(speculator) for _ in range(2)]  # the first pass plans new sizes
         print(f"| {weights} |", *(f"{share.shown(1, '%')} |" for share in shares), flush=True)
 
 
