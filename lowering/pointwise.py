@@ -48,7 +48,7 @@ OPS: dict[Any, Callable[..., Operation | None]] = {
     **{getattr(aten, kind).Tensor: _binary(kind) for kind in ("add", "sub", "mul", "div")},
     **{
         getattr(aten, kind).default: _unary(kind)
-        for kind in ("neg", "exp", "sigmoid", "tanh", "silu", "relu")
+        for kind in ("neg", "exp", "sigmoid", "tanh", "silu", "relu", "cos", "sin")
     },
     aten.gelu.default: lambda x, approximate="none": Operation(
         "gelu" if approximate == "none" else "gelu_tanh", (x,)

@@ -28,8 +28,7 @@ from specfx.lowering.cpu.collectives import copy_rows
 
 _PICK, _JOIN, _CLEAR = aten.index.Tensor, aten.cat.default, aten.masked_fill.Scalar
 _WRITE, _CAST = aten.index_copy_.default, aten._to_copy.default
-_WAVES = {aten.cos.default: "cos", aten.sin.default: "sin"}
-OPS = {*pointwise.OPS, *_WAVES, _PICK, _JOIN, _CLEAR, _WRITE}
+OPS = {*pointwise.OPS, _PICK, _JOIN, _CLEAR, _WRITE}
 
 
 def between(kernels: Set[Node], device: str) -> set[Node]:
@@ -68,10 +67,7 @@ def _fits(node: Node, device: str) -> bool:
         result, parts = value_of((node, node.args[0]))
         are_alike = all(part.ndim == result.ndim and part.dtype == result.dtype for part in parts)
         return are_alike and is_row_major(result) and pointwise.are_readable(parts, device)
-    if node.target in _WAVES:
-        is_known = pointwise.are_readable(value_of(node.args), device)
-    else:
-        is_known = _casts_integers(node, device) or pointwise.fits(node, device)
+    is_known = _casts_integers(node, device) or pointwise.fits(node, device)
     return is_known and is_row_major(value_of(node).permute(memory_order(node)))
 
 
@@ -159,10 +155,7 @@ def plan(
         return cache, [Call("write_slots", new, [cache, slots])]
     if op is _JOIN:
         return _plan_join(*arguments, **keywords)
-    if op in _WAVES:
-        kind, tensors, constants = pointwise.Operation(_WAVES[op], (*arguments,))
-    else:
-        kind, tensors, constants = pointwise.operation_of(op, arguments, keywords)
+    kind, tensors, constants = pointwise.operation_of(op, arguments, keywords)
     if kind in ACTIVATIONS:
         kind, constants = "activation", (ACTIVATIONS.index(kind),)
     dtype = keywords.get("dtype") or reduce(torch.promote_types, (x.dtype for x in tensors))
