@@ -83,7 +83,7 @@ def compare_prefill(systems, text):
     for length, repeats in ((256, 7), (2048, 3)):
         prompt = list(itertools.islice(itertools.cycle(text), length))
         times = in_turns([partial(systems[name], prompt, 1) for name in PLAIN], repeats)
-        ratio = Estimate.median_of([*map(operator.truediv, *times)]).shown(unit="x")
+        ratio = Estimate.ratio_of(*times).shown(unit="x")
         rates = (f"{1000 * length / median(own):.0f} |" for own in times)
         print(f"| {length} |", *rates, f"{ratio} |", flush=True)
 

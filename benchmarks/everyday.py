@@ -83,9 +83,7 @@ def fifth_turn(tokenizer, given):
     print("\n| First token | ms | Over the new tokens alone |")
     alone = next(iter(seconds.values()))
     for name, own in seconds.items():
-        ratio = Estimate.median_of([a / b for a, b in zip(own, alone, strict=False)]).shown(
-            unit="x"
-        )
+        ratio = Estimate.ratio_of(own, alone[: len(own)]).shown(unit="x")
         print(f"| {name} | {1000 * Estimate.median_of(own).value:.0f} | {ratio} |", flush=True)
 
 

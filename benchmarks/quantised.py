@@ -72,9 +72,9 @@ def compare_phases(systems, prompts):
         ("Prefill of 256", partial(prefill, 256), 3),
         ("Prefill of 2,048", partial(prefill, 2048), 2),
     ]:
-        rates = [[*map(rate, systems)] for _ in range(repeats)]
-        ratio = Estimate.median_of([ours / theirs for theirs, ours in rates]).shown(unit="x")
-        print(f"| {name} |", *(f"{x:.1f} |" for x in np.median(rates, 0)), ratio, "|", flush=True)
+        theirs, ours = zip(*([*map(rate, systems)] for _ in range(repeats)), strict=True)
+        ratio = Estimate.ratio_of(ours, theirs).shown(unit="x")
+        print(f"| {name} | {np.median(theirs):.1f} | {np.median(ours):.1f} | {ratio} |", flush=True)
 
 
 @torch.no_grad()
@@ -84,7 +84,7 @@ def compare_steps(speculator, prompt):
     for own in (tokens[:1], tokens):
         used = weights_used(runner.model, prompt, own)
         times = in_turns([our_step(runner, prompt, own), read(used)], 31)
-        ratio = Estimate.median_of(np.divide(*times).tolist()).shown(unit="x")
+        ratio = Estimate.ratio_of(*times).shown(unit="x")
         print(f"| {len(own)} |", *(f"{x:.1f} |" for x in np.median(times, 1)), ratio, "|")
 
 

@@ -59,7 +59,7 @@ def in_turns(steps: dict[str, Step], repeats: int) -> dict[str, list[float]]:
 
 
 def ratio(times: list[float], others: list[float]) -> str:
-    return Estimate.median_of([a / b for a, b in zip(times, others, strict=True)]).shown(2, "x")
+    return Estimate.ratio_of(times, others).shown(2, "x")
 
 
 def say(line: str) -> None:

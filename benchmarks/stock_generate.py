@@ -52,7 +52,7 @@ def main() -> None:
                 model.generate(**inputs, **length, **settings)
                 seconds[label] += [time.perf_counter() - started] * (turn > 1)
         for label, own in seconds.items():
-            ratio = Estimate.median_of([e / s for e, s in zip(seconds["eager"], own, strict=True)])
+            ratio = Estimate.ratio_of(seconds["eager"], own)
             speed = given.tokens / Estimate.median_of(own).value
             print(f"| {cache} | {label} | {speed:.1f} | {ratio.shown(unit='x')} |", flush=True)
 

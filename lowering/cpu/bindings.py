@@ -26,7 +26,7 @@ class Binding(NamedTuple):
 
 
 class Binder:
-    """Reads addresses anew at each call, so weights can change and threads can share it."""
+    """Reads all but pinned addresses at each call, so weights can change and threads share it."""
 
     def __init__(self, planner: Planner) -> None:
         self._planner = planner
@@ -43,7 +43,7 @@ class Binder:
         return pinned.bind(tensors, numbers, self._checking_all)
 
     def _checking_all(self, tensors: Sequence[Tensor], numbers: Sequence[int]) -> Binding:
-        plan, addresses = self._plan_for(tensors, numbers), _addresses_of(tensors)
+        plan, addresses = self._plan_for(tensors, numbers), addresses_of(tensors)
         plan.bounds.check(tensors, addresses)
         if not plan.rounded:
             return Binding(plan, addresses, None)
@@ -103,5 +103,5 @@ def _key_of(tensors: Sequence[Tensor], numbers: Sequence[int]) -> tuple[Any, ...
     return *numbers, *map(_shape_and_kind, tensors), *map(Tensor.stride, tensors)
 
 
-def _addresses_of(tensors: Sequence[Tensor]) -> "array[int]":
+def addresses_of(tensors: Sequence[Tensor]) -> "array[int]":
     return array("Q", map(Tensor.data_ptr, tensors))

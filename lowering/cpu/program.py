@@ -1,6 +1,5 @@
 """A segment at run time: find the plan for these sizes, and replay it in one native call."""
 
-from array import array
 from collections.abc import Sequence
 from ctypes import byref, c_int, c_void_p
 from functools import cached_property, partial
@@ -15,7 +14,7 @@ from specfx.ir.comm.channel import channel_of
 from specfx.ir.comm.groups import Group
 from specfx.ir.sampling import RANGES, out_of_range
 from specfx.lowering.cpu.abi import Status
-from specfx.lowering.cpu.bindings import Binder
+from specfx.lowering.cpu.bindings import Binder, addresses_of
 from specfx.lowering.cpu.build import load_library
 from specfx.lowering.cpu.collectives import PLANS
 from specfx.lowering.cpu.plan import Plan, Planner
@@ -38,7 +37,7 @@ class Program:
         plan, addresses, copies = self._bind(tensors, numbers)
         outputs = [torch.empty(shape, dtype=dtype, device="cpu") for shape, dtype in plan.outputs]
         arena = torch.empty(plan.arena_bytes, dtype=torch.uint8, device="cpu")
-        bases = addresses + array("Q", map(Tensor.data_ptr, outputs))
+        bases = addresses + addresses_of(outputs)
         bases.extend(copies.addresses if copies else ())
         bases.append(arena.data_ptr())
         status = self._run(plan, c_void_p(bases.buffer_info()[0]))

@@ -6,6 +6,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
+from torch import Tensor
+
 from specfx.backend import dynamo, observers
 from specfx.backend.artifact import Artifact
 from specfx.backend.model_contexts import ModelContexts
@@ -43,6 +45,11 @@ class GraphCall:
     @property
     def inputs(self) -> Sequence[Any]:
         return self.inner.inputs
+
+    def tensors_besides(self, moving: Sequence[Tensor]) -> list[Tensor]:
+        """Given a step's own inputs, these are its weights and its cache."""
+        own = set(map(id, moving))
+        return [x for x in self.inputs if isinstance(x, Tensor) and id(x) not in own]
 
 
 def reports() -> list[Report]:

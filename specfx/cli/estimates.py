@@ -24,6 +24,11 @@ class Estimate(NamedTuple):
         return Estimate(median(ordered), ordered[skipped], ordered[-1 - skipped])
 
     @staticmethod
+    def ratio_of(samples: Sequence[float], others: Sequence[float]) -> "Estimate":
+        """The median over pairs that were measured in turns, and so share their noise."""
+        return Estimate.median_of([a / b for a, b in zip(samples, others, strict=True)])
+
+    @staticmethod
     def rate_of(runs: Sequence[tuple[float, float]]) -> "Estimate":
         """Of all runs together, between the slowest and the fastest. Each is a gain and a cost."""
         gains, costs = zip(*runs, strict=True)

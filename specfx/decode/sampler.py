@@ -146,9 +146,8 @@ def _column(name: str, value: Any, logits: Tensor) -> Tensor:
     elif isinstance(value, list | tuple | range):
         numbers = [checked_setting(name, each) for each in value]
         column = upload(numbers, logits.device, dtype)
-    elif (
-        name not in INTEGER_SETTINGS
-    ):  # as a sum, since Dynamo would compile `full` anew for each float
+    elif name not in INTEGER_SETTINGS:
+        # As a sum, since Dynamo would compile `full` anew for each float.
         column = torch.zeros((), dtype=dtype, device=logits.device) + checked_setting(name, value)
     else:
         return torch.full((rows,), checked_setting(name, value), dtype=dtype, device=logits.device)

@@ -69,8 +69,7 @@ class StepReplays:
         return result
 
     def _check(self, call: GraphCall, inputs: Sequence[Tensor], cache: BatchCache) -> None:
-        moving = set(map(id, inputs))
-        fixed = (x for x in call.inputs if isinstance(x, Tensor) and id(x) not in moving)
+        fixed = call.tensors_besides(inputs)
         addresses = id(call.report), [(x.data_ptr(), x.shape, x.stride()) for x in fixed]
         if addresses != self._addresses:
             self._recordings.clear()

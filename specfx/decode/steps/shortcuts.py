@@ -104,5 +104,4 @@ def _pins_for(call: GraphCall, moving: Sequence[Tensor], board: Pinboard) -> Pin
     nodes = (node for variant in call.artifact.variants for node in variant.module.graph.nodes)
     if any(is_foreign(n) or (mutates(n) and n.target.namespace != "specfx") for n in nodes):
         return None
-    own = set(map(id, moving))
-    return board.pin(x for x in call.inputs if isinstance(x, Tensor) and id(x) not in own)
+    return board.pin(call.tensors_besides(moving))
