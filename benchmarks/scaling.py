@@ -9,7 +9,7 @@ from demo_pair import DRAFT
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import specfx
-from specfx.lowering.cpu.build import load_library
+from specfx.lowering.cpu.build import libraries_for, load_library
 
 BASE = {"layers": 6, "context": 400, "batch": 2}
 NEW_TOKENS = 33
@@ -23,7 +23,8 @@ def measure(layers, context, batch):
     config = AutoConfig.from_pretrained(DRAFT, num_hidden_layers=layers)
     model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
     speculator = specfx.Speculator(model, max_batch_size=batch, reuse=False)
-    load_library()
+    for library in libraries_for([torch.bfloat16], packed=False):
+        load_library(library)
     before, started = peak_megabytes(), time.perf_counter()
     speculator.warm_up()
     compiling = time.perf_counter() - started

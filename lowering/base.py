@@ -40,6 +40,7 @@ class Lowering:
     title: ClassVar[str] = "kernels"  # in messages
     top_k: ClassVar[TopK] = "per row"
     reads_int8: ClassVar[bool] = False
+    rounds_activations: ClassVar[bool] = False  # whether it multiplies packed weights in integers
     reads_masks: ClassVar[bool] = True  # whether stock attention is to become `masked_attention`
     rules_experts: ClassVar[bool] = False  # whether `expert_methods` has a rule
     # For each widening that has no kernel of its own, the ops whose kernels read its operands.
@@ -51,7 +52,7 @@ class Lowering:
         """An op that is missing here is declined, and runs its reference."""
         return {}
 
-    def start_loading(self, packed: bool) -> None:
+    def start_loading(self, dtype: torch.dtype, packed: bool) -> None:
         """Get the kernels ready on another core, while a model is traced, which may be `packed`."""
 
     def environment(self, device: torch.device) -> object:

@@ -14,12 +14,12 @@ from specfx.ir import ops
 from specfx.ir.comm.fused import fused_nodes, unfuse
 from specfx.ir.comm.groups import Group
 from specfx.ir.comm.sharing import ON_SEVERAL_HOSTS
-from specfx.ir.graph import main_device
+from specfx.ir.graph import main_device, value_of
 from specfx.ir.report import PassRecord
 from specfx.lowering.base import Kernel, Lowering
-from specfx.lowering.cpu import build, glue, int8, overlap, packed, ranks
+from specfx.lowering.cpu import build, glue, int8, overlap, packed, picks, ranks
 from specfx.lowering.cpu.abi import MAX_DIMS
-from specfx.lowering.cpu.kernels import KERNELS
+from specfx.lowering.cpu.kernels import KERNELS, ROW_WISE
 from specfx.lowering.cpu.program import Program
 from specfx.lowering.packed import move_to_users
 from specfx.lowering.segments import fuse_segments
@@ -28,14 +28,15 @@ _CPU, _META = torch.device("cpu"), torch.device("meta")
 
 
 class CpuLowering(Lowering):
-    name, title, reads_int8 = "cpu", "CPU kernels", True
+    name, title = "cpu", "CPU kernels"
+    reads_int8 = rounds_activations = True
     readers, holding = packed.READERS, "with float32 logits"
 
     def kernels(self, device: torch.device) -> Mapping[Any, Kernel]:
         return KERNELS
 
-    def start_loading(self, packed: bool) -> None:
-        build.start_loading(packed)
+    def start_loading(self, dtype: torch.dtype, packed: bool) -> None:
+        build.start_loading(build.libraries_for([dtype], packed))
 
     def environment(self, device: torch.device) -> object:
         return platform.machine(), torch.backends.cpu.get_cpu_capability()
@@ -60,14 +61,14 @@ class CpuLowering(Lowering):
         unfuse(graph)
         if group := self._group_in_plan(graph, record):
             ranks.read_tokens_in_place(graph, group, record)
+        picks.pick_early(graph, device.type)
         move_to_users(graph)  # so that no segment ends between the two
         accepted = self._accepted(graph, device, record)
         if int8_weights is not None:
             int8.mark(accepted, int8_weights, record)
         joint = ranks.accepted(graph, group, device.type, record) if group else []
         if accepted or joint:
-            reads_packed = any(n.target in ops.WIDENINGS or int8.is_marked(n) for n in accepted)
-            programs = self._programs(device, reads_packed)
+            programs = self._programs(_libraries_for(accepted) if device == _CPU else ())
             kernels = ranks.fuse_with_norms({*accepted, *joint})
             if is_a_variant and self.why_unshared == ON_SEVERAL_HOSTS:
                 kernels -= overlap.pipeline(graph, kernels, programs, record)
@@ -85,15 +86,19 @@ class CpuLowering(Lowering):
         joins = ranks.can_join_the_plan(graph, self.group, self.why_unshared, record)
         return self.group if joins else None
 
-    def _programs(self, device: torch.device, packed: bool = False) -> partial[Program]:
-        if is_run := device == _CPU:
-            if packed:
-                build.start_loading(packed)
-            for library in build.libraries_for(packed):
-                build.load_library(library)  # which may fail, and then the graph must be as it was
-        return partial(
-            Program, refusal=partial(self.refusal, device=_META), packed=packed, is_run=is_run
-        )
+    def _programs(self, libraries: Sequence[str]) -> partial[Program]:
+        if libraries[1:]:
+            build.start_loading(libraries)
+        for library in libraries:
+            build.load_library(library)  # which may fail, and then the graph must be as it was
+        return partial(Program, refusal=partial(self.refusal, device=_META), libraries=libraries)
+
+
+def _libraries_for(kernels: Sequence[Node]) -> tuple[str, ...]:
+    widenings = {node for node in kernels if node.target in ops.WIDENINGS}
+    readers = {*filter(int8.is_marked, kernels), *(user for n in widenings for user in n.users)}
+    others = (node for node in {*kernels} - widenings - readers if node.target not in ROW_WISE)
+    return build.libraries_for({value_of(node.args[0]).dtype for node in others}, bool(readers))
 
 
 def _device_of(graph: Graph) -> torch.device:
@@ -102,8 +107,8 @@ def _device_of(graph: Graph) -> torch.device:
 
 @lru_cache(maxsize=64)
 def _alone(op: Any, count: int, constants: tuple[Any, ...]) -> Program:
-    """The program of one op, whose `count` tensors come before its constants."""
+    """The program of one row-wise op, whose `count` tensors come before its constants."""
     segment = Graph()
     inputs = [segment.placeholder(f"input{index}") for index in range(count)]
     segment.output([segment.call_function(op, (*inputs, *constants))])
-    return CpuLowering()._programs(_CPU)(segment)
+    return CpuLowering()._programs(["plain"])(segment)

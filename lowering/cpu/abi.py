@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from enum import IntEnum
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from specfx.ir import ops
@@ -13,26 +14,33 @@ from specfx.ir.formats import FORMATS, WeightFormat
 from specfx.ir.ops.samplers import LOGITS_DTYPES
 
 MAX_DIMS, MAX_OPERANDS, MAX_SCALARS, _LABEL_BYTES = 5, 11, 6, 160
+MAX_WAVE = 4  # calls that threads go through without waiting for each other
 ACTIVATIONS, GATINGS, SCORINGS = list(ops.ACTIVATIONS), list(ops.GATINGS), list(ops.SCORINGS)
 POINTWISE = (
     *("cast", "add", "sub", "mul", "div", "neg", "square", "clamp"),
     *("exp", "sigmoid", "tanh", "softplus", "activation", "soft_cap", "cos", "sin"),
 )
 # The functions in csrc/ that run a call. Each is a template over its first operand's dtype.
-FUNCTIONS = (
-    *("linear", "head_linear", "gated_mlp", "pointwise", "cast_integers"),
-    *("rms_norm", "add_rms_norm", "layer_norm", "add_layer_norm", "rope", "interleaved_rope"),
-    *("activation", "embedding", "write_cache", "attend", "top_keys"),
-    *("write_slots", "attend_under_mask", "write_pages", "attend_to_pages"),
-    *("short_conv", "delta_rule", "selective_scan"),
-    *("route", "experts_up", "experts_down", "mix_experts", "filter_logits", "sample"),
+ROW_WISE = (
+    *("pointwise", "cast_integers", "activation", "embedding", "rope", "interleaved_rope"),
+    *("rms_norm", "add_rms_norm", "layer_norm", "add_layer_norm"),
+    *("write_cache", "write_slots", "write_pages"),
+    *("route", "mix_experts", "filter_logits", "sample"),
     *("copy_rows", "gather_ranks", "sum_ranks", "sum_add_rms_norm", "sum_add_layer_norm"),
+)
+PRODUCTS = (
+    *("linear", "head_linear", "gated_mlp", "experts_up", "experts_down"),
+    *("attend", "attend_under_mask", "attend_to_pages", "top_keys"),
+    *("short_conv", "delta_rule", "selective_scan"),
+)
+PACKED = (
     *("linear_packed", "gated_mlp_packed", "embedding_packed"),
     *("experts_up_packed", "experts_down_packed"),
 )
+FUNCTIONS = (*ROW_WISE, *PRODUCTS, *PACKED)
 FOREIGN = (ops.widen_rows, ops.widen_int4pack)  # the weights that csrc/foreign.h reads
 
-_HEADER = struct.Struct(f"=q{MAX_SCALARS}d{_LABEL_BYTES - 1}sx")
+_TURN, _HEADER = struct.Struct("=q"), struct.Struct(f"=q{MAX_SCALARS}d{_LABEL_BYTES - 1}sx")
 _PLACE, _LAYOUT = struct.Struct("=2q"), struct.Struct(f"={1 + 2 * MAX_DIMS}q")  # of an operand
 _ABSENT = _PLACE.pack(-1, 0) + _LAYOUT.pack(0, *[1] * 2 * MAX_DIMS)
 
@@ -61,21 +69,19 @@ class Call:
         return [self.first, *self.others]
 
 
-def definitions(packed: bool) -> list[str]:
-    """The compiler's flags that define these tables as macros.
-
-    A library has either the kernels for `packed` weights or all others.
-    """
-    functions = (f"{f}<T>" if f.endswith("_packed") == packed else "nullptr" for f in FUNCTIONS)
+def definitions(built: Sequence[str], dtypes: Sequence[torch.dtype]) -> list[str]:
+    """The compiler's flags that define these tables as macros, for a library of some functions."""
+    functions = (f"{name}<T>" if name in built else "nullptr" for name in FUNCTIONS)
 
     def enumerators(names: Iterable[object]) -> str:
         return ",".join("k" + str(name).split(".")[-1].title().replace("_", "") for name in names)
 
     macros = {
         "LIMITS": f"kMaxDims={MAX_DIMS},kMaxOperands={MAX_OPERANDS},kMaxScalars={MAX_SCALARS},"
-        f"kLabelBytes={_LABEL_BYTES}",
+        f"kLabelBytes={_LABEL_BYTES},kMaxWave={MAX_WAVE}",
         "FUNCTIONS": ",".join(functions),
-        "FORMATS": ",".join(_FORMAT_TYPES) if packed else "",
+        "BUILT_DTYPES": sum(1 << LOGITS_DTYPES.index(dtype) for dtype in dtypes),
+        "FORMATS": ",".join(_FORMAT_TYPES) if built == PACKED else "",
         "FOREIGN": enumerators(ops.DEFINITIONS[op].name for op in FOREIGN),
         "DTYPES": enumerators(LOGITS_DTYPES),
         "STATUSES": enumerators(Status.__members__),
@@ -97,15 +103,15 @@ FORMAT_PLACES = {name: _FORMAT_TYPES.index(_format_type(each)) for name, each in
 
 
 class Encoded(NamedTuple):
-    """A call's bytes, but for the places of its operands, which lie in numbered buffers."""
+    """A call's bytes, but for its turn and its operands' places, which lie in numbered buffers."""
 
     pieces: list[bytes]  # before each place, and after the last
     buffers: list[int]
     offsets: list[int]
 
-    def at(self, places: Mapping[int, tuple[int, int]], buffers: Sequence[int]) -> bytes:
+    def at(self, turn: int, places: Mapping[int, tuple[int, int]], buffers: Sequence[int]) -> bytes:
         """`places[buffers[number]]` is the index of a base address, and bytes from there."""
-        parts = [self.pieces[0]]
+        parts = [_TURN.pack(turn), self.pieces[0]]
         for number, own, piece in zip(self.buffers, self.offsets, self.pieces[1:], strict=True):
             base, offset = places[buffers[number]]
             parts += _PLACE.pack(base, offset + own), piece

@@ -2,14 +2,17 @@
 
 import ctypes
 import threading
+from collections.abc import Container, Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
 from specfx import native
 from specfx.errors import Unavailable
 from specfx.ir.comm import link
+from specfx.ir.ops.definition import DTYPES
 from specfx.lowering.cpu import abi
 
 SOURCES = Path(__file__).parent / "csrc"
@@ -19,8 +22,20 @@ _FLAGS = [*native.FLAGS, "-ffp-contract=off", "-fno-math-errno", "-fopenmp"]
 _AVX2 = ["-mavx2", "-mfma", "-mf16c"]
 _AVX512 = [*_AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]
 
-# Each library's source. Only models that have packed weights wait for the last two.
-LIBRARIES = {"plain": "program.cpp", "packed": "program.cpp", "gguf": "gguf.cpp"}
+
+class Library(NamedTuple):
+    source: str
+    functions: Sequence[str]
+    dtypes: Sequence[torch.dtype] = DTYPES
+
+
+# A model waits only for the first, the products in its dtype, and what its packed weights need.
+LIBRARIES = {
+    "plain": Library("program.cpp", abi.ROW_WISE),
+    **{str(dtype): Library("program.cpp", abi.PRODUCTS, [dtype]) for dtype in DTYPES},
+    "packed": Library("program.cpp", abi.PACKED),
+    "gguf": Library("gguf.cpp", abi.PACKED),
+}
 
 _loading = {name: threading.Lock() for name in LIBRARIES}
 
@@ -33,18 +48,19 @@ def load_library(name: str = "plain") -> ctypes.CDLL:
             return native.load(compiler_command(name, dots=False), (SOURCES, link.SOURCES))
 
 
-def libraries_for(packed: bool) -> list[str]:
-    return ["plain", "packed"] if packed else ["plain"]
+def libraries_for(dtypes: Container[torch.dtype], packed: bool) -> tuple[str, ...]:
+    """For products in these `dtypes`. The first library runs the calls of all."""
+    return "plain", *(str(each) for each in DTYPES if each in dtypes), *["packed"] * packed
 
 
-def start_loading(packed: bool) -> None:
+def start_loading(libraries: Iterable[str]) -> None:
     """Build on other cores while a model is traced. A failure shows when they are needed."""
 
     def load(library: str) -> None:
         with suppress(Unavailable):
             load_library(library)
 
-    for library in libraries_for(packed):
+    for library in libraries:
         threading.Thread(target=load, args=(library,), name="specfx kernels").start()
 
 
@@ -52,13 +68,8 @@ def compiler_command(name: str = "plain", dots: bool = True) -> tuple[str, ...]:
     """It ends with the name of the source."""
     flags = _instruction_set_flags()
     flags = [*flags, *_dot_product_flags(flags)] if dots and name == "packed" else flags
-    return (
-        *native.compiler(),
-        *_FLAGS,
-        *flags,
-        *abi.definitions(name != "plain"),
-        LIBRARIES[name],
-    )
+    source, functions, dtypes = LIBRARIES[name]
+    return *native.compiler(), *_FLAGS, *flags, *abi.definitions(functions, dtypes), source
 
 
 def _dot_product_flags(flags: list[str]) -> list[str]:

@@ -34,16 +34,16 @@ OPS = {*pointwise.OPS, _PICK, _JOIN, _CLEAR, _WRITE}
 def between(kernels: Set[Node], device: str) -> set[Node]:
     """The nodes that a kernel can run, on a path of such from one of `kernels` to another.
 
-    A path may also start where positions become floats, as a rotary table does. After a write to a
-    cache nothing may run ahead of a segment, so there any path to a kernel does.
+    A path may also start at a pick, or where positions become floats, as a rotary table does. After
+    a write to a cache nothing may run ahead of a segment, so there any path to a kernel does.
     """
 
     def joins(node: Node) -> bool:
         return node.target is operator.getitem or is_plain_view(node) or _fits(node, device)
 
     nodes = next(iter(kernels)).graph.nodes if kernels else ()
-    positions = [node for node in nodes if _casts_integers(node, device) and joins(node)]
-    reached = set(reachable([*kernels, *positions], lambda node: filter(joins, node.users)))
+    starts = [n for n in nodes if (n.target is _PICK or _casts_integers(n, device)) and joins(n)]
+    reached = set(reachable([*kernels, *starts], lambda node: filter(joins, node.users)))
     writes = {node for node in reached if node.target is _WRITE}
     first_write = min(filter(mutates, kernels | writes), default=None)
 

@@ -15,7 +15,7 @@ from specfx.ir import ops
 from specfx.ir.formats import GROUP
 from specfx.ir.graph import base_of, name_of, operands_of, source_line, static_int, value_of
 from specfx.ir.packing import rounded
-from specfx.ir.report import Declined, PassRecord
+from specfx.ir.report import INT8_SUFFIX, Declined, PassRecord
 from specfx.lowering.memory import extent_of
 
 FORMAT = "q8_0"
@@ -43,7 +43,7 @@ def mark(kernels: Sequence[Node], weights: Set[Node], record: PassRecord) -> Non
         else:
             node.meta[_MARK] = True
             record.changed -= Counter([name])
-            record.changed[f"{name}_int8"] += 1
+            record.changed[name + INT8_SUFFIX] += 1
             continue
         record.declined.append(Declined(f"int8 {name}", reason, source_line(node)))
 

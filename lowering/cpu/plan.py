@@ -14,8 +14,8 @@ from torch.fx.node import map_arg
 from specfx.errors import ArgumentError
 from specfx.ir import ops
 from specfx.ir.formats import FORMATS
-from specfx.ir.graph import inputs_of, operands_of
-from specfx.lowering.cpu import abi, int8
+from specfx.ir.graph import inputs_of, mutates, operands_of
+from specfx.lowering.cpu import abi, collectives, int8
 from specfx.lowering.cpu.templates import Refusal, Strided, Template, Widened, template_for
 from specfx.lowering.memory import Bounds
 
@@ -23,6 +23,7 @@ _ALIGNMENT = 64
 
 Value = tuple[Any, list[int]]  # a form, and the buffer of each tensor in it
 Bound = tuple[abi.Encoded, list[int]]  # a template's call, and the buffer for each of its numbers
+Wave = list[Bound]  # calls that need nothing of each other, so no thread waits between them
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,7 @@ class _Step(NamedTuple):
     kind: int  # the same for nodes that differ only in their sources
     sources: list[Node]
     rounded: list[int]  # the places among those of the weights that are read as int8
+    is_alone: bool  # in its waves, since it writes to what others may see or meets other ranks
 
 
 class Planner:
@@ -59,15 +61,20 @@ class Planner:
         ]
         values = dict(zip(self._inputs, [*given, *((n, []) for n in numbers)], strict=True))
         sizes, copies = [0] * len(tensors), dict[int8.Weight, int]()
-        calls = self._trace(values, sizes, copies)
+        waves = self._trace(values, sizes, copies)
 
         outputs: list[Any] = [values[node] for node in self._results]
         bases = [*range(len(tensors)), *(buffer for _, (buffer,) in outputs), *copies.values()]
         places = {buffer: (base, 0) for base, buffer in enumerate(bases)}
-        offsets, arena_bytes = _lay_out_arena(calls, sizes, set(places))
+        offsets, arena_bytes = _lay_out_arena(waves, sizes, set(places))
         places.update({buffer: (len(bases), offset) for buffer, offset in offsets.items()})
+        calls = [
+            call.at(turn, places, buffers)
+            for wave in waves
+            for turn, (call, buffers) in enumerate(wave)
+        ]
         return Plan(
-            b"".join(call.at(places, buffers) for call, buffers in calls),
+            b"".join(calls),
             len(calls),
             [(form.shape, form.dtype) for form, _ in outputs],
             arena_bytes,
@@ -77,11 +84,12 @@ class Planner:
 
     def _trace(
         self, values: dict[Node, Value], sizes: list[int], copies: dict[int8.Weight, int]
-    ) -> list[Bound]:
+    ) -> list[Wave]:
         """Adds each node's value, the size of each new buffer, and the buffer of each copy."""
         templates: dict[tuple[Any, ...], Template] = {}
-        calls: list[Bound] = []
-        for node, kind, sources, rounded in self._steps:
+        waves: list[Wave] = []
+        written = set[int]()  # by the last wave, and empty if no call may join that
+        for node, kind, sources, rounded, is_alone in self._steps:
             operands = [values[source] for source in sources]
             for place in rounded:
                 operands[place] = _copy_of(operands[place], sizes, copies)
@@ -89,11 +97,17 @@ class Planner:
             if (template := templates.get(key := (kind, *forms))) is None:
                 template = templates[key] = template_for(node, forms, self._refusal)
             buffers = [buffer for _, own in operands for buffer in own]
-            buffers += range(len(sizes), len(sizes) + len(template.sizes))
+            buffers += (made := range(len(sizes), len(sizes) + len(template.sizes)))
             sizes += template.sizes
             values[node] = template.form, [buffers[number] for number in template.buffers]
-            calls += [(call, buffers) for call in template.calls]
-        return calls
+            for call in template.calls:  # each of which may need the one before
+                may_join = written and not is_alone and len(waves[-1]) < abi.MAX_WAVE
+                if not (may_join and written.isdisjoint(buffers)):
+                    waves.append([])
+                    written = set()
+                waves[-1].append((call, buffers))
+                written = set() if is_alone else written.union(made)
+        return waves
 
 
 def _step_of(node: Node, kinds: dict[Any, int]) -> _Step:
@@ -107,7 +121,8 @@ def _step_of(node: Node, kinds: dict[Any, int]) -> _Step:
         if names
         else []
     )
-    return _Step(node, kinds.setdefault((node.target, constants), len(kinds)), sources, rounded)
+    kind = kinds.setdefault((node.target, constants), len(kinds))
+    return _Step(node, kind, sources, rounded, mutates(node) or node.target in collectives.PLANS)
 
 
 def _copy_of(matrix: Value, sizes: list[int], copies: dict[int8.Weight, int]) -> Value:
@@ -121,10 +136,10 @@ def _copy_of(matrix: Value, sizes: list[int], copies: dict[int8.Weight, int]) ->
 
 
 def _lay_out_arena(
-    calls: list[Bound], sizes: list[int], external: Set[int]
+    waves: list[Wave], sizes: list[int], external: Set[int]
 ) -> tuple[dict[int, int], int]:
     """Give each intermediate buffer an offset, reusing dead ones of its size: layers repeat."""
-    used = [{buffers[number] for number in call.buffers} - external for call, buffers in calls]
+    used = [{own[at] for call, own in wave for at in call.buffers} - external for wave in waves]
     last_use = {buffer: step for step, buffers in enumerate(used) for buffer in buffers}
     offsets: dict[int, int] = {}
     free: defaultdict[int, list[int]] = defaultdict(list)

@@ -1,7 +1,7 @@
 """A segment at run time: find the plan for these sizes, and replay it in one native call."""
 
 from collections.abc import Sequence
-from ctypes import byref, c_int, c_void_p
+from ctypes import byref, c_int, c_void_p, cast
 from functools import cached_property, partial
 from typing import Any
 
@@ -22,16 +22,19 @@ from specfx.lowering.cpu.templates import Refusal
 
 
 class Program:
-    def __init__(self, segment: Graph, refusal: Refusal, packed: bool, is_run: bool = True) -> None:
+    """It runs on the kernels of these `libraries`. A graph that is only inspected has none."""
+
+    def __init__(self, segment: Graph, refusal: Refusal, libraries: Sequence[str]) -> None:
         self.__name__ = "cpu_program"  # how FX prints the call
-        self.graph, self._refusal, self._packed = segment, refusal, packed
-        self._library = load_library() if is_run else None
-        self._find_packed = load_library("packed").specfx_find if is_run and packed else None
+        self.graph, self._refusal, self._libraries = segment, refusal, libraries
+        self._loaded = [*map(load_library, libraries)]
+        finders = [cast(library.specfx_find, c_void_p) for library in self._loaded[1:]]
+        self._finders = (c_void_p * len(finders))(*finders)
         names = (node.args[-1] for node in segment.nodes if node.target in PLANS)
         self._group = next(map(Group, map(str, names)), None)  # of its collectives
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Program, (self.graph, self._refusal, self._packed)
+        return Program, (self.graph, self._refusal, self._libraries)
 
     def __call__(self, tensors: Sequence[Tensor], numbers: Sequence[int]) -> list[Tensor]:
         plan, addresses, copies = self._bind(tensors, numbers)
@@ -52,9 +55,8 @@ class Program:
         return outputs
 
     def _run(self, plan: Plan, bases: c_void_p) -> int:
-        assert self._library is not None  # a graph of meta tensors is lowered, but never run
-        given = plan.calls, plan.num_calls, bases, torch.get_num_threads(), self._find_packed
-        run, next_call = partial(self._library.specfx_run, *given), byref(c_int())
+        given = plan.calls, plan.num_calls, bases, torch.get_num_threads(), self._finders
+        run, next_call = partial(self._loaded[0].specfx_run, *given), byref(c_int())
         if self._group is None:
             return int(run(None, next_call))
         return int(channel_of(self._group).lend(lambda link: run(link, next_call)))

@@ -8,6 +8,7 @@ from specfx.ir.context import ForwardContext
 
 # What is declined when a graph fails to compile, and when the ranks' graphs differ.
 COMPILING, SHARDING_TOKENS = "compiling", "sharding tokens"
+INT8_SUFFIX = "_int8"  # of a kernel that reads a rounded copy of its weights
 
 
 @dataclass(frozen=True)
@@ -75,6 +76,10 @@ class Report:
     forward_context: ForwardContext | None = field(default=None, compare=False)  # the last call's
     replays: dict[str, int] = field(default_factory=dict, compare=False)  # empty: never replayed
     code: Mapping[str, str] = field(default_factory=dict, repr=False)  # of each lowered variant
+
+    @property
+    def reads_int8_copies(self) -> bool:
+        return any(name.endswith(INT8_SUFFIX) for name in self.kernels)
 
     def note_call(self, context: ForwardContext) -> None:
         object.__setattr__(self, "forward_context", context)

@@ -79,6 +79,16 @@ def ready(name):
         yield TARGETS.get(name, CPU)
 
 
+@contextmanager
+def on_threads(count):
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
 slow_in_triton = pytest.mark.parametrize(
     "target",
     [pytest.param(name, marks=[pytest.mark.slow] * (name == "triton")) for name in TARGETS],

@@ -3,8 +3,8 @@
 
 #include <stdexcept>
 
-#include "functions.h"
-#include "matmul.h"
+#include "short_rows.h"
+#include "softmax.h"
 
 namespace specfx {
 
@@ -56,28 +56,6 @@ void write_cache(const Task& task) {
   }
 }
 
-// Turns `count` raw scores into unnormalised weights, in place, and returns their sum with the
-// sink's. Overwrites up to a vector past the end.
-inline float exponentiate(float* scores, int64_t count, float scale, float softcap, float sink,
-                          float slope) {
-  for (int64_t i = 0; i < count; i += kLanes) {
-    const Vec score = load(scores + i) * scale;
-    store(scores + i, softcap ? tanh(score / softcap) * softcap : score);
-  }
-  if (slope)
-    for (int32_t i = 0; i < count; ++i) scores[i] -= slope * float(int32_t(count) - 1 - i);
-  store(scores + count, splat(-INFINITY));
-  Vec highest = splat(sink), total{};
-  for (int64_t i = 0; i < count; i += kLanes) highest = max(highest, load(scores + i));
-  const float peak = reduce(highest, [](Vec a, Vec b) { return max(a, b); });
-  for (int64_t i = 0; i < count; i += kLanes) {
-    const Vec weight = exp(load(scores + i) - peak);
-    store(scores + i, weight);
-    total += weight;
-  }
-  return sum(total) + exp(splat(sink - peak))[0];
-}
-
 // Queries that share one pass over a head's keys and values.
 constexpr int64_t kBlockQueries = 4 * kTileRows;
 
@@ -94,10 +72,19 @@ struct Slots {
   auto scorer(const Task& task, int64_t rows, RowIndex row_index) const {
     const auto query = task.tensor<T>(1);
     const int64_t depth = query.size(-1);
-    Vec* packed = task.workspace.inputs.vectors(rows * packed_vectors<T>(depth));
-    pack_rows<T>(packed, rows, depth, query.stride(-1),
-                 [&](int64_t m) { return query.row(row_index(m)); });
+    const bool are_short = are_many_and_short<T>(rows, depth);
+    Vec* packed = task.workspace.inputs.vectors((rows + kShortTileRows) * packed_vectors<T>(depth));
+    const auto row_at = [&](int64_t m) { return query.row(row_index(m)); };
+    if (are_short) {
+      pack_short_rows<T>(packed, rows, depth, query.stride(-1), row_at);
+    } else {
+      pack_rows<T>(packed, rows, depth, query.stride(-1), row_at);
+    }
     return [=, *this](float* out, int64_t out_stride, int64_t slot, int64_t count) {
+      if constexpr (kMultipliesPairs<T>) {
+        const auto times = depth == 64 ? times_short_rows<T, 64> : times_short_rows<T, 128>;
+        if (are_short) return times(out, out_stride, packed, rows, at(slot), stride, count);
+      }
       times_transposed(out, out_stride, packed, rows, at(slot), stride, count, depth);
     };
   }
@@ -116,78 +103,96 @@ struct Gathered {
   }
 };
 
+// The positions whose keys a token sees.
+template <class Where>
+Range visible_to(const Task& task, const Where& places, int64_t token) {
+  const int64_t window = task.call.scalars[2], is_chunked = task.call.scalars[4];
+  const int64_t position = places.position(token), end = places.end(token);
+  if (!window) return {0, end};
+  const int64_t begin = is_chunked ? position / window * window : position + 1 - window;
+  return {std::max<int64_t>(0, begin), std::min(end, position + window)};
+}
+
 // The queries of `tokens`, all of one sequence, in a `part` of the heads that read these slots.
+// Each thread of the `crew` calls this, and takes a share of the spans.
 template <class T, class Where, class Keys = Slots<T>, class Values = Slots<T>>
 void attend_block(const Task& task, const Where& places, Range tokens, Range part, Keys keys,
-                  Values values) {
+                  Values values, Range crew) {
   const auto out = task.tensor<T>(0);
   const float scale = task.call.scalars[1], softcap = task.call.scalars[3];
-  const int64_t window = task.call.scalars[2];
-  const bool is_chunked = task.call.scalars[4];
   const int64_t heads = out.size(-2), group = part.end - part.begin;
   const int64_t width = out.size(-1), rows = (tokens.end - tokens.begin) * group;
-
-  const auto visible = [&](int64_t token) {
-    const int64_t position = places.position(token), end = places.end(token);
-    if (!window) return Range{0, end};
-    const int64_t begin = is_chunked ? position / window * window : position + 1 - window;
-    return Range{std::max<int64_t>(0, begin), std::min(end, position + window)};
-  };
   const auto row_index = [&](int64_t m) {
     return (tokens.begin + m / group) * heads + part.begin + m % group;
   };
-  Range seen = visible(tokens.begin), shared = seen;  // by any of the tokens, and by all
-  for (int64_t token = tokens.begin; token < tokens.end; ++token) {
-    const Range own = visible(token);
-    seen = {std::min(seen.begin, own.begin), std::max(seen.end, own.end)};
-    shared = {std::max(shared.begin, own.begin), std::min(shared.end, own.end)};
-  }
-  shared.end = std::max(shared.begin, shared.end);
-  const int64_t count = seen.end - seen.begin;
-  const int64_t scores_stride = round_up(count, kLanes) + kLanes,
-                mixed_stride = round_up(width, kLanes);
-
-  float* scores = task.workspace.partial_sums.floats(rows * scores_stride);
-  float* mixed = task.workspace.results.floats(rows * mixed_stride + rows);
-  float* totals = mixed + rows * mixed_stride;
-
-  const auto score = keys.scorer(task, rows, row_index);
-  places.for_slots(tokens.begin, seen, [&](int64_t position, int64_t slot, int64_t length) {
-    score(scores + position - seen.begin, scores_stride, slot, length);
-  });
   const auto of_head = [&](int operand, int64_t m, float absent) {
     const auto numbers = task.tensor<char>(operand);
     float own[kLanes] = {absent};
     if (numbers.data) task.gather(own, operand, numbers.offset(0, 0, row_index(m) % heads), 1);
     return *own;
   };
-  for (int64_t m = 0; m < rows; ++m) {
-    const Range own = visible(tokens.begin + m / group);
-    float* row = scores + m * scores_stride;
-    totals[m] = exponentiate(row + own.begin - seen.begin, own.end - own.begin, scale, softcap,
-                             of_head(6, m, -INFINITY), of_head(7, m, 0));
-  }
 
-  // A weight of 0 would not hide a NaN, so a token meets no value that it does not see.
-  const auto mix = [&](Range some, int64_t begin, int64_t end) {
-    const int64_t m = (some.begin - tokens.begin) * group;
-    places.for_slots(some.begin, {begin, end}, [&](int64_t position, int64_t slot, int64_t length) {
-      add_times(mixed + m * mixed_stride, mixed_stride,
-                scores + m * scores_stride + position - seen.begin, scores_stride,
-                (some.end - some.begin) * group, values.at(slot), values.stride, width, length);
+  Range seen = visible_to(task, places, tokens.begin), shared = seen;  // by any token, and by all
+  for (int64_t token = tokens.begin; token < tokens.end; ++token) {
+    const Range own = visible_to(task, places, token);
+    seen = {std::min(seen.begin, own.begin), std::max(seen.end, own.end)};
+    shared = {std::max(shared.begin, own.begin), std::min(shared.end, own.end)};
+  }
+  shared.end = std::max(shared.begin, shared.end);
+  const Range spans{seen.begin / kSpan, ceil_div(seen.end, kSpan)};
+  const int64_t members = std::min(crew.end - crew.begin, spans.end - spans.begin);
+  if (task.thread - crew.begin >= members) return;
+  const auto spans_of = [&](int64_t member) { return spans.share(member, members); };
+
+  const int64_t stride = kSpan + 2 * kLanes;
+  float* scores = task.workspace.partial_sums.floats(rows * stride);
+  const auto score = keys.scorer(task, rows, row_index);
+  const auto attend_to_span = [&](int64_t span, Mixtures mixed) {
+    const Range here = seen.within({span * kSpan, (span + 1) * kSpan});
+    places.for_slots(tokens.begin, here, [&](int64_t position, int64_t slot, int64_t length) {
+      score(scores + position - here.begin, stride, slot, length);
     });
+    for (int64_t m = 0; m < rows; ++m) {
+      const Range all = visible_to(task, places, tokens.begin + m / group), own = all.within(here);
+      const ScoreRule rule{scale, softcap, of_head(7, m, 0), all.end - 1 - own.begin};
+      mixed.start(
+          m, exponentiate(scores + m * stride + own.begin - here.begin, own.end - own.begin, rule));
+    }
+    // A weight of 0 would not hide a NaN, so a token meets no value that it does not see.
+    const auto mix = [&](Range some, Range positions) {
+      const int64_t m = (some.begin - tokens.begin) * group;
+      places.for_slots(
+          some.begin, positions.within(here), [&](int64_t at, int64_t slot, int64_t n) {
+            add_times(mixed.row(m), mixed.stride, scores + m * stride + at - here.begin, stride,
+                      (some.end - some.begin) * group, values.at(slot), values.stride, width, n);
+          });
+    };
+    for (int64_t t = tokens.begin; t < tokens.end; ++t)
+      mix({t, t + 1}, visible_to(task, places, t).within({0, shared.begin}));
+    mix(tokens, shared);
+    for (int64_t t = tokens.begin; t < tokens.end; ++t)
+      mix({t, t + 1}, visible_to(task, places, t).within({shared.end, seen.end}));
   };
-  std::fill_n(mixed, rows * mixed_stride, 0.f);
-  for (int64_t t = tokens.begin; t < tokens.end; ++t)
-    mix({t, t + 1}, visible(t).begin, std::min(visible(t).end, shared.begin));
-  mix(tokens, shared.begin, shared.end);
-  for (int64_t t = tokens.begin; t < tokens.end; ++t) mix({t, t + 1}, shared.end, visible(t).end);
 
-  for (int64_t m = 0; m < rows; ++m) {
-    T* to = out.data + row_index(m) * width;
-    for (int64_t d = 0; d < width; d += kLanes)
-      store(to + d, load(mixed + m * mixed_stride + d) / totals[m], width - d);
+  const Range mine = spans_of(task.thread - crew.begin);
+  const int64_t kept = members > 1 ? mine.end - mine.begin : 1;
+  const Mixtures whole(task.workspace.results, 1 + kept, rows, width);
+  for (int64_t m = 0; m < rows; ++m) whole.start(m, Weights::of_a_sink(of_head(6, m, -INFINITY)));
+  if (members == 1) {
+    for (int64_t span = spans.begin; span < spans.end; ++span) {
+      attend_to_span(span, whole.after(1));
+      whole.add(whole.after(1));
+    }
+  } else {
+    for (int64_t i = 0; i < kept; ++i) attend_to_span(mine.begin + i, whole.after(1 + i));
+    if (!task.is_last_to_leave(whole.after(1).data, {crew.begin, crew.begin + members})) return;
+    for (int64_t member = 0; member < members; ++member) {
+      const Mixtures theirs = whole.at(task.desks[crew.begin + member].left);
+      for (int64_t i = 0; i < spans_of(member).end - spans_of(member).begin; ++i)
+        whole.add(theirs.after(i));
+    }
   }
+  for (int64_t m = 0; m < rows; ++m) whole.store_mean(out.data + row_index(m) * width, m);
 }
 
 // Copying a token's chosen slots side by side costs little beside the products of all its heads.
@@ -208,27 +213,48 @@ void attend_to_chosen(const Task& task, const Places& places, int64_t token, Ran
     std::copy_n(values.at(places.start(token) + position), width, row + depth);
   }
   attend_block<T>(task, Gathered{count}, {token, token + 1}, part, {rows, stride},
-                  {width ? rows + depth : rows, stride});
+                  {width ? rows + depth : rows, stride}, task.alone());
 }
 
-// Calls body(tokens, head, part) for this thread's share of the blocks. Each has up to `longest`
-// neighbouring tokens of one sequence, and a part of the query heads that read one cache head.
+// Calls body(tokens, head, part, crew) for this thread's share of the blocks. Each has up to
+// `longest` neighbouring tokens of one sequence, and a part of the query heads that read one cache
+// head. Those that are left when every thread has had as many go to crews of up to `spans` threads.
 template <class SequenceOf, class Body>
 void for_blocks(const Task& task, int64_t tokens, int64_t cache_heads, int64_t longest,
-                SequenceOf sequence_of, Body body) {
+                int64_t spans, SequenceOf sequence_of, Body body) {
   const int64_t group = task.tensor<char>(1).size(-2) / cache_heads;
-  // With fewer cache heads than threads, as for latents, threads share a head's queries.
-  const int64_t part = ceil_div(group, ceil_div(task.threads, cache_heads));
+  // Threads that would have no cache head and no span, as for latents, share a head's queries.
+  const int64_t part = ceil_div(group, ceil_div(task.threads, cache_heads * spans));
   longest = std::clamp<int64_t>(kBlockQueries / part, 1, longest);
-  // Blocks differ in cost, so each thread takes a like share of every block's heads.
-  int64_t turn = 0;
-  for (int64_t begin = 0, end = 0; begin < tokens; begin = end) {
-    while (end < tokens && end - begin < longest && sequence_of(end) == sequence_of(begin)) ++end;
-    for (int64_t head = 0; head < cache_heads; ++head)
-      for (int64_t first = head * group, last = first + group; first < last; first += part)
-        if (turn++ % task.threads == task.thread)
-          body(Range{begin, end}, head, Range{first, std::min(first + part, last)});
+  const auto for_all = [&](auto each) {
+    int64_t turn = 0;
+    for (int64_t begin = 0, end = 0; begin < tokens; begin = end) {
+      while (end < tokens && end - begin < longest && sequence_of(end) == sequence_of(begin)) ++end;
+      for (int64_t head = 0; head < cache_heads; ++head)
+        for (int64_t first = head * group, last = first + group; first < last; first += part)
+          each(turn++, Range{begin, end}, head, Range{first, std::min(first + part, last)});
+    }
+    return turn;
+  };
+  const int64_t count = for_all([](auto...) {}), left = spans > 1 ? count % task.threads : 0;
+  for_all([&](int64_t turn, Range block, int64_t head, Range heads) {
+    // Blocks differ in cost, so each thread takes a like share of every block's heads.
+    const int64_t thread = turn % task.threads;
+    const Range crew = turn < count - left ? Range{thread, thread + 1}
+                                           : Range{0, task.threads}.share(thread, left);
+    if (crew.begin <= task.thread && task.thread < crew.end) body(block, head, heads, crew);
+  });
+}
+
+// The whole spans' worth of keys that a token sees at most, and 1 at least.
+template <class Where>
+int64_t most_spans(const Task& task, const Where& places, int64_t tokens) {
+  int64_t most = 1;
+  for (int64_t token = 0; token < tokens; ++token) {
+    const Range own = visible_to(task, places, token);
+    most = std::max(most, (own.end - own.begin) / kSpan);
   }
+  return most;
 }
 
 // Operands: out, query, key cache, value cache, starts, positions, sinks, slopes, chosen.
@@ -246,12 +272,13 @@ void attend(const Task& task) {
   };
   for_blocks(
       task, tokens, cache_heads, is_sparse ? 1 : kBlockQueries,
+      is_sparse ? 1 : most_spans(task, places, tokens),
       [&](int64_t token) { return places.start(token); },
-      [&](Range block, int64_t head, Range part) {
+      [&](Range block, int64_t head, Range part, Range crew) {
         if (is_sparse)
           attend_to_chosen(task, places, block.begin, part, slots_of(2, head), slots_of(3, head));
         else
-          attend_block<T>(task, places, block, part, slots_of(2, head), slots_of(3, head));
+          attend_block<T>(task, places, block, part, slots_of(2, head), slots_of(3, head), crew);
       });
 }
 

@@ -27,6 +27,7 @@ struct Operand {
 
 // Its first operand's dtype picks the kernel's instance.
 struct Call {
+  int64_t turn;  // in its wave, whose calls need nothing of each other and so do not wait
   int64_t function;
   double scalars[kMaxScalars];
   char label[kLabelBytes];  // of a collective's round
@@ -78,6 +79,17 @@ constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
 
 struct Range {
   int64_t begin, end;
+
+  // What lies in both. If nothing does, it is empty at an end of `outer`.
+  Range within(Range outer) const {
+    const int64_t first = std::clamp(begin, outer.begin, outer.end);
+    return {first, std::clamp(end, first, outer.end)};
+  }
+
+  // One of `count` even parts.
+  Range share(int64_t index, int64_t count) const {
+    return {begin + (end - begin) * index / count, begin + (end - begin) * (index + 1) / count};
+  }
 };
 
 // Hands out a range in shrinking pieces, so that threads end together even if one core is slower.
@@ -126,6 +138,14 @@ struct Workspace {
   std::vector<std::pair<float, int64_t>> ranking;
 };
 
+constexpr int kCacheLine = 64;
+
+// Where a thread leaves its part of a result for another to finish.
+struct alignas(kCacheLine) Desk {
+  float* left = nullptr;
+  std::atomic<int64_t> leavers{0};  // of the crew that this thread heads
+};
+
 // One thread's part in one call. Kernels split their outputs, so they never wait for each other.
 struct Task {
   const Call& call;
@@ -134,6 +154,7 @@ struct Task {
   Workspace& workspace;
   std::atomic<int64_t>& taken;  // for the call's Claims
   comm::Link* link;             // to the other ranks
+  Desk* desks;                  // one for each thread
 
   template <class T>
   Tensor<T> tensor(int index) const {
@@ -175,6 +196,18 @@ struct Task {
       for (int64_t i = 0; i < count; i += kLanes)
         store(to.data + offset + i, load(from + i), count - i);
     });
+  }
+
+  Range alone() const { return {thread, thread + 1}; }
+
+  // Each thread of a crew leaves its part, and the last of them may read all. The call must end a
+  // wave, or a later one could write over a part.
+  bool is_last_to_leave(float* part, Range crew) const {
+    desks[thread].left = part;
+    std::atomic<int64_t>& leavers = desks[crew.begin].leavers;
+    if (leavers.fetch_add(1, std::memory_order_acq_rel) + 1 < crew.end - crew.begin) return false;
+    leavers.store(0, std::memory_order_relaxed);
+    return true;
   }
 
   // This thread's part of [0, count), cut at multiples of `grain`.

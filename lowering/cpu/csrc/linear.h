@@ -84,7 +84,8 @@ void project_rows(Workspace& workspace, const Tensor<T>& x, int64_t rows, RowAt 
                                      : std::clamp<int64_t>(fitting, 6 * kTileRows, kBlockRows);
   const int64_t block_rows = block_height(rows, most_rows, kTileRows);
   const int64_t panel = is_outer ? kOuterPanel : kPanel;
-  const int64_t panels = reads_in_streams(rows, depth) ? 64 : 4;
+  const bool in_streams = reads_in_streams<T>(std::min(rows, block_rows), depth);
+  const int64_t panels = !in_streams ? 4 : rows <= 2 * kTileRows ? 64 : 16;
   const int64_t chunk = by_rows ? panels * panel : rows <= 2 * kTileRows ? 2048 : 256;
   const int64_t share = ceil_div(features.whole.end - features.whole.begin, features.threads);
   const int64_t row_bytes = depth * sizeof(T);
@@ -146,7 +147,7 @@ void project_rows(Workspace& workspace, const Tensor<T>& x, int64_t rows, RowAt 
   const int64_t chunk = (rows <= 2 * kPackedTileRows ? 64 : 4) * kFeatures, stride = chunk + kLanes;
   const int64_t share = ceil_div(features.whole.end - features.whole.begin, features.threads);
   const int64_t piece = round_up(ceil_div(kLeastPiece, x.size(-1)), kFeatures);
-  const int64_t least = std::min(piece, round_up(share, kFeatures));
+  const int64_t least = round_up(ceil_div(share, std::max<int64_t>(1, share / piece)), kFeatures);
   const int64_t apart = differs * block_rows * group_bytes / 4;  // two weights' rounded rows
   float* inputs = workspace.inputs.floats(apart + block_rows * group_bytes / 4);
   float* sums = workspace.partial_sums.floats(Count * block_rows * stride);

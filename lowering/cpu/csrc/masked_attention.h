@@ -55,7 +55,7 @@ void attend_under_mask(const Task& task) {
         };
         T* room = reinterpret_cast<T*>(task.workspace.gathered.floats(count * (depth + width)));
         attend_block<T>(task, Gathered{count}, {row, row + 1}, own, slots_of(keys, room),
-                        slots_of(values, room + count * depth));
+                        slots_of(values, room + count * depth), task.alone());
       }
     }
   }

@@ -8,10 +8,18 @@
 
 namespace specfx {
 
-constexpr int kTileRows = 6;
-constexpr int kCacheLine = 64;
+constexpr int kTileRows = 6, kManyRows = 10 * kTileRows;
 // Bytes, in all streams together; the hardware stops at each page. Tuned on Zen 3 and on Zen 4.
 constexpr int kReadAhead = kRegisters < 32 ? 2048 : 8192;
+
+// How many rows of a matrix to fetch ahead: a `block` of them, or more if they are short, as a
+// cache's are. In a matrix of few bytes, such as a page, that would miss its start and pass its
+// end.
+template <class T>
+int64_t rows_ahead(int64_t block, int64_t rows, int64_t stride) {
+  const int64_t far = std::max(kReadAhead, 4096) / std::max<int64_t>(1, stride * sizeof(T));
+  return rows >= 4 * far ? std::max(block, far) : block;
+}
 
 // Calls body(std::integral_constant<int, rows>) for a row count known only at run time.
 template <int Rows = kTileRows, class Body>
@@ -59,21 +67,27 @@ struct Dot<BF16> {
 #endif
 };
 
+// Whether one instruction multiplies pairs of values as they are stored.
+template <class T>
+constexpr bool kMultipliesPairs = Dot<T>::kStep > Dot<T>::kParts* kLanes;
+
 template <class T>
 int64_t packed_vectors(int64_t depth) {
   return ceil_div(depth, Dot<T>::kStep) * Dot<T>::kParts;
 }
 
-// A product of a few long rows waits on memory, which a core reads up to a third faster as several
-// long streams than as one.
-constexpr bool reads_in_streams(int64_t rows, int64_t depth) {
-  return rows <= 2 * kTileRows && depth >= 256;
-}
-
-// Such rows outgrow L1, and a tile of two columns would wait for L2 to deliver them. In bf16 they
+// Long rows outgrow L1, and a tile of two columns would wait for L2 to deliver them. In bf16 they
 // are half the size, and AVX2 widens them on ports that the multiply-adds leave idle.
 template <class T>
 constexpr bool kStreamsNarrowRows = std::is_same_v<T, BF16> && kLanes == 8;
+
+// A product of a few long rows waits on memory, which a core reads up to a third faster as several
+// long streams than as one. Rows that stay in bf16 gain from that until they are many.
+template <class T>
+constexpr bool reads_in_streams(int64_t rows, int64_t depth) {
+  constexpr bool kIsNarrow = kStreamsNarrowRows<T> || kMultipliesPairs<T>;
+  return (kIsNarrow ? rows < kManyRows : rows <= 2 * kTileRows) && depth >= 256;
+}
 
 // Lays rows out as tiles read them: [tile][step][part][row of the tile], zero-padded. Narrow rows
 // have no parts. They lie one value further on, so that a mask widens either part from its own
@@ -108,7 +122,7 @@ void pack_rows(Vec* packed, int64_t rows, int64_t depth, int64_t stride, RowAt r
 // As `times_transposed` takes them.
 template <class T, class RowAt>
 void pack_rows(Vec* packed, int64_t rows, int64_t depth, int64_t stride, RowAt row_at) {
-  const bool are_narrow = kStreamsNarrowRows<T> && reads_in_streams(rows, depth);
+  const bool are_narrow = kStreamsNarrowRows<T> && reads_in_streams<T>(rows, depth);
   pack_rows<T>(packed, rows, depth, stride, row_at, are_narrow);
 }
 
@@ -281,13 +295,13 @@ void times_in_streams(float* out, int64_t out_stride, const Vec* packed, int64_t
 template <class T>
 void times_transposed(float* out, int64_t out_stride, const Vec* packed, int64_t rows, const T* w,
                       int64_t w_stride, int64_t count, int64_t depth) {
-  if (reads_in_streams(rows, depth))
+  if (reads_in_streams<T>(rows, depth))
     return times_in_streams(out, out_stride, packed, rows, w, w_stride, count, depth);
-  const int64_t tiles = ceil_div(rows, kTileRows);
+  const int64_t tiles = ceil_div(rows, kTileRows), lead = rows_ahead<T>(kPanel, count, w_stride);
   for (int64_t n = 0; n < count; n += kPanel) {
     const T* panel[kPanel];
     for (int i = 0; i < kPanel; ++i) panel[i] = w + std::min(n + i, count - 1) * w_stride;
-    NextPanel next{reinterpret_cast<const char*>(w + (n + kPanel) * w_stride),
+    NextPanel next{reinterpret_cast<const char*>(w + (n + lead) * w_stride),
                    ceil_div(kCacheLine, tiles)};
     for_row_tiles(rows, [&](int64_t first, int height) {
       with_constant(height, [&](auto m) {
@@ -303,20 +317,19 @@ void times_transposed(float* out, int64_t out_stride, const Vec* packed, int64_t
 template <class T, int M, int V>
 __attribute__((noinline)) void axpy_tile(float* out, int64_t out_stride, const float* x,
                                          int64_t x_stride, const T* w, int64_t w_stride,
-                                         int64_t depth, int64_t width) {
+                                         int64_t depth, int64_t width, int64_t lead) {
   Vec total[M][V];
   SPECFX_UNROLL
   for (int m = 0; m < M; ++m) {
     SPECFX_UNROLL
     for (int v = 0; v < V; ++v) total[m][v] = load(out + m * out_stride + v * kLanes);
   }
-  const int64_t next_block = depth * w_stride;
   for (int64_t k = 0; k < depth; ++k, w += w_stride) {
     Vec weights[V];
     SPECFX_UNROLL
     for (int v = 0; v < V; ++v) {
       if (v * kLanes * sizeof(T) % kCacheLine == 0)
-        __builtin_prefetch(w + next_block + v * kLanes, 0, 2);
+        __builtin_prefetch(w + lead * w_stride + v * kLanes, 0, 2);
       weights[v] = V == 1 ? load(w, width) : load(w + v * kLanes);
     }
     SPECFX_UNROLL
@@ -341,6 +354,7 @@ void add_times(float* out, int64_t out_stride, const float* x, int64_t x_stride,
   constexpr int V = kRegisters / 8;
   // Few rows wait on memory, which prefers few streams; many rows prefer fewer passes over out.
   const int64_t block_depth = rows <= 2 * kTileRows ? 16 : 64;
+  const int64_t lead = rows_ahead<T>(block_depth, depth, w_stride);
   for (int64_t k = 0; k < depth; k += block_depth) {
     for (int64_t n = 0; n < count;) {
       const bool wide = n + V * kLanes <= count;
@@ -349,7 +363,8 @@ void add_times(float* out, int64_t out_stride, const float* x, int64_t x_stride,
           (wide ? axpy_tile<T, m(), V>
                 : axpy_tile<T, m(), 1>)(out + first * out_stride + n, out_stride,
                                         x + first * x_stride + k, x_stride, w + k * w_stride + n,
-                                        w_stride, std::min(block_depth, depth - k), count - n);
+                                        w_stride, std::min(block_depth, depth - k), count - n,
+                                        lead);
         });
       });
       n += wide ? V * kLanes : kLanes;

@@ -13,7 +13,7 @@ namespace specfx {
 
 // Fewer rows do not repay the transposing.
 constexpr bool takes_outer_products(int64_t rows, int64_t depth) {
-  return kRegisters < 32 && rows >= 10 * kTileRows && depth >= 256;
+  return kRegisters < 32 && rows >= kManyRows && depth >= 256;
 }
 
 constexpr int kOuterVectors = 2, kOuterPanel = kOuterVectors * kLanes;

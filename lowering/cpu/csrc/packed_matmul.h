@@ -243,6 +243,7 @@ template <class F, int M>
 __attribute__((noinline)) void packed_tile(float* out, int64_t out_stride, const InputsFor<F>* x,
                                            Panel panel, const uint8_t* ahead, int64_t pace) {
   constexpr int kUsual = F::kGroups ? F::kGroups : 1, kShare = F::record_bytes(kUsual) / kUsual;
+  constexpr int kLines = ceil_div(kShare, kCacheLine);
   const int64_t groups = F::groups_in(panel.record_bytes);
   const int64_t advance = panel.record_bytes / groups * pace / kCacheLine;
   Vec results[M][kVectors] = {};
@@ -251,8 +252,7 @@ __attribute__((noinline)) void packed_tile(float* out, int64_t out_stride, const
     for (int group = 0; group < groups;
          ++group, x += M, codes += F::kGroupBytes, ahead += advance) {
       SPECFX_UNROLL
-      for (int line = 0; line < ceil_div(kShare, kCacheLine); ++line)
-        __builtin_prefetch(ahead + line * pace, 0, 3);
+      for (int line = 0; line < kLines; ++line) __builtin_prefetch(ahead + line * pace, 0, 3);
       if constexpr (F::kIsFloat) {
         add_floats<F, M>(results, x, record, codes);
       } else {

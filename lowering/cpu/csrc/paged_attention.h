@@ -107,10 +107,11 @@ void attend_to_pages(const Task& task) {
   const int64_t width = out.size(-2) * out.size(-1);
   if (task.thread == 0) std::fill(out.data + tokens * width, out.data + out.size(-3) * width, T{});
   for_blocks(
-      task, tokens, values.size(-3), kBlockQueries,
+      task, tokens, values.size(-3), kBlockQueries, most_spans(task, places, tokens),
       [&](int64_t token) { return places.row(token); },
-      [&](Range block, int64_t head, Range part) {
-        attend_block<T>(task, places, block, part, KeyPages(keys, head), ValuePages(values, head));
+      [&](Range block, int64_t head, Range part, Range crew) {
+        attend_block<T>(task, places, block, part, KeyPages(keys, head), ValuePages(values, head),
+                        crew);
       });
 }
 

@@ -23,21 +23,46 @@ using Finder = Function (*)(const Call&);
 
 namespace {
 
-// Null for those that are built into the other library.
-template <class T>
-constexpr Function kFunctions[] = {SPECFX_FUNCTIONS};
+// Null for those that are built into another library.
+template <class T, Dtype Kind>
+Function function_at(int64_t index) {
+  if constexpr (SPECFX_BUILT_DTYPES >> Kind & 1) {
+    static constexpr Function kFunctions[] = {SPECFX_FUNCTIONS};
+    return kFunctions[index];
+  }
+  return nullptr;
+}
 
 Function function_for(const Call& call) {
   const int64_t dtype = call.operands[0].dtype;
-  if (dtype == kBfloat16) return kFunctions<BF16>[call.function];
-  return dtype == kFloat16 ? kFunctions<F16>[call.function] : kFunctions<float>[call.function];
+  if (dtype == kBfloat16) return function_at<BF16, kBfloat16>(call.function);
+  return dtype == kFloat16 ? function_at<F16, kFloat16>(call.function)
+                           : function_at<float, kFloat32>(call.function);
 }
 
 enum Status { SPECFX_STATUSES };
 
 struct alignas(kCacheLine) Counter {
   std::atomic<int64_t> value{0};
+
+  void clear() {
+    if (value.load(std::memory_order_relaxed)) value.store(0, std::memory_order_relaxed);
+  }
 };
+
+// The weights have swept everything else out of the caches since the last step. A small kernel
+// would wait for its call's own bytes, and then for its vectors, such as a norm's scales.
+void fetch_ahead(const Call& next, const Call& later, char* const* bases) {
+  const auto fetch = [](const void* begin, int64_t bytes) {
+    for (int64_t at = 0; at < bytes; at += kCacheLine)
+      __builtin_prefetch(static_cast<const char*>(begin) + at, 0, 2);
+  };
+  fetch(&later, sizeof later);
+  for (const Operand& each : next.operands) {
+    if (each.base >= 0 && each.sizes[kMaxDims - 2] == 1 && each.base != next.operands[0].base)
+      fetch(bases[each.base] + each.offset, std::min<int64_t>(2 * each.sizes[kMaxDims - 1], 2048));
+  }
+}
 
 }  // namespace
 }  // namespace specfx
@@ -48,28 +73,33 @@ SPECFX_EXPORT specfx::Function specfx_find(const specfx::Call& call) {
   return specfx::function_for(call);
 }
 
-// `packed` is the `specfx_find` of the library for packed weights, if any call needs that. It starts
-// at the call `next`, and leaves there the one of a round that the ranks must repeat.
+// `finders` has the `specfx_find` of each other library that the calls need. It starts at the call
+// `next`, and leaves there the one of a round that the ranks must repeat.
 SPECFX_EXPORT int specfx_run(const specfx::Call* calls, int count, char* const* bases, int threads,
-                             specfx::Finder packed, specfx::comm::Link* link, int* next) {
+                             const specfx::Finder* finders, specfx::comm::Link* link, int* next) {
   using namespace specfx;
   std::atomic<int> status{kOk};
   const int first = *next;
-  Counter taken[2];  // this call's, and the next one's
+  Counter taken[2][kMaxWave];  // of this wave's calls, and of the next one's
+  std::vector<Desk> desks(threads);
 #pragma omp parallel num_threads(threads)
   {
     static thread_local Workspace workspace;
-    for (int64_t i = first; i < count; ++i) {
+    for (int64_t i = first, wave = 0; i < count; ++i) {
+      if (i + 2 < count) fetch_ahead(calls[i + 1], calls[i + 2], bases);
       // After a failure the threads still meet at every barrier, or they would hang.
-      if (i > first) {
+      if (i > first && !calls[i].turn) {
 #pragma omp barrier
+        ++wave;
+        if (omp_get_thread_num() == 0)
+          for (Counter& each : taken[(wave + 1) % 2]) each.clear();
       }
-      if (omp_get_thread_num() == 0) taken[(i + 1) % 2].value.store(0, std::memory_order_relaxed);
       if (status.load(std::memory_order_relaxed) != kOk) continue;
       try {
-        const Function own = function_for(calls[i]), function = own ? own : packed(calls[i]);
+        Function function = function_for(calls[i]);
+        for (const Finder* find = finders; !function; ++find) function = (*find)(calls[i]);
         function({calls[i], bases, omp_get_thread_num(), omp_get_num_threads(), workspace,
-                  taken[i % 2].value, link});
+                  taken[wave % 2][calls[i].turn].value, link, desks.data()});
       } catch (const std::bad_alloc&) {
         status = kOutOfMemory;
       } catch (const std::out_of_range&) {

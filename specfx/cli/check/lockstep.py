@@ -205,14 +205,13 @@ def _kernel_errors(
     values: Values, compilation: Compilation, dtype: torch.dtype
 ) -> Iterator[tuple[Node, tuple[float, float]]]:
     """Each op's kernel by itself, on the operands that its reference had: its error and noise."""
-    reads_int8 = any(name.endswith("_int8") for name in compilation.report.kernels)
     for node in (each for each in values if each.target in ops.DEFINITIONS):
         if _is_widened(node):  # it is judged with the op that reads it
             continue
         graph, sources = _alone(node)
         operands = [values[each] for each in sources]
         restore = _saved([values[each] for each in written_by(node)])
-        rounded = set(inputs_of(graph)) if reads_int8 else None
+        rounded = set(inputs_of(graph)) if compilation.report.reads_int8_copies else None
         lowering = lowering_for(
             compilation.report.lowering, main_device(node.graph), compilation.npu_chip
         )

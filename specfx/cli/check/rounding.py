@@ -16,6 +16,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from specfx.ir import ops
 from specfx.ir.formats import GROUP
 from specfx.ir.report import Report
+from specfx.lowering import lowering_for
 
 _HALVES = (torch.bfloat16, torch.float16)
 _FLOATS = (*_HALVES, torch.float32, torch.float64)
@@ -96,6 +97,7 @@ def _through_int8(x: Tensor) -> Tensor:
 
 def rounding_of(report: Report) -> InIntegers | None:
     """How a graph's kernels round beyond its dtype, if they do."""
-    copies = any(name.endswith("_int8") for name in report.kernels)
+    copies = report.reads_int8_copies
     reads_packed = any(ops.DEFINITIONS[op].name in report.kernels for op in ops.WIDENINGS)
-    return InIntegers(copies) if report.lowering == "cpu" and (copies or reads_packed) else None
+    in_integers = lowering_for(report.lowering, torch.device("cpu")).rounds_activations
+    return InIntegers(copies) if in_integers and (copies or reads_packed) else None

@@ -124,7 +124,8 @@ class CompiledModel(ABC):
         """Compile the step, or load it from the disk cache if every rank finds it there."""
         if not self.is_warm:
             if self.device.type != "meta":
-                self._lowering.start_loading(self._rounds or has_packed_weights(self.model))
+                is_packed = self._rounds or has_packed_weights(self.model)
+                self._lowering.start_loading(self.model.dtype, is_packed)
                 self._compiled.use_cache(self._label(), self._key(), on_any_rank)
             with suppress(KeepsRecompiling):  # then there is nothing to warm up
                 self._first_step()

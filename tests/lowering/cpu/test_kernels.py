@@ -23,7 +23,7 @@ from tests.support.operands import (
     weight_layouts,
 )
 from tests.support.packed import in_integers, in_q8_0
-from tests.support.targets import CPU, INSTRUCTION_SETS, ready
+from tests.support.targets import CPU, INSTRUCTION_SETS, on_threads, ready
 
 kernel = CPU.kernel
 
@@ -121,13 +121,10 @@ def test_attention_refuses_a_position_outside_the_cache(position):
 @pytest.mark.parametrize("layout", ["dense", "transposed"])
 def test_a_row_of_linear_does_not_depend_on_its_batch_or_the_threads(dtype, layout):
     x, weight = random([130, 1100], dtype), random([70, 1100], dtype, layout)
-    whole, threads = kernel(ops.linear, x, weight, None), torch.get_num_threads()
-    try:
-        for rows in range(1, 14):
-            torch.set_num_threads(1 + rows % 3)
+    whole = kernel(ops.linear, x, weight, None)
+    for rows in (*range(1, 14), 17, 37, 59):
+        with on_threads(1 + rows % 3):
             assert torch.equal(kernel(ops.linear, x[-rows:], weight, None), whole[-rows:])
-    finally:
-        torch.set_num_threads(threads)
 
 
 @settings(max_examples=12)
