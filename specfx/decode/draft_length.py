@@ -15,7 +15,7 @@ MAX_AUTO_LENGTH = 8
 MAX_EARLY_STOP_LENGTH = 16
 
 WORTHWHILE = 1.03  # the least predicted speed-up that is not put down to noise
-_TRIAL_SHARE = 0.015  # of the running time, spent on finding out whether drafting pays again
+_TRIAL_SHARE = 0.01  # of the running time, spent on finding out whether drafting pays again
 _MAX_SAVED_STEPS = 4  # that allowance does not pile up beyond this many plain steps
 _MEMORY = 0.95  # how much of the acceptance history survives one more round
 _LEAST_HISTORY = 3  # draft tokens; with less, one lucky try would restart speculation
