@@ -20,7 +20,7 @@ from torch import Tensor, nn
 from transformers import GenerationConfig
 
 from specfx.backend.dynamo.modules import hooks_of, version_of
-from specfx.backend.dynamo.users_code import STOCK_PACKAGES, is_users
+from specfx.backend.dynamo.users_code import is_stock, is_users, package_of
 
 MAX_VALUES = 1 << 20
 
@@ -44,7 +44,7 @@ class Fingerprint:
 
 def fingerprint_of(models: Sequence[Any]) -> Fingerprint:
     kinds = dict.fromkeys(type(module) for model in models for module in model.modules())
-    names = (nn.functional.__name__, *(kind.__module__ for kind in kinds if _is_stock(kind)))
+    names = (nn.functional.__name__, *(kind.__module__ for kind in kinds if _is_a_librarys(kind)))
     files = (vars(sys.modules[name]) for name in dict.fromkeys(names) if name in sys.modules)
     functions = (each for file in files for each in file.values() if type(each) is FunctionType)
     devices = ("cpu", *(model.device.type for model in models))
@@ -110,7 +110,7 @@ def _parts_of(each: Any) -> list[Any] | None:
         return [each.tobytes()]
     if isinstance(each, _WITHOUT_EFFECT):
         return []
-    if isinstance(each, ModuleType) or type(each).__module__.partition(".")[0] == "specfx":
+    if isinstance(each, ModuleType) or package_of(type(each)) == "specfx":
         return None
     attributes = _attributes_of(each)
     return [type(each), attributes] if attributes else gc.get_referents(each) or None
@@ -127,7 +127,7 @@ def _attributes_of(each: Any) -> Any:
 
 
 def _parts_of_class(kind: type) -> list[Any] | None:
-    if not _is_stock(kind):
+    if not _is_a_librarys(kind):
         return [*kind.__bases__, *(v for k, v in vars(kind).items() if k != "__slotnames__")]
     if not issubclass(kind, nn.Module) or kind is nn.Module:
         return None
@@ -153,6 +153,5 @@ def _names_in(code: CodeType) -> Iterator[str]:
         yield from _names_in(inner)
 
 
-def _is_stock(kind: type) -> bool:
-    package = str(kind.__module__).partition(".")[0]
-    return package in STOCK_PACKAGES or package in sys.stdlib_module_names
+def _is_a_librarys(kind: type) -> bool:
+    return is_stock(kind) or package_of(kind) in sys.stdlib_module_names

@@ -10,10 +10,16 @@ from torch import Tensor
 GRAPH_NAMES = {"cuda": "CUDA graphs", "npu": "NPU graphs"}
 # A longer step keeps the device busy while its kernels are launched.
 MAX_REPLAYED_TOKENS = 256
+PAGED_DEVICES = ("npu",)
 
 
 def graphs_on(device: torch.device) -> str:
     return GRAPH_NAMES.get(device.type, GRAPH_NAMES["cuda"])
+
+
+def reads_pages(device: torch.device) -> bool:
+    """Whether its attention reads whole pages, and takes each sequence's length from the host."""
+    return device.type in PAGED_DEVICES
 
 
 def upload(values: Sequence[Any], device: torch.device, dtype: torch.dtype = torch.int64) -> Tensor:

@@ -12,7 +12,8 @@ from typing import Any
 from torch._dynamo import exc
 from torch._dynamo.symbolic_convert import InstructionTranslatorBase
 
-STOCK_PACKAGES = ("torch", "transformers", "kernels", "specfx")  # transformers' layers use kernels
+# Their code reads only a model's attributes. transformers' layers use kernels.
+_STOCK_PACKAGES = ("torch", "transformers", "kernels", "specfx")
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 
 
@@ -25,8 +26,17 @@ def is_users(code: CodeType) -> bool:
     first = file.removeprefix(_STANDARD_LIBRARY).partition(os.sep)[0].removesuffix(".py")
     if file.startswith(_STANDARD_LIBRARY) and first in sys.stdlib_module_names:
         return False
-    inits = (getattr(sys.modules.get(name), "__file__", None) for name in STOCK_PACKAGES)
+    inits = (getattr(sys.modules.get(name), "__file__", None) for name in _STOCK_PACKAGES)
     return not any(file.startswith(os.path.dirname(init) + os.sep) for init in inits if init)
+
+
+def package_of(code: object) -> str:
+    """Of a class or a function, by what it says of itself."""
+    return str(getattr(code, "__module__", None)).partition(".")[0]
+
+
+def is_stock(code: object) -> bool:
+    return package_of(code) in _STOCK_PACKAGES
 
 
 def stopped_while_collecting(error: Exception) -> bool:

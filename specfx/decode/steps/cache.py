@@ -11,10 +11,8 @@ from specfx.backend.dynamo.sizes import mark_dynamic
 from specfx.decode.steps.runs import Runs
 from specfx.decode.steps.states import Blank, LayerState, Room, Slots
 from specfx.errors import ArgumentError, SpecfxError
-from specfx.ir.devices import upload
+from specfx.ir.devices import reads_pages, upload
 
-# These devices' attention reads whole pages, and takes each sequence's length from the host.
-PAGED_DEVICES = ("npu",)
 # A chat template may spell the end of a prompt otherwise once it has been answered.
 MARKED_TOKENS = 8
 _HEADROOM = 1.5
@@ -58,7 +56,7 @@ class BatchCache:
         self, layers: Sequence[LayerState], lengths: list[int], drafts: int, device: torch.device
     ) -> None:
         self._layers, self._drafts, self._device = layers, drafts, device
-        self._places_device = torch.device("cpu") if device.type in PAGED_DEVICES else device
+        self._places_device = torch.device("cpu") if reads_pages(device) else device
         self.is_recurrent = not all(layer.undoes_any_token for layer in layers)
         self.lengths, self._settled = Counter[int](), Counter[int]()
         self._farthest = Counter[int]()  # the most that a row has had, and so written over

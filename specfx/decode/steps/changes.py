@@ -10,7 +10,7 @@ from torch.utils.hooks import RemovableHandle
 
 from specfx.backend.compiled import CompiledCall
 from specfx.backend.dynamo.modules import hooks_of, namespaces_of, versions_of
-from specfx.backend.dynamo.users_code import STOCK_PACKAGES
+from specfx.backend.dynamo.users_code import is_stock
 
 
 def code_of(model: nn.Module) -> list[Any]:
@@ -39,7 +39,7 @@ class Watch:
         self._tensors = [each for each in tensors if type(each) in (Tensor, nn.Parameter)]
         # These hold state that stock code may read: a partial's arguments, a class's attributes.
         holders = [*filter(callable, attributes), *hooks_of(modules).values(), *self._classes]
-        self._has_users_objects = not all(map(_is_stock, holders))
+        self._has_users_objects = not all(map(is_stock, holders))
 
     def ran_users_code(self) -> bool:
         """Since this was last asked. If so, the caller must forget the steps up to now."""
@@ -49,10 +49,6 @@ class Watch:
         methods = [[*filter(callable, vars(kind).values())] for kind in self._classes]
         addresses = [*map(Tensor.data_ptr, self._tensors)]
         return [RemovableHandle.next_id, versions_of(self._namespaces), methods, addresses]
-
-
-def _is_stock(code: Any) -> bool:
-    return str(getattr(code, "__module__", None)).partition(".")[0] in STOCK_PACKAGES
 
 
 class Watched(Protocol):

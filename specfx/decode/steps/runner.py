@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from specfx.decode.limits import MAX_DRAFT_TOKENS
-from specfx.decode.steps import cache as caches
 from specfx.decode.steps.cache import BatchCache, Memory, rings_of
 from specfx.decode.steps.compiled_model import CompiledModel
 from specfx.decode.steps.latents import Expansions
@@ -18,7 +17,7 @@ from specfx.decode.steps.probe import ModelSpec, probe
 from specfx.decode.steps.step import CachedStep, call_packed
 from specfx.decode.steps.taps import Tap, Taps
 from specfx.errors import SpecfxError
-from specfx.ir.devices import GRAPH_NAMES, upload
+from specfx.ir.devices import GRAPH_NAMES, reads_pages, upload
 from specfx.options import Options
 from specfx.parallel.replication import sharding_group
 
@@ -52,7 +51,7 @@ class ModelRunner(CompiledModel):
         self.step_tokens = MAX_LONG_STEP_TOKENS if has_long_steps else MAX_STEP_TOKENS
         # A step writes all its keys before it reads any, and drafts are undone after several steps.
         slack = max(self.step_tokens, MAX_DRAFT_TOKENS)
-        has_rings = model.device.type not in caches.PAGED_DEVICES
+        has_rings = not reads_pages(model.device)
         super().__init__(model, options, partial(probe, model, fed, slack if has_rings else None))
         self.spec: ModelSpec = self._tried
         self.layers, self._rings = self.spec.layers, rings_of(self.spec.layers)

@@ -7,7 +7,7 @@ import torch
 import transformers
 
 from specfx.cli.dump.layers import keep_layers
-from specfx.decode.steps import cache
+from specfx.ir import devices
 from tests.support.families import IN_ONE_PROCESS
 from tests.support.npu_graphs import follow_the_tokens, lowered_graphs, run_on_meta_functions
 from tests.support.npu_wheel import needs_no_npu
@@ -57,7 +57,7 @@ def test_it_runs_on_the_wheels_meta_functions_with_the_listed_references(family,
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
     keep_layers(model, "auto")
     torch.compiler.reset()
-    with mock.patch.object(cache, "PAGED_DEVICES", ("meta",)):
+    with mock.patch.object(devices, "PAGED_DEVICES", ("meta",)):
         run_on_meta_functions(graphs := lowered_graphs(model, npu_chip="A3"))
     fixed = sum(follow_the_tokens(before).count(False) for before, _ in graphs)
     assert fixed == (family == "ctrl")  # which stores its table of positions anew in each step

@@ -13,7 +13,7 @@ import torch.distributed as dist
 import transformers
 
 import specfx
-from specfx.decode.steps import cache
+from specfx.ir import devices
 from tests.support.aten_work import declined_unexpectedly
 from tests.support.cluster import on_ranks
 from tests.support.devices import ops_run_by
@@ -81,7 +81,7 @@ def test_a_request_with_a_nan_leaves_the_others_alone():
     runner, ids = runner_of(target), torch.tensor([1, 2, 3, 70, 4, 5, 6], device=NPU_DEVICE)
 
     def steps():
-        with mock.patch.object(cache, "PAGED_DEVICES", (NPU_DEVICE,)):
+        with mock.patch.object(devices, "PAGED_DEVICES", (NPU_DEVICE,)):
             own = runner.new_cache([9, 200, 9])
         places = own.append([0, 1, 2], [1] * 3)
         assert (places[:, -1].tolist(), places.device.type) == ([0, 128, 384], "cpu")
@@ -228,7 +228,7 @@ QWEN_30B = partial(on_meta, "qwen3_moe", head_dim=128, norm_topk_prob=True)
 )
 def test_real_sizes_run_on_the_wheels_meta_functions(make, ranks, expected, new_reports):
     """Meta tensors have no values, so this also shows that a step never waits for the device."""
-    with imagined_ranks(ranks) as group, mock.patch.object(cache, "PAGED_DEVICES", ("meta",)):
+    with imagined_ranks(ranks) as group, mock.patch.object(devices, "PAGED_DEVICES", ("meta",)):
         model = specfx.shard(make(), group) if ranks > 1 else make()
         graphs = lowered_graphs(model, npu_chip="A3")  # with nothing of torch_npu defined
         (report,) = new_reports()
