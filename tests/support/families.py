@@ -97,22 +97,22 @@ ON_RANKS = """
 apertus apertus1p5_text arcee aria_text cohere cohere2 cohere2_moe cohere_compass_text cwm
 deepseek_v2 deepseek_v3 dots1 emu3 ernie4_5 ernie4_5_moe exaone exaone4 exaone_moe gemma gemma2
 gemma3 gemma3_text gemma3n_text gemma4 gemma4_text gemma4_unified_text glm glm4 glm4_moe
-glm4_moe_lite got_ocr2 gpt-sw3 gpt2 gpt_neox granite granitemoe granitemoeshared helium hy_v3
-hyperclovax internlm3 iquestcoder jais2 kolibri1 llama mellum minicpm3 ministral ministral3 mistral
-mixtral moss_transcribe_diarize nanochat olmo olmoe param2moe phi phi3 phimoe qwen2 qwen2_moe qwen3
-qwen3_moe sarvam_mla sarvam_moe seed_oss smollm3 solar_open starcoder2 vaultgemma
+glm4_moe_lite glm_moe_dsa got_ocr2 gpt-sw3 gpt2 gpt_neox gpt_oss granite granitemoe granitemoeshared
+helium hy_v3 hyperclovax internlm3 iquestcoder jais2 jamba kimi_linear kolibri1 lfm2 llama mellum
+minicpm3 ministral ministral3 mistral mixtral moss_transcribe_diarize nanochat nemotron_h olmo olmoe
+param2moe phi phi3 phimoe qwen2 qwen2_moe qwen3 qwen3_5_text qwen3_moe sarvam_mla sarvam_moe
+seed_oss smollm3 solar_open starcoder2 vaultgemma
 """
 IN_ONE_PROCESS = f"""{ON_RANKS}
 afmoe axk1 axk2 bailing_hybrid bamba bart beam bert bert-generation bigbird_pegasus biogpt bitnet
 blenderbot blenderbot-small bloom camembert codegen ctrl data2vec-text dbrx deepseek_v32 diffllama
 dory dots3_note_text electra ergo ernie falcon falcon_h1 falcon_mamba flex_olmo flint fuyu
-glm_moe_dsa gpt_bigcode gpt_oss gptj granite_swa granitemoe_swa granitemoehybrid hrm_text
-hunyuan_v1_dense hunyuan_v1_moe hy_v4 jamba jetmoe kimi_linear laguna lara_mini lfm2 lfm2_moe lfm3
-llama4 llama4_text longcat_flash mamba mamba2 marian mbart mimo_v2_flash minicpm5_moe minimax_m2
-minimax_m3_vl_text mllama modernbert-decoder mpt nemotron nemotron_h olmo2 olmo3 olmo_hybrid opt
-pegasus persimmon phi4_multimodal plbart qwen3_5 qwen3_5_moe qwen3_5_moe_text qwen3_5_text
-qwen3_next roberta roberta-prelayernorm roc_bert stablelm whisper xlm-roberta xlm-roberta-xl xmod
-youtu
+gpt_bigcode gptj granite_swa granitemoe_swa granitemoehybrid hrm_text hunyuan_v1_dense
+hunyuan_v1_moe hy_v4 jetmoe laguna lara_mini lfm2_moe lfm3 llama4 llama4_text longcat_flash mamba
+mamba2 marian mbart mimo_v2_flash minicpm5_moe minimax_m2 minimax_m3_vl_text mllama
+modernbert-decoder mpt nemotron olmo2 olmo3 olmo_hybrid opt pegasus persimmon phi4_multimodal plbart
+qwen3_5 qwen3_5_moe qwen3_5_moe_text qwen3_next roberta roberta-prelayernorm roc_bert stablelm
+whisper xlm-roberta xlm-roberta-xl xmod youtu
 """
 IN_STAGES = "llama mistral qwen3 qwen3_moe qwen3_5_text deepseek_v3 gpt_oss gemma3_text mamba2"
 UNTRACEABLE = ("ctrl", "dbrx")  # by Dynamo, as one graph
