@@ -68,9 +68,10 @@ lint: .venv/.installed-dev
 
 bench: .venv/.installed-bench $(LLAMA)/.built
 	$(BIN)/python benchmarks/against_llama.py $(LLAMA) --plot docs/speed.png
-	$(BIN)/python benchmarks/against_llama.py $(LLAMA) --prompts tasks
+	$(BIN)/python benchmarks/against_llama.py $(LLAMA) --prompts tasks --only-answers
 	$(BIN)/python benchmarks/limits.py
 	$(BIN)/python benchmarks/quantised.py $(LLAMA)
+	$(BIN)/python benchmarks/quantised.py $(LLAMA) --prompts tasks --only-answers --only q8_0 q4_k_m
 	$(BIN)/python benchmarks/hybrids.py $(LLAMA)
 	$(BIN)/python benchmarks/everyday.py $(LLAMA)
 	$(BIN)/python benchmarks/stock_generate.py

@@ -20,22 +20,25 @@ import specfx
 from specfx.cli.bench.timing import in_turns
 from specfx.cli.estimates import Estimate
 
-# The drafter's weights, the most draft tokens, and the confidence below which a draft ends.
-LLAMA_DRAFTS = [("bf16", 3, 0), ("bf16", 5, 0), ("bf16", 8, 0), ("bf16", 12, 0.5)]
-LLAMA_DRAFTS += [("q8_0", 7, 0), ("q8_0", 12, 0.5)]
+# The drafter's weights, the most draft tokens, the confidence below which a draft ends, and whether
+# a copy of earlier text goes ahead of the drafter, as it does in specfx.
+LLAMA_DRAFTS = [("bf16", 5, 0, False), ("q8_0", 3, 0, False), ("q8_0", 7, 0, False)]
+LLAMA_DRAFTS += [("q8_0", 12, 0.5, False), ("q8_0", 12, 0.5, True)]
 PLAIN = ("llama.cpp, plain", "specfx, plain")
 
 
-def llama_systems(servers, source):
+def llama_systems(servers, source, target, drafts):
     def serve(*flags):
-        return servers.enter_context(serving(source, gguf(source, TARGET, "bf16"), flags))
+        return servers.enter_context(serving(source, target, flags))
 
     yield PLAIN[0], serve()
-    for kind, most, confidence in LLAMA_DRAFTS:
-        flags = ["--spec-type", "draft-simple", "-md", gguf(source, DRAFT, kind)]
+    for kind, most, confidence, looks_up in drafts:
+        flags = ["--spec-type", "ngram-simple," * looks_up + "draft-simple"]
+        flags += ["--spec-ngram-simple-size-n", 4, "--spec-ngram-simple-size-m", 8]
+        flags += ["-md", gguf(source, DRAFT, kind)]
         flags += ["--spec-draft-n-max", most, "--spec-draft-p-min", confidence]
         length = f"up to {most}, p-min {confidence}" if confidence else f"{most} tokens"
-        yield f"llama.cpp, {kind} drafter, {length}", serve(*flags)
+        yield f"llama.cpp, {kind} drafter, {length}" + ", n-grams" * looks_up, serve(*flags)
 
 
 def answer(speculator, prompt, count):
@@ -105,6 +108,7 @@ def main():
     parser.add_argument("llama", type=Path, help="llama.cpp's source, with its build in build/")
     parser.add_argument("--prompts", choices=PROMPT_SETS, default="prompts")
     parser.add_argument("--tokens", type=int, default=64)
+    parser.add_argument("--only-answers", action="store_true", help="leave out the prefill")
     parser.add_argument("--plot", type=Path, help="a picture of the answers' speeds")
     arguments = parser.parse_args()
 
@@ -119,10 +123,12 @@ def main():
         "specfx, int8 drafter": specfx.Speculator(target, draft, draft_weights="int8", reuse=False),
     }
     with ExitStack() as servers:
-        systems = dict(llama_systems(servers, arguments.llama))
+        path = gguf(arguments.llama, TARGET, "bf16")
+        systems = dict(llama_systems(servers, arguments.llama, path, LLAMA_DRAFTS))
         systems |= {name: partial(answer, speculator) for name, speculator in ours.items()}
         rates = compare_answers(systems, prompts, arguments.tokens)
-        compare_prefill(systems, [token for _, prompt in prompts for token in prompt])
+        if not arguments.only_answers:
+            compare_prefill(systems, [token for _, prompt in prompts for token in prompt])
     if arguments.plot:
         plot(rates, arguments.plot)
 

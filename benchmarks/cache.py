@@ -1,21 +1,16 @@
 """A decoding step's time by the cache's filled length and by its capacity."""
 
 import argparse
-import functools
 
 import torch
 from transformers import AutoModelForCausalLM
 
+from specfx.cli.bench.steps import our_step
 from specfx.cli.bench.timing import median_milliseconds
 from specfx.decode.steps.runner import ModelRunner
 from specfx.options import parse_options
 
 CASES = [(64, 128), (64, 1_000_000), (2048, 2100), (2048, 1_000_000)]
-
-
-def step(runner, cache, filled):
-    cache.roll_back([0], [filled])
-    runner.run(cache, [0], [1], torch.tensor([1]), keep=[0])
 
 
 def main():
@@ -25,11 +20,7 @@ def main():
     runner = ModelRunner(model, parse_options({}))
     runner.warm_up()
 
-    steps = []
-    for filled, capacity in CASES:
-        cache = runner.new_cache([capacity])
-        runner.run(cache, [0], [filled], torch.arange(filled), keep=[0])
-        steps.append(functools.partial(step, runner, cache, filled))
+    steps = [our_step(runner, [*range(filled)], [1], capacity) for filled, capacity in CASES]
     print("| Filled | Capacity | Step, ms |\n|---|---|---|")
     for (filled, capacity), ms in zip(CASES, median_milliseconds(steps, repeats=200), strict=True):
         print(f"| {filled:,} | {capacity:,} | {ms:.1f} |")

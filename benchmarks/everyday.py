@@ -29,8 +29,8 @@ def timed(function, *arguments):
     return time.perf_counter() - started
 
 
-def in_turns(systems, cases):
-    """Each system's seconds on each case."""
+def on_each_case(systems, cases):
+    """Each system's seconds on each case. The systems take turns."""
     rows = [[timed(system, case) for system in systems.values()] for case in cases]
     return dict(zip(systems, zip(*rows, strict=True), strict=True))
 
@@ -57,8 +57,8 @@ def drop_in(tokenizer, given):
         ),
     }
     prompts = [prompt for _, prompt in chat_prompts(tokenizer)]
-    in_turns(dict([*systems.items()][:2]), prompts[1:2])
-    seconds = in_turns(systems, prompts[::2])
+    on_each_case(dict([*systems.items()][:2]), prompts[1:2])
+    seconds = on_each_case(systems, prompts[::2])
     print("| System | Tokens/s | speculate over it |")
     for name, own in seconds.items():
         print(
@@ -78,7 +78,7 @@ def fifth_turn(tokenizer, given):
     for name, own in chats.items():
         own.generate([text[:598]], 1)
         systems[name] = lambda end, own=own: own.generate([text[:end]], 1)
-    seconds = {name: own[2:] for name, own in in_turns(systems, range(615, 770, 17)).items()}
+    seconds = {name: own[2:] for name, own in on_each_case(systems, range(615, 770, 17)).items()}
     seconds["turn five, all read again"] = [timed(fresh.generate, [text[:649]], 1) for _ in "abc"]
     print("\n| First token | ms | Over the new tokens alone |")
     alone = next(iter(seconds.values()))
@@ -121,8 +121,8 @@ def flow(tokenizer, given):
             f"specfx, {SLOTS} prompts at a time": in_waves,
             f"llama.cpp's server, {SLOTS} slots": theirs,
         }
-        in_turns(systems, [[(prompt[:8], 4) for prompt, _ in requests[:SLOTS]]])
-        seconds = in_turns(systems, [requests] * given.repeats)
+        on_each_case(systems, [[(prompt[:8], 4) for prompt, _ in requests[:SLOTS]]])
+        seconds = on_each_case(systems, [requests] * given.repeats)
     tokens = sum(limit for _, limit in requests)
     print(f"\n| {len(requests)} prompts, {tokens} new tokens | Tokens/s | specfx over it |")
     for name, own in seconds.items():

@@ -20,6 +20,7 @@ from roofline import multiply_add
 
 import specfx
 from specfx.cli.bench.reading import read
+from specfx.cli.bench.steps import repeatable_step
 from specfx.cli.bench.timing import in_turns
 from specfx.cli.estimates import Estimate
 from specfx.decode.speculator import current_pair
@@ -50,12 +51,9 @@ def filled_cache(runner: ModelRunner, length: int, room: int) -> BatchCache:
 
 @torch.inference_mode()
 def against_its_limit(runner: ModelRunner, count: int, length: int, is_packed: bool) -> str:
-    cache, tokens = filled_cache(runner, length, count), torch.arange(count)
+    cache = filled_cache(runner, length, count)
+    step = repeatable_step(runner, cache, [*range(count)])
     weights, held = [*runner.model.parameters()], [*chain.from_iterable(cache.memory)]
-
-    def step() -> None:
-        cache.roll_back([0], [length])
-        runner.run(cache, [0], [count], tokens, [*range(count)], drafts=[count])
 
     config = runner.model.config
     group = config.num_attention_heads // config.num_key_value_heads

@@ -12,9 +12,9 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from against_llama import PLAIN, answer, compare_answers
-from demo_pair import DRAFT, PROMPT_SETS, TARGET, chat_prompts
-from llama_server import gguf, serving
+from against_llama import PLAIN, answer, compare_answers, llama_systems
+from demo_pair import DRAFT, PROMPT_SETS, TARGET, chat_prompts, chats
+from llama_server import gguf
 
 import specfx
 from specfx.cli.bench.reading import read, weights_used
@@ -25,12 +25,11 @@ from specfx.decode.speculator import current_pair
 
 MIXTURE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 KINDS = ("q8_0", "q4_k_m")
-# The most draft tokens, and the confidence below which a draft ends. Seven tokens were slower.
-LLAMA_DRAFTS = [(3, 0), (12, 0.5)]
-TEXT, CHUNKS, CHUNK = Path(__file__).parents[1] / "docs/architecture.md", 4, 256
+LLAMA_DRAFTS = [("q8_0", 3, 0, False), ("q8_0", 7, 0, False), ("q8_0", 12, 0.5, True)]
+CHUNKS, CHUNK = 4, 256
 
 
-def compare_speeds(source, model, kind, draft, prompt_set):
+def compare_speeds(source, model, kind, draft, prompt_set, only_answers):
     print(f"\n## {model}, {kind.upper()}\n")
     path = gguf(source, model, kind)
     plain, drafted = (
@@ -39,14 +38,12 @@ def compare_speeds(source, model, kind, draft, prompt_set):
     )
     prompts = [*chat_prompts(plain.tokenizer, prompt_set)][::2]
     with ExitStack() as servers:
-        systems = {PLAIN[0]: servers.enter_context(serving(source, path, []))}
-        for most, confidence in LLAMA_DRAFTS if draft != "ngram" else ():
-            flags = ["--spec-type", "draft-simple", "-md", draft]
-            flags += ["--spec-draft-n-max", most, "--spec-draft-p-min", confidence]
-            name = f"llama.cpp, up to {most}, p-min {confidence}"
-            systems[name] = servers.enter_context(serving(source, path, flags))
+        drafts = LLAMA_DRAFTS if draft != "ngram" else ()
+        systems = dict(llama_systems(servers, source, path, drafts))
         systems |= {PLAIN[1]: partial(answer, plain), "specfx, drafts": partial(answer, drafted)}
         compare_answers(systems, prompts, 64)
+        if only_answers:
+            return
         compare_phases([systems[name] for name in PLAIN], [ids for _, ids in prompts])
     compare_steps(plain, prompts[0][1])
 
@@ -100,8 +97,10 @@ def compare_divergence(source, dtype):
 
     print("\n| KL divergence | llama.cpp | specfx | Ratio |")
     with tempfile.TemporaryDirectory() as folder:
-        base = Path(folder, "base")
-        perplexity("bf16", "-f", TEXT, "--chunks", CHUNKS)
+        base, text = Path(folder, "base"), Path(folder, "text")
+        turns = (turn["content"] for _, chat in chats("tasks") for turn in chat)
+        text.write_text("\n\n".join(sorted(turns, key=len, reverse=True)), "utf-8")
+        perplexity("bf16", "-f", text, "--chunks", CHUNKS)
         for kind in KINDS:
             theirs = float(re.search(r"Mean +KLD: +(\S+)", perplexity(kind, "--kl-divergence"))[1])
             ours = divergence(
@@ -137,13 +136,14 @@ def main():
     parser.add_argument("--only", nargs="+", choices=parts, default=parts)
     parser.add_argument("--dtype", help="of specfx's activations, for the divergence")
     parser.add_argument("--prompts", choices=PROMPT_SETS, default="prompts")
-    source, only, dtype, prompt_set = vars(parser.parse_args()).values()
+    parser.add_argument("--only-answers", action="store_true", help="leave out steps and prefill")
+    source, only, dtype, *settings = vars(parser.parse_args()).values()
     if "divergence" in only:
         compare_divergence(source, dtype)
     for kind in (kind for kind in KINDS if kind in only):
-        compare_speeds(source, TARGET, kind, gguf(source, DRAFT, "q8_0"), prompt_set)
+        compare_speeds(source, TARGET, kind, gguf(source, DRAFT, "q8_0"), *settings)
     if "mixture" in only:
-        compare_speeds(source, MIXTURE, "q4_k_m", "ngram", prompt_set)
+        compare_speeds(source, MIXTURE, "q4_k_m", "ngram", *settings)
 
 
 if __name__ == "__main__":

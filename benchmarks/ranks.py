@@ -23,6 +23,7 @@ from two_hosts import group_across, two_hosts
 
 import specfx
 from specfx.cli.bench.reading import read
+from specfx.cli.bench.steps import repeatable_step
 from specfx.cli.estimates import Estimate
 from specfx.cli.prompts.files import read_rows
 from specfx.decode.loading.arguments import Loading
@@ -141,16 +142,10 @@ def runners_of(name: str, layers: int, group: Group, *choices: Any) -> dict[Any,
 
 
 def step_of(runner: ModelRunner, count: int, context: int = 0) -> Step:
-    cache, tokens = runner.new_cache([context + count]), torch.arange(context + count) + 100
-    keep = [count - 1] if count > 16 else [*range(count)]
+    cache, tokens = runner.new_cache([context + count]), [*range(100, 100 + context + count)]
     if context:
-        runner.run(cache, [0], [context], tokens[:context], [0])
-
-    def step() -> torch.Tensor:
-        cache.roll_back([0], [context])
-        return runner.run(cache, [0], [count], tokens[context:], keep).logits
-
-    return step
+        runner.read_on(cache, {0: tokens[:context]})
+    return repeatable_step(runner, cache, tokens[context:], is_a_prompt=count > 16)
 
 
 def auto_against_both(repeats: int) -> None:

@@ -11,6 +11,7 @@ from specfx.backend.dynamo import Function
 from specfx.cli.bench.reading import read, weights_used
 from specfx.cli.bench.results import BenchResults
 from specfx.cli.bench.timing import milliseconds
+from specfx.decode.steps.cache import BatchCache
 from specfx.decode.steps.packed_cache import cache_keyword
 from specfx.decode.steps.runner import ModelRunner
 from specfx.errors import Unavailable, summarise
@@ -70,16 +71,24 @@ def _finish(step: RunStep) -> None:
     step().argmax(-1).tolist()  # waits for the device, as decoding would
 
 
-def our_step(runner: ModelRunner, prompt: list[int], tokens: list[int]) -> RunStep:
-    count = len(tokens)
-    cache = runner.new_cache([len(prompt) + count], drafts=count)
-    ids = upload(prompt, runner.device)
-    runner.run(cache, [0], [len(prompt)], ids, keep=[0])
+def our_step(runner: ModelRunner, prompt: list[int], tokens: list[int], room: int = 0) -> RunStep:
+    """A step that verifies `tokens` after a prompt, in a cache with at least so much `room`."""
+    cache = runner.new_cache([max(room, len(prompt) + len(tokens))], drafts=len(tokens))
+    runner.read_on(cache, {0: prompt})
+    return repeatable_step(runner, cache, tokens)
+
+
+def repeatable_step(
+    runner: ModelRunner, cache: BatchCache, tokens: list[int], is_a_prompt: bool = False
+) -> RunStep:
+    """Each call appends `tokens` to what the cache's first row holds now."""
+    length, count = cache.lengths[0], len(tokens)
+    keep, drafts = ([count - 1], 0) if is_a_prompt else ([*range(count)], count)
 
     def step() -> torch.Tensor:
-        cache.roll_back([0], [len(prompt)])
-        own, keep = ids.new_tensor(tokens), list(range(count))
-        return runner.run(cache, [0], [count], own, keep, drafts=[count]).logits
+        cache.roll_back([0], [length])
+        ids = upload(tokens, runner.device)
+        return runner.run(cache, [0], [count], ids, keep, drafts=[drafts]).logits
 
     return step
 
