@@ -142,7 +142,8 @@ def runners_of(name: str, layers: int, group: Group, *choices: Any) -> dict[Any,
 
 
 def step_of(runner: ModelRunner, count: int, context: int = 0) -> Step:
-    cache, tokens = runner.new_cache([context + count]), [*range(100, 100 + context + count)]
+    cache = runner.new_cache([context + count], drafts=16)
+    tokens = [*range(100, 100 + context + count)]
     if context:
         runner.read_on(cache, {0: tokens[:context]})
     return repeatable_step(runner, cache, tokens[context:], is_a_prompt=count > 16)

@@ -47,6 +47,8 @@ def obstacle(
     weights = operands_of(user, READS[user.target])
     if widening not in weights or any(each.target is not widening.target for each in weights):
         return "the op that reads it also has a weight of another kind"
+    if any(len(each.users) > 1 for each in weights):
+        return "the op that reads it has another weight, which other ops read too"
     if sum(each in weights for each in tensors_among(user.args)) > len(weights):
         return "it is also an input of the op that reads it"
     return next(filter(None, map(refusal_of, (user, *weights))), None)

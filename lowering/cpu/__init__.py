@@ -19,7 +19,7 @@ from specfx.ir.report import PassRecord
 from specfx.lowering.base import Kernel, Lowering
 from specfx.lowering.cpu import build, glue, int8, overlap, packed, picks, ranks
 from specfx.lowering.cpu.abi import MAX_DIMS
-from specfx.lowering.cpu.kernels import KERNELS, ROW_WISE
+from specfx.lowering.cpu.kernels import KERNELS, WITHOUT_PRODUCTS
 from specfx.lowering.cpu.program import Program
 from specfx.lowering.packed import move_to_users
 from specfx.lowering.segments import fuse_segments
@@ -97,7 +97,7 @@ class CpuLowering(Lowering):
 def _libraries_for(kernels: Sequence[Node]) -> tuple[str, ...]:
     widenings = {node for node in kernels if node.target in ops.WIDENINGS}
     readers = {*filter(int8.is_marked, kernels), *(user for n in widenings for user in n.users)}
-    others = (node for node in {*kernels} - widenings - readers if node.target not in ROW_WISE)
+    others = (n for n in {*kernels} - widenings - readers if n.target not in WITHOUT_PRODUCTS)
     return build.libraries_for({value_of(node.args[0]).dtype for node in others}, bool(readers))
 
 
@@ -107,7 +107,7 @@ def _device_of(graph: Graph) -> torch.device:
 
 @lru_cache(maxsize=64)
 def _alone(op: Any, count: int, constants: tuple[Any, ...]) -> Program:
-    """The program of one row-wise op, whose `count` tensors come before its constants."""
+    """The program of one op, whose `count` tensors come before its constants."""
     segment = Graph()
     inputs = [segment.placeholder(f"input{index}") for index in range(count)]
     segment.output([segment.call_function(op, (*inputs, *constants))])

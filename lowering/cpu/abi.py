@@ -21,7 +21,7 @@ POINTWISE = (
     *("exp", "sigmoid", "tanh", "softplus", "activation", "soft_cap", "cos", "sin"),
 )
 # The functions in csrc/ that run a call. Each is a template over its first operand's dtype.
-ROW_WISE = (
+SMALL = (
     *("pointwise", "cast_integers", "activation", "embedding", "rope", "interleaved_rope"),
     *("rms_norm", "add_rms_norm", "layer_norm", "add_layer_norm"),
     *("write_cache", "write_slots", "write_pages"),
@@ -37,7 +37,7 @@ PACKED = (
     *("linear_packed", "gated_mlp_packed", "embedding_packed"),
     *("experts_up_packed", "experts_down_packed"),
 )
-FUNCTIONS = (*ROW_WISE, *PRODUCTS, *PACKED)
+FUNCTIONS = (*SMALL, *PRODUCTS, *PACKED)
 FOREIGN = (ops.widen_rows, ops.widen_int4pack)  # the weights that csrc/foreign.h reads
 
 _TURN, _HEADER = struct.Struct("=q"), struct.Struct(f"=q{MAX_SCALARS}d{_LABEL_BYTES - 1}sx")
@@ -102,12 +102,16 @@ _FORMAT_TYPES = [*dict.fromkeys(map(_format_type, FORMATS.values()))]  # a famil
 FORMAT_PLACES = {name: _FORMAT_TYPES.index(_format_type(each)) for name, each in FORMATS.items()}
 
 
+Instance = tuple[str, torch.dtype]  # of a function's template
+
+
 class Encoded(NamedTuple):
     """A call's bytes, but for its turn and its operands' places, which lie in numbered buffers."""
 
     pieces: list[bytes]  # before each place, and after the last
     buffers: list[int]
     offsets: list[int]
+    instance: Instance
 
     def at(self, turn: int, places: Mapping[int, tuple[int, int]], buffers: Sequence[int]) -> bytes:
         """`places[buffers[number]]` is the index of a base address, and bytes from there."""
@@ -121,7 +125,7 @@ class Encoded(NamedTuple):
 def encode(call: Call, number_of: Callable[[Tensor], int]) -> Encoded:
     scalars = [*call.scalars, *[0.0] * (MAX_SCALARS - len(call.scalars))]
     header = _HEADER.pack(FUNCTIONS.index(call.function), *scalars, call.label.encode())
-    encoded = Encoded([header], [], [])
+    encoded = Encoded([header], [], [], (call.function, call.first.dtype))
     for operand in [*call.operands, *[None] * (MAX_OPERANDS - len(call.operands))]:
         if operand is None:
             encoded.pieces[-1] += _ABSENT

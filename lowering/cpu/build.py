@@ -31,7 +31,7 @@ class Library(NamedTuple):
 
 # A model waits only for the first, the products in its dtype, and what its packed weights need.
 LIBRARIES = {
-    "plain": Library("program.cpp", abi.ROW_WISE),
+    "plain": Library("program.cpp", abi.SMALL),
     **{str(dtype): Library("program.cpp", abi.PRODUCTS, [dtype]) for dtype in DTYPES},
     "packed": Library("program.cpp", abi.PACKED),
     "gguf": Library("gguf.cpp", abi.PACKED),
@@ -51,6 +51,12 @@ def load_library(name: str = "plain") -> ctypes.CDLL:
 def libraries_for(dtypes: Container[torch.dtype], packed: bool) -> tuple[str, ...]:
     """For products in these `dtypes`. The first library runs the calls of all."""
     return "plain", *(str(each) for each in DTYPES if each in dtypes), *["packed"] * packed
+
+
+def library_with(function: str, dtype: torch.dtype) -> str:
+    return (
+        str(dtype) if function in abi.PRODUCTS else "packed" if function in abi.PACKED else "plain"
+    )
 
 
 def start_loading(libraries: Iterable[str]) -> None:

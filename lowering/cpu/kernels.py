@@ -190,8 +190,8 @@ KERNELS: dict[Any, Kernel] = {
     ops.filter_logits: _sampler("filter_logits"),
     ops.sample: _sampler("sample"),
 }
-# The ops whose calls are all among `abi.ROW_WISE`, and so need no library of products.
-ROW_WISE = {
+# No library of products is built ahead for these ops.
+WITHOUT_PRODUCTS = {
     *(ops.rms_norm, ops.add_rms_norm, ops.layer_norm, ops.add_layer_norm),
     *(ops.rope, ops.interleaved_rope, ops.activation, ops.scale, ops.soft_cap, ops.embedding),
     *(ops.moe_route, ops.filter_logits, ops.sample),

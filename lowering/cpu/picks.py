@@ -57,18 +57,19 @@ def _tail_before(pick: Node) -> Tail:
     reads: Tail = {pick: tensors_among(pick.args[0])}
     node = pick.prev
     while node.op != "root" and not mutates(node):
-        is_only_rows = all(_reads_as_rows(user, node, reads) for user in node.users)
+        is_only_rows = all(node in reads.get(user, ()) for user in node.users)
         rows = _rows_of(node) if node.users and is_only_rows else []
-        if rows and all(_has_a_row_each(value, tokens) for value in value_of([node, *rows])):
+        is_no_weight = all(rows.count(each) == node.args.count(each) for each in rows)
+        if (
+            rows
+            and is_no_weight
+            and all(_has_a_row_each(value, tokens) for value in value_of([node, *rows]))
+        ):
             reads[node] = rows
         node = node.prev
     del reads[pick]
     # Of a call that is not among them, a result is picked as it is.
     return {n: rows for n, rows in reads.items() if not _is_result(n) or rows[0] in reads}
-
-
-def _reads_as_rows(user: Node, node: Node, reads: Tail) -> bool:
-    return user in reads and reads[user].count(node) == user.args.count(node) > 0
 
 
 def _is_result(node: Node) -> bool:
@@ -116,13 +117,14 @@ def _move_before(pick: Node, tail: Tail, sources: list[Node]) -> None:
 
     twins: dict[Node, Node] = {}
     for source in sources:
-        rows = insert(pick, aten.select.int, source, 0, 0) if value_of(source).ndim > 2 else source
-        twins[source] = insert_typed(pick, picked(value_of(source)), _PICK, (rows, [ids]))
+        flat = insert(pick, aten.select.int, source, 0, 0) if value_of(source).ndim > 2 else source
+        twins[source] = insert_typed(pick, picked(value_of(source)), _PICK, (flat, [ids]))
     for node, rows in reversed(tail.items()):
         if _is_reshape(node):
             twins[node] = twins[rows[0]]
             continue
         op: Any = node.target
-        args = tuple(twins[each] if each in rows else each for each in node.args)
+        operands: Any = node.args
+        args = tuple(twins[each] if each in rows else each for each in operands)
         twins[node] = insert_typed(pick, picked(value_of(node)), op, args, {**node.kwargs}, node)
     replace(pick, insert_typed(pick, value_of(pick), aten.unsqueeze.default, (twins[x], 0)))

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Sequence, Set
 from dataclasses import dataclass
+from itertools import starmap
 from math import prod
 from typing import Any, NamedTuple
 
@@ -16,6 +17,7 @@ from specfx.ir import ops
 from specfx.ir.formats import FORMATS
 from specfx.ir.graph import inputs_of, mutates, operands_of
 from specfx.lowering.cpu import abi, collectives, int8
+from specfx.lowering.cpu.build import library_with
 from specfx.lowering.cpu.templates import Refusal, Strided, Template, Widened, template_for
 from specfx.lowering.memory import Bounds
 
@@ -32,6 +34,7 @@ class Plan:
 
     calls: bytes
     num_calls: int
+    libraries: frozenset[str]  # that have the calls' functions
     outputs: list[tuple[Sequence[int], torch.dtype]]
     arena_bytes: int
     rounded: tuple[int8.Weight, ...]
@@ -43,7 +46,8 @@ class _Step(NamedTuple):
     kind: int  # the same for nodes that differ only in their sources
     sources: list[Node]
     rounded: list[int]  # the places among those of the weights that are read as int8
-    is_alone: bool  # in its waves, since it writes to what others may see or meets other ranks
+    # It writes to what others may see, or meets other ranks. Attention's crews rely on this too.
+    is_alone: bool
 
 
 class Planner:
@@ -76,6 +80,7 @@ class Planner:
         return Plan(
             b"".join(calls),
             len(calls),
+            frozenset(starmap(library_with, {call.instance for wave in waves for call, _ in wave})),
             [(form.shape, form.dtype) for form, _ in outputs],
             arena_bytes,
             tuple(copies),

@@ -22,14 +22,13 @@ from specfx.lowering.cpu.templates import Refusal
 
 
 class Program:
-    """It runs on the kernels of these `libraries`. A graph that is only inspected has none."""
+    """It loads these `libraries` at once, and any other if a call's dtypes should need it."""
 
     def __init__(self, segment: Graph, refusal: Refusal, libraries: Sequence[str]) -> None:
         self.__name__ = "cpu_program"  # how FX prints the call
         self.graph, self._refusal, self._libraries = segment, refusal, libraries
-        self._loaded = [*map(load_library, libraries)]
-        finders = [cast(library.specfx_find, c_void_p) for library in self._loaded[1:]]
-        self._finders = (c_void_p * len(finders))(*finders)
+        self._loaded = {name: load_library(name) for name in libraries}
+        self._finders: dict[frozenset[str], Any] = {}
         names = (node.args[-1] for node in segment.nodes if node.target in PLANS)
         self._group = next(map(Group, map(str, names)), None)  # of its collectives
 
@@ -55,11 +54,17 @@ class Program:
         return outputs
 
     def _run(self, plan: Plan, bases: c_void_p) -> int:
-        given = plan.calls, plan.num_calls, bases, torch.get_num_threads(), self._finders
-        run, next_call = partial(self._loaded[0].specfx_run, *given), byref(c_int())
+        finders = self._finders.get(plan.libraries) or self._finders_in(plan.libraries)
+        given = plan.calls, plan.num_calls, bases, torch.get_num_threads(), finders
+        run, next_call = partial(self._loaded["plain"].specfx_run, *given), byref(c_int())
         if self._group is None:
             return int(run(None, next_call))
         return int(channel_of(self._group).lend(lambda link: run(link, next_call)))
+
+    def _finders_in(self, libraries: frozenset[str]) -> Any:
+        self._loaded |= {name: load_library(name) for name in libraries - self._loaded.keys()}
+        finders = [cast(self._loaded[name].specfx_find, c_void_p) for name in libraries]
+        return self._finders.setdefault(libraries, (c_void_p * len(finders))(*finders))
 
     @cached_property
     def _bind(self) -> Binder:

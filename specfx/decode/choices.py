@@ -57,7 +57,7 @@ def best_tokens(logits: Tensor) -> Tensor:
 
 def _best_on_the_host(logits: Tensor) -> Tensor:
     """The same, ten times as fast, since NumPy's search is vectorised and PyTorch's is not."""
-    values = logits.to(accumulation_dtype(logits.dtype)).numpy()
+    values = logits.to(accumulation_dtype(logits.dtype)).numpy(force=True)
     tokens = values.argmax(-1).tolist()
     pairs = zip(values, tokens, strict=True)
     return upload([at if row[at] > -torch.inf else BAD_ROW for row, at in pairs], logits.device)
@@ -99,7 +99,8 @@ class Choices:
     def tokens(self, stream: Stream) -> Tensor:
         if not self.are_greedy:
             return draw(self._logits, self.slots, stream, **self._filters)
-        return (_best_on_the_host if self._logits.is_cpu else best_tokens)(self._logits)
+        is_an_array = self._logits.is_cpu and type(self._logits) is Tensor
+        return (_best_on_the_host if is_an_array else best_tokens)(self._logits)
 
     def probabilities(self) -> Tensor:
         """Those with which `tokens` draws, in float64. A bad row has NaN."""

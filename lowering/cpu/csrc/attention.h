@@ -140,7 +140,7 @@ void attend_block(const Task& task, const Where& places, Range tokens, Range par
   }
   shared.end = std::max(shared.begin, shared.end);
   const Range spans{seen.begin / kSpan, ceil_div(seen.end, kSpan)};
-  const int64_t members = std::min(crew.end - crew.begin, spans.end - spans.begin);
+  const int64_t members = std::clamp<int64_t>(spans.end - spans.begin, 1, crew.end - crew.begin);
   if (task.thread - crew.begin >= members) return;
   const auto spans_of = [&](int64_t member) { return spans.share(member, members); };
 
@@ -218,7 +218,7 @@ void attend_to_chosen(const Task& task, const Places& places, int64_t token, Ran
 
 // Calls body(tokens, head, part, crew) for this thread's share of the blocks. Each has up to
 // `longest` neighbouring tokens of one sequence, and a part of the query heads that read one cache
-// head. Those that are left when every thread has had as many go to crews of up to `spans` threads.
+// head. If there are several `spans`, the blocks that do not go round once more go to crews.
 template <class SequenceOf, class Body>
 void for_blocks(const Task& task, int64_t tokens, int64_t cache_heads, int64_t longest,
                 int64_t spans, SequenceOf sequence_of, Body body) {

@@ -73,7 +73,7 @@ SPECFX_EXPORT specfx::Function specfx_find(const specfx::Call& call) {
   return specfx::function_for(call);
 }
 
-// `finders` has the `specfx_find` of each other library that the calls need. It starts at the call
+// `finders` has the `specfx_find` of each library that the calls need. It starts at the call
 // `next`, and leaves there the one of a round that the ranks must repeat.
 SPECFX_EXPORT int specfx_run(const specfx::Call* calls, int count, char* const* bases, int threads,
                              const specfx::Finder* finders, specfx::comm::Link* link, int* next) {
@@ -96,7 +96,7 @@ SPECFX_EXPORT int specfx_run(const specfx::Call* calls, int count, char* const* 
       }
       if (status.load(std::memory_order_relaxed) != kOk) continue;
       try {
-        Function function = function_for(calls[i]);
+        Function function = nullptr;
         for (const Finder* find = finders; !function; ++find) function = (*find)(calls[i]);
         function({calls[i], bases, omp_get_thread_num(), omp_get_num_threads(), workspace,
                   taken[wave % 2][calls[i].turn].value, link, desks.data()});

@@ -63,6 +63,12 @@ def test_a_nan_in_another_threads_span_is_not_lost():
         assert CPU.kernel(ops.cached_attention, *inputs, 1.0, 0, 0.0).isnan().all()
 
 
+def test_a_token_that_has_chosen_no_key_gives_all_weight_to_its_sink():
+    inputs, none = attention_inputs(torch.float32, [(3, 1)]), torch.full((1, 2), -1)
+    rest = 1.0, 0, 0.0, torch.zeros(4), False, 0, None, none
+    assert torch.equal(CPU.kernel(ops.cached_attention, *inputs, *rest), torch.zeros(1, 4, 16))
+
+
 def test_spans_of_pages():
     size, end = 48, 3 * SPAN + 5
     pages, table = random([40, 1, size, 32], torch.float32), torch.randperm(40)[None].int()

@@ -5,6 +5,7 @@ import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from specfx.ir import ops
+from specfx.ir.packing import rounded
 from specfx.lowering.cpu import abi
 from specfx.lowering.cpu.plan import Planner
 from specfx.lowering.cpu.program import Program
@@ -112,6 +113,14 @@ def test_a_lookup_in_a_computed_table_stays_where_it_is(lowered):
     assert rows_of_products(lowered(last_layer, *given)[2]) == [9, 9, 9, 40]
 
 
+def test_rows_that_are_the_weight_too_are_all_computed(lowered):
+    def similarities(x, weight, keep):
+        return linear(rows := linear(x, weight), rows)[None][:, keep]
+
+    given = torch.randn(9, 16), torch.randn(16, 16) / 4, torch.tensor([8, 0])
+    torch.testing.assert_close(lowered(similarities, *given)[0], similarities(*given))
+
+
 def test_experts_run_only_for_those_tokens_too(lowered):
     def mixture(x, router, gate_up, down, keep):
         routing = ops.moe_route(linear(x, router), None, "softmax", 2, 1, 1, 0.0, 1.0, x.dtype)
@@ -138,3 +147,23 @@ def test_a_program_waits_only_for_the_products_in_its_own_dtypes(lowered):
     result, program, _ = lowered(in_both, x, weight, torch.eye(8))
     assert {*program._libraries} == {"plain", "torch.bfloat16", "torch.float32"}
     torch.testing.assert_close(result, normed(x, weight), atol=0.02, rtol=0)
+
+
+def test_a_call_in_another_dtype_loads_what_it_needs(lowered):
+    given = torch.randn(3, 8), torch.eye(8)
+    program = lowered(linear, *given)[1]
+    narrow = [each.half() for each in given]
+    assert torch.equal(program(narrow, ())[0], narrow[0])
+
+
+def test_an_op_reads_both_of_its_weights_packed_or_neither():
+    def mlp(x, gate, up):
+        gate, up = (ops.widen(each, "q8_0", 16, x.dtype) for each in (gate, up))
+        return ops.gated_mlp(x, gate, None, up, None, "silu"), up.sum()
+
+    weights = (rounded(torch.randn(16, 32) / 4, "q8_0", torch.float32).data for _ in "gu")
+    module = make_fx(mlp, tracing_mode="fake")(*(given := (torch.randn(3, 32), *weights)))
+    record = CPU.lowering.lower(module.graph)
+    module.recompile()
+    assert [each.what for each in record.declined] == ["widen", "widen"]
+    torch.testing.assert_close(module(*given), mlp(*given))
