@@ -60,6 +60,17 @@ SPECFX_INLINE Vec as_floats(Totals totals) {
 
 #endif
 
+// Every lane takes the same four inputs.
+SPECFX_INLINE Totals add_products_with(Totals total, Bits codes, const int32_t& inputs) {
+#if defined(__AVX512VNNI__)
+  // GCC would spend another instruction on the broadcast.
+  asm("vpdpbusd %2%{1to16%}, %1, %0" : "+v"(total) : "v"(codes), "m"(inputs));
+  return total;
+#else
+  return add_products(total, codes, Ints{} + inputs);
+#endif
+}
+
 constexpr int kTotalsInLane = 4 / sizeof(Total);
 
 // The same for two codes and two inputs of 16 bits, whose total has 32.

@@ -125,18 +125,20 @@ struct Format : ScalingKind {
     return (bytes - record_bytes(0)) / (record_bytes(1) - record_bytes(0));
   }
 
-  // Of four inputs of each feature in vector v. The plane's codes have `Width` bits.
-  template <int Width>
+  // Of four inputs of each feature in vector v. The plane has `Width` bits, from bit `From`.
+  template <int Width, int From = 0>
   static SPECFX_INLINE Bits plane(const uint8_t* words, int step, int v) {
     const Bits word = read<Bits>(words + 4 * (step % Width * kFeatures + v * kLanes));
-    return word >> (step / Width * Width) & 0x01010101u * ((1 << Width) - 1);
+    const int shift = step / Width * Width - From;
+    return (shift < 0 ? word << -shift : word >> shift) &
+           0x01010101u * (((1 << Width) - 1) << From);
   }
 
   static SPECFX_INLINE Bits codes(const uint8_t* group, int step, int v) {
     if constexpr (kBits == 8) {
       return plane<8>(group, step, v);
     } else if constexpr (kBits > 4) {
-      return plane<4>(group, step, v) | plane<kBits - 4>(group + 16 * kFeatures, step, v) << 4;
+      return plane<4>(group, step, v) | plane<kBits - 4, 4>(group + 16 * kFeatures, step, v);
     } else {
       return Kind == kE2m1 ? e2m1(plane<4>(group, step, v)) : plane<4>(group, step, v);
     }

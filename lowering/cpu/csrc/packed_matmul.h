@@ -14,6 +14,9 @@ namespace specfx {
 // The totals of each row and vector must stay in registers.
 constexpr int kPackedTileRows = std::min((kRegisters - 4) / kVectors, 8);
 
+// Where weights are fetched to. A long lead would crowd the rows out of L1, so it stops at L2.
+constexpr int kPackedLocality = kReadAhead > 4096 ? 2 : 3;
+
 // One group of a row's inputs, in int8.
 struct Rounded {
   int32_t words[kSteps];
@@ -137,7 +140,8 @@ SPECFX_INLINE void add_pass(Vec (&results)[M][kVectors], const Rounded* x, const
   Totals totals[M][kVectors];
   SPECFX_UNROLL
   for (int m = 0; m < M; ++m) {
-    const Totals start = (Totals)(Ints{} + read<int32_t>(x[m].starts[kByHalf ? Pass : 2]));
+    Totals start = (Totals)(Ints{} + read<int32_t>(x[m].starts[kByHalf ? Pass : 2]));
+    if (kCentre) start = (Totals)in_register((Vec)start);  // or it is multiplied as a scalar
     SPECFX_UNROLL
     for (int v = 0; v < kVectors; ++v) totals[m][v] = start * kCentre;
   }
@@ -151,10 +155,9 @@ SPECFX_INLINE void add_pass(Vec (&results)[M][kVectors], const Rounded* x, const
     }
     SPECFX_UNROLL
     for (int m = 0; m < M; ++m) {
-      const Ints inputs = Ints{} + x[m].words[step];
       SPECFX_UNROLL
       for (int v = 0; v < kVectors; ++v)
-        totals[m][v] = add_products(totals[m][v], codes[v], inputs);
+        totals[m][v] = add_products_with(totals[m][v], codes[v], x[m].words[step]);
     }
     asm volatile("" ::: "memory");  // to load a word again is cheaper than to keep it
   }
@@ -252,7 +255,8 @@ __attribute__((noinline)) void packed_tile(float* out, int64_t out_stride, const
     for (int group = 0; group < groups;
          ++group, x += M, codes += F::kGroupBytes, ahead += advance) {
       SPECFX_UNROLL
-      for (int line = 0; line < kLines; ++line) __builtin_prefetch(ahead + line * pace, 0, 3);
+      for (int line = 0; line < kLines; ++line)
+        __builtin_prefetch(ahead + line * pace, 0, kPackedLocality);
       if constexpr (F::kIsFloat) {
         add_floats<F, M>(results, x, record, codes);
       } else {
@@ -261,6 +265,7 @@ __attribute__((noinline)) void packed_tile(float* out, int64_t out_stride, const
       }
     }
   }
+  SPECFX_UNROLL
   for (int m = 0; m < M; ++m)
     for (int v = 0; v < kVectors; ++v) store(out + m * out_stride + v * kLanes, results[m][v]);
 }
