@@ -148,7 +148,7 @@ def test_a_graph_is_moe_by_what_it_computes():
     assert not moe_ops(unrecognised.recognised)
     drafter = compile_and_compare(TreeDrafter(), x)
     assert not drafter.is_moe
-    assert [each.reason[:10] for each in drafter.declined] == ["stays ATen"]
+    assert drafter.declined == ()
 
     # A mixture's config, and not one expert.
     model, ids = tiny("qwen3_moe", num_hidden_layers=1, mlp_only_layers=[0]), torch.tensor([[1, 2]])
