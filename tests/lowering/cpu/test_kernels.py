@@ -173,16 +173,13 @@ def test_experts_round_as_the_dense_kernels_do(
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_a_tokens_experts_do_not_depend_on_its_batch_or_the_threads(dtype):
     inputs, settings = expert_inputs(dtype, 300, 3, 5, 100, 70), ("silu", 0, 5)
-    whole, threads = kernel(ops.moe_experts, *inputs, *settings), torch.get_num_threads()
-    try:
-        for rows in range(1, 14):
-            torch.set_num_threads(1 + rows % 7)
+    whole = kernel(ops.moe_experts, *inputs, *settings)
+    for rows in range(1, 14):
+        with on_threads(1 + rows % 7):
             last = [table[-rows:] for table in inputs[:3]]
             assert torch.equal(
                 kernel(ops.moe_experts, *last, *inputs[3:], *settings), whole[-rows:]
             )
-    finally:
-        torch.set_num_threads(threads)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
