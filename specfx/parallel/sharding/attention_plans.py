@@ -127,8 +127,8 @@ _BESIDE_LATENT = (*_LATENT_PARTS, "q_proj", "indexer")
 _NORMS = ("q_norm", "k_norm", "q_layernorm", "k_layernorm")
 
 # transformers' own plan says where a model's code counts its heads from the tensors. These have
-# no such plan, and are tested instead.
-_KNOWN_WITHOUT_PLAN = ("gpt2", "gpt_oss", "phi3")
+# no such plan, or none in the oldest transformers, and are tested instead.
+_KNOWN_WITHOUT_PLAN = ("deepseek_v3", "gpt2", "gpt_oss", "granitemoe", "phi3")
 
 
 def _is_vouched_for(config: Any, name: str) -> bool:

@@ -160,6 +160,6 @@ def _why_not_by_heads(model: Any, config: Any) -> str:
     if spanning:
         return f"its attention has `{spanning[0]}`, which specfx cannot split by heads"
     return (
-        "specfx cannot split its attention by heads. That needs plain linear projections, and no "
-        "other weights that span several heads"
+        "specfx cannot split its attention by heads. That needs plain linear projections, which "
+        "the model's `base_model_tp_plan` splits, and no other weights that span several heads"
     )
