@@ -50,20 +50,6 @@ struct alignas(kCacheLine) Counter {
   }
 };
 
-// The weights have swept everything else out of the caches since the last step. A small kernel
-// would wait for its call's own bytes, and then for its vectors, such as a norm's scales.
-void fetch_ahead(const Call& next, const Call& later, char* const* bases) {
-  const auto fetch = [](const void* begin, int64_t bytes) {
-    for (int64_t at = 0; at < bytes; at += kCacheLine)
-      __builtin_prefetch(static_cast<const char*>(begin) + at, 0, 2);
-  };
-  fetch(&later, sizeof later);
-  for (const Operand& each : next.operands) {
-    if (each.base >= 0 && each.sizes[kMaxDims - 2] == 1 && each.base != next.operands[0].base)
-      fetch(bases[each.base] + each.offset, std::min<int64_t>(2 * each.sizes[kMaxDims - 1], 2048));
-  }
-}
-
 }  // namespace
 }  // namespace specfx
 
@@ -86,7 +72,6 @@ SPECFX_EXPORT int specfx_run(const specfx::Call* calls, int count, char* const* 
   {
     static thread_local Workspace workspace;
     for (int64_t i = first, wave = 0; i < count; ++i) {
-      if (i + 2 < count) fetch_ahead(calls[i + 1], calls[i + 2], bases);
       // After a failure the threads still meet at every barrier, or they would hang.
       if (i > first && !calls[i].turn) {
 #pragma omp barrier
