@@ -58,7 +58,7 @@ def _fits(node: Node, device: str) -> bool:
     if node.target not in OPS or not 0 < value_of(node).ndim <= MAX_DIMS:
         return False
     if node.target is _PICK:
-        return _picks_rows(node, device)
+        return picks_rows(node, device)
     if node.target is _CLEAR:
         return _clears_rows(node, device)
     if node.target is _WRITE:
@@ -79,7 +79,7 @@ def _casts_integers(node: Node, device: str) -> bool:
     )
 
 
-def _picks_rows(node: Node, device: str) -> bool:
+def picks_rows(node: Node, device: str) -> bool:
     """`x[:, ids]` of one sequence, as a model takes the tokens whose logits are wanted."""
     x, (*whole, ids) = value_of(node.args)
     return (

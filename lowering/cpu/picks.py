@@ -14,7 +14,6 @@ from specfx.ir import ops
 from specfx.ir.editing import insert, insert_typed, replace
 from specfx.ir.graph import (
     aten,
-    is_row_major,
     mutates,
     operands_of,
     size_as_traced,
@@ -22,9 +21,9 @@ from specfx.ir.graph import (
     tensors_among,
     value_of,
 )
-from specfx.ir.ops.definition import INDEX
 from specfx.ir.shapes import same_shape, same_size
 from specfx.lowering import pointwise
+from specfx.lowering.cpu.glue import picks_rows
 
 _PICK = aten.index.Tensor
 _RESHAPES = aten.view.default, aten._unsafe_view.default, aten.unsqueeze.default
@@ -34,21 +33,19 @@ Tail = dict[Node, list[Node]]  # from the last node to the first, with the rows 
 
 def pick_early(graph: Graph, device: str) -> None:
     for pick in graph.find_nodes(op="call_function", target=_PICK):
-        tail = _tail_before(pick) if _keeps_tokens(pick) else {}
+        tail = _tail_before(pick) if _keeps_tokens(pick, device) else {}
         sources = dict.fromkeys(n for rows in tail.values() for n in rows if n not in tail)
         if any(map(_multiplies, tail)) and pointwise.are_readable(value_of([*sources]), device):
             _move_before(pick, tail, [*sources])
 
 
-def _keeps_tokens(pick: Node) -> bool:
-    """`x[:, ids]` of one sequence. With more ids than tokens it is a lookup in a table."""
-    x, (*whole, ids) = value_of(pick.args)
-    if x.ndim != 3 or len(whole) != 1 or whole[0] is not None or ids is None or ids.ndim != 1:
+def _keeps_tokens(pick: Node, device: str) -> bool:
+    """With more ids than tokens it is a lookup in a table."""
+    x, (*_, ids) = value_of(pick.args)
+    if x.ndim != 3 or not picks_rows(pick, device):
         return False
     kept, tokens = size_as_traced(ids.shape[0]), size_as_traced(x.shape[1])
-    are_fewer = kept is not None and tokens is not None and kept < tokens
-    is_by_place = ids.dtype in INDEX and static_int(x.shape[0]) == 1
-    return are_fewer and is_by_place and is_row_major(value_of(pick))
+    return kept is not None and tokens is not None and kept < tokens
 
 
 def _tail_before(pick: Node) -> Tail:

@@ -212,9 +212,8 @@ struct Task {
 
   // This thread's part of [0, count), cut at multiples of `grain`.
   Range share(int64_t count, int64_t grain = 1) const {
-    const int64_t grains = ceil_div(count, grain);
-    return {std::min(count, grains * thread / threads * grain),
-            std::min(count, grains * (thread + 1) / threads * grain)};
+    const Range grains = Range{0, ceil_div(count, grain)}.share(thread, threads);
+    return {std::min(count, grains.begin * grain), std::min(count, grains.end * grain)};
   }
 };
 
