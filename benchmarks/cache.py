@@ -1,16 +1,19 @@
 """A decoding step's time by the cache's filled length and by its capacity."""
 
 import argparse
+from statistics import median
 
 import torch
 from transformers import AutoModelForCausalLM
 
 from specfx.cli.bench.steps import our_step
-from specfx.cli.bench.timing import median_milliseconds
+from specfx.cli.bench.timing import in_turns
+from specfx.cli.estimates import Estimate
 from specfx.decode.steps.runner import ModelRunner
 from specfx.options import parse_options
 
-CASES = [(64, 128), (64, 1_000_000), (2048, 2100), (2048, 1_000_000)]
+SNUG = {64: 128, 2048: 2100}  # the capacity for each filled length
+ROOMY = 1_000_000
 
 
 def main():
@@ -20,10 +23,12 @@ def main():
     runner = ModelRunner(model, parse_options({}))
     runner.warm_up()
 
-    steps = [our_step(runner, [*range(filled)], [1], capacity) for filled, capacity in CASES]
-    print("| Filled | Capacity | Step, ms |\n|---|---|---|")
-    for (filled, capacity), ms in zip(CASES, median_milliseconds(steps, repeats=200), strict=True):
-        print(f"| {filled:,} | {capacity:,} | {ms:.1f} |")
+    print(f"| Filled | Step in a cache that just fits, ms | With room for {ROOMY:,}, over that |")
+    for filled, snug in SNUG.items():
+        steps = [our_step(runner, [*range(filled)], [1], capacity) for capacity in (snug, ROOMY)]
+        tight, roomy = in_turns(steps, 200)
+        ratio = Estimate.ratio_of(roomy, tight).shown(unit="x")
+        print(f"| {filled:,} | {median(tight):.1f} | {ratio} |")
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 import argparse
 from functools import partial
 from pathlib import Path
+from statistics import median
 
 import torch
 from against_llama import answer
@@ -14,7 +15,8 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 import specfx
 from specfx.cli.bench.reading import read
 from specfx.cli.bench.steps import our_step
-from specfx.cli.bench.timing import median_milliseconds
+from specfx.cli.bench.timing import in_turns
+from specfx.cli.estimates import Estimate
 from specfx.decode.speculator import current_pair
 from specfx.decode.steps.cache import bytes_for
 
@@ -69,13 +71,13 @@ def compare_steps(runner, text):
     state = torch.ones(bytes_for(recurrent, [1]), dtype=torch.uint8)
     cases = [(CONTEXTS[0], 1), (CONTEXTS[0], 5), (CONTEXTS[1], 1)]
     steps = [our_step(runner, text[:context], text[:count]) for context, count in cases]
-    reading, *times = median_milliseconds([read([*runner.model.parameters(), state]), *steps], 31)
+    reading, *times = in_turns([read([*runner.model.parameters(), state]), *steps], 31)
     print("\n| Context | Tokens | Step, ms | Reading, ms | Ratio | Recurrent state, MB |")
-    for (context, count), ms in zip(cases, times, strict=True):
+    for (context, count), own in zip(cases, times, strict=True):
         size = bytes_for(recurrent, [context], count - 1) / 1e6
-        print(
-            f"| {context} | {count} | {ms:.1f} | {reading:.1f} | {ms / reading:.2f} | {size:.1f} |"
-        )
+        ratio = Estimate.ratio_of(own, reading).shown(unit="x")
+        cells = context, count, f"{median(own):.1f}", f"{median(reading):.1f}", ratio, f"{size:.1f}"
+        print("|", " | ".join(map(str, cells)), "|")
 
 
 def main():

@@ -5,6 +5,7 @@ both measured here, with the kernels' own threads and instructions.
 """
 
 import argparse
+from statistics import median
 
 import torch
 import torch.nn.functional as F
@@ -12,7 +13,8 @@ from roofline import multiply_add
 
 import specfx
 from specfx.cli.bench.reading import read
-from specfx.cli.bench.timing import median_milliseconds
+from specfx.cli.bench.timing import in_turns
+from specfx.cli.estimates import Estimate
 
 WEIGHT_BYTES = 512 << 20  # over several matrices, so that none stays in the cache
 
@@ -30,7 +32,7 @@ def measure(compiled, weights, rows):
         lambda: compiled(x, weights),
         lambda: project(x, weights),
     ]
-    return [ms / len(weights) for ms in median_milliseconds(runs, repeats=9 if rows < 32 else 3)]
+    return [[ms / len(weights) for ms in own] for own in in_turns(runs, 9 if rows < 32 else 3)]
 
 
 @torch.no_grad()
@@ -50,9 +52,9 @@ def main():
     print("|---|---|---|---|---|---|")
     for rows in arguments.rows:
         reading, arithmetic, ours, theirs = measure(compiled, weights, rows)
-        ratio = ours / max(reading, arithmetic)
-        times = f"{reading:.2f} | {arithmetic:.2f} | {ours:.2f}"
-        print(f"| {rows} | {times} | {ratio:.2f}x | {theirs:.2f} |")
+        ratio = Estimate.ratio_of(ours, [*map(max, reading, arithmetic)]).shown(unit="x")
+        times = " | ".join(f"{median(own):.2f}" for own in (reading, arithmetic, ours))
+        print(f"| {rows} | {times} | {ratio} | {median(theirs):.2f} |")
 
 
 if __name__ == "__main__":

@@ -6,7 +6,7 @@ import itertools
 import torch
 
 import specfx
-from specfx.cli.bench.timing import median_milliseconds
+from specfx.cli.bench.timing import milliseconds
 
 TOP_K, TOP_P = 50, 0.9
 
@@ -36,17 +36,18 @@ def by_sorting(logits, top_k, top_p):
 
 def measure(logits, top_k):
     """The fast ones take turns apart from the sort, which would empty the caches for them."""
-    ours, one_pass = median_milliseconds(
+    ours, one_pass = milliseconds(
         [lambda: specfx.sample(logits, 1.0, top_k, TOP_P), lambda: logits.amax(-1)], repeats=21
     )
     repeats = 7 if logits.numel() < 5e6 else 2
-    (sorting,) = median_milliseconds([lambda: by_sorting(logits, top_k, TOP_P)], repeats)
-    return f"{ours:.2f} | {sorting / ours:.0f}x | {ours / one_pass:.1f}x"
+    (sorting,) = milliseconds([lambda: by_sorting(logits, top_k, TOP_P)], repeats)
+    ratios = sorting.over(ours).shown(0, "x"), ours.over(one_pass).shown(1, "x")
+    return " | ".join([f"{ours.value:.2f}", *ratios])
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--vocabularies", type=int, nargs="+", default=[49152, 151936, 1000000])
+    parser.add_argument("--vocabularies", type=int, nargs="+", default=[49152, 151936])
     parser.add_argument("--rows", type=int, nargs="+", default=[1, 8, 64])
     arguments = parser.parse_args()
     torch.manual_seed(0)
