@@ -73,7 +73,7 @@ bench: .venv/.installed-bench $(LLAMA)/.built
 	$(BIN)/python benchmarks/quantised.py $(LLAMA)
 	$(BIN)/python benchmarks/quantised.py $(LLAMA) --prompts tasks --only-answers --only q8_0 q4_k_m
 	$(BIN)/python benchmarks/hybrids.py $(LLAMA)
-	$(BIN)/python benchmarks/everyday.py $(LLAMA)
+	$(BIN)/python benchmarks/everyday.py $(LLAMA) --model HuggingFaceTB/SmolLM2-360M-Instruct
 	$(BIN)/python benchmarks/stock_generate.py
 	$(BIN)/python benchmarks/ranks.py
 	$(BIN)/python benchmarks/start.py --llama $(LLAMA)
