@@ -1,6 +1,7 @@
 """Time and memory at ten times the layers, the context and the batch, each in a new process."""
 
 import multiprocessing
+import os
 import resource
 import time
 
@@ -36,6 +37,7 @@ def measure(layers, context, batch):
 
 
 def main():
+    os.environ["TORCH_COMPILE_FORCE_DISABLE_CACHES"] = "1"  # or a case finds another's graphs
     print("| Case | Compiling, s | Prefill, ms | Step, ms | Peak memory beyond the model, MB |")
     cases = [BASE, *(BASE | {name: 10 * size} for name, size in BASE.items())]
     with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
