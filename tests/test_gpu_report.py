@@ -1,5 +1,7 @@
 """A rehearsal of `make gpu-report`, so that no time on a GPU is lost to a slip in it."""
 
+import re
+
 import pytest
 
 from benchmarks.gpu.__main__ import run
@@ -24,7 +26,8 @@ def test_each_stage_fills_its_table(stage, capsys):
     assert passed, printed
     titles, _, *rows = (line for line in printed.splitlines() if line.startswith("|"))
     assert rows
-    assert all(row.count("|") == titles.count("|") and row.endswith("x |") for row in rows)
+    assert all(row.count("|") == titles.count("|") for row in rows)
+    assert all(re.search(r"x \([\d.]+-[\d.]+\) \|$", row) for row in rows)
 
 
 @pytest.mark.slow

@@ -9,7 +9,8 @@ import torch
 import specfx
 from benchmarks.gpu.table import print_table
 from benchmarks.sampler import TOP_K, TOP_P, by_sorting, flat, peaked
-from specfx.cli.bench.timing import median_milliseconds
+from specfx.cli.bench.timing import in_turns
+from specfx.cli.estimates import Estimate
 
 
 def by_flashinfer(logits, top_k, top_p):
@@ -33,10 +34,11 @@ def main(rig):
         return rig.microseconds(sampler, [(logits,)])
 
     def launched(sampler, logits):
-        return 1000 * median_milliseconds([lambda: sampler(logits).tolist()], rig.repeats)[0]
+        (times,) = in_turns([lambda: sampler(logits).tolist()], rig.repeats)
+        return Estimate.median_of([1000 * each for each in times])
 
     def over(ours, timed, sampler, logits):
-        return f"{timed(sampler, logits) / ours:.1f}x"
+        return timed(sampler, logits).over(ours).shown(1, "x")
 
     def measure(rows, shape, top_k):
         with torch.device(rig.device):
@@ -44,7 +46,8 @@ def main(rig):
         samplers = [partial(f, top_k=top_k, top_p=TOP_P) for f in (by_specfx, *peers.values())]
         for timed in (replayed, launched):
             ours = timed(samplers[0], logits)
-            cells += [f"{ours:.0f}", *(partial(over, ours, timed, s, logits) for s in samplers[1:])]
+            cells.append(f"{ours.value:.0f}")
+            cells += [partial(over, ours, timed, peer, logits) for peer in samplers[1:]]
         return cells
 
     columns = ["µs", *(f"over {name}" for name in peers)]

@@ -9,7 +9,7 @@ import specfx
 from benchmarks.gpu.table import print_table
 from specfx.cli.bench.reading import weights_used
 from specfx.cli.bench.steps import our_step, their_cache, their_step
-from specfx.cli.bench.timing import median_milliseconds
+from specfx.cli.bench.timing import milliseconds
 from specfx.decode.speculator import current_pair
 
 DRAFTS = 4
@@ -53,7 +53,7 @@ def timed(rig, *runs):
     """In turns, in milliseconds. Inductor records a graph in its third call."""
     for run in runs * rig.size(3, 0):
         run()
-    return median_milliseconds(runs, rig.repeats)
+    return milliseconds(runs, rig.repeats)
 
 
 def over_peers(rig, ours, theirs):
@@ -61,7 +61,7 @@ def over_peers(rig, ours, theirs):
 
     def ratio(forward_of):
         own, other = timed(rig, ours, theirs(forward_of))
-        return f"{other / own:.2f}x"
+        return other.over(own).shown(2, "x")
 
     peers = (lambda model: model), partial(rig.inductor, mode="reduce-overhead")
     return [partial(ratio, peer) for peer in peers]
@@ -85,7 +85,8 @@ def step(name, rig):
 
         (own,) = timed(rig, ours := waited_for(our_step(runner, prompt, tokens)))
         nbytes = sum(each.nbytes for each in weights_used(model, prompt, tokens))
-        return f"{own:.2f}", rig.of_roofline(nbytes, 1000 * own), *over_peers(rig, ours, theirs)
+        share = rig.of_roofline(nbytes, 1000 * own.value)
+        return f"{own.value:.2f}", share, *over_peers(rig, ours, theirs)
 
     counts = rig.size((DRAFTS + 1, 1), (DRAFTS + 1,))
     rows = {f"{name}, {count} tokens": partial(measure, count) for count in counts}
@@ -116,7 +117,7 @@ def draft_round(target, draft, rig):
     def measure():
         next(stream)  # the prompt; each further chunk is one round
         (own,) = timed(rig, ours := partial(next, stream))
-        return f"{own:.2f}", *over_peers(rig, ours, partial(their_round, prompt, models, drafts))
+        return f"{own.value:.2f}", *over_peers(rig, ours, partial(their_round, prompt, models, drafts))
 
     rows = {f"{target}, with {drafts} drafts of {draft}": measure}
     with speculator.stream([prompt], 512, eos_token_id=None) as stream:

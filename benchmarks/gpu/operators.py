@@ -159,9 +159,10 @@ def measure(rig, make, tokens, *sizes):
 
     def over_inductor():
         torch.compiler.reset()
-        return f"{rig.microseconds(rig.inductor(case.peer, fullgraph=True), sets) / ours:.2f}x"
+        theirs = rig.microseconds(rig.inductor(case.peer, fullgraph=True), sets)
+        return theirs.over(ours).shown(2, "x")
 
-    return f"{ours:.1f}", rig.of_roofline(case.nbytes, ours), over_inductor
+    return f"{ours.value:.1f}", rig.of_roofline(case.nbytes, ours.value), over_inductor
 
 
 def main(rig):

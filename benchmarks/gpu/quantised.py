@@ -29,7 +29,8 @@ def main(rig):
         weight = partial(torch.randint, 64, shape, dtype=torch.uint8, device=rig.device)
         nbytes, packing = math.prod(shape), ([format.name], [width], [], torch.bfloat16)
         ours = timed(ON_PACKED[ops.linear], tokens, weight, nbytes, *packing)
-        return f"{ours:.1f}", rig.of_roofline(nbytes, ours), f"{in_bf16(tokens) / ours:.2f}x"
+        gain = in_bf16(tokens).over(ours).shown(2, "x")
+        return f"{ours.value:.1f}", rig.of_roofline(nbytes, ours.value), gain
 
     rows = {
         f"{first.name}, {tokens} tokens": partial(measure, first, tokens)

@@ -1,10 +1,11 @@
 """Where the report runs: on a GPU, or as a rehearsal that shows slips and measures nothing."""
 
 from functools import cached_property
-from statistics import median
 from time import perf_counter
 
 import torch
+
+from specfx.cli.estimates import Estimate
 
 CALLS = 24
 COLD_BYTES = 400e6  # eight times an H100's L2
@@ -42,14 +43,15 @@ class Gpu:
             graph.replay()
             mark.record()
         torch.cuda.synchronize()
-        return median(map(torch.cuda.Event.elapsed_time, marks, marks[1:])) * 1000 / CALLS
+        replays = map(torch.cuda.Event.elapsed_time, marks, marks[1:])
+        return Estimate.median_of([1000 * each / CALLS for each in replays])
 
     @cached_property
     def bytes_per_microsecond(self):
         """The roofline: the faster of a large copy, counting both directions, and a large sum."""
         x, y = torch.randn(2, self.size(1 << 28, 1 << 10), device=self.device)
         copying, summing = (self.microseconds(f, [(x,), (y,)]) for f in (torch.neg, torch.sum))
-        return max(2 * x.nbytes / copying, x.nbytes / summing)
+        return max(2 * x.nbytes / copying.value, x.nbytes / summing.value)
 
     def of_roofline(self, nbytes, microseconds):
         return f"{nbytes / microseconds / self.bytes_per_microsecond:.0%}"
@@ -75,4 +77,4 @@ class Rehearsal(Gpu):
     def microseconds(self, function, input_sets):
         started = perf_counter()
         function(*input_sets[0])
-        return 1e6 * (perf_counter() - started)
+        return Estimate.median_of([1e6 * (perf_counter() - started)])

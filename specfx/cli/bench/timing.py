@@ -19,7 +19,3 @@ def in_turns(runs: Sequence[Callable[[], object]], repeats: int) -> list[list[fl
 
 def milliseconds(runs: Sequence[Callable[[], object]], repeats: int) -> list[Estimate]:
     return [*map(Estimate.median_of, in_turns(runs, repeats))]
-
-
-def median_milliseconds(runs: Sequence[Callable[[], object]], repeats: int) -> list[float]:
-    return [each.value for each in milliseconds(runs, repeats)]
