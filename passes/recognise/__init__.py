@@ -35,6 +35,7 @@ RULES: dict[str, Rule] = {
     "embedding": embedding.embedding,
     "layer_norm": norm.layer_norm,
     "rms_norm": norm.rms_norm,
+    "a GPU's rms_norm": norm.fused_rms_norm,
     "rope": rope.rope,
     "interleaved_rope": rope.interleaved_rope,
     "a norm after an add": norm.add_norm,

@@ -80,6 +80,22 @@ def _is_rms_norm(node: Node, found: Bindings) -> bool:
     )
 
 
+_fused = Call(
+    aten._fused_rms_norm.default, tensor("x"), [Name("_width")], Name("weight"), Name("eps")
+)
+
+
+@rule(Item(_fused.named("call"), 0))
+def fused_rms_norm(node: Node, found: Bindings) -> Node | None:
+    """What `nn.RMSNorm` is traced to on a GPU. The call's other result is the inverse root."""
+    x, weight, eps = (found[name] for name in ("x", "weight", "eps"))
+    if len(found["call"].users) > 1 or isinstance(eps, Node):
+        return None
+    if eps is None:
+        eps = torch.finfo(accumulation_dtype(value_of(x).dtype)).eps
+    return insert_in_order(node, ops.rms_norm, x, weight, float(eps), 0.0, False)
+
+
 def _narrows_float64(x: Node) -> bool:
     # A kernel would add in another order, and float32's rounding would show in a float64 result.
     casts = Cast(tensor("source")).matches(x)

@@ -6,8 +6,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.fx import symbolic_trace
+from torch.fx.passes.fake_tensor_prop import FakeTensorProp
 
 import specfx
+from specfx.passes.recognise import recognise
 from tests.support.aten_work import declined_unexpectedly
 from tests.support.models import FAMILIES, KERNELS, VOCAB, tiny
 
@@ -52,6 +55,23 @@ def test_nn_rms_norm(dtype, settings):
     for weight in norm.parameters():
         weight.normal_()
     assert compile_and_compare(norm, torch.randn(2, 5, 24, dtype=dtype)).kernels == {"rms_norm": 1}
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(("eps", "has_weight"), [(None, True), (1e-3, False)])
+def test_nn_rms_norm_as_a_gpu_traces_it(dtype, eps, has_weight):
+    """On a CPU, tracing would take that op apart."""
+
+    def norm(x, weight):
+        return torch.ops.aten._fused_rms_norm.default(x, [24], weight, eps)[0]
+
+    x, weight = torch.randn(5, 24, dtype=dtype) / 1000, torch.randn(24, dtype=dtype)
+    traced = symbolic_trace(norm if has_weight else lambda x, _: norm(x, None))
+    FakeTensorProp(traced).propagate(x, weight)
+    assert recognise(traced.graph).changed == {"rms_norm": 1}
+    traced.recompile()
+    expected = F.rms_norm(x, (24,), weight if has_weight else None, eps)
+    torch.testing.assert_close(traced(x, weight), expected)
 
 
 def mean_square(x, dim=-1):
