@@ -2,6 +2,8 @@
 
 import zlib
 from collections.abc import Iterable, Sequence
+from itertools import groupby
+from operator import attrgetter
 
 import torch
 from torch import Tensor, nn
@@ -43,7 +45,9 @@ def checksum_of_all(tensors: Iterable[Tensor], most_bytes: int | None = None) ->
     """Of whole models, as fast as their memory can be read. Or of each tensor's first bytes."""
     plain = (part.detach() for tensor in tensors for part in _plain_parts(tensor))
     flat = (_bytes_of(part)[:most_bytes] for part in plain if part.numel())
-    sums = [each.to("cpu") for part in flat for each in _folded(part)]
+    folded = (each for part in flat for each in _folded(part))
+    # Each copy to the host waits for its device.
+    sums = [torch.cat([*run]).cpu() for _, run in groupby(folded, attrgetter("device"))]
     return zlib.crc32(torch.cat(sums).numpy().data) if sums else 0
 
 

@@ -1,6 +1,7 @@
 """Steps replayed as CUDA graphs, and what keeps a graph from being one."""
 
 import warnings
+from collections import Counter
 from unittest import mock
 
 import pytest
@@ -165,4 +166,5 @@ def test_a_round_waits_for_the_device_once(acceptance, draft):
         f"{w.filename}:{w.lineno}" for w in caught if "called a synchronizing" in str(w.message)
     ]
     assert result.tokens == first.tokens
-    assert len(waits) == result.stats.num_rounds + 1, set(waits)  # and once after the prompts
+    # Also once after the prompts, and for two checksums of the weights before them.
+    assert len(waits) == result.stats.num_rounds + 3, Counter(waits)
