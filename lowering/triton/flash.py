@@ -1,9 +1,8 @@
-"""Long pieces of prompts go to PyTorch's variable-length flash attention.
+"""Long pieces of prompts go to PyTorch's flash attention.
 
 Its mask does not hide a NaN, so our own kernel then computes anew each tile that has one.
 """
 
-import inspect
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,24 +10,16 @@ import torch
 from torch import Tensor
 
 from specfx.ir.devices import MAX_REPLAYED_TOKENS
-from specfx.ir.graph import static_int
+from specfx.ir.graph import aten, static_int
 from specfx.ir.ops.attention import runs_of
 
 MIN_TOKENS = 128  # of one sequence; fewer do not repay a call of their own
 _MAX_FEATURES = 256
 
 
-def _varlen_attn() -> Any:
-    from torch.nn.attention.varlen import varlen_attn  # which takes a second to import
-
-    return varlen_attn
-
-
 def is_available(device: torch.device) -> bool:
-    """Older releases of torch take no grouped queries."""
     is_built = device.type == "cuda" and torch.backends.cuda.is_flash_attention_available()
-    is_usable = is_built and not torch.version.hip
-    return is_usable and "enable_gqa" in inspect.signature(_varlen_attn()).parameters
+    return is_built and not torch.version.hip
 
 
 def takes(query: Tensor, key_cache: Tensor, value_cache: Tensor, **rest: Any) -> bool:
@@ -68,21 +59,26 @@ def attend(
     if not (pieces and all(each.is_contiguous() for each in caches)):
         return None
 
-    def bounds(count: int) -> Tensor:  # made on the device, since a copy to it would wait
-        return torch.arange(0, count + 1, count, dtype=torch.int32, device=query.device)
-
-    def of_piece(first: int, count: int, start: int, end: int) -> Any:
+    def of_piece(first: int, count: int, start: int, end: int) -> Tensor:
         keys, values = (each[:, start:end].transpose(0, 1) for each in caches)
-        own, sizes = query[first : first + count].contiguous(), (count, end - start)
-        # The last query sees the last key, so a piece may follow on from earlier ones.
-        reach = {"window_size": (window - 1 if 0 < window < end - start else -1, 0), "scale": scale}
-        operands = own, keys, values, *map(bounds, sizes), *sizes
-        return _varlen_attn()(*operands, **reach, enable_gqa=True)
+        return _flash(query[first : first + count].contiguous(), keys, values, scale, window)
 
     if pieces[0][1] == len(query):
-        whole: Tensor = of_piece(*pieces[0])
-        return whole
+        return of_piece(*pieces[0])
     out = query.new_full(query.shape, torch.nan)
     for first, count, *slots in pieces:
         out[first : first + count] = of_piece(first, count, *slots)
     return out
+
+
+def _flash(query: Tensor, keys: Tensor, values: Tensor, scale: float, window: int) -> Tensor:
+    """The last query sees the last key, so a piece may follow on from earlier ones.
+
+    `scaled_dot_product_attention` has no window, and `varlen_attn` had no grouped queries.
+    """
+    operands = query[None], keys[None], values[None], None, None, len(query), len(keys)
+    left = window - 1 if 0 < window < len(keys) else -1
+    out: Tensor = aten._flash_attention_forward(
+        *operands, 0.0, False, False, scale=scale, window_size_left=left, window_size_right=0
+    )[0]
+    return out[0]

@@ -5,7 +5,6 @@ from unittest import mock
 
 import pytest
 import torch
-from torch.nn.attention import varlen
 
 import specfx
 from specfx.ir import ops
@@ -19,10 +18,10 @@ from tests.support.targets import TRITON
 pytestmark = quiet_interpreter
 
 
-def kernel(query, key, value, *bounds_and_flags, scale, window_size_left, window_size_right, **_):
+def kernel(query, key, value, *rest, scale, window_size_left, window_size_right, **_):
     """The mask is aligned at the last key, and a weight of 0 hides no NaN."""
-    starts, ends, count, length, *_ = bounds_and_flags
-    assert (starts.tolist(), ends.tolist(), window_size_right) == ([0, count], [0, length], 0)
+    (query,), (key,), (value,), (starts, ends, count, length, *_) = query, key, value, rest
+    assert (starts, ends, count, length, window_size_right) == (None, None, len(query), len(key), 0)
     assert all(x.stride(-1) == 1 and x.itemsize == 2 for x in (query, key, value))
     group, dtype = query.shape[1] // key.shape[1], query.dtype
     key, value = (x.float().repeat_interleave(group, 1) for x in (key, value))
@@ -31,7 +30,7 @@ def kernel(query, key, value, *bounds_and_flags, scale, window_size_left, window
     scores = torch.einsum("qhd,khd->hqk", query.float(), key) * scale
     weights = scores.masked_fill(hidden, -torch.inf).softmax(-1)
     out = torch.einsum("hqk,khd->qhd", weights, value).to(dtype).contiguous()
-    return out, *(torch.empty(0) for _ in range(4))
+    return out[None], *(torch.empty(0) for _ in range(4))
 
 
 @contextmanager
@@ -48,11 +47,11 @@ def stand_in():
 def calls():
     """Steps of more than 16 tokens count as long, and pieces from 8 on."""
     if TRITON_DEVICE == "cuda" and not flash.is_available(torch.device("cuda")):
-        pytest.skip("this torch has no variable-length attention with grouped queries")
+        pytest.skip("this torch has no flash attention")
     with (
         stand_in() if TRITON_DEVICE == "cpu" else nullcontext(),
         mock.patch.multiple(flash, MAX_REPLAYED_TOKENS=16, MIN_TOKENS=8),
-        mock.patch.object(varlen, "varlen_attn", wraps=varlen.varlen_attn) as spy,
+        mock.patch.object(flash, "_flash", wraps=flash._flash) as spy,
     ):
         yield spy
 
