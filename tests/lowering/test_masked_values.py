@@ -1,5 +1,6 @@
 """A NaN or an infinity reaches no token that does not see it, in any lowering."""
 
+from contextlib import nullcontext
 from functools import partial
 from itertools import product
 
@@ -14,7 +15,7 @@ from tests.support.npu_wheel import NPU_DEVICE, vendor_ops
 from tests.support.operands import attention_inputs, expert_inputs, lowered, on_device, some_logits
 from tests.support.targets import CPU, NPU, TRITON
 
-pytestmark = [quiet_interpreter, pytest.mark.usefixtures("no_grad", "with_vendor_ops")]
+pytestmark = [quiet_interpreter, pytest.mark.usefixtures("no_grad")]
 
 DEVICES = {"reference": "cpu", "cpu": "cpu", "triton": TRITON_DEVICE, "npu": NPU_DEVICE}
 LOWER = {each.lowering.name: each.lowering.lower for each in (CPU, TRITON, NPU)}
@@ -22,9 +23,11 @@ POISONS = torch.nan, -torch.inf
 in_each_lowering = pytest.mark.parametrize("lowering", DEVICES)
 
 
-@pytest.fixture(scope="module")
-def with_vendor_ops():
-    with vendor_ops():
+@pytest.fixture(autouse=True)
+def with_vendor_ops(request):
+    """Only where they run, since a GPU's machine need not have their wheel."""
+    is_needed = "npu" in request.node.callspec.params.values()
+    with vendor_ops() if is_needed else nullcontext():
         yield
 
 
