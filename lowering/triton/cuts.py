@@ -22,15 +22,15 @@ from specfx.lowering.triton.selection import (
     enclosing,
     is_ahead,
     is_between,
-    totals_ahead,
     weight_within,
     weights,
+    weights_ahead,
 )
 
 TILE = tl.constexpr(1024)
 _GROUPS = TILE
 _PIVOTS = tl.constexpr(32)
-_WEIGHED_AT_ONCE = tl.constexpr(512)  # against every pivot, in registers
+_WEIGHED_AT_ONCE = tl.constexpr(256)  # a token for each thread, which keeps a sum for every pivot
 _BISECTIONS = tl.constexpr(10)
 _PARTS = (8, 32, 128)  # few choices, since each is compiled
 
@@ -163,18 +163,19 @@ def _weigh(
     pivots = _pivots(logits, size, FAVOURS_HIGH_IDS)
     is_pivot = (pivots[0] >= floor) & (pivots[0] > -INF)
     has_pivots = tl.max(is_pivot.to(tl.int32)) > 0  # a peaked row has none
-    total, ahead = tl.zeros([1, _WEIGHED_AT_ONCE], tl.float64), tl.zeros([_PIVOTS], tl.float64)
+    total = tl.zeros([1, _WEIGHED_AT_ONCE], tl.float64)
+    ahead = tl.zeros([_PIVOTS, _WEIGHED_AT_ONCE], tl.float64)
     start, end = own_span(size, PARTS)
     for offset in range(start, end, _WEIGHED_AT_ONCE):
         ids = offset + tl.arange(0, _WEIGHED_AT_ONCE)[None, :]
         values = logits_at(logits, ids, end)
         total += weights(values, scaling)
         if has_pivots:
-            ahead += totals_ahead(pivots, (values, order_of(ids, size, FAVOURS_HIGH_IDS)), scaling)
+            tokens = (values, order_of(ids, size, FAVOURS_HIGH_IDS))
+            ahead += weights_ahead(pivots, tokens, scaling)
     tl.store(at(notes, (row, 1, part)), tl.sum(total))
-    tl.store(
-        at(aheads, (row, part, tl.arange(0, _PIVOTS))), tl.where(is_pivot, ahead, float("nan"))
-    )
+    totals = tl.where(is_pivot, tl.sum(ahead, 1), float("nan"))
+    tl.store(at(aheads, (row, part, tl.arange(0, _PIVOTS))), totals)
 
 
 @triton.jit

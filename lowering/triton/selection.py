@@ -53,10 +53,10 @@ def weight_within(
 
 
 @triton.jit
-def totals_ahead(pivots: tl.tuple, tokens: tl.tuple, scaling: tl.tuple) -> tl.tensor:
-    """For each pivot, the weight of those `tokens`, [1, count], that rank ahead of it."""
+def weights_ahead(pivots: tl.tuple, tokens: tl.tuple, scaling: tl.tuple) -> tl.tensor:
+    """For each pivot, a row of the weights of those `tokens`, [1, count], that rank ahead."""
     counts = is_ahead(tokens, (pivots[0][:, None], pivots[1][:, None]))
-    return tl.sum(tl.where(counts, weights(tokens[0], scaling), 0), 1)
+    return tl.where(counts, weights(tokens[0], scaling), 0)
 
 
 @triton.jit
@@ -91,7 +91,8 @@ def _bracket(
     ahead = tl.zeros([PIVOTS], tl.float64)
     for offset in range(0, count, SWEEP):
         places = offset + tl.arange(0, SWEEP)[None, :]
-        ahead += totals_ahead(pivots, _entries(listed, places, places < count), scaling)
+        tokens = _entries(listed, places, places < count)
+        ahead += tl.sum(weights_ahead(pivots, tokens, scaling), 1)
     return enclosing(pivots, picks < count, ahead, goal)
 
 
