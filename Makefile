@@ -38,7 +38,7 @@ $(KERNELS)/.built: $(wildcard lowering/cpu/*.py lowering/cpu/csrc/* specfx/ir/co
 test: kernels $(BESIDE)
 	$(PYTEST)
 
-test-slow: kernels $(BESIDE) .venv-speculators
+test-slow: kernels $(BESIDE) .venv-speculators .triton-oldest/.installed
 	$(PYTEST) -m 'slow and not sweep'
 
 test-sweeps: kernels $(BESIDE)
@@ -110,6 +110,11 @@ $(SPECULATORS)/.built:
 # On the import path, transformers would import it into every process.
 .torchao/.installed: | $(BIN)/python
 	$(BIN)/python -m pip install --no-deps --upgrade --target $(@D) torchao==0.18.0
+	touch $@
+
+# Its compiler refuses some kernels that the interpreter and later releases take.
+.triton-oldest/.installed: | $(BIN)/python
+	$(BIN)/python -m pip install --no-deps --upgrade --target $(@D) triton==3.6.0
 	touch $@
 
 .vllm-ascend/.installed: | $(BIN)/python

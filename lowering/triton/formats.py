@@ -5,6 +5,7 @@ from typing import Any, TypeAlias
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.language.target_info import cuda_capability_geq
 
 from specfx.ir.formats import FORMATS, GROUP, PANEL
 from specfx.ir.packing import Packed, Rows
@@ -15,15 +16,22 @@ Weight: TypeAlias = Tensor | Packed | Rows
 Format: TypeAlias = tl.tuple  # as `format_of` gives it
 
 _GROUP, _PANEL, _ONE = map(tl.constexpr, (GROUP, PANEL, 1))
+_WHOLE = tl.constexpr(150 << 23)  # the bits of 2 ** 23, whose mantissa counts in ones
 _FEATURES, _DEPTH = 32, 64
 
 
+def is_packed(*weights: Weight) -> bool:
+    """Whether any of them is."""
+    return not all(isinstance(weight, Tensor) for weight in weights)
+
+
 def format_of(weight: Weight) -> Any:
-    """The constants by which a kernel reads a weight, or None for a plain one."""
+    """The constants by which a kernel reads a weight."""
     if isinstance(weight, Tensor):
-        return None
+        return constants(0, "plain")
     if isinstance(weight, Rows):
-        return constants(8, "rows", 0, "", weight.shape[-1] // weight.scales.shape[-1] // GROUP, 0)
+        groups = weight.shape[-1] // weight.scales.shape[-1] // GROUP
+        return constants(8, "rows", weight.zeros is not None, "", groups, 0)
     format = FORMATS[weight.format]
     scaling = format.scaling
     header = sum(dtype.itemsize * count for dtype, count in scaling.fields) * PANEL
@@ -35,7 +43,9 @@ def bytes_of(weight: Weight) -> Any:
     """What a kernel is given of it."""
     if isinstance(weight, Tensor):
         return weight
-    return weight.data if isinstance(weight, Packed) else weight[:3]
+    if isinstance(weight, Packed):
+        return weight.data
+    return [each for each in weight[:3] if each is not None]  # Triton 3.6 takes no None in here
 
 
 @triton.jit
@@ -52,25 +62,42 @@ def _field(
 
 @triton.jit
 def _e4m3(codes: tl.tensor) -> tl.tensor:
-    """By way of a half, since older GPUs have no such type."""
-    halves = (codes.to(tl.int16) << 7) & -0x4080
-    return halves.to(tl.float16, bitcast=True).to(tl.float32) * 256
+    if cuda_capability_geq(8, 9):
+        return codes.to(tl.float8e4nv, bitcast=True).to(tl.float32)
+    else:  # by way of a half, since other GPUs have no such type
+        halves = (codes.to(tl.int16) << 7) & -0x4080
+        return halves.to(tl.float16, bitcast=True).to(tl.float32) * 256
 
 
 @triton.jit
 def _twice_e2m1(codes: tl.tensor) -> tl.tensor:
-    size = codes & 7
-    size = tl.where(size < 2, size, (2 + (size & 1) << (size >> 1)) >> 1)
-    return tl.where(codes < 8, size, -size).to(tl.float32)
+    """Of codes in the highest four bits. They are moved into a float32 of the least exponents."""
+    return (codes >> 6 & -0x7E400000).to(tl.float32, bitcast=True) * 2.0**127
 
 
 @triton.jit
-def _plane(words: tl.tensor, lanes: tl.tensor, mask: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
-    """[groups, 32, features] of codes. Each word is loaded once, and shifted for all its codes."""
+def _plane(words: tl.tensor, lanes: tl.tensor, mask: tl.tensor, WIDTH: tl.constexpr) -> tl.tuple:
+    """[groups, 32, features] of half words, and the bit at which each has its code.
+
+    A thread of a matrix unit holds two neighbouring inputs, so all its shifts are constants.
+    """
     loaded = _field(words, 0, lanes + _PANEL * tl.arange(0, WIDTH)[None, :, None], mask, tl.int32)
-    shifts = WIDTH * tl.arange(0, 8 // WIDTH)[:, None, None] + 8 * tl.arange(0, 4)[None, None, :]
-    codes = loaded[:, None, :, None, :] >> shifts[None, :, :, :, None] & (_ONE << WIDTH) - 1
-    return codes.reshape(loaded.shape[0], _GROUP, loaded.shape[2])
+    halves = loaded[:, :, None, :] >> 16 * tl.arange(0, 2)[None, None, :, None] | _WHOLE
+    halves = halves[:, None, :, :, None, :].broadcast_to(
+        loaded.shape[0], 8 // WIDTH, WIDTH, 2, 2, loaded.shape[2]
+    )
+    inputs = tl.arange(0, _GROUP)[None, :, None]
+    shifts = inputs // (4 * WIDTH) * WIDTH + inputs % 2 * 8
+    return halves.reshape(loaded.shape[0], _GROUP, loaded.shape[2]), shifts
+
+
+@triton.jit
+def _integers(plane: tl.tuple, WIDTH: tl.constexpr, ZERO: tl.constexpr) -> tl.tensor:
+    """A code stays where it is, under an exponent that makes it whole. Converting is slower."""
+    halves, shifts = plane
+    floats = (halves & ((_ONE << WIDTH) - 1 << shifts | _WHOLE)).to(tl.float32, bitcast=True)
+    unit = (127 - shifts << 23).to(tl.float32, bitcast=True)
+    return floats * unit - (2.0**23 * unit + ZERO)
 
 
 @triton.jit
@@ -79,12 +106,13 @@ def _values(body: tl.tensor, lanes: tl.tensor, mask: tl.tensor, FORMAT: Format) 
         places = lanes + _PANEL * tl.arange(0, _GROUP)[None, :, None]
         return _e4m3(_field(body, 0, places, mask, tl.int8))
     elif FORMAT[1] == "e2m1":
-        return _twice_e2m1(_plane(body, lanes, mask, 4))
+        halves, shifts = _plane(body, lanes, mask, 4)
+        return _twice_e2m1(halves << 28 - shifts)
     elif FORMAT[0] == 4 or FORMAT[0] == 8:
-        return (_plane(body, lanes, mask, FORMAT[0]) - FORMAT[2]).to(tl.float32)
+        return _integers(_plane(body, lanes, mask, FORMAT[0]), FORMAT[0], FORMAT[2])
     else:
-        high = _plane(body + 16 * _PANEL, lanes, mask, FORMAT[0] - 4)
-        return ((_plane(body, lanes, mask, 4) | high << 4) - FORMAT[2]).to(tl.float32)
+        high = _integers(_plane(body + 16 * _PANEL, lanes, mask, FORMAT[0] - 4), FORMAT[0] - 4, 0)
+        return _integers(_plane(body, lanes, mask, 4), 4, FORMAT[2]) + 16 * high
 
 
 @triton.jit
@@ -147,7 +175,7 @@ def widened(
     if FORMAT[1] == "rows":
         inputs = groups * _GROUP + tl.arange(0, _GROUP)[None, :, None]
         tile = read(weight[0], (own, inputs), mask)
-        if weight[2] is not None:
+        if FORMAT[2]:
             tile -= read(weight[2], (own, groups // FORMAT[4]), mask)
         tile *= read(weight[1], (own, groups // FORMAT[4]), mask)
     else:
@@ -189,7 +217,9 @@ def features_of(weight: Packed | Rows, ids: Tensor | None = None) -> Tensor:
     out = weight[0].new_empty((count, depth), dtype=weight.dtype)
     operands = out, bytes_of(weight), format_of(weight), ids, count, size, depth
     grid = blocks(count, _FEATURES), blocks(depth, _DEPTH)
-    launch(_widen_features, grid, *operands, FEATURES=_FEATURES, DEPTH=_DEPTH)
+    # The reference rounds a code times its scale, before it adds the minimum.
+    tile = {"FEATURES": _FEATURES, "DEPTH": _DEPTH}
+    launch(_widen_features, grid, *operands, **tile, enable_fp_fusion=False)
     return out
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from specfx.errors import ArgumentError
 from specfx.lowering.triton.elements import Strided, at, begin, gated, read, write
-from specfx.lowering.triton.formats import Weight, bytes_of, format_of, plain
+from specfx.lowering.triton.formats import Weight, bytes_of, format_of, is_packed, plain
 from specfx.lowering.triton.launching import Chip, as_rows, blocks, chip_of, launch, power_of_two
 from specfx.lowering.triton.matmul import Tiling, prefetch, products
 
@@ -20,19 +20,29 @@ _REGISTERS = 168  # of a thread, so that three programs of four warps fit on a p
 _LEAST_SPLIT_DEPTH, _MOST_SPLITS = 512, 4
 
 
-def tiling_for(chip: Chip, rows: int, features: int, weights: int) -> Tiling:
-    """The fastest of a sweep on an H100, over the layers of models of 1B and 8B parameters."""
-    rows = power_of_two(rows, 16)
-    if weights == 1 and features <= 32 * chip.processors:  # a program has its processor to itself
-        return Tiling(rows, 32, 512, 4, 3, ahead=8)
-    if weights == 1 and features >= 128 * chip.processors:
-        return Tiling(rows, 64, 128, 4, 4)
-    return Tiling(rows, 32, 256, 4, 3)
+def tiling_for(chip: Chip, x: Tensor, features: int, weights: int, widens: bool) -> Tiling:
+    """The fastest of a sweep on an H100, within whole layers of models of 0.6B to 8B parameters.
+
+    `features` are those of all layers in the launch, and a program reads so many `weights`.
+    """
+    rows = power_of_two(len(x), 16)
+    if widens:  # Hopper's matrix instructions take 64 features
+        tiling = Tiling(rows, 64, 256, 4, 3)
+    elif features <= 32 * chip.processors:
+        # So deep that no two programs fit on a processor. They start as soon as the last kernel
+        # makes room, and would crowd on the first processors to do so.
+        tiling = Tiling(rows, 32, 256, 4, 6, ahead=8)
+    elif weights == 1 and features >= 128 * chip.processors:
+        tiling = Tiling(rows, 64, 128, 4, 4)
+    else:
+        tiling = Tiling(rows, 32, 256, 4, 3)
+    return tiling.fitted(chip, x, weights, widens)
 
 
-def splits_for(chip: Chip, programs: int, depth: int) -> int:
+def splits_for(chip: Chip, programs: int, depth: int, widens: bool = False) -> int:
     """Split-K costs a second launch, which only pays where long strips leave the chip idle."""
-    splits = min(chip.processors // max(programs, 1), depth // _LEAST_SPLIT_DEPTH, _MOST_SPLITS)
+    room = chip.processors * (2 if widens else 1)  # one widens while the other waits
+    splits = min(room // max(programs, 1), depth // _LEAST_SPLIT_DEPTH, _MOST_SPLITS)
     return power_of_two(splits + 1) // 2 or 1
 
 
@@ -123,12 +133,10 @@ def linears(x: Tensor, weights: Sequence[Weight], biases: Sequence[Tensor | None
         results = (F.linear(rows, plain(weight), bias) for weight, bias in layers)
         return [result.contiguous().unflatten(0, x.shape[:-1]) for result in results]
     outs = [x.new_empty((*x.shape[:-1], width)) for width in widths]
-    chip = chip_of(x.device)
-    tiling = tiling_for(chip, count, sum(widths), 1).fitted(chip, depth, x.itemsize, 1)
-    formats = [*map(format_of, weights)]
-    tiling = tiling.widening(1) if any(formats) else tiling
+    chip, formats, widens = chip_of(x.device), [*map(format_of, weights)], is_packed(*weights)
+    tiling = tiling_for(chip, rows, sum(widths), 1, widens)
     strips = sum(blocks(width, tiling.features) for width in widths) if count else 0
-    splits = splits_for(chip, strips * len(weights), depth)
+    splits = splits_for(chip, strips * len(weights), depth, widens)
     parts = [
         x.new_empty((splits, count, width), dtype=torch.float32)
         if splits > 1
@@ -164,12 +172,15 @@ def _project_gated(
     ROWS: tl.constexpr,
     FEATURES: tl.constexpr,
     DEPTH: tl.constexpr,
+    AHEAD: tl.constexpr,
     OVERLAPS: tl.constexpr,
 ) -> None:
-    begin(OVERLAPS)
     rows = tl.arange(0, ROWS)[:, None]
     features = tl.program_id(0) * FEATURES + tl.arange(0, FEATURES)[None, :]
     is_row, is_feature = rows < count, features < width
+    for which in tl.static_range(2):
+        prefetch(weights[which], features, width, 0, depth, AHEAD * OVERLAPS)
+    begin(OVERLAPS)
     gate, up = products(
         x,
         rows,
@@ -226,9 +237,9 @@ def gated_mlp(
         gate, up = linears(x, weights, biases)
         return activate_in_place(gate, up, activation)
     out, chip = x.new_empty((*x.shape[:-1], width)), chip_of(x.device)
-    tiling = tiling_for(chip, count, width, 2).fitted(chip, depth, x.itemsize, 2)
+    tiling = tiling_for(chip, rows, width, 2, is_packed(*weights))
     held, formats = [*map(bytes_of, weights)], [*map(format_of, weights)]
-    tiling = tiling.widening(2) if any(formats) else tiling
     operands = rows, held, formats, biases, as_rows(out), count, width, depth, activation
-    launch(_project_gated, (blocks(width, tiling.features),), *operands, **tiling.settings())
+    grid = (blocks(width, tiling.features),)
+    launch(_project_gated, grid, *operands, AHEAD=tiling.ahead, **tiling.settings())
     return out

@@ -4,13 +4,14 @@ from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
+from torch import Tensor
 
 from specfx.ir.formats import GROUP
 from specfx.lowering.triton.elements import Strided, add_product, at, narrowed
 from specfx.lowering.triton.formats import Format, widened
 from specfx.lowering.triton.launching import Chip, power_of_two
 
-_MOST_WIDENED = 1024  # weights for each warp, which holds them as floats in its registers
+_MOST_WIDENED = 4096  # weights for each warp, which holds them in its registers
 
 
 class Tiling(NamedTuple):
@@ -21,17 +22,15 @@ class Tiling(NamedTuple):
     stages: int
     ahead: int = 0  # cache lines of each feature that are fetched before the last kernel has ended
 
-    def fitted(self, chip: Chip, depth: int, itemsize: int, weights: int) -> "Tiling":
-        """No deeper than the operands, and within the chip's shared memory."""
-        line = (self.rows + weights * self.features) * itemsize
+    def fitted(self, chip: Chip, x: Tensor, weights: int, widens: bool) -> "Tiling":
+        """No deeper than `x`, and within the chip's shared memory and its registers."""
+        line = (self.rows + weights * self.features) * x.itemsize
         most = power_of_two(chip.shared_bytes // (3 * line) + 1) // 2
-        own = max(16, min(self.depth if itemsize == 2 else 32, power_of_two(depth), most))
-        return self._replace(depth=own, stages=chip.stages(self.stages, line * own))
-
-    def widening(self, weights: int) -> "Tiling":
-        """For packed weights, which are read in whole groups."""
-        most = _MOST_WIDENED * self.warps // (weights * self.features)
-        return self._replace(depth=max(GROUP, min(self.depth, most)), ahead=0)
+        if widens:
+            most = min(most, _MOST_WIDENED * self.warps // (weights * self.features))
+        wanted = min(self.depth if x.itemsize == 2 else 32, power_of_two(x.shape[1]), most)
+        depth = max(GROUP if widens else 16, wanted)
+        return self._replace(depth=depth, stages=chip.stages(self.stages, line * depth))
 
     def settings(self) -> dict[str, Any]:
         return {
@@ -63,23 +62,25 @@ def prefetch(
 
 
 @triton.jit
-def _tile(
-    x: Strided,
+def _add_tile(
+    total: tl.tensor,
+    inputs: tl.tensor,
     weight: Strided,
     FORMAT: Format,
     features: tl.tensor,
     is_feature: tl.tensor,
     start: tl.tensor,
     end: tl.tensor,
-    DEPTH: tl.constexpr,
 ) -> tl.tensor:
-    """[DEPTH, features] of a weight, in the dtype of `x`."""
-    if FORMAT is None:
+    """Adds the product of `inputs` and the weight, from its input `start` on."""
+    DEPTH: tl.constexpr = inputs.shape[1]
+    if FORMAT[1] == "plain":
         down = tl.multiple_of(start, DEPTH) + tl.arange(0, DEPTH)[:, None]
-        return tl.load(at(weight, (features, down)), is_feature & (down < end), 0.0)
-    else:
+        tile = tl.load(at(weight, (features, down)), is_feature & (down < end), 0.0)
+        return add_product(total, inputs, tile)
+    else:  # on the left, since a matrix unit takes only that side from registers
         tile = widened(weight, FORMAT, features, is_feature, start, end, DEPTH)
-        return narrowed(tile, x[0].dtype.element_ty)
+        return add_product(total.T, narrowed(tile, inputs.dtype).T, inputs.T).T
 
 
 @triton.jit
@@ -106,11 +107,16 @@ def products(
     for offset in range(start, end, DEPTH):
         along = tl.multiple_of(offset, DEPTH) + tl.arange(0, DEPTH)[None, :]
         inputs = tl.load(at(x, (rows, along)), is_row & (along < end), 0.0)
-        first = _tile(x, weight, FORMAT, features, is_feature, offset, end, DEPTH)
-        total = add_product(total, inputs, first)
+        total = _add_tile(total, inputs, weight, FORMAT, features, is_feature, offset, end)
         if second_weight is not None:
-            second = _tile(
-                x, second_weight, SECOND_FORMAT, features, is_feature, offset, end, DEPTH
+            second_total = _add_tile(
+                second_total,
+                inputs,
+                second_weight,
+                SECOND_FORMAT,
+                features,
+                is_feature,
+                offset,
+                end,
             )
-            second_total = add_product(second_total, inputs, second)
     return total, second_total

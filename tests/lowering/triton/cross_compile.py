@@ -185,7 +185,9 @@ def main(name):
         }
         for each in compiled
     ]
-    print(json.dumps({"defined": sorted(defined), "compiled": needs}))
+    print(
+        json.dumps({"version": triton.__version__, "defined": sorted(defined), "compiled": needs})
+    )
 
 
 if __name__ == "__main__":
