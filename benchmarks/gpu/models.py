@@ -117,7 +117,9 @@ def draft_round(target, draft, rig):
     def measure():
         next(stream)  # the prompt; each further chunk is one round
         (own,) = timed(rig, ours := partial(next, stream))
-        return f"{own.value:.2f}", *over_peers(rig, ours, partial(their_round, prompt, models, drafts))
+        return f"{own.value:.2f}", *over_peers(
+            rig, ours, partial(their_round, prompt, models, drafts)
+        )
 
     rows = {f"{target}, with {drafts} drafts of {draft}": measure}
     with speculator.stream([prompt], 512, eos_token_id=None) as stream:

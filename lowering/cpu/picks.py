@@ -25,14 +25,13 @@ from specfx.ir.shapes import same_shape, same_size
 from specfx.lowering import pointwise
 from specfx.lowering.cpu.glue import picks_rows
 
-_PICK = aten.index.Tensor
 _RESHAPES = aten.view.default, aten._unsafe_view.default, aten.unsqueeze.default
 
 Tail = dict[Node, list[Node]]  # from the last node to the first, with the rows that each one reads
 
 
 def pick_early(graph: Graph, device: str) -> None:
-    for pick in graph.find_nodes(op="call_function", target=_PICK):
+    for pick in graph.find_nodes(op="call_function", target=aten.index.Tensor):
         tail = _tail_before(pick) if _keeps_tokens(pick, device) else {}
         sources = dict.fromkeys(n for rows in tail.values() for n in rows if n not in tail)
         if any(map(_multiplies, tail)) and pointwise.are_readable(value_of([*sources]), device):
@@ -115,7 +114,8 @@ def _move_before(pick: Node, tail: Tail, sources: list[Node]) -> None:
     twins: dict[Node, Node] = {}
     for source in sources:
         flat = insert(pick, aten.select.int, source, 0, 0) if value_of(source).ndim > 2 else source
-        twins[source] = insert_typed(pick, picked(value_of(source)), _PICK, (flat, [ids]))
+        value = picked(value_of(source))
+        twins[source] = insert_typed(pick, value, aten.index.Tensor, (flat, [ids]))
     for node, rows in reversed(tail.items()):
         if _is_reshape(node):
             twins[node] = twins[rows[0]]

@@ -68,7 +68,7 @@ def _mamba2_scan(
     x = hidden_states[0].unflatten(1, (module.num_heads, module.head_dim))
     query, key = (y[0].unflatten(1, (module.n_groups, module.ssm_state_size)) for y in (C, B))
     others = [module.dt_bias[:, None], module.A_log[:, None, None], module.D[:, None]]
-    others += [float(limit) for limit in module.time_step_limit]
+    others += [float(limit) for limit in module.time_step_limit]  # torch 2.11 traces no `map` here
     out = step.advance(ops.selective_scan, [x, query, key, dt[0, ..., None]], others)
     return out.flatten(1)[None]
 
