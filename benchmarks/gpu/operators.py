@@ -106,7 +106,7 @@ def route(rig, tokens):
 
 def experts(rig, tokens):
     """Every set of inputs shares the weights, with the experts renumbered."""
-    count, top_k, depth, width = rig.size((128, 8, 2048, 768), (4, 2, 32, 16))
+    count, top_k, depth, width = rig.size((128, 8, 2048, 768), (4, 2, 32, 32))
     stacked = (
         rig.normal(count, 2 * width, depth, scale=0.02),
         rig.normal(count, depth, width, scale=0.02),

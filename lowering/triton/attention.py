@@ -65,7 +65,7 @@ def tiling_for(chip: Chip, query: Tensor, key_heads: int, width: int) -> Tiling:
         group, keys = max(size for size in range(1, rows + 1) if group % size == 0), 16
     rows = power_of_two(group, rows)
     programs = heads // group * blocks(tokens, _SMALL_STEP)
-    splits = min(16, power_of_two(2 * chip.processors // programs + 1) // 2) or 1
+    splits = min(32, power_of_two(2 * chip.processors // programs + 1) // 2) or 1
     stages = chip.stages(3, keys * row_bytes, rows * row_bytes)
     return Tiling(group, rows, keys, splits, 4 << is_a_prompt, stages)
 

@@ -21,17 +21,17 @@ from specfx.lowering.triton.elements import (
     rounded,
     write,
 )
-from specfx.lowering.triton.formats import Format, Weight, bytes_of, format_of, is_packed
+from specfx.lowering.triton.formats import Format, Loading, Weight, bytes_of, format_of, loading_of
 from specfx.lowering.triton.launching import blocks, chip_of, constants, launch, power_of_two
-from specfx.lowering.triton.matmul import Tiling, products
+from specfx.lowering.triton.matmul import Tiling, products, tiling_of_codes
 
 _MIX_TILE = 512
 _PANEL = tl.constexpr(PANEL)
 
 
-def tiling_for(choices: int, num_experts: int, weights: int, widens: bool) -> Tiling:
+def tiling_for(choices: int, num_experts: int, weights: int, loading: Loading) -> Tiling:
     if choices <= 8 * num_experts:
-        return Tiling(16, 64 if widens else 32, 256, 4, 3)
+        return Tiling(16, 32, 256, 4, 3) if loading == "plain" else tiling_of_codes(16, loading)
     return Tiling(64 if choices <= 64 * num_experts else 128, 128 // weights, 64, 8, 3)
 
 
@@ -140,13 +140,13 @@ def _multiply(
         half = width if FORMAT[1] == "plain" else width // _PANEL
         second = (at(weights, (expert, half)), weights[2], weights[3])
         total, up = products(
-            x, rows, is_row, own, second, FORMAT, FORMAT, features, is_feature, 0, depth, DEPTH
+            x, rows, is_row, own, second, FORMAT, features, is_feature, 0, depth, DEPTH
         )
         if bias is not None:
             up += read(bias, (expert, width + features), is_feature)
     else:
         total, _ = products(
-            x, rows, is_row, own, None, FORMAT, None, features, is_feature, 0, depth, DEPTH
+            x, rows, is_row, own, None, FORMAT, features, is_feature, 0, depth, DEPTH
         )
     if bias is not None:
         total += read(bias, (expert, features), is_feature)
@@ -207,7 +207,7 @@ def moe_experts(
     (tokens, top_k), (held, features, hidden), count = ids.shape, down.shape, ids.numel()
     if not (count and held):
         return x.new_zeros((tokens, features))
-    rows = tiling_for(count, num_experts, 1, False).rows
+    rows = tiling_for(count, num_experts, 1, "plain").rows
     room = min(count, count // rows + held)
     order, owners = (ids.new_empty(size, dtype=torch.int32) for size in (room * rows, room))
     sizes = {"EXPERTS": power_of_two(held, 64), "ROWS": rows, "SCAN": 128 if count <= 256 else 1024}
@@ -217,7 +217,7 @@ def moe_experts(
         out, depth = x.new_empty((count, hidden if kind else features)), x.shape[1]
         halves = 2 if kind == "halves" else 1
         width, how = stacked.shape[1] // halves, constants(kind, activation, limit, sharpness)
-        kinds = halves, is_packed(stacked)
+        kinds = halves, loading_of(stacked)
         tiling = tiling_for(count, num_experts, *kinds).fitted(chip_of(x.device), x, *kinds)
         weight = bytes_of(stacked), format_of(stacked), bias
         operands = x, *weight, order, owners, out, width, depth, per_row, how

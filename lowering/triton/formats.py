@@ -1,6 +1,6 @@
 """Widen a tile of a packed weight in registers. specfx/ir/formats.py describes the records."""
 
-from typing import Any, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 import triton
 import triton.language as tl
@@ -14,15 +14,17 @@ from specfx.lowering.triton.launching import blocks, constants, launch
 
 Weight: TypeAlias = Tensor | Packed | Rows
 Format: TypeAlias = tl.tuple  # as `format_of` gives it
+Loading: TypeAlias = Literal["plain", "words", "bytes"]  # the last two are of codes
 
 _GROUP, _PANEL, _ONE = map(tl.constexpr, (GROUP, PANEL, 1))
 _WHOLE = tl.constexpr(150 << 23)  # the bits of 2 ** 23, whose mantissa counts in ones
 _FEATURES, _DEPTH = 32, 64
 
 
-def is_packed(*weights: Weight) -> bool:
-    """Whether any of them is."""
-    return not all(isinstance(weight, Tensor) for weight in weights)
+def loading_of(*weights: Weight) -> Loading:
+    """Of several, the least favourable."""
+    codes = {format_of(weight)[1].value for weight in weights}
+    return "plain" if codes == {"plain"} else "bytes" if codes & {"e4m3", "rows"} else "words"
 
 
 def format_of(weight: Weight) -> Any:

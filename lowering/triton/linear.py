@@ -10,24 +10,26 @@ from torch import Tensor
 
 from specfx.errors import ArgumentError
 from specfx.lowering.triton.elements import Strided, at, begin, gated, read, write
-from specfx.lowering.triton.formats import Weight, bytes_of, format_of, is_packed, plain
+from specfx.lowering.triton.formats import Loading, Weight, bytes_of, format_of, loading_of, plain
 from specfx.lowering.triton.launching import Chip, as_rows, blocks, chip_of, launch, power_of_two
-from specfx.lowering.triton.matmul import Tiling, prefetch, products
+from specfx.lowering.triton.matmul import Tiling, prefetch, products, tiling_of_codes
 
 FEW_ROWS = 32
 _TILE = 1024
 _REGISTERS = 168  # of a thread, so that three programs of four warps fit on a processor
-_LEAST_SPLIT_DEPTH, _MOST_SPLITS = 512, 4
+_LEAST_SPLIT_DEPTH = 512
+# The programs that share a processor, so that one widens while another waits, and the most splits.
+_SPLITTING = {"plain": (1, 4), "words": (2, 4), "bytes": (4, 8)}
 
 
-def tiling_for(chip: Chip, x: Tensor, features: int, weights: int, widens: bool) -> Tiling:
+def tiling_for(chip: Chip, x: Tensor, features: int, weights: int, loading: Loading) -> Tiling:
     """The fastest of a sweep on an H100, within whole layers of models of 0.6B to 8B parameters.
 
     `features` are those of all layers in the launch, and a program reads so many `weights`.
     """
     rows = power_of_two(len(x), 16)
-    if widens:  # Hopper's matrix instructions take 64 features
-        tiling = Tiling(rows, 64, 256, 4, 3)
+    if loading != "plain":
+        tiling = tiling_of_codes(rows, loading)
     elif features <= 32 * chip.processors:
         # So deep that no two programs fit on a processor. They start as soon as the last kernel
         # makes room, and would crowd on the first processors to do so.
@@ -36,13 +38,13 @@ def tiling_for(chip: Chip, x: Tensor, features: int, weights: int, widens: bool)
         tiling = Tiling(rows, 64, 128, 4, 4)
     else:
         tiling = Tiling(rows, 32, 256, 4, 3)
-    return tiling.fitted(chip, x, weights, widens)
+    return tiling.fitted(chip, x, weights, loading)
 
 
-def splits_for(chip: Chip, programs: int, depth: int, widens: bool = False) -> int:
+def splits_for(chip: Chip, programs: int, depth: int, loading: Loading = "plain") -> int:
     """Split-K costs a second launch, which only pays where long strips leave the chip idle."""
-    room = chip.processors * (2 if widens else 1)  # one widens while the other waits
-    splits = min(room // max(programs, 1), depth // _LEAST_SPLIT_DEPTH, _MOST_SPLITS)
+    sharing, most = _SPLITTING[loading]
+    splits = min(sharing * chip.processors // max(programs, 1), depth // _LEAST_SPLIT_DEPTH, most)
     return power_of_two(splits + 1) // 2 or 1
 
 
@@ -87,7 +89,6 @@ def _project(
                 weights[layer],
                 None,
                 FORMATS[layer],
-                None,
                 features,
                 is_feature,
                 start,
@@ -133,10 +134,10 @@ def linears(x: Tensor, weights: Sequence[Weight], biases: Sequence[Tensor | None
         results = (F.linear(rows, plain(weight), bias) for weight, bias in layers)
         return [result.contiguous().unflatten(0, x.shape[:-1]) for result in results]
     outs = [x.new_empty((*x.shape[:-1], width)) for width in widths]
-    chip, formats, widens = chip_of(x.device), [*map(format_of, weights)], is_packed(*weights)
-    tiling = tiling_for(chip, rows, sum(widths), 1, widens)
+    chip, formats, loading = chip_of(x.device), [*map(format_of, weights)], loading_of(*weights)
+    tiling = tiling_for(chip, rows, sum(widths), 1, loading)
     strips = sum(blocks(width, tiling.features) for width in widths) if count else 0
-    splits = splits_for(chip, strips * len(weights), depth, widens)
+    splits = splits_for(chip, strips * len(weights), depth, loading)
     parts = [
         x.new_empty((splits, count, width), dtype=torch.float32)
         if splits > 1
@@ -162,7 +163,7 @@ def linear(x: Tensor, weight: Weight, bias: Tensor | None) -> Tensor:
 def _project_gated(
     x: Strided,
     weights: tl.tuple,
-    FORMATS: tl.tuple,
+    FORMAT: tl.tuple,
     biases: tl.tuple,
     out: Strided,
     count: tl.tensor,
@@ -187,8 +188,7 @@ def _project_gated(
         is_row,
         weights[0],
         weights[1],
-        FORMATS[0],
-        FORMATS[1],
+        FORMAT,
         features,
         is_feature,
         0,
@@ -233,13 +233,14 @@ def gated_mlp(
     weights, biases = (gate_weight, up_weight), (gate_bias, up_bias)
     rows = _rows_for(x, weights)
     (count, depth), width = rows.shape, gate_weight.shape[0]
-    if not 0 < count <= FEW_ROWS:
+    # Widening is bound by arithmetic, and gains by twice as many programs.
+    if not 0 < count <= FEW_ROWS or loading_of(*weights) != "plain":
         gate, up = linears(x, weights, biases)
         return activate_in_place(gate, up, activation)
     out, chip = x.new_empty((*x.shape[:-1], width)), chip_of(x.device)
-    tiling = tiling_for(chip, rows, width, 2, is_packed(*weights))
-    held, formats = [*map(bytes_of, weights)], [*map(format_of, weights)]
-    operands = rows, held, formats, biases, as_rows(out), count, width, depth, activation
+    tiling = tiling_for(chip, rows, width, 2, "plain")
+    layers = weights, format_of(gate_weight), biases
+    operands = rows, *layers, as_rows(out), count, width, depth, activation
     grid = (blocks(width, tiling.features),)
     launch(_project_gated, grid, *operands, AHEAD=tiling.ahead, **tiling.settings())
     return out

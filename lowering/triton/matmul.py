@@ -8,7 +8,7 @@ from torch import Tensor
 
 from specfx.ir.formats import GROUP
 from specfx.lowering.triton.elements import Strided, add_product, at, narrowed
-from specfx.lowering.triton.formats import Format, widened
+from specfx.lowering.triton.formats import Format, Loading, widened
 from specfx.lowering.triton.launching import Chip, power_of_two
 
 _MOST_WIDENED = 4096  # weights for each warp, which holds them in its registers
@@ -22,14 +22,14 @@ class Tiling(NamedTuple):
     stages: int
     ahead: int = 0  # cache lines of each feature that are fetched before the last kernel has ended
 
-    def fitted(self, chip: Chip, x: Tensor, weights: int, widens: bool) -> "Tiling":
+    def fitted(self, chip: Chip, x: Tensor, weights: int, loading: Loading) -> "Tiling":
         """No deeper than `x`, and within the chip's shared memory and its registers."""
         line = (self.rows + weights * self.features) * x.itemsize
         most = power_of_two(chip.shared_bytes // (3 * line) + 1) // 2
-        if widens:
+        if loading != "plain":
             most = min(most, _MOST_WIDENED * self.warps // (weights * self.features))
         wanted = min(self.depth if x.itemsize == 2 else 32, power_of_two(x.shape[1]), most)
-        depth = max(GROUP if widens else 16, wanted)
+        depth = max(16 if loading == "plain" else GROUP, wanted)
         return self._replace(depth=depth, stages=chip.stages(self.stages, line * depth))
 
     def settings(self) -> dict[str, Any]:
@@ -40,6 +40,11 @@ class Tiling(NamedTuple):
             "num_warps": self.warps,
             "num_stages": self.stages,
         }
+
+
+def tiling_of_codes(rows: int, loading: Loading) -> Tiling:
+    """Hopper's matrix instructions take 64 features. A pipeline would shuffle bytes one by one."""
+    return Tiling(rows, 64, 256, 4, 3) if loading == "words" else Tiling(rows, 64, 128, 4, 1)
 
 
 @triton.jit
@@ -91,7 +96,6 @@ def products(
     weight: Strided,
     second_weight: Strided,
     FORMAT: Format,
-    SECOND_FORMAT: Format,
     features: tl.tensor,
     is_feature: tl.tensor,
     start: tl.tensor,
@@ -110,13 +114,6 @@ def products(
         total = _add_tile(total, inputs, weight, FORMAT, features, is_feature, offset, end)
         if second_weight is not None:
             second_total = _add_tile(
-                second_total,
-                inputs,
-                second_weight,
-                SECOND_FORMAT,
-                features,
-                is_feature,
-                offset,
-                end,
+                second_total, inputs, second_weight, FORMAT, features, is_feature, offset, end
             )
     return total, second_total
