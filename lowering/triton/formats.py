@@ -74,12 +74,12 @@ def _e4m3(codes: tl.tensor) -> tl.tensor:
 @triton.jit
 def _twice_e2m1(codes: tl.tensor) -> tl.tensor:
     """Of codes in the highest four bits. They are moved into a float32 of the least exponents."""
-    return (codes >> 6 & -0x7E400000).to(tl.float32, bitcast=True) * 2.0**127
+    return (codes >> 6 & (-1 << 31 | 7 << 22)).to(tl.float32, bitcast=True) * 2.0**127
 
 
 @triton.jit
 def _plane(words: tl.tensor, lanes: tl.tensor, mask: tl.tensor, WIDTH: tl.constexpr) -> tl.tuple:
-    """[groups, 32, features] of half words, and the bit at which each has its code.
+    """[groups, 32, features] of half words with _WHOLE set, and the bit where each has its code.
 
     A thread of a matrix unit holds two neighbouring inputs, so all its shifts are constants.
     """
