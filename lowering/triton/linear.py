@@ -147,6 +147,7 @@ def linears(x: Tensor, weights: Sequence[Weight], biases: Sequence[Tensor | None
     # For several layers, ptxas would rather spill than use registers that nothing else needs.
     limit = {"maxnreg": _REGISTERS} if len(weights) > 1 and chip.overlaps_launches else {}
     span = blocks(depth, splits * tiling.depth) * tiling.depth
+    biases = [*biases, None]  # Triton 3.6 loses the strides of those behind the last None
     operands = rows, [*map(bytes_of, weights)], formats, biases, parts, widths, count, depth, span
     launch(_project, (strips, splits), *operands, AHEAD=tiling.ahead, **limit, **tiling.settings())
     for part, out in zip(parts, outs if splits > 1 else (), strict=False):

@@ -86,6 +86,7 @@ def with_layer_norms(tokens):
     """The ops of GPT-2, Cohere and their like, at Llama's sizes."""
     x = rows.embedding(empty(256_000, 4096), empty(tokens, dtype=torch.int64))
     norm.normalise(x, empty(4096), 1e-5, residual=x, bias=empty(4096), centres=True)
+    linear.linears(x, [empty(4096, 4096)] * 3, [empty(4096), None, empty(4096)])  # as in Whisper
     rope.rope(empty(tokens, 32, 128), *[empty(tokens, 1, 32)] * 2, 64, False)
     rows.activation(x, "gelu", False)
     rows.soft_cap(rows.scale(x, 0.0625, False), 30.0)
